@@ -1,0 +1,119 @@
+// The one XLA FFI handler. Kernels and their plan arrive as attributes of the custom call, so a compiled
+// program is self-contained and no Python runs at launch.
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "driver.h"
+#include "plan.h"
+
+namespace oajax {
+namespace {
+
+namespace ffi = xla::ffi;
+using driver::Handle;
+
+class Gpu {
+ public:
+  explicit Gpu(Handle stream) : stream_(stream) {
+    OAJAX_DRIVER(cuStreamGetCtx, stream, &context_);
+    OAJAX_DRIVER(cuCtxSetCurrent, context_);
+  }
+
+  // Loads the kernel into this context on first use.
+  Handle Function(const Kernel& kernel) {
+    static std::mutex mutex;
+    static std::map<std::pair<Handle, int64_t>, Handle> functions;
+    std::lock_guard lock(mutex);
+    Handle& function = functions[{context_, kernel.digest}];
+    if (!function) function = Load(kernel);
+    return function;
+  }
+
+  int Processors() {
+    int device, count;
+    OAJAX_DRIVER(cuCtxGetDevice, &device);
+    OAJAX_DRIVER(cuDeviceGetAttribute, &count, driver::kMultiprocessorCount, device);
+    return count;
+  }
+
+  void Zero(const Buffer& buffer) { OAJAX_DRIVER(cuMemsetD8Async, buffer.data, 0, buffer.bytes, stream_); }
+
+  void Encode(const TensorLayout& layout, Argument& map) {
+    const uint32_t every_element[5] = {1, 1, 1, 1, 1};
+    OAJAX_DRIVER(cuTensorMapEncodeTiled, &map, layout.type, layout.rank, layout.base, layout.sizes, layout.byte_strides,
+                 layout.box, every_element, /*interleave=*/0, layout.swizzle, driver::kPromoteL2To128Bytes,
+                 /*fill with zeros*/ 0);
+  }
+
+  void Launch(const Kernel& kernel, unsigned blocks, unsigned cluster, void** arguments) {
+    driver::LaunchAttribute attribute{driver::kClusterDimension, {cluster, 1, 1}};
+    const driver::LaunchConfig config{
+        {blocks, 1, 1}, {unsigned(kernel.threads), 1, 1}, unsigned(kernel.shared_bytes), stream_, &attribute,
+        cluster > 1};
+    OAJAX_DRIVER(cuLaunchKernelEx, &config, Function(kernel), arguments, nullptr);
+  }
+
+ private:
+  static Handle Load(const Kernel& kernel) {
+    const std::string aligned_image(kernel.image);
+    Handle library, entry, function;
+    OAJAX_DRIVER(cuLibraryLoadData, &library, aligned_image.data(), nullptr, nullptr, 0u, nullptr, nullptr, 0u);
+    OAJAX_DRIVER(cuLibraryGetKernel, &entry, library, kernel.symbol);
+    OAJAX_DRIVER(cuKernelGetFunction, &function, entry);  // The driver would otherwise load at first launch.
+    OAJAX_DRIVER(cuFuncSetAttribute, function, driver::kMaxDynamicSharedBytes, kernel.shared_bytes);
+    return function;
+  }
+
+  Handle stream_, context_;
+};
+
+// Loading a module while NCCL kernels run can deadlock several GPUs, so it happens before the program starts.
+ffi::Error Initialize(Handle stream, ffi::RemainingArgs, ffi::RemainingRets, Words, Words table,
+                      std::string_view images) {
+  return ReportErrors([&] {
+    Gpu gpu(stream);
+    const Kernels kernels{table, images};
+    for (size_t i = 0; i < kernels.size(); ++i) {
+      try {
+        gpu.Function(kernels[i]);
+      } catch (const std::exception& error) {
+        throw std::runtime_error(std::string("loading kernel ") + kernels[i].name + ": " + error.what());
+      }
+    }
+  });
+}
+
+ffi::Error Execute(Handle stream, ffi::RemainingArgs operands, ffi::RemainingRets results, Words steps, Words table,
+                   std::string_view images) {
+  return ReportErrors([&] {
+    Gpu gpu(stream);
+    PlanRunner(gpu, CollectBuffers(operands, results)).Run(steps, {table, images});
+  });
+}
+
+template <ffi::ExecutionStage kStage>
+auto Signature() {
+  return ffi::Ffi::Bind<kStage>()
+      .template Ctx<ffi::PlatformStream<Handle>>()
+      .RemainingArgs()
+      .RemainingRets()
+      .template Attr<Words>("steps")
+      .template Attr<Words>("kernels")
+      .template Attr<std::string_view>("images");
+}
+
+}  // namespace
+}  // namespace oajax
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(oajax_initialize, oajax::Initialize,
+                              oajax::Signature<xla::ffi::ExecutionStage::kInitialize>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(oajax_execute, oajax::Execute, oajax::Signature<xla::ffi::ExecutionStage::kExecute>(),
+                              {xla::ffi::Traits::kCmdBufferCompatible});
+
+extern "C" int oajax_ffi_major() { return XLA_FFI_API_MAJOR; }
+extern "C" int oajax_ffi_minor() { return XLA_FFI_API_MINOR; }
+
+#pragma GCC visibility pop

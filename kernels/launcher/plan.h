@@ -1,0 +1,162 @@
+// Evaluates a launch plan against the buffers of one call. oajax/_runtime/encoding.py writes the format:
+//
+//   step       = kZero buffer | kLaunch kernel cluster blocks:expression count argument...
+//   argument   = kPointer buffer | kScalar expression
+//              | kTensorMap buffer type swizzle rank size:expression... stride:expression... box...
+//   expression = kConstant value | kDimension buffer axis | kProcessors | operator expression expression
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tensor_layout.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace oajax {
+
+using Words = xla::ffi::Span<const int64_t>;
+
+struct Buffer {
+  void* data;
+  size_t bytes;
+  Words dimensions;
+};
+
+// Operands first, then results and scratch.
+inline std::vector<Buffer> CollectBuffers(xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results) {
+  std::vector<Buffer> buffers;
+  buffers.reserve(operands.size() + results.size());
+  auto add = [&](xla::ffi::AnyBuffer buffer) {
+    buffers.push_back({buffer.untyped_data(), buffer.size_bytes(), buffer.dimensions()});
+  };
+  for (size_t i = 0; i < operands.size(); ++i) add(*operands.get<xla::ffi::AnyBuffer>(i));
+  for (size_t i = 0; i < results.size(); ++i) add(**results.get<xla::ffi::AnyBuffer>(i));
+  return buffers;
+}
+
+struct Kernel {
+  int64_t digest;
+  const char* name;
+  const char* symbol;
+  std::string_view image;
+  int threads, shared_bytes;
+};
+
+// Each row of `table` is a Kernel, with its strings given as offsets into `images`.
+struct Kernels {
+  static constexpr size_t kColumns = 7;
+  Words table;
+  std::string_view images;
+
+  size_t size() const { return table.size() / kColumns; }
+  Kernel operator[](size_t index) const {
+    const int64_t* row = table.begin() + index * kColumns;
+    return {row[0], &images[row[1]], &images[row[2]], images.substr(row[3], row[4]), int(row[5]), int(row[6])};
+  }
+};
+
+// Holds any kernel argument. A tensor map is the largest.
+struct alignas(128) Argument {
+  char bytes[128];
+};
+
+// A Device has Processors(), Zero(buffer), Encode(layout, argument) and Launch(kernel, blocks, cluster,
+// arguments).
+template <typename Device>
+class PlanRunner {
+ public:
+  PlanRunner(Device& device, const std::vector<Buffer>& buffers) : device_(device), buffers_(buffers) {}
+
+  void Run(Words steps, Kernels kernels) {
+    for (word_ = steps.begin(); word_ != steps.end();) {
+      if (Next() == kZero) {
+        device_.Zero(NextBuffer());
+      } else {
+        Launch(kernels[Next()]);
+      }
+    }
+  }
+
+ private:
+  enum Step { kZero, kLaunch };
+  enum Kind { kPointer, kScalar, kTensorMap };
+  enum Node { kConstant, kDimension, kProcessors, kAdd, kMultiply, kDivide, kMinimum };
+
+  int64_t Next() { return *word_++; }
+  const Buffer& NextBuffer() { return buffers_.at(Next()); }
+
+  void Launch(const Kernel& kernel) {
+    try {
+      const int cluster = Next();
+      const int64_t blocks = Evaluate();
+      std::vector<Argument> arguments(Next());
+      std::vector<void*> addresses;
+      addresses.reserve(arguments.size());
+      for (Argument& argument : arguments) {
+        Fill(argument);
+        addresses.push_back(&argument);
+      }
+      if (blocks > INT32_MAX) throw std::runtime_error(std::to_string(blocks) + " blocks exceed a grid");
+      if (blocks > 0) device_.Launch(kernel, blocks, cluster, addresses.data());
+    } catch (const std::exception& error) {
+      throw std::runtime_error(std::string("kernel ") + kernel.name + ": " + error.what());
+    }
+  }
+
+  void Fill(Argument& argument) {
+    const int64_t kind = Next();
+    if (kind == kTensorMap) return device_.Encode(NextLayout(), argument);
+    const int64_t bits = kind == kPointer ? reinterpret_cast<int64_t>(NextBuffer().data) : Evaluate();
+    if (kind == kPointer && bits % 16) throw std::runtime_error("a buffer is not aligned to 16 bytes");
+    std::memcpy(&argument, &bits, sizeof bits);
+  }
+
+  TensorLayout NextLayout() {
+    TensorLayout layout{NextBuffer().data};
+    layout.type = Next();
+    layout.swizzle = Next();
+    layout.rank = Next();
+    for (uint32_t axis = 0; axis < layout.rank; ++axis) layout.sizes[axis] = Evaluate();
+    for (uint32_t axis = 1; axis < layout.rank; ++axis) layout.byte_strides[axis - 1] = Evaluate();
+    for (uint32_t axis = 0; axis < layout.rank; ++axis) layout.box[axis] = Next();
+    return layout;
+  }
+
+  int64_t Evaluate() {
+    const int64_t node = Next();
+    if (node == kConstant) return Next();
+    if (node == kProcessors) return device_.Processors();
+    if (node == kDimension) {
+      const Buffer& buffer = NextBuffer();
+      return buffer.dimensions[Next()];
+    }
+    const int64_t left = Evaluate(), right = Evaluate();
+    if (node == kAdd) return left + right;
+    if (node == kMultiply) return left * right;
+    if (node == kMinimum) return std::min(left, right);
+    if (right == 0) throw std::runtime_error("the plan divides by zero");
+    return left / right;
+  }
+
+  Device& device_;
+  const std::vector<Buffer>& buffers_;
+  const int64_t* word_ = nullptr;
+};
+
+// XLA turns the error into a Python exception; a C++ exception would end the process.
+template <typename Action>
+xla::ffi::Error ReportErrors(Action action) {
+  try {
+    action();
+    return xla::ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return xla::ffi::Error::Internal(std::string("oajax: ") + error.what());
+  }
+}
+
+}  // namespace oajax

@@ -1,0 +1,19 @@
+"""The definition of every operation, in pure jnp: any float dtype, any transformation, any platform."""
+
+from oajax.reference.attention import attention_with_lse, dot_product_attention, merge_attention
+from oajax.reference.mamba3 import Mamba3State, Mamba3Weights, mamba3_mimo, mamba3_step
+from oajax.reference.moe import moe_route_weights
+from oajax.reference.softmaxes import masked_softmax, softmax
+
+__all__ = [
+    "Mamba3State",
+    "Mamba3Weights",
+    "attention_with_lse",
+    "dot_product_attention",
+    "mamba3_mimo",
+    "mamba3_step",
+    "masked_softmax",
+    "merge_attention",
+    "moe_route_weights",
+    "softmax",
+]

@@ -1,0 +1,32 @@
+"""Conversions that the definitions share. They hold under JAX's strict dtype and rank promotion."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+
+def accumulator(dtype: DTypeLike) -> jnp.dtype:
+    """The dtype in which values of `dtype` are summed: at least float32."""
+    return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
+
+
+def as_inexact(x: ArrayLike) -> Array:
+    """Integers and bools become the float that `jax.nn.softmax` makes of them."""
+    x = jnp.asarray(x)
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+        return x
+    return x.astype(jnp.float64 if x.dtype.itemsize == 8 else jnp.float32)
+
+
+def with_rank(x: ArrayLike, rank: int) -> Array:
+    return jax.lax.broadcast_to_rank(jnp.asarray(x), rank)
+
+
+def clip_to_int32(x: ArrayLike) -> Array:
+    """Saturates, where a cast would wrap a huge index into a valid one."""
+    x = jnp.asarray(x)
+    own, limit = jnp.iinfo(x.dtype), jnp.iinfo(jnp.int32)
+    if own.max > limit.max:
+        x = jnp.clip(x, max(own.min, limit.min), limit.max)
+    return x.astype(jnp.int32)

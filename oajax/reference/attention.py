@@ -1,0 +1,221 @@
+"""Attention, with the whole matrix of logits in memory."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike
+
+from oajax.reference._arrays import accumulator, clip_to_int32, with_rank
+from oajax.reference.softmaxes import shifted_exponentials
+
+Window = int | tuple[int, int] | None
+SegmentIds = ArrayLike | tuple[ArrayLike, ArrayLike] | None
+
+
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: Window = None,
+    return_residual: bool = False,
+    segment_ids: SegmentIds = None,
+    query_offset: ArrayLike = 0,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    precision: PrecisionLike = None,
+) -> Any:
+    """The definition of `oajax.dot_product_attention`."""
+    out, lse = attention_with_lse(
+        query,
+        key,
+        value,
+        bias,
+        mask,
+        scale=scale,
+        is_causal=is_causal,
+        query_seq_lengths=query_seq_lengths,
+        key_value_seq_lengths=key_value_seq_lengths,
+        local_window_size=local_window_size,
+        segment_ids=segment_ids,
+        query_offset=query_offset,
+        softcap=softcap,
+        sinks=sinks,
+        precision=precision,
+    )
+    return (out, jax.lax.stop_gradient(lse).astype(out.dtype)) if return_residual else out
+
+
+def attention_with_lse(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: Window = None,
+    segment_ids: SegmentIds = None,
+    query_offset: ArrayLike = 0,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    precision: PrecisionLike = None,
+) -> tuple[Array, Array]:
+    """The definition of `oajax.attention_with_lse`."""
+    query, key, value = jnp.asarray(query), jnp.asarray(key), jnp.asarray(value)
+    visible = visibility(
+        query.shape[:-3],
+        query.shape[-3],
+        key.shape[-3],
+        mask,
+        (query_seq_lengths, key_value_seq_lengths),
+        id_pair(segment_ids),
+        query_offset,
+        diagonals(is_causal, local_window_size),
+    )
+    query = clear_padding(query, query_seq_lengths)
+    key, value = (clear_padding(x, key_value_seq_lengths) for x in (key, value))
+    scale = default_scale(query.shape[-1]) if scale is None else scale
+    logits = masked_logits(query, key, scale, softcap, bias, visible, precision)
+    out, shift, total = attend(logits, value, sinks, precision)
+    return clear_padding(out, query_seq_lengths), jnp.swapaxes(log_sum(shift, total), -1, -2)
+
+
+def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tuple[Array, Array]:
+    """The definition of `oajax.merge_attention`."""
+    parts, logs = jnp.stack([jnp.asarray(x) for x in outs], -1), jnp.stack([jnp.asarray(x) for x in lses], -1)
+    weights, shift, total = shifted_exponentials(logs.astype(accumulator(parts.dtype)))
+    shares = weights / jnp.where(total == 0, 1, total)
+    out = (parts.astype(shares.dtype) * shares[..., None, :]).sum(-1)
+    return out.astype(parts.dtype), log_sum(shift, total)[..., 0]
+
+
+def default_scale(head_dim: int) -> float:
+    return 1 / math.sqrt(max(head_dim, 1))
+
+
+def id_pair(segment_ids: SegmentIds) -> tuple[Array, Array] | None:
+    if segment_ids is None:
+        return None
+    query_ids, key_ids = segment_ids if isinstance(segment_ids, tuple | list) else (segment_ids, segment_ids)
+    return jnp.asarray(query_ids), jnp.asarray(key_ids)
+
+
+def diagonals(is_causal: bool, window: Window) -> tuple[int | None, int | None]:
+    """The lowest and highest visible `key position - query position`. None is no bound."""
+    if window is None:
+        return None, 0 if is_causal else None
+    left, right = map(int, window if isinstance(window, tuple | list) else (window, window))
+    return -left, min(right, 0) if is_causal else right
+
+
+def visibility(
+    batch: tuple[int, ...],
+    queries: int,
+    keys: int,
+    mask: ArrayLike | None,
+    lengths: tuple[ArrayLike | None, ArrayLike | None],
+    ids: tuple[Array, Array] | None,
+    offset: ArrayLike,
+    bounds: tuple[int | None, int | None],
+) -> Array | None:
+    """Which query sees which key, broadcastable to `[..., N, T, S]`. None if all do."""
+    rank = len(batch) + 3
+    row = with_rank(jnp.arange(queries, dtype=jnp.int32)[:, None], rank)
+    column = with_rank(jnp.arange(keys, dtype=jnp.int32), rank)
+    conditions = [] if mask is None else [with_rank(mask, rank)]
+    for position, length in zip((row, column), lengths, strict=True):
+        if length is not None:
+            conditions.append(position < _per_sequence(length, rank))
+    for compare, bound in zip((jnp.greater_equal, jnp.less_equal), bounds, strict=True):
+        if bound is not None:
+            diagonal = _add_within(offset, bound, queries + keys)
+            conditions.append(compare(column - row, _per_sequence(diagonal, rank)))
+    if ids is not None:
+        conditions.append(
+            with_rank(ids[0][..., :, None], rank - 1)[..., None, :, :]
+            == with_rank(ids[1][..., None, :], rank - 1)[..., None, :, :]
+        )
+    return functools.reduce(jnp.logical_and, conditions) if conditions else None
+
+
+def clear_padding(x: Array, lengths: ArrayLike | None) -> Array:
+    """Zeroes `x [..., T, N, H]` past each length, because a weight of 0 does not hide a NaN."""
+    if lengths is None:
+        return x
+    position = with_rank(jnp.arange(x.shape[-3], dtype=jnp.int32)[:, None, None], x.ndim)
+    return jnp.where(position < _per_sequence(lengths, x.ndim), x, 0)
+
+
+def masked_logits(
+    query: Array,
+    key: Array,
+    scale: ArrayLike,
+    softcap: float | None,
+    bias: ArrayLike | None,
+    visible: Array | None,
+    precision: PrecisionLike,
+) -> Array:
+    """`[..., N, T, S]`, -inf where hidden."""
+    *batch, queries, heads, dim = query.shape
+    keys, key_heads = key.shape[-3:-1]
+    dtype = accumulator(query.dtype)
+    grouped = query.reshape(*batch, queries, key_heads, heads // max(key_heads, 1), dim)
+    logits = jnp.einsum("...tkgh,...skh->...kgts", grouped, key, precision=precision, preferred_element_type=dtype)
+    logits = logits.reshape(*batch, heads, queries, keys) * with_rank(jnp.asarray(scale, dtype), query.ndim)
+    if softcap is not None:
+        logits = float(softcap) * jnp.tanh(logits / float(softcap))
+    if bias is not None:
+        logits += with_rank(bias, logits.ndim).astype(dtype)
+    return logits if visible is None else jnp.where(visible, logits, -jnp.inf)
+
+
+def attend(
+    logits: Array, value: Array, sinks: ArrayLike | None, precision: PrecisionLike
+) -> tuple[Array, Array, Array]:
+    """The output, and each row's shift and sum of exponentials `[..., N, T]`."""
+    *batch, heads, queries, keys = logits.shape
+    key_heads, dim = value.shape[-2:]
+    if sinks is None:
+        weights, shift, total = shifted_exponentials(logits)
+    else:
+        sink = with_rank(jnp.asarray(sinks, logits.dtype)[..., None, None], logits.ndim)
+        weights, shift, total = shifted_exponentials(logits, floor=sink)
+        total += jnp.exp(sink - shift)
+    probabilities = (weights / jnp.where(total == 0, 1, total)).astype(value.dtype)
+    grouped = probabilities.reshape(*batch, key_heads, heads // max(key_heads, 1), queries, keys)
+    out = jnp.einsum("...kgts,...skh->...tkgh", grouped, value, precision=precision)
+    return out.reshape(*batch, queries, heads, dim), shift[..., 0], total[..., 0]
+
+
+def log_sum(shift: Array, total: Array) -> Array:
+    return jnp.where(total == 0, -jnp.inf, shift + jnp.log(jnp.where(total == 0, 1, total)))
+
+
+def _per_sequence(values: ArrayLike, rank: int) -> Array:
+    values = clip_to_int32(values)
+    return with_rank(values.reshape(*values.shape[: (rank > 3) * values.ndim], 1, 1, 1), rank)
+
+
+def _add_within(offset: ArrayLike, bound: int, limit: int) -> ArrayLike:
+    """`offset + bound` clipped to ±limit, without overflow for any offset or bound."""
+    if isinstance(offset, int):
+        return min(max(offset + bound, -limit), limit)
+    int32 = jnp.iinfo(jnp.int32)
+    low, high = (min(max(edge - bound, int32.min), int32.max) for edge in (-limit, limit))
+    return jnp.clip(clip_to_int32(offset), low, high) - low + min(max(low + bound, -limit), limit)
