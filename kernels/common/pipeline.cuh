@@ -1,0 +1,90 @@
+// How a producer warp feeds consumer warpgroups on Hopper.
+#pragma once
+
+#include "common/batched.cuh"
+#include "common/warpgroup.cuh"
+
+namespace oajax {
+
+// The barriers of kStages buffers that are used in turn. Both sides count uses from 0.
+template <int kStages>
+struct Ring {
+  Barrier full[kStages], free[kStages];
+
+  static DEVICE int stage(uint32 use) { return use % kStages; }
+
+  DEVICE void initialize(int fillers, int readers) {
+    for (int i = 0; i < kStages; ++i) full[i].initialize(fillers), free[i].initialize(readers);
+  }
+  DEVICE void wait_full(uint32 use) { full[stage(use)].wait(use / kStages % 2); }
+  DEVICE void wait_free(uint32 use) { free[stage(use)].wait(use / kStages % 2 ^ 1); }
+
+  DEVICE void release(uint32 use) { free[stage(use)].arrive(); }
+};
+
+// Makes two warpgroups start their products in turn, so that one computes exponentials while the tensor cores
+// work for the other. Left alone, they fall into step and wait together.
+struct Turns {
+  int group;
+
+  DEVICE explicit Turns(int group) : group(group) {
+    if (group == 1) pass();
+  }
+  DEVICE void take() const { named_barrier_sync(1 + group, 2 * kGroupThreads); }
+  DEVICE void pass() const { named_barrier_arrive(2 - group, 2 * kGroupThreads); }
+  DEVICE void end() const {
+    if (group == 0) take();
+  }
+};
+
+// An array [batch, rows, heads, columns] for the tensor memory accelerator.
+struct BoxedArray {
+  const TensorMap* map;
+  IndexMap batch;
+};
+
+// Which rows of a BoxedArray to load. Those from `valid_rows` on may hold anything, even NaN, and become 0.
+struct RowBox {
+  int batch, head, first, valid_rows;
+};
+
+// Used by a whole warp.
+struct TileLoader {
+  Barrier& landed;  // its own, with one arrival
+  bool has_garbage;
+  uint32 parity = 0;
+
+  // Makes one arrival at `full`.
+  template <typename Tile>
+  DEVICE void load(Tile& tile, const BoxedArray& array, RowBox box, Barrier& full) {
+    // The hardware gives zeros only past the array's end, so a tile that a length cuts makes a stop here.
+    const bool is_cut = has_garbage && box.valid_rows < Tile::kRows;
+    __syncwarp();
+    if (lane_index() == 0) {
+      Barrier& barrier = is_cut ? landed : full;
+      barrier.arrive_expecting(sizeof(Tile));
+      UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel) {
+        load_box(tile.panels[panel], array.map, panel * kPanelColumns, box.head, box.first, array.batch(box.batch),
+                 barrier);
+      }
+    }
+    if (!is_cut) return;
+    landed.wait(parity);
+    parity ^= 1;
+    _Pragma("unroll 1") for (int row = greater(box.valid_rows, 0); row < Tile::kRows; ++row) {
+      UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel)
+        view_as<uint32>(tile.panels[panel][row] + 2 * lane_index()) = 0;
+    }
+    fence_async_shared();
+    __syncwarp();
+    if (lane_index() == 0) full.arrive();
+  }
+};
+
+// The next unit of work, for a whole warp. Units are handed out in order, and only to blocks that are
+// running.
+DEVICE uint32 take_ticket(uint32* counter) {
+  return __shfl_sync(kAllLanes, lane_index() == 0 ? atomicAdd(counter, 1u) : 0, 0);
+}
+
+}  // namespace oajax

@@ -1,0 +1,142 @@
+// Every instruction that C++ cannot express, for compute capability 8.0 and later.
+// The tests replace this file with one that runs on a CPU.
+#pragma once
+
+#include "common/types.cuh"
+
+namespace oajax {
+
+DEVICE void* dynamic_shared_memory() {
+  extern __shared__ __align__(1024) char memory[];
+  return memory;
+}
+
+DEVICE uint32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Memory as a wider type, to which it must be aligned.
+template <typename Wide>
+DEVICE Wide& view_as(const void* pointer) {
+  return *static_cast<Wide*>(const_cast<void*>(pointer));
+}
+
+// One store of 4, 8 or 16 bytes, or several of 16. The compiler would split a plain one whenever it likes.
+template <int kBytes>
+DEVICE void store_words(void* to, const Words<kBytes>& words) {
+  const uint32* w = words.word;
+#define OAJAX_STORE(vector, registers, ...)                                                                         \
+  if (__isShared(to)) {                                                                                             \
+    asm volatile("st.shared" vector ".b32 [%0], " registers ";" ::"r"(shared_address(to)), __VA_ARGS__ : "memory"); \
+  } else {                                                                                                          \
+    asm volatile("st.global" vector ".b32 [%0], " registers ";" ::"l"(to), __VA_ARGS__);                            \
+  }
+  if constexpr (kBytes == 4) *static_cast<uint32*>(to) = w[0];
+  if constexpr (kBytes == 8) {
+    OAJAX_STORE(".v2", "{%1, %2}", "r"(w[0]), "r"(w[1]))
+  }
+  UNROLL for (int i = 0; i < kBytes / 16; ++i, w += 4, to = static_cast<char*>(to) + 16) {
+    OAJAX_STORE(".v4", "{%1, %2, %3, %4}", "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]))
+  }
+#undef OAJAX_STORE
+}
+
+// For data that is read once. Without `wanted`, it gives zeros and reads nothing. These loads stay in program
+// order, so that several are in flight before the first is used.
+template <int kBytes>
+DEVICE Words<kBytes> stream_words(const void* global, bool wanted) {
+  Words<kBytes> words{};
+  uint32* w = words.word;
+#define OAJAX_STREAM(vector, registers, flag, ...)                                                                   \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag ", 0; @p ld.global.nc.L2::128B" vector ".b32 " registers "; }" \
+               : __VA_ARGS__                                                                                         \
+               : "l"(global), "r"(int(wanted)))
+  if constexpr (kBytes == 4) OAJAX_STREAM("", "%0, [%1]", "%2", "+r"(w[0]));
+  if constexpr (kBytes == 8) OAJAX_STREAM(".v2", "{%0, %1}, [%2]", "%3", "+r"(w[0]), "+r"(w[1]));
+  if constexpr (kBytes == 16)
+    OAJAX_STREAM(".v4", "{%0, %1, %2, %3}, [%4]", "%5", "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]));
+#undef OAJAX_STREAM
+  return words;
+}
+
+// Within 2 ulp; results below 2^-126 are 0.
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Within 1 ulp.
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Rounds two floats to nearest; `low` goes to the lower address.
+template <typename T>
+DEVICE uint32 pack_pair(float low, float high) {
+  uint32 pair;
+  if constexpr (kSame<T, bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+DEVICE float widen(f16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+
+// Starts a copy of 4, 8 or 16 bytes to shared memory. Unless `valid`, it writes zeros and reads nothing.
+template <int kBytes>
+DEVICE void copy_async(void* shared, const void* global, bool valid) {
+  const uint32 to = shared_address(shared), read = valid ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "r"(read) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(global), "r"(read), "n"(kBytes)
+                 : "memory");
+  }
+}
+
+// Waits for this thread's copies. Other threads see them after a barrier.
+DEVICE void wait_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
+
+// Loads four 8 x 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool kTransposed>
+DEVICE void load_matrices(uint32& m0, uint32& m1, uint32& m2, uint32& m3, const void* row) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m0), "=r"(m1), "=r"(m2), "=r"(m3)
+                 : "r"(shared_address(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m0), "=r"(m1), "=r"(m2), "=r"(m3)
+                 : "r"(shared_address(row))
+                 : "memory");
+  }
+}
+
+#define OAJAX_MMA(shape_and_types)                                                                           \
+  asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                       \
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+
+// c[16 x 8] += a[16 x k] b[k x 8] across a warp. k is 16, or 8 for float, which is cut to TF32.
+template <typename T>
+DEVICE void mma(float* c, uint32 a0, uint32 a1, uint32 a2, uint32 a3, uint32 b0, uint32 b1) {
+  if constexpr (kSame<T, bf16>) {
+    OAJAX_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
+  } else if constexpr (kSame<T, f16>) {
+    OAJAX_MMA("m16n8k16.row.col.f32.f16.f16.f32");
+  } else {
+    OAJAX_MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
+  }
+}
+
+#undef OAJAX_MMA
+
+}  // namespace oajax

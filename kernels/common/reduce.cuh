@@ -1,0 +1,61 @@
+// Reductions across threads. Each has a fixed order, and gives every thread the same bits.
+#pragma once
+
+#include "common/vector.cuh"
+
+namespace oajax {
+
+DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
+DEVICE int warp_index() { return threadIdx.x / kWarpSize; }
+
+struct Sum {
+  static constexpr float kIdentity = 0;
+  static DEVICE float combine(float a, float b) { return a + b; }
+};
+
+struct Max {
+  static constexpr float kIdentity = -kInfinity;
+  static DEVICE float combine(float a, float b) { return fmaxf(a, b); }
+};
+
+// Over kCount lanes that lie kStride apart.
+template <typename Operator, int kCount = kWarpSize, int kStride = 1>
+DEVICE float reduce_lanes(float value) {
+  UNROLL for (int distance = kStride; distance < kCount * kStride; distance *= 2) {
+    value = Operator::combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+// kValues reductions at once, each over kCount threads that lie kStride apart, in a block of kThreads.
+// One object serves one call, or calls with a barrier between them.
+template <int kThreads, int kCount, int kStride, int kValues>
+struct ThreadReduction {
+  static constexpr int kLanes = clamp(kWarpSize / kStride, 1, kCount);
+  static constexpr int kParts = kCount / kLanes;  // that meet in shared memory
+  float parts[kParts > 1 ? kThreads / kLanes : 1][kValues];
+
+  template <typename Operator>
+  DEVICE void reduce(Floats<kValues>& values) {
+    UNROLL for (int i = 0; i < kValues; ++i) values[i] = reduce_lanes<Operator, kLanes, kStride>(values[i]);
+    if constexpr (kParts > 1) {
+      const int member = threadIdx.x / kStride % kCount;
+      const int group = threadIdx.x / (kStride * kCount) * kStride + threadIdx.x % kStride;
+      constexpr int kGroups = kThreads / kCount;
+      if (member % kLanes == 0) {
+        UNROLL for (int i = 0; i < kValues; ++i) parts[member / kLanes * kGroups + group][i] = values[i];
+      }
+      __syncthreads();
+      UNROLL for (int i = 0; i < kValues; ++i) {
+        float total = Operator::kIdentity;
+        UNROLL for (int first = 0; first < kParts; first += kLanes) {
+          const int part = first + member % kLanes;
+          if (part < kParts) total = Operator::combine(total, parts[part * kGroups + group][i]);
+        }
+        values[i] = reduce_lanes<Operator, kLanes, kStride>(total);
+      }
+    }
+  }
+};
+
+}  // namespace oajax

@@ -1,0 +1,104 @@
+// Row-major tiles in shared memory, and their copies from and to global memory.
+#pragma once
+
+#include "common/reduce.cuh"
+
+namespace oajax {
+
+// Rows are padded so that neither row-wise nor column-wise operand loads meet a bank conflict. Unlike a
+// swizzle, padding keeps every address a constant away from one register. Float tiles skew by 8 more every
+// fourth row, because their column-wise loads read every second row.
+template <typename T, int kRows_, int kColumns_>
+struct alignas(16) SharedTile {
+  using Element = T;
+  static constexpr int kRows = kRows_, kColumns = kColumns_;
+  static_assert(kRows % 16 == 0 && kColumns % 16 == 0);
+
+  static DEVICE constexpr int offset(uint32 row) { return row * (kColumns + 8) + (sizeof(T) == 4) * (row / 4 * 8); }
+
+  T data[kRows * (kColumns + 8) + (sizeof(T) == 4) * kRows * 2];
+
+  DEVICE T* row(int index) { return data + offset(index); }
+  DEVICE const T* row(int index) const { return data + offset(index); }
+};
+
+// Calls visit(in the tile, in memory, valid) for this thread's share of a tile's runs of kRun columns.
+// address(row, column) must advance by a constant every kPeriod rows: a thread then keeps one column, and
+// steps both pointers instead of computing them.
+template <int kThreads, int kRun, int kPeriod, typename Tile, typename Address, typename Visit>
+DEVICE void for_each_run(Tile& tile, int rows, int columns, Address address, Visit visit) {
+  constexpr int kPerRow = Tile::kColumns / kRun, kRuns = Tile::kRows * kPerRow, kStep = kThreads / kPerRow;
+  if constexpr (kThreads % kPerRow == 0 && kRuns % kThreads == 0 && kRuns <= 32 * kThreads && kStep % kPeriod == 0 &&
+                kStep % 4 == 0) {
+    const int row = threadIdx.x / kPerRow, column = threadIdx.x % kPerRow * kRun;
+    const int rows_left = column < columns ? rows - row : 0;
+    const int64 stride = address(kStep, 0) - address(0, 0);
+    auto* memory = address(row, column);
+    UNROLL for (int step = 0; step < Tile::kRows; step += kStep, memory += stride) {
+      visit(tile.row(row) + column + Tile::offset(step), memory, step < rows_left);
+    }
+  } else {
+    _Pragma("unroll 4") for (uint32 run = threadIdx.x; run < kRuns; run += kThreads) {
+      const int row = run / kPerRow, column = run % kPerRow * kRun;
+      visit(tile.row(row) + column, address(row, column), row < rows && column < columns);
+    }
+  }
+}
+
+// Starts filling `tile` from address(row, column), with zeros outside `rows` x `columns`.
+// Runs of kRun values must be contiguous and aligned. Finish with await_tiles().
+template <int kThreads, int kRun, int kPeriod, typename Tile, typename Address>
+DEVICE void fill_tile(Tile& tile, int rows, int columns, Address address) {
+  using T = typename Tile::Element;
+  for_each_run<kThreads, kRun, kPeriod>(tile, rows, columns, address, [](T* to, const T* from, bool valid) {
+    if constexpr (kRun * sizeof(T) >= 4) {
+      copy_async<kRun * sizeof(T)>(to, from, valid);
+    } else {
+      *to = valid ? *from : T{};
+    }
+  });
+}
+
+// Makes every started fill visible to the block, and frees the tiles that were read before it.
+DEVICE void await_tiles() {
+  wait_copies();
+  __syncthreads();
+}
+
+// The widest run that keeps rows of kWidth values aligned.
+template <typename T, int kWidth>
+constexpr int kRunOf = alignment_of(kWidth, 16 / sizeof(T));
+
+// Rows in memory that come in contiguous groups of kPeriod, a `stride` apart.
+template <typename T, int kWidth, int kPeriod_ = 1>
+struct RowsInMemory {
+  static constexpr int kPeriod = kPeriod_;
+  T* group;  // that holds row 0
+  int stride;
+  uint32 phase = 0;  // of row 0 within it
+
+  DEVICE T* operator()(int row, int column = 0) const {
+    return group + int64((phase + row) / kPeriod) * stride + ((phase + row) % kPeriod * kWidth + column);
+  }
+};
+
+// Fills `tile` from up to `rows` rows of kWidth values.
+template <int kThreads, int kWidth, typename Tile, typename Memory>
+DEVICE void load_rows(Tile& tile, int rows, Memory memory) {
+  fill_tile<kThreads, kRunOf<typename Tile::Element, kWidth>, Memory::kPeriod>(tile, rows, kWidth, memory);
+}
+
+template <int kThreads, int kWidth, typename Tile, typename Memory>
+DEVICE void store_rows(const Tile& tile, int rows, Memory memory) {
+  using T = typename Tile::Element;
+  constexpr int kRun = kRunOf<T, kWidth>;
+  for_each_run<kThreads, kRun, Memory::kPeriod>(tile, rows, kWidth, memory, [](const T* from, T* to, bool valid) {
+    if constexpr (kRun == 1) {
+      if (valid) *to = *from;
+    } else {
+      if (valid) store_words(to, view_as<Words<kRun * sizeof(T)>>(from));
+    }
+  });
+}
+
+}  // namespace oajax

@@ -1,0 +1,110 @@
+// Moves runs of values between memory and float registers, in the widest accesses that fit.
+#pragma once
+
+#include "common/ptx.cuh"
+
+namespace oajax {
+
+template <int kSize>
+using Floats = Array<float, kSize>;
+
+DEVICE float widen(float x) { return x; }
+DEVICE float widen(bool x) { return x; }
+DEVICE float widen(bf16 x) { return __uint_as_float(uint32(x.bits) << 16); }
+
+template <typename T>
+DEVICE T narrow(float x) {
+  if constexpr (kSame<T, float>) {
+    return x;
+  } else {
+    return {uint16(pack_pair<T>(x, 0))};
+  }
+}
+
+// Value `index` of those packed in `word`.
+template <typename T>
+DEVICE float unpack(uint32 word, int index) {
+  if constexpr (kSame<T, float>) {
+    return __uint_as_float(word);
+  } else if constexpr (kSame<T, bool>) {
+    return (word & 0xffu << 8 * index) != 0;
+  } else if constexpr (kSame<T, bf16>) {
+    return __uint_as_float(index ? word & 0xffff0000 : word << 16);
+  } else {
+    return widen(T{uint16(word >> 16 * index)});
+  }
+}
+
+// `from` must be aligned to the run, or to 16 bytes.
+template <int kSize, typename T>
+DEVICE Floats<kSize> load_vector(const T* from) {
+  constexpr int kPerWord = 4 / sizeof(T);
+  Floats<kSize> values;
+  if constexpr (kSize < kPerWord) {
+    UNROLL for (int i = 0; i < kSize; ++i) values[i] = widen(from[i]);
+  } else {
+    const auto words = view_as<const Words<kSize * sizeof(T)>>(from);
+    UNROLL for (int i = 0; i < kSize; ++i) values[i] = unpack<T>(words.word[i / kPerWord], i % kPerWord);
+  }
+  return values;
+}
+
+// load_vector through stream_words.
+template <int kSize, typename T>
+DEVICE Floats<kSize> stream_vector(const T* from, bool wanted) {
+  constexpr int kPerWord = 4 / sizeof(T), kPerLoad = lesser(kSize, 4 * kPerWord);
+  Floats<kSize> values{};
+  if constexpr (kSize < kPerWord) {
+    if (wanted) values = load_vector<kSize>(from);
+  } else {
+    UNROLL for (int first = 0; first < kSize; first += kPerLoad) {
+      const auto words = stream_words<kPerLoad * sizeof(T)>(from + first, wanted);
+      UNROLL for (int i = 0; i < kPerLoad; ++i) values[first + i] = unpack<T>(words.word[i / kPerWord], i % kPerWord);
+    }
+  }
+  return values;
+}
+
+template <int kSize, typename T>
+DEVICE void store_vector(T* to, const Floats<kSize>& values) {
+  if constexpr (kSize == 1) {
+    *to = narrow<T>(values[0]);
+  } else {
+    Words<kSize * sizeof(T)> words;
+    UNROLL for (int i = 0; i < int(kSize * sizeof(T) / 4); ++i) {
+      if constexpr (kSame<T, float>) {
+        words.word[i] = __float_as_uint(values[i]);
+      } else {
+        words.word[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+      }
+    }
+    store_words(to, words);
+  }
+}
+
+// Columns [first, first + kSize) of a row of kWidth, with zeros past its end. kSize divides `first`.
+template <int kSize, int kWidth, typename T>
+DEVICE Floats<kSize> load_columns(const T* row, int first) {
+  Floats<kSize> values{};
+  if constexpr (kWidth % kSize == 0) {
+    if (first < kWidth) values = load_vector<kSize>(row + first);
+  } else {
+    UNROLL for (int i = 0; i < kSize; ++i) {
+      if (first + i < kWidth) values[i] = widen(row[first + i]);
+    }
+  }
+  return values;
+}
+
+template <int kWidth, int kSize, typename T>
+DEVICE void store_columns(T* row, int first, const Floats<kSize>& values) {
+  if constexpr (kWidth % kSize == 0) {
+    if (first < kWidth) store_vector(row + first, values);
+  } else {
+    UNROLL for (int i = 0; i < kSize; ++i) {
+      if (first + i < kWidth) row[first + i] = narrow<T>(values[i]);
+    }
+  }
+}
+
+}  // namespace oajax

@@ -1,0 +1,92 @@
+// A float matrix in one warp's registers, and its products with tiles in shared memory.
+#pragma once
+
+#include "common/patch.cuh"
+
+namespace oajax {
+
+template <int kRows, int kColumns>
+struct WarpTile {
+  static constexpr int kDown = kRows / 16, kAcross = kColumns / 16;
+  static constexpr int kSlots = 2 * kDown;  // the rows of which a lane holds a part
+  using PerRow = Floats<kSlots>;
+
+  Patch patch[kDown][kAcross];
+
+  static DEVICE int row_of(int slot) { return lane_index() / 4 + 8 * slot; }
+
+  // Calls visit(value, slot, column) on this lane's values.
+  template <typename Visit>
+  DEVICE void for_each(Visit visit) {
+    zip(*this, [&](float& value, float&, int slot, int column) { visit(value, slot, column); });
+  }
+
+  // Calls visit(value, other's value, slot, column).
+  template <typename Visit>
+  DEVICE void zip(WarpTile& other, Visit visit) {
+    UNROLL for (int m = 0; m < kDown; ++m) {
+      UNROLL for (int n = 0; n < kAcross; ++n) {
+        UNROLL for (int i = 0; i < 8; ++i) {
+          visit(patch[m][n].value[i], other.patch[m][n].value[i], 2 * m + Patch::half(i), 16 * n + Patch::column(i));
+        }
+      }
+    }
+  }
+
+  DEVICE void scale_rows(const PerRow& factors) {
+    for_each([&](float& value, int slot, int) { value *= factors[slot]; });
+  }
+
+  // From rows [first, first + kRows) of `tile`, or of its transpose.
+  template <bool kTransposed = false, typename Tile>
+  DEVICE void load(const Tile& tile, int first) {
+    UNROLL for (int m = 0; m < kDown; ++m) {
+      UNROLL for (int n = 0; n < kAcross; ++n) patch[m][n] = load_patch<kTransposed>(tile, first + 16 * m, 16 * n);
+    }
+  }
+
+  template <typename Tile>
+  DEVICE void store(Tile& tile, int first) const {
+    UNROLL for (int m = 0; m < kDown; ++m) {
+      UNROLL for (int n = 0; n < kAcross; ++n) store_patch(tile, first + 16 * m, 16 * n, patch[m][n]);
+    }
+  }
+};
+
+// Completes a reduction along rows, whose values lie in the four lanes of a quad.
+template <typename Operator>
+DEVICE float reduce_quad(float value) {
+  return reduce_lanes<Operator, 4>(value);
+}
+
+// c += a bᵀ, where a's patch (m, k) is left(m, k) and b is a whole tile or its transpose.
+template <typename Math, bool kTransposed, bool kMirrored, int kRows, int kColumns, typename Left, typename Tile>
+DEVICE void accumulate_product(WarpTile<kRows, kColumns>& c, Left left, const Tile& b) {
+  static_assert(kColumns == (kTransposed ? Tile::kColumns : Tile::kRows));
+  UNROLL for (int k = 0; k < (kTransposed ? Tile::kRows : Tile::kColumns) / 16; ++k) {
+    Operand<Math> a[kRows / 16];
+    UNROLL for (int m = 0; m < kRows / 16; ++m) a[m] = left(m, k);
+    UNROLL for (int n = 0; n < kColumns / 16; ++n) {
+      const auto right = load_operand<Math, Side::kRight, kTransposed>(b, 16 * n, 16 * k);
+      UNROLL for (int m = 0; m < kRows / 16; ++m) multiply_add<kMirrored>(c.patch[m][n], a[m], right);
+    }
+  }
+}
+
+// The dot products of rows [first, first + kRows) of `a` with every row of `b`.
+template <typename Math, int kRows, bool kMirrored = false, typename A, typename B>
+DEVICE WarpTile<kRows, B::kRows> dot_rows(const A& a, int first, const B& b) {
+  static_assert(A::kColumns == B::kColumns);
+  WarpTile<kRows, B::kRows> c{};
+  accumulate_product<Math, false, kMirrored>(
+      c, [&](int m, int k) { return load_operand<Math, Side::kLeft>(a, first + 16 * m, 16 * k); }, b);
+  return c;
+}
+
+// c += a b
+template <typename Math, int kRows, int kColumns, typename B>
+DEVICE void add_product(WarpTile<kRows, kColumns>& c, const WarpTile<kRows, B::kRows>& a, const B& b) {
+  accumulate_product<Math, true, false>(c, [&](int m, int k) { return Operand<Math>(a.patch[m][k]); }, b);
+}
+
+}  // namespace oajax

@@ -1,0 +1,137 @@
+// Hopper's products: four warps multiply 64 rows at a time, asynchronously, from swizzled shared memory.
+// Each warp's share of the result is a WarpTile of 16 rows, as on the portable tier.
+#pragma once
+
+#include "common/hopper_ptx.cuh"
+#include "common/warp_tile.cuh"
+
+namespace oajax {
+
+constexpr int kGroupThreads = 128, kGroupRows = 64;
+constexpr int kPanelColumns = 64;  // 128 bytes
+
+// Through a shuffle, so that the compiler knows it is uniform and keeps descriptors in uniform registers.
+DEVICE int warpgroup_index() { return __shfl_sync(kAllLanes, threadIdx.x / kGroupThreads, 0); }
+
+// Panels of 64 columns. Within a row, 16-byte chunk c lies at c ^ (row % 8).
+template <typename T, int kRows_, int kColumns_>
+struct alignas(1024) SwizzledTile {
+  using Element = T;
+  static constexpr int kRows = kRows_, kColumns = kColumns_, kPanels = kColumns / kPanelColumns;
+  static_assert(sizeof(T) == 2 && kRows % 8 == 0 && kColumns % kPanelColumns == 0);
+
+  T panels[kPanels][kRows][kPanelColumns];
+
+  // 8 divides `column`.
+  DEVICE T* chunk(int row, int column) {
+    return panels[column / kPanelColumns][row] + (column % kPanelColumns ^ row % 8 * 8);
+  }
+
+  // Of the operand that starts there. Groups of 8 rows lie 1024 bytes apart, and mode 1 is the 128-byte
+  // swizzle.
+  DEVICE uint64 descriptor(int row, int column) const {
+    const uint32 offset =
+        column / kPanelColumns * sizeof(panels[0]) + row * sizeof(panels[0][0]) + column % kPanelColumns * sizeof(T);
+    const uint32 low = shared_address(this) / 16 + offset / 16 + (uint32(sizeof(panels[0])) / 16 << 16);
+    return uint64(1024 / 16 | 1 << 30) << 32 | low;
+  }
+};
+
+// A warp's 16 rows, rounded to be the left factor of a product.
+template <typename T, int kColumns>
+struct PackedTile {
+  Operand<T> patch[kColumns / 16];
+
+  DEVICE void pack(const WarpTile<16, kColumns>& tile) {
+    UNROLL for (int k = 0; k < kColumns / 16; ++k) patch[k] = Operand<T>(tile.patch[0][k]);
+  }
+
+  // To rows [first, first + 16) of `tile`.
+  template <typename Tile>
+  DEVICE void store(Tile& tile, int first) const {
+    const int lane = lane_index();
+    UNROLL for (int k = 0; k < kColumns / 16; ++k) {
+      T* row = tile.panels[k / 4][first + lane % 16];
+      store_matrices(row + ((k % 4 * 2 + lane / 16) ^ lane % 8) * 8, patch[k].pair);
+    }
+  }
+};
+
+template <int kColumns>
+DEVICE void pin(WarpTile<16, kColumns>& tile) {
+  tile.for_each([](float& x, int, int) { pin(x); });
+}
+
+template <typename T, int kColumns>
+DEVICE void pin(PackedTile<T, kColumns>& tile) {
+  UNROLL for (int i = 0; i < kColumns / 4; ++i) pin(tile.patch[i / 4].pair[i % 4]);
+}
+
+// Waits until at most kPending of the started products are unfinished. `tiles` are what the others used.
+template <int kPending, typename... Tiles>
+DEVICE void finish_products(Tiles&... tiles) {
+  wgmma_wait<kPending>();
+  (pin(tiles), ...);
+}
+
+// Starts c = the dot products of rows [first, first + 64) of `a` with every row of `b`.
+template <typename A, typename B>
+DEVICE void start_dot_rows(WarpTile<16, B::kRows>& c, const A& a, int first, const B& b) {
+  static_assert(A::kColumns == B::kColumns);
+  wgmma_fence();
+  UNROLL for (int k = 0; k < A::kColumns; k += 16) {
+    wgmma<typename A::Element, B::kRows, false, false>(c.patch[0][0].value, a.descriptor(first, k), b.descriptor(0, k),
+                                                       k > 0);
+  }
+  wgmma_commit();
+}
+
+// Starts c += a b.
+template <typename T, typename B>
+DEVICE void start_add_product(WarpTile<16, B::kColumns>& c, PackedTile<T, B::kRows>& a, const B& b) {
+  constexpr int kWidth = B::kColumns % 128 ? 64 : 128;
+  pin(c), pin(a);
+  wgmma_fence();
+  UNROLL for (int k = 0; k < B::kRows; k += 16) {
+    UNROLL for (int n = 0; n < B::kColumns; n += kWidth) {
+      wgmma<T, kWidth, true>(c.patch[0][n / 16].value, a.patch[k / 16].pair, b.descriptor(k, n), true);
+    }
+  }
+  wgmma_commit();
+}
+
+// Starts c = the dot products of one panel of columns of `a` with one of `b`.
+template <typename A, typename B>
+DEVICE void start_dot_columns(WarpTile<16, kPanelColumns>& c, const A& a, int a_panel, const B& b, int b_panel) {
+  static_assert(A::kRows == B::kRows);
+  wgmma_fence();
+  UNROLL for (int k = 0; k < A::kRows; k += 16) {
+    wgmma<typename A::Element, kPanelColumns, true, true>(c.patch[0][0].value, a.descriptor(k, a_panel * kPanelColumns),
+                                                          b.descriptor(k, b_panel * kPanelColumns), k > 0);
+  }
+  wgmma_commit();
+}
+
+template <typename T>
+using WarpStaging = SwizzledTile<T, 16, kPanelColumns>;
+
+// Writes a warp's tile, a panel at a time through its own `staging`, so that each row goes out in 128 bytes.
+template <typename T, int kColumns>
+DEVICE void write_rows(WarpStaging<T>& staging, const WarpTile<16, kColumns>& tile, T* first_row, int stride, int rows,
+                       int width) {
+  const int row = lane_index() / 8, column = lane_index() % 8 * 8;
+  T* mine = first_row + int64(row) * stride + column;
+  UNROLL for (int panel = 0; panel < kColumns; panel += kPanelColumns) {
+    PackedTile<T, kPanelColumns> packed;
+    UNROLL for (int k = 0; k < 4; ++k) packed.patch[k] = Operand<T>(tile.patch[0][panel / 16 + k]);
+    packed.store(staging, 0);
+    __syncwarp();
+    UNROLL for (int down = 0; down < 16; down += 4) {
+      const auto chunk = view_as<Words<16>>(staging.chunk(row + down, column));
+      if (row + down < rows && panel + column < width) store_words(mine + int64(down) * stride + panel, chunk);
+    }
+    __syncwarp();
+  }
+}
+
+}  // namespace oajax

@@ -1,0 +1,185 @@
+"""Launch plans: which kernels run for one call, on which grids, with which arguments and scratch."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax.typing import DTypeLike
+
+from oajax._runtime.expression import Integer, dimension, product
+from oajax._runtime.target import Architecture
+
+MAX_RUNS = 4
+"""Of `IndexMap` in kernels/common/batched.cuh."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """An operand, result or scratch array in row-major order.
+
+    `shape` is global: it may choose kernels and tiles. On a device, the first `nbatch` axes may be
+    shorter, so grids and arguments take those from `dims`.
+    """
+
+    index: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    nbatch: int
+    writable: bool
+
+    @property
+    def dims(self) -> tuple[Integer, ...]:
+        return (*(dimension(self.index, axis) for axis in range(self.nbatch)), *self.core)
+
+    @property
+    def core(self) -> tuple[int, ...]:
+        return self.shape[self.nbatch :]
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorMap:
+    """A view of a buffer for the tensor memory accelerator, innermost axis first."""
+
+    buffer: Buffer
+    sizes: tuple[Integer, ...]
+    byte_strides: tuple[Integer, ...]  # of every axis but the innermost
+    box: tuple[int, ...]
+    swizzle_bytes: int = 0
+
+
+Argument = Buffer | TensorMap | Integer | float | bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    file: str
+    struct: str
+    config: Mapping[str, Any]
+    arguments: Mapping[str, Argument]  # by path of the struct's member
+    blocks: Integer
+    cluster: int
+    blocks_per_processor: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Zero:
+    buffer: Buffer
+
+
+class Plan:
+    """Collects the steps of one call."""
+
+    def __init__(self, architecture: Architecture, buffers: Sequence[Buffer]) -> None:
+        self.architecture = architecture
+        self.buffers = list(buffers)
+        self.steps: list[Launch | Zero] = []
+        self.aliases: dict[int, Buffer] = {}
+        self._result = buffers[-1]
+
+    @property
+    def batch(self) -> Integer:
+        """The number of batch elements on the device."""
+        return product(self._result.dims[: self._result.nbatch])
+
+    @property
+    def global_batch(self) -> int:
+        return math.prod(self._result.shape[: self._result.nbatch])
+
+    def scratch(self, core: Sequence[int], dtype: DTypeLike) -> Buffer:
+        """Uninitialised memory for each batch element. Without batch axes, partitioning would cut it short."""
+        nbatch = self._result.nbatch
+        shape = (*self._result.shape[:nbatch], *core)
+        self.buffers.append(Buffer(len(self.buffers), shape, np.dtype(dtype), nbatch, writable=True))
+        return self.buffers[-1]
+
+    def batched(self, buffer: Buffer | None, like: Buffer | None = None, rank: int = 0) -> dict[str, Any] | None:
+        """The members of a `Batched<T>`, which reads a batch axis of size 1 with stride 0.
+
+        The batch is the call's, or the first `rank` axes of `like`.
+        """
+        if buffer is None:
+            return None
+        if like is None:
+            like, rank = self._result, self._result.nbatch
+        return {"data": buffer, "offset": _batch_map(buffer, like, rank, len(buffer.shape)), "present": True}
+
+    def batch_map(self, buffer: Buffer) -> dict[str, Any]:
+        """The members of an `IndexMap` from the call's batch elements to the buffer's own."""
+        return _batch_map(buffer, self._result, buffer.nbatch, buffer.nbatch)
+
+    def overwrite(self, operand: Buffer, result: Buffer) -> None:
+        """Puts `result` where `operand` is, unless that is shared. XLA copies an operand that is still needed."""
+        if operand.shape == result.shape:
+            self.aliases[operand.index] = result
+
+    def zero(self, buffer: Buffer) -> None:
+        self.steps.append(Zero(buffer))
+
+    def launch(
+        self,
+        kernel: str,
+        config: Mapping[str, Any],
+        arguments: Mapping[str, Any],
+        *,
+        blocks: Integer,
+        cluster: int = 1,
+        blocks_per_processor: int = 1,
+    ) -> None:
+        """Adds a launch of `kernel`, given as "file:Struct".
+
+        `config` becomes the struct's template argument: ints and bools are constants, and dtypes and strings
+        are types. `arguments` sets its members, nested as they are. None leaves a member at its default and
+        a bool is compiled in, so an unused feature costs nothing. All else is passed at launch.
+        """
+        file, struct = kernel.split(":")
+        members = dict(_flatten("", arguments))
+        self.steps.append(Launch(file, struct, config, members, blocks, cluster, blocks_per_processor))
+
+
+def adjacent_axes(shape: Sequence[int], flags: Sequence[bool]) -> Iterator[tuple[bool, slice]]:
+    """Groups the flagged axes into runs of one flag. Axes of size 1 fit in any run."""
+    for flag, group in itertools.groupby((axis for axis in range(len(flags)) if shape[axis] != 1), flags.__getitem__):
+        axes = list(group)
+        yield flag, slice(axes[0], axes[-1] + 1)
+
+
+def index_map(runs: Sequence[tuple[Integer, Integer | None]]) -> dict[str, Any]:
+    """The members of an `IndexMap`, from each run's extent and stride, slowest first. A stride of None is 0."""
+    extents = tuple(extent for extent, _ in runs)
+    members = [
+        {
+            "divisor": product(extents[index + 1 :]) if index + 1 < len(runs) else None,
+            "extent": extent if index else None,
+            "stride": stride,
+        }
+        for index, (extent, stride) in enumerate(runs)
+        if stride is not None
+    ]
+    if len(members) > MAX_RUNS:
+        raise ValueError(
+            f"an operand's batch axes alternate between shared and not more than {MAX_RUNS} times: broadcast it first"
+        )
+    return {f"runs[{index}]": member for index, member in enumerate(members)}
+
+
+def _batch_map(buffer: Buffer, like: Buffer, rank: int, unit_from: int) -> dict[str, Any]:
+    """Counts in units of the buffer's axes from `unit_from` on."""
+    own = [buffer.shape[axis] == like.shape[axis] for axis in range(rank)]
+    runs = adjacent_axes(like.shape, own)
+    return index_map(
+        [
+            (product(like.dims[axes]), product(buffer.dims[axes.stop : unit_from]) if is_own else None)
+            for is_own, axes in runs
+        ]
+    )
+
+
+def _flatten(prefix: str, arguments: Mapping[str, Any]) -> Iterator[tuple[str, Argument]]:
+    for name, value in arguments.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(f"{prefix}{name}.", value)
+        elif value is not None:
+            yield prefix + name, value

@@ -1,0 +1,86 @@
+"""The host executor: runs the shipped kernels, through the shipped launch plans, on a CPU.
+
+Once installed, it serves `implementation="cuda"` on XLA's CPU back end. Other calls still get the jnp twin.
+"""
+
+import ctypes
+import functools
+import hashlib
+import os
+import pathlib
+import platform
+import subprocess
+
+import filelock
+import jax
+from jax.interpreters import mlir
+
+from oajax._runtime import compiler, lowering
+from oajax._runtime.primitive import call_p
+from oajax._runtime.source import KERNEL_ROOT
+
+HERE = pathlib.Path(__file__).parent
+BUILD = HERE.parents[1] / "build" / "host"
+TARGET = "oajax_host_execute"
+FLAGS = ["-std=c++20", "-shared", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off", "-w", f"-I{HERE}/include"]
+FLAGS += ["-mavx2", "-mf16c", "-mfma"] * (platform.machine() == "x86_64")
+
+ENTRY = """
+extern "C" void entry(void** arguments) {{ host::invoke({instance}, arguments); }}
+extern "C" const int requirements[] = {{Kernel::kThreads, sizeof(Kernel::Shared)}};
+"""
+
+
+@functools.cache
+def install():
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(executor()[TARGET]), platform="cpu")
+    jax.ffi.register_ffi_target_as_batch_partitionable(TARGET)
+
+    def lower(ctx, *operands, call):
+        if call.target.implementation == "cuda":
+            return lowering.lower_to_kernels(lowering.Backend(TARGET, compile_kernel), ctx, *operands, call=call)
+        return lowering.lower_without_gpu(ctx, *operands, call=call)
+
+    mlir.register_lowering(call_p, lower, platform="cpu")
+
+
+def take_calls():
+    """The calls run since the last time: each one's first kernel, and the shapes of its buffers."""
+    take = executor().oajax_host_take_log
+    take.restype = ctypes.c_char_p
+    lines = (line.split(" ") for line in take().decode().splitlines())
+    return [(name, [tuple(map(int, shape.split(",")[:-1])) for shape in shapes]) for name, *shapes in lines]
+
+
+@functools.cache
+def executor():
+    inputs = [*sorted(HERE.glob("*.cc")), *sorted(HERE.glob("*.h")), *sorted(KERNEL_ROOT.glob("launcher/*.h"))]
+    arguments = ["-O3", f"-I{KERNEL_ROOT}", f"-I{jax.ffi.include_dir()}", *sorted(HERE.glob("*.cc")), "-ldl"]
+    library = build("executor", arguments, "", [jax.__version__, *(path.read_text() for path in inputs)])
+    return ctypes.CDLL(str(library), mode=ctypes.RTLD_GLOBAL)
+
+
+@functools.cache
+def compile_kernel(source, architecture):
+    text = source.text + ENTRY.format(instance=source.instance)
+    arguments = ["-Og", "-fvisibility-inlines-hidden", "-fno-gnu-unique", "-Wl,-Bsymbolic", f"-I{KERNEL_ROOT}"]
+    library = build(source.name, [*arguments, "-include", "cuda_builtins.h", "-xc++", "-"], text, source.headers)
+    threads, shared_bytes = (ctypes.c_int * 2).in_dll(ctypes.CDLL(str(library)), "requirements")
+    return compiler.Binary(source.name, "entry", bytes(library), threads, shared_bytes)
+
+
+def build(name, arguments, text, dependencies):
+    """Compiles once per content, however many workers ask."""
+    headers = [path.read_text() for path in sorted(HERE.glob("include/**/*.*"))]
+    key = hashlib.sha256(repr((FLAGS, arguments, text, dependencies, headers)).encode()).hexdigest()
+    library = BUILD / f"{name}-{key[:20]}.so"
+    BUILD.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(library.with_suffix(".lock")):
+        if not library.exists():
+            draft = library.with_suffix(".partial")
+            command = [os.environ.get("CXX", "c++"), *FLAGS, *arguments, "-o", draft]
+            result = subprocess.run(command, input=text, capture_output=True, text=True)
+            if result.returncode:
+                raise compiler.CompileError(f"{name} did not compile for the host:\n{result.stderr}")
+            draft.replace(library)
+    return library

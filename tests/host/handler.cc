@@ -1,0 +1,90 @@
+// The launcher's counterpart for XLA's CPU back end. It evaluates the same plans; a kernel's image is the
+// path of a shared library.
+#include <dlfcn.h>
+
+#include <deque>
+#include <mutex>
+
+#include "guarded.h"
+#include "launcher/plan.h"
+#include "scheduler.h"
+
+namespace {
+
+namespace ffi = xla::ffi;
+
+std::mutex mutex;
+std::string call_log;
+
+struct HostDevice {
+  const std::deque<host::GuardedMemory>& memory;
+
+  // Few, so that a persistent block gets several tiles even on a small problem.
+  int Processors() { return 3; }
+
+  void Zero(const oajax::Buffer& buffer) { std::memset(buffer.data, 0, buffer.bytes); }
+
+  void Encode(const oajax::TensorLayout& layout, oajax::Argument& map) {
+    static_assert(sizeof layout <= sizeof map);
+    std::memcpy(&map, &layout, sizeof layout);
+  }
+
+  void Launch(const oajax::Kernel& kernel, unsigned blocks, int, void** arguments) {
+    void* library = dlopen(std::string(kernel.image).c_str(), RTLD_NOW);
+    if (!library) throw std::runtime_error(dlerror());
+    const auto entry = reinterpret_cast<host::Entry>(dlsym(library, kernel.symbol));
+    host::RunGrid(entry, arguments, blocks, kernel.threads, kernel.shared_bytes);
+    for (const auto& buffer : memory) buffer.CheckSlack();
+  }
+};
+
+// One line per call: its first kernel, and the dimensions of its buffers.
+void Log(const oajax::Kernel& first, const std::vector<oajax::Buffer>& buffers) {
+  call_log += first.name;
+  for (const oajax::Buffer& buffer : buffers) {
+    call_log += ' ';
+    for (int64_t size : buffer.dimensions) call_log += std::to_string(size) + ',';
+  }
+  call_log += '\n';
+}
+
+ffi::Error Execute(ffi::RemainingArgs operands, ffi::RemainingRets results, oajax::Words steps, oajax::Words table,
+                   std::string_view images) {
+  return oajax::ReportErrors([&] {
+    std::lock_guard lock(mutex);
+    const oajax::Kernels kernels{table, images};
+    const std::vector<oajax::Buffer> buffers = oajax::CollectBuffers(operands, results);
+    Log(kernels[0], buffers);
+    std::vector<oajax::Buffer> copies = buffers;
+    std::deque<host::GuardedMemory> memory;
+    for (size_t i = 0; i < buffers.size(); ++i) {
+      copies[i].data = memory.emplace_back(buffers[i].bytes).data();
+      if (i >= operands.size()) continue;
+      std::memcpy(copies[i].data, buffers[i].data, buffers[i].bytes);
+      memory.back().ForbidWrites();
+    }
+    HostDevice device{memory};
+    oajax::PlanRunner(device, copies).Run(steps, kernels);
+    for (size_t i = operands.size(); i < buffers.size(); ++i) {
+      std::memcpy(buffers[i].data, copies[i].data, buffers[i].bytes);
+    }
+  });
+}
+
+}  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(oajax_host_execute, Execute,
+                              ffi::Ffi::Bind()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<oajax::Words>("steps")
+                                  .Attr<oajax::Words>("kernels")
+                                  .Attr<std::string_view>("images"));
+
+extern "C" const char* oajax_host_take_log() {
+  static std::string taken;
+  std::lock_guard lock(mutex);
+  taken.clear();
+  taken.swap(call_log);
+  return taken.c_str();
+}

@@ -1,0 +1,172 @@
+#include "hopper.h"
+
+#include <cstdint>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <vector>
+
+#include "launcher/tensor_layout.h"
+
+namespace host {
+namespace {
+
+struct BulkStore {
+  float* to;
+  const float* from;
+  std::vector<float> values;
+  bool add;
+};
+
+struct InFlight {
+  std::vector<Product> uncommitted;
+  std::deque<std::vector<Product>> products;
+  std::vector<BulkStore> stores;
+};
+
+std::map<unsigned, InFlight> by_thread;
+std::vector<Box> boxes;
+
+char* swizzled(size_t address) { return shared_memory() + (address ^ (address >> 7 & 7) << 4); }
+
+const oajax::TensorLayout& layout_of(const Box& box) { return *static_cast<const oajax::TensorLayout*>(box.map); }
+int element_bytes(const oajax::TensorLayout& layout) { return layout.type == 7 ? 4 : 2; }
+
+int box_bytes(const oajax::TensorLayout& layout) {
+  return element_bytes(layout) * layout.box[0] * layout.box[1] * layout.box[2] * layout.box[3];
+}
+
+void land(const Box& box) {
+  const oajax::TensorLayout& layout = layout_of(box);
+  const int size = element_bytes(layout);
+  for (int offset = 0; offset < box_bytes(layout); offset += size) {
+    const char* from = static_cast<const char*>(layout.base);
+    bool inside = true;
+    for (int axis = 0, rest = offset / size; axis < 4; rest /= layout.box[axis++]) {
+      const uint64_t position = box.first[axis] + int(rest % layout.box[axis]);
+      inside &= position < layout.sizes[axis];
+      from += position * (axis ? layout.byte_strides[axis - 1] : size);
+    }
+    char* to = layout.swizzle ? swizzled(box.to + offset - shared_memory()) : box.to + offset;
+    inside ? std::memcpy(to, from, size) : std::memset(to, 0, size);
+  }
+}
+
+void end_phase_if_complete(SharedBarrier& barrier) {
+  if (barrier.pending == 0 && barrier.bytes == 0) barrier.pending = barrier.arrivals, barrier.parity ^= 1;
+  wake_sleepers();
+}
+
+// Element (row, k) of an operand under the 128-byte swizzle.
+float operand(Format format, uint64_t descriptor, bool transposed, int row, int k) {
+  const size_t start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16,
+               stride = (descriptor >> 32 & 0x3fff) * 16;
+  const size_t offset = transposed ? row / 64 * leading + row % 64 * 2 + k / 8 * stride + k % 8 * 128
+                                   : row / 8 * stride + row % 8 * 128 + k * 2;
+  return widen(format, *reinterpret_cast<const uint16_t*>(swizzled(start + offset)));
+}
+
+void multiply(void* const* records) {
+  auto* lanes = reinterpret_cast<const Product* const*>(records);
+  const Product& p = *lanes[0];
+  double a[16][16], b[16][128];
+  for (int k = 0; k < 16; ++k) {
+    for (int row = 0; row < 16; ++row) {
+      a[row][k] = p.a_registers
+                      ? widen(p.format, lanes[row % 8 * 4 + k % 8 / 2]->a_registers[row / 8 + k / 8 * 2] >> k % 2 * 16)
+                      : operand(p.format, p.a, p.transpose_a, threadIdx.x / kLanes % 4 * 16 + row, k);
+    }
+    for (int column = 0; column < p.columns; ++column) b[k][column] = operand(p.format, p.b, p.transpose_b, column, k);
+  }
+  for (int row = 0; row < 16; ++row) {
+    double sums[128] = {};
+    for (int k = 0; k < 16; ++k) {
+      for (int column = 0; column < p.columns; ++column) sums[column] += a[row][k] * b[k][column];
+    }
+    for (int column = 0; column < p.columns; ++column) {
+      float& c = lanes[row % 8 * 4 + column % 8 / 2]->c[column / 8 * 4 + row / 8 * 2 + column % 2];
+      c = truncate(sums[column] + (p.accumulate ? c : 0));
+    }
+  }
+}
+
+}  // namespace
+
+void SharedBarrier::initialize(int count) { bytes = 0, arrivals = pending = count, parity = 0; }
+
+void SharedBarrier::arrive_expecting(int count) {
+  if (pending == 0) fail("too many arrivals at a barrier");
+  bytes += count, --pending;
+  end_phase_if_complete(*this);
+}
+
+void SharedBarrier::wait(unsigned phase) {
+  while (parity == phase) {
+    const size_t landed = std::erase_if(boxes, [&](const Box& box) {
+      if (box.barrier == this) land(box), bytes -= box_bytes(layout_of(box));
+      return box.barrier == this;
+    });
+    landed ? end_phase_if_complete(*this) : sleep();
+  }
+}
+
+void start_box(const Box& box) {
+  const oajax::TensorLayout& layout = layout_of(box);
+  if ((box.to - shared_memory()) % (layout.swizzle ? 1024 : 128)) fail("misaligned box");
+  std::memset(box.to, 0xff, box_bytes(layout));
+  boxes.push_back(box);
+  wake_sleepers();
+}
+
+void store_bulk(float* global, const void* shared, int bytes, bool add) {
+  by_thread[threadIdx.x].stores.push_back(
+      {global, static_cast<const float*>(shared), std::vector<float>(bytes / 4), add});
+}
+
+void wait_bulk_read() {
+  for (BulkStore& store : by_thread[threadIdx.x].stores) {
+    if (store.from) std::memcpy(store.values.data(), store.from, 4 * store.values.size());
+    store.from = nullptr;
+  }
+}
+
+void wait_bulk_written() {
+  wait_bulk_read();
+  for (const BulkStore& store : by_thread[threadIdx.x].stores) {
+    for (size_t i = 0; i < store.values.size(); ++i) store.to[i] = store.values[i] + (store.add ? store.to[i] : 0);
+  }
+  by_thread[threadIdx.x].stores.clear();
+}
+
+void store_matrices(void* const* records) {
+  auto* lanes = reinterpret_cast<MatrixStore* const*>(records);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (reinterpret_cast<uintptr_t>(lanes[lane]->row) % 16) fail("misaligned stmatrix row");
+    for (int matrix = 0; matrix < 4; ++matrix) {
+      static_cast<unsigned*>(lanes[8 * matrix + lane / 4]->row)[lane % 4] = lanes[lane]->words[matrix];
+    }
+  }
+}
+
+void start_product(const Product& product) { by_thread[threadIdx.x].uncommitted.push_back(product); }
+
+void commit_products() {
+  InFlight& mine = by_thread[threadIdx.x];
+  mine.products.emplace_back().swap(mine.uncommitted);
+}
+
+void finish_products(int pending) {
+  for (auto& groups = by_thread[threadIdx.x].products; int(groups.size()) > pending; groups.pop_front()) {
+    for (Product& product : groups.front()) meet_warp(&product, multiply);
+  }
+}
+
+bool drop_asynchronous_work() {
+  bool any = !boxes.empty();
+  for (const auto& [_, mine] : by_thread)
+    any |= mine.uncommitted.size() + mine.products.size() + mine.stores.size() > 0;
+  boxes.clear(), by_thread.clear();
+  return any;
+}
+
+}  // namespace host

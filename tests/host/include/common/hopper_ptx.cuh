@@ -1,0 +1,56 @@
+// kernels/common/hopper_ptx.cuh for the host. Every asynchronous effect takes place at its wait.
+#pragma once
+
+#include "common/ptx.cuh"
+#include "hopper.h"
+
+namespace oajax {
+
+struct Barrier : host::SharedBarrier {};
+
+inline void named_barrier_sync(int id, int threads) { host::barrier(id, threads, true); }
+inline void named_barrier_arrive(int id, int threads) { host::barrier(id, threads, false); }
+inline void fence_async_shared() {}
+inline void fence_async_global() {}
+
+template <int kRegisters>
+void give_up_registers() {}
+template <int kRegisters>
+void claim_registers() {}
+
+inline void load_box(void* shared, const TensorMap* map, int c0, int c1, int c2, int c3, Barrier& barrier) {
+  host::start_box({static_cast<char*>(shared), map, {c0, c1, c2, c3}, &barrier});
+}
+
+using host::store_bulk, host::wait_bulk_read, host::wait_bulk_written;
+
+inline void wait_until_equal(const int* flag, int value) {
+  while (*flag != value) host::sleep();
+}
+inline void publish(int* flag, int value) { *flag = value, host::wake_sleepers(); }
+
+inline void store_matrices(void* row, const uint32 (&m)[4]) {
+  host::MatrixStore store{row, m};
+  host::meet_warp(&store, host::store_matrices);
+}
+
+inline void wgmma_fence() {}
+inline void wgmma_commit() { host::commit_products(); }
+template <int kPending>
+void wgmma_wait() {
+  host::finish_products(kPending);
+}
+inline void pin(float&) {}
+inline void pin(uint32&) {}
+
+template <typename T, int kColumns, bool kTransposeA, bool kTransposeB>
+void wgmma(float* c, uint64 a, uint64 b, bool accumulate) {
+  host::start_product({kFormat<T>, kColumns, c, nullptr, a, b, kTransposeA, kTransposeB, accumulate});
+}
+
+template <typename T, int kColumns, bool kTransposeB>
+void wgmma(float* c, const uint32 (&a)[4], uint64 b, bool accumulate) {
+  host::start_product({kFormat<T>, kColumns, c, a, 0, b, false, kTransposeB, accumulate});
+}
+
+}  // namespace oajax

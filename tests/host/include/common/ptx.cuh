@@ -1,0 +1,65 @@
+// kernels/common/ptx.cuh for the host. Fragment layouts follow the PTX ISA.
+#pragma once
+
+#include "common/types.cuh"
+#include "instructions.h"
+
+namespace oajax {
+
+inline void* dynamic_shared_memory() { return host::shared_memory(); }
+
+template <typename Wide>
+Wide& view_as(const void* pointer) {
+  if (reinterpret_cast<uint64>(pointer) % alignof(Wide)) host::fail("misaligned vector access");
+  return *static_cast<Wide*>(const_cast<void*>(pointer));
+}
+
+template <int kBytes>
+void store_words(void* to, const Words<kBytes>& words) {
+  view_as<Words<kBytes>>(to) = words;
+}
+
+template <int kBytes>
+Words<kBytes> stream_words(const void* global, bool wanted) {
+  return wanted ? view_as<Words<kBytes>>(global) : Words<kBytes>{};
+}
+
+inline uint32 shared_address(const void* pointer) { return static_cast<const char*>(pointer) - host::shared_memory(); }
+
+inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+
+template <typename T>
+constexpr host::Format kFormat = kSame<T, bf16>  ? host::kBfloat16
+                                 : kSame<T, f16> ? host::kFloat16
+                                                 : host::kTf32;
+
+template <typename T>
+uint32 pack_pair(float low, float high) {
+  return host::narrow(kFormat<T>, low) | uint32(host::narrow(kFormat<T>, high)) << 16;
+}
+
+inline float widen(f16 x) { return host::widen(host::kFloat16, x.bits); }
+
+template <int kBytes>
+void copy_async(void* shared, const void* global, bool valid) {
+  host::start_copy(shared, global, kBytes, valid);
+}
+
+inline void wait_copies() { host::finish_copies(); }
+inline void prefetch(const void*) {}
+
+template <bool kTransposed>
+void load_matrices(uint32& m0, uint32& m1, uint32& m2, uint32& m3, const void* row) {
+  host::MatrixLoad load{row, kTransposed};
+  host::meet_warp(&load, host::load_matrices);
+  m0 = load.words[0], m1 = load.words[1], m2 = load.words[2], m3 = load.words[3];
+}
+
+template <typename T>
+void mma(float* c, uint32 a0, uint32 a1, uint32 a2, uint32 a3, uint32 b0, uint32 b1) {
+  host::Mma product{kFormat<T>, c, {a0, a1, a2, a3}, {b0, b1}};
+  host::meet_warp(&product, host::mma);
+}
+
+}  // namespace oajax

@@ -1,0 +1,78 @@
+// The CUDA keywords and intrinsics that the kernels use, for the host compiler.
+#pragma once
+
+#include "fibers.h"
+
+#define __global__
+#define __device__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline int __ffs(unsigned x) { return __builtin_ffs(x); }
+inline long long __float2ll_rn(float x) { return __builtin_llrintf(x); }
+inline unsigned atomicAdd(unsigned* to, unsigned x) { return (*to += x) - x; }
+inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
+
+extern "C" {
+float fmaf(float, float, float), fmaxf(float, float), fminf(float, float), fabsf(float);
+float log2f(float), tanhf(float), rintf(float);
+}
+
+inline void sincospif(float x, float* sine, float* cosine) {
+  *sine = __builtin_sin(x * 3.141592653589793), *cosine = __builtin_cos(x * 3.141592653589793);
+}
+inline float __sinf(float x) { return __builtin_sinf(x); }
+inline float __cosf(float x) { return __builtin_cosf(x); }
+
+inline void __syncthreads() { host::barrier(0, 0, true); }
+inline void __syncwarp() {
+  host::meet_warp(nullptr, [](void* const*) {});
+}
+
+template <typename T>
+T __shfl_sync(unsigned, T value, int source) {
+  struct Record {
+    T sent, received;
+    int source;
+  } mine{value, value, source % host::kLanes};
+  host::meet_warp(&mine, [](void* const* records) {
+    auto* lanes = reinterpret_cast<Record* const*>(records);
+    for (int lane = 0; lane < host::kLanes; ++lane) lanes[lane]->received = lanes[lanes[lane]->source]->sent;
+  });
+  return mine.received;
+}
+
+template <typename T>
+T __shfl_xor_sync(unsigned lanes, T value, int distance) {
+  return __shfl_sync(lanes, value, threadIdx.x ^ distance);
+}
+
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  unsigned mine = vote;
+  host::meet_warp(&mine, [](void* const* records) {
+    auto* lanes = reinterpret_cast<unsigned* const*>(records);
+    unsigned votes = 0;
+    for (int lane = 0; lane < host::kLanes; ++lane) votes |= *lanes[lane] << lane;
+    for (int lane = 0; lane < host::kLanes; ++lane) *lanes[lane] = votes;
+  });
+  return mine;
+}
+
+inline int __any_sync(unsigned lanes, bool vote) { return __ballot_sync(lanes, vote) != 0; }
+
+namespace host {
+
+// Calls a kernel on arguments given by address, as cuLaunchKernel does.
+template <typename... Parameters>
+void invoke(void (*kernel)(Parameters...), void** arguments) {
+  struct InOrder {  // Braces evaluate from left to right, and a call does not.
+    InOrder(void (*kernel)(Parameters...), const Parameters&... values) { kernel(values...); }
+  };
+  InOrder{kernel, *static_cast<Parameters*>(*arguments++)...};
+}
+
+}  // namespace host

@@ -1,0 +1,10 @@
+#pragma once
+
+namespace host {
+
+using Entry = void (*)(void** arguments);
+
+// Runs the blocks one after another, and throws if the kernel faults or deadlocks. Not reentrant.
+void RunGrid(Entry entry, void** arguments, unsigned blocks, int threads, int shared_bytes);
+
+}  // namespace host
