@@ -1,6 +1,8 @@
 """Fast, reproducible CUDA kernels for JAX."""
 
 from oajax import reference
+from oajax._ops.moe import moe_route_weights
+from oajax._ops.softmax import masked_softmax, softmax
 from oajax._runtime.compiler import CompileError
 from oajax._runtime.launcher import export_checks
 from oajax._runtime.lowering import FallbackWarning
@@ -15,7 +17,10 @@ __all__ = [
     "Mamba3Weights",
     "Status",
     "export_checks",
+    "masked_softmax",
+    "moe_route_weights",
     "plan_for",
     "reference",
+    "softmax",
     "status",
 ]

@@ -1,0 +1,1 @@
+"""The operations: their checks, `custom_vjp` rules, jnp twins and launch plans."""

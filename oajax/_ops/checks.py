@@ -1,0 +1,73 @@
+"""Trace-time checks. Each error names the argument, what was expected and what came."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+_KINDS = {"float": jnp.floating, "integer": jnp.integer, "bool": jnp.bool_}
+
+
+def array(name: str, value: Any, *kinds: str) -> Array:
+    """`value` as an array whose dtype is of one of `kinds`: "float", "integer" or "bool"."""
+    if not isinstance(value, Array | np.ndarray | np.generic | numbers.Number) and not hasattr(value, "__jax_array__"):
+        raise TypeError(f"{name} must be an array, got {type(value).__name__}")
+    dtype = getattr(value, "dtype", None)
+    if dtype is None or jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_:
+        value = jnp.asarray(value)
+    if not any(jnp.issubdtype(value.dtype, _KINDS[kind]) for kind in kinds):
+        article = "an" if kinds[0] == "integer" else "a"
+        raise TypeError(f"{name} must have {article} {' or '.join(kinds)} dtype, got {value.dtype}")
+    return value
+
+
+def rank(name: str, x: Array, axes: str) -> None:
+    """`axes` names the trailing axes, as in "T, N, H"."""
+    if x.ndim < len(axes.split(",")):
+        raise ValueError(f"{name} must have shape [..., {axes}], got {x.shape}")
+
+
+def shape(name: str, x: Array, axes: str, *allowed: Sequence[int]) -> None:
+    if x.shape not in map(tuple, allowed):
+        expected = " or ".join(str(tuple(option)) for option in allowed)
+        raise ValueError(f"{name} must have shape [{axes}] = {expected}, got {x.shape}")
+
+
+def same_dtype(name: str, x: Array, other_name: str, other: Array) -> None:
+    if x.dtype != other.dtype:
+        raise TypeError(f"{name} must have the dtype of {other_name}, {other.dtype}, got {x.dtype}")
+
+
+def broadcastable(name: str, x: Array, axes: str, full: Sequence[int]) -> Array:
+    """`x` with the rank of `full`, and not expanded."""
+    if x.ndim > len(full) or any(own not in (1, size) for own, size in zip(x.shape[::-1], full[::-1], strict=False)):
+        raise ValueError(f"{name} must broadcast to [{axes}] = {tuple(full)}, got {x.shape}")
+    return jax.lax.broadcast_to_rank(x, len(full))
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def number(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a Python number, got {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value}")
+    return float(value)
+
+
+def scalar(name: str, value: Any) -> float | Array:
+    """A Python number, which can be compiled in, or a 0-d array, which may be traced."""
+    if isinstance(value, numbers.Real):
+        return number(name, value)
+    value = array(name, value, "float", "integer")
+    shape(name, value, "", ())
+    return value
