@@ -1,6 +1,7 @@
 """Fast, reproducible CUDA kernels for JAX."""
 
 from oajax import reference
+from oajax._ops.attention import attention_with_lse, dot_product_attention, merge_attention
 from oajax._ops.moe import moe_route_weights
 from oajax._ops.softmax import masked_softmax, softmax
 from oajax._runtime.compiler import CompileError
@@ -16,8 +17,11 @@ __all__ = [
     "Mamba3State",
     "Mamba3Weights",
     "Status",
+    "attention_with_lse",
+    "dot_product_attention",
     "export_checks",
     "masked_softmax",
+    "merge_attention",
     "moe_route_weights",
     "plan_for",
     "reference",

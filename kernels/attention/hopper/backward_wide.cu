@@ -1,0 +1,172 @@
+// One of dq, dk and dv on Hopper, for heads so wide that a single sum fills the registers. problem.cuh has
+// the shapes.
+//
+//            a block owns     and streams     and adds
+//   dq       q, dout          k, v            dlogits k
+//   dk       k, v             q, dout         dlogitsᵀ q
+//   dv       k                q, dout         pᵀ dout
+//
+// A block owns 128 rows or keys, 64 for each consumer warpgroup, so no sum crosses blocks. A producer warp
+// loads.
+#include "attention/hopper/backward_order.cuh"
+#include "attention/walks.cuh"
+#include "common/pipeline.cuh"
+
+namespace oajax {
+
+enum WideGradient { kOfQuery, kOfKey, kOfValue };
+
+template <typename C>
+struct AttentionHopperBackwardWide {
+  using T = typename C::Math;
+  static constexpr bool kOwnsKeys = C::kGradient != kOfQuery, kNeedsDlogits = C::kGradient != kOfValue;
+  static constexpr int kWarps = 8, kConsumers = kWarps * kWarpSize, kThreads = 3 * kGroupThreads, kStages = C::kStages;
+  static constexpr int kOwned = 2 * kGroupRows, kStreamed = C::kStreamed;
+  static constexpr int kRows = kOwnsKeys ? kStreamed : kOwned, kKeys = kOwnsKeys ? kOwned : kStreamed;
+  static constexpr int kWidth = kNeedsDlogits ? C::kHeadDim : C::kValueDim;
+  using Scores = WarpTile<16, kStreamed>;
+
+  // On either side, the factor of the logits and the factor of dout vᵀ.
+  template <int kCount, int kOuterCount = kCount>
+  struct Factors {
+    SwizzledTile<T, kCount, C::kPaddedDim> logit;
+    SwizzledTile<T, kOuterCount, C::kPaddedValueDim> outer;
+  };
+
+  struct Shared {
+    Factors<kOwned, kNeedsDlogits ? kOwned : 8> owned;
+    Factors<kStreamed> streamed[kStages];
+    RowTerms terms[kStages][kStreamed];
+    Ring<kStages> stream;
+    Barrier owned_full, landed;
+  };
+
+  Problem<C> problem;
+  Schedule schedule;
+  BoxedArray query, key, value, dout;
+  const TensorMap* boxed_terms;  // [batch K, T, G, 4]
+  Batched<const float> row_terms;
+  Batched<T> gradient;
+
+  DEVICE void run(Shared& shared) const {
+    if (threadIdx.x == 0) {
+      shared.stream.initialize(2 + kOwnsKeys, kConsumers);
+      shared.owned_full.initialize(1 + kNeedsDlogits), shared.landed.initialize(1);
+      fence_async_shared();
+    }
+    __syncthreads();
+    uint32 flat_head, rank;
+    schedule.locate(blockIdx.x, flat_head, rank);
+    const int member = kOwnsKeys ? 0 : take_coordinate<uint32>(flat_head, C::kGroup);
+    const KeyHead<C> head(problem, flat_head);
+    const int tile = kOwnsKeys ? rank : schedule.tiles - 1 - rank;  // the longest first
+    const Rows<1> own{tile * kOwned, head.index * C::kGroup + member};
+
+    if (const int group = warpgroup_index(); group == 2) {
+      give_up_registers<40>();
+      if (warp_index() == kWarps) produce(shared, head, own, flat_head);
+    } else {
+      claim_registers<232>();
+      consume(shared, head, own, group);
+    }
+  }
+
+  // Calls visit(rows, first key) for each step. `own.first` is a key if the block owns keys.
+  template <typename Visit>
+  static DEVICE void for_each_step(const KeyHead<C>& head, Rows<1> own, Visit visit) {
+    if constexpr (kOwnsKeys) {
+      for (OrderedRowWalk<C, kRows, kKeys> walk(head, {0, own.first / kKeys, -1}); walk.tile >= 0; walk.advance()) {
+        _Pragma("unroll 1") for (int member = 0; member < C::kGroup; ++member) {
+          visit(Rows<1>{walk.tile * kRows, own.first_head + member}, own.first);
+        }
+      }
+    } else {
+      for (KeyWalk<C, kKeys> walk(head, own.queries(kRows, head.queries())); !walk.done(); walk.advance()) {
+        visit(own, walk.first_key());
+      }
+    }
+  }
+
+  DEVICE void produce(Shared& shared, const KeyHead<C>& head, Rows<1> own, int flat_head) const {
+    TileLoader loader{shared.landed, problem.masking.query_length || problem.masking.key_length};
+    auto load = [&](auto& tiles, bool of_keys, bool with_outer, Rows<1> rows, int first_key, Barrier& full) {
+      const RowBox box =
+          of_keys ? RowBox{int(head.batch), head.index, first_key, head.visibility.keys - first_key}
+                  : RowBox{int(head.batch), rows.first_head, rows.first, head.visibility.queries - rows.first};
+      loader.load(tiles.logit, of_keys ? key : query, box, full);
+      if (with_outer) loader.load(tiles.outer, of_keys ? value : dout, box, full);
+    };
+    load(shared.owned, kOwnsKeys, kNeedsDlogits, own, own.first, shared.owned_full);
+    uint32 use = 0;
+    for_each_step(head, own, [&](Rows<1> rows, int first_key) {
+      const int stage = shared.stream.stage(use);
+      Barrier& full = shared.stream.full[stage];
+      shared.stream.wait_free(use++);
+      if (kOwnsKeys && lane_index() == 0) {
+        full.arrive_expecting(sizeof(shared.terms[0]));
+        load_box(shared.terms[stage], boxed_terms, 0, rows.first_head - own.first_head, rows.first, flat_head, full);
+      }
+      load(shared.streamed[stage], !kOwnsKeys, true, rows, first_key, full);
+    });
+  }
+
+  DEVICE void consume(Shared& shared, const KeyHead<C>& head, Rows<1> own, int group) const {
+    const Turns turns(group);
+    const int first = 16 * warp_index();
+    RowTerms own_terms[Scores::kSlots] = {};
+    UNROLL for (int slot = 0; slot < Scores::kSlots && !kOwnsKeys; ++slot) {
+      const int query = own.query(first + Scores::row_of(slot));
+      if (query < head.visibility.queries) {
+        own_terms[slot] = view_as<const RowTerms>(row_terms[head.batch] + 4 * head.row_index(query, own.first_head));
+      }
+    }
+
+    WarpTile<16, kNeedsDlogits ? C::kPaddedDim : C::kPaddedValueDim> sums{};
+    uint32 use = 0;
+    shared.owned_full.wait(0);
+    for_each_step(head, own, [&](Rows<1> rows, int first_key) {
+      const int stage = shared.stream.stage(use);
+      const auto& streamed = shared.streamed[stage];
+      auto terms = [&](int slot, int column) { return kOwnsKeys ? shared.terms[stage][column] : own_terms[slot]; };
+      Scores weights, dlogits{};
+      shared.stream.wait_full(use);
+      turns.take();
+      start_dot_rows(weights, shared.owned.logit, group * kGroupRows, streamed.logit);
+      if constexpr (kNeedsDlogits) start_dot_rows(dlogits, shared.owned.outer, group * kGroupRows, streamed.outer);
+      turns.pass();
+      const bool masked =
+          !head.visibility.sees_all(rows.queries(kRows, head.queries()), {first_key, first_key + kKeys});
+      finish_products<0>(weights);
+
+      if constexpr (kNeedsDlogits) pin(dlogits);
+      dlogits.for_each([&](float& dp, int slot, int column) { dp -= terms(slot, column).delta; });
+      head.to_logits(weights, weights, dlogits, rows, masked, [&](int slot, int column) {
+        const int mine = first + Scores::row_of(slot);
+        return kOwnsKeys ? RowAndKey{column, first_key + mine} : RowAndKey{mine, first_key + column};
+      });
+      weights.zip(dlogits, [&](float& p, float d, int slot, int column) {
+        p = terms(slot, column).statistics.probability(p, head.rate()) * (kNeedsDlogits ? d : 1);
+      });
+      PackedTile<T, kStreamed> packed;
+      packed.pack(weights);
+      if constexpr (kNeedsDlogits) {
+        start_add_product(sums, packed, streamed.logit);
+      } else {
+        start_add_product(sums, packed, streamed.outer);
+      }
+      finish_products<0>(sums, packed);
+      shared.stream.release(use++);
+    });
+    turns.end();
+
+    if constexpr (kNeedsDlogits) sums.for_each([&](float& sum, int, int) { sum *= head.scale; });
+    const Rows<1> mine{own.first + first, own.first_head};
+    const auto memory = kOwnsKeys ? head.template key_rows<kWidth>(gradient[head.batch], mine.first)
+                                  : head.template query_rows<kWidth>(gradient[head.batch], mine);
+    auto& staging = view_as<WarpStaging<T>>(shared.owned.logit.panels[0][first]);  // No other warp reads these rows.
+    write_rows(staging, sums, memory(0), memory.stride, (kOwnsKeys ? head.keys() : head.queries()) - mine.first,
+               kWidth);
+  }
+};
+
+}  // namespace oajax

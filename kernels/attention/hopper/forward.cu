@@ -1,0 +1,218 @@
+// out = softmax(logits(q kᵀ)) v on Hopper, with the row statistics. problem.cuh has the shapes.
+//
+// Blocks are persistent, and take row tiles of one query head by ticket, the longest first. A producer warp
+// walks their key tiles and loads them. To the consumer warpgroups, which own 64 rows each, all that is one
+// stream of steps: each starts the next q kᵀ and the last p v together, and computes exponentials while those
+// run. The end of a row tile therefore leaves no gap on the tensor cores.
+#include "attention/walks.cuh"
+#include "common/pipeline.cuh"
+
+namespace oajax {
+
+template <typename C>
+struct AttentionHopperForward {
+  using T = typename C::Math;
+  static constexpr int kWarps = 8, kConsumers = kWarps * kWarpSize, kThreads = 3 * kGroupThreads,
+                       kRows = 2 * kGroupRows, kKeys = C::kKeys;
+  using Scores = WarpTile<16, kKeys>;
+  using Sums = WarpTile<16, C::kPaddedValueDim>;
+  using Softmax = OnlineSoftmax<Scores>;
+
+  struct RowTile {
+    int batch, head, first;
+  };
+  // One 16-byte load. Key tiles start at multiples of 64, which leaves the low bits for flags.
+  struct alignas(16) Step {
+    enum Flag { kOpens = 1, kCloses = 2, kMasked = 4, kStop = 8 };
+    RowTile rows;
+    int key_and_flags;
+
+    DEVICE int first_key() const { return key_and_flags & -16; }
+    DEVICE bool is(Flag flag) const { return key_and_flags & flag; }
+  };
+
+  struct Shared {
+    SwizzledTile<T, kRows, C::kPaddedDim> query[C::kQueryStages];
+    SwizzledTile<T, kKeys, C::kPaddedDim> key[C::kStages];
+    SwizzledTile<T, kKeys, C::kPaddedValueDim> value[C::kStages];
+    WarpStaging<T> staging[kWarps];
+    Step step[C::kStages];  // travels with the keys
+    Ring<C::kQueryStages> queries;
+    Ring<C::kStages> keys, values;
+    Barrier landed;
+  };
+
+  Problem<C> problem;
+  Schedule schedule;
+  BoxedArray query, key, value;
+  Batched<T> out;
+  Batched<float> statistics;
+  uint32* tickets;
+
+  DEVICE void run(Shared& shared) const {
+    if (threadIdx.x == 0) {
+      shared.queries.initialize(1, kConsumers), shared.keys.initialize(1, kConsumers),
+          shared.values.initialize(1, kConsumers);
+      shared.landed.initialize(1);
+      fence_async_shared();
+    }
+    __syncthreads();
+    if (const int group = warpgroup_index(); group == 2) {
+      give_up_registers<56>();
+      if (warp_index() == kWarps) produce(shared);
+    } else {
+      claim_registers<224>();
+      consume(shared, group);
+    }
+  }
+
+  DEVICE KeyHead<C> head_of(RowTile rows) const { return {problem, rows.batch, int(uint32(rows.head) / C::kGroup)}; }
+
+  DEVICE void produce(Shared& shared) const {
+    TileLoader loader{shared.landed, bool(problem.masking.key_length)};
+    uint32 use = 0, tile_use = 0;
+    for (uint32 ticket = blockIdx.x; ticket < schedule.heads * schedule.tiles; ++tile_use) {
+      uint32 batch, rank;
+      schedule.locate(ticket, batch, rank);
+      const int query_head = take_coordinate<uint32>(batch, problem.key_heads * C::kGroup);
+      const RowTile rows{int(batch), query_head, int(schedule.tiles - 1 - rank) * kRows};  // Later rows see more keys.
+      const KeyHead<C> head = head_of(rows);
+      const Span queries{rows.first, lesser(rows.first + kRows, head.queries())};
+      KeyWalk<C, kKeys> walk(head, queries);
+
+      // Rows past a length are masked whole, so their garbage goes nowhere.
+      shared.queries.wait_free(tile_use);
+      const int query_stage = shared.queries.stage(tile_use);
+      loader.load(shared.query[query_stage], query, {rows.batch, rows.head, rows.first, kRows},
+                  shared.queries.full[query_stage]);
+
+      // Rows that see no key take one step too, in which everything is masked.
+      for (bool opens = true; opens || !walk.done(); opens = false, ++use) {
+        const int first_key = walk.done() ? 0 : walk.first_key(), stage = shared.keys.stage(use);
+        const bool masked = !head.visibility.sees_all(queries, {first_key, first_key + kKeys});
+        walk.advance();
+        shared.keys.wait_free(use);
+        const int flags = opens * Step::kOpens | walk.done() * Step::kCloses | masked * Step::kMasked;
+        if (lane_index() == 0) shared.step[stage] = {rows, first_key | flags};
+        loader.load(shared.key[stage], key, {rows.batch, head.index, first_key, kKeys}, shared.keys.full[stage]);
+        if (opens) ticket = gridDim.x + take_ticket(tickets);
+        shared.values.wait_free(use);
+        loader.load(shared.value[stage], value, {rows.batch, head.index, first_key, head.visibility.keys - first_key},
+                    shared.values.full[stage]);
+      }
+    }
+    if (lane_index() == 0) {
+      shared.keys.wait_free(use);
+      shared.step[shared.keys.stage(use)].key_and_flags = Step::kStop;
+      shared.keys.full[shared.keys.stage(use)].arrive();
+    }
+  }
+
+  DEVICE void consume(Shared& shared, int group) const {
+    const Turns turns(group);
+    Scores scores;
+    PackedTile<T, kKeys> weights;
+    Sums sums{};
+    uint32 use = 0, tile_use = 0;
+
+    auto start_scores = [&] {
+      start_dot_rows(scores, shared.query[shared.queries.stage(tile_use)], group * kGroupRows,
+                     shared.key[shared.keys.stage(use)]);
+    };
+    auto release_keys = [&](const Step& step) {
+      shared.keys.release(use);
+      if (step.is(Step::kCloses)) shared.queries.release(tile_use);
+      tile_use += step.is(Step::kCloses);
+    };
+    auto start_sums = [&] {
+      shared.values.wait_full(use - 1);
+      start_add_product(sums, weights, shared.value[shared.values.stage(use - 1)]);
+    };
+
+    auto await_step = [&](uint32 use) {
+      shared.keys.wait_full(use);
+      Step step = shared.step[shared.keys.stage(use)];
+      step.key_and_flags = __shfl_sync(kAllLanes, step.key_and_flags, 0);  // tells the compiler that it is uniform
+      return step;
+    };
+
+    const Step first_step = await_step(0);
+    shared.queries.wait_full(0);
+    RowTile rows = first_step.rows;
+    Softmax softmax = open(rows);
+    turns.take(), start_scores(), turns.pass();
+    finish_products<0>(scores);
+    release_keys(first_step);
+    absorb(softmax, scores, first_step);
+    weights.pack(scores);
+
+    for (Step step = await_step(++use); !step.is(Step::kStop);) {
+      if (step.is(Step::kOpens)) shared.queries.wait_full(tile_use);
+      turns.take(), start_scores(), start_sums(), turns.pass();
+
+      typename Sums::PerRow normalizers{};
+      if (step.is(Step::kOpens)) normalizers = close(softmax, rows), softmax = open(step.rows);
+      finish_products<1>(scores);
+      release_keys(step);
+      const auto shrink = absorb(softmax, scores, step);
+      pin(scores);
+
+      // This wait is a loop, which keeps ptxas from hoisting the next one above the exponentials.
+      const Step next = await_step(use + 1);
+      finish_products<0>(sums, weights);
+      shared.values.release(use - 1);
+      if (step.is(Step::kOpens)) {
+        write(shared, sums, normalizers, rows);
+        rows = step.rows, sums = {};
+      } else {
+        shrink.apply_to(sums);
+      }
+      weights.pack(scores);
+      step = next, ++use;
+    }
+
+    start_sums();
+    const auto normalizers = close(softmax, rows);
+    finish_products<0>(sums, weights);
+    write(shared, sums, normalizers, rows);
+    turns.end();
+  }
+
+  DEVICE Softmax open(RowTile rows) const {
+    Softmax softmax(head_of(rows).rate());
+    if (problem.sinks) {
+      UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot)
+        softmax.start_with_sink(slot, problem.sinks[rows.batch][rows.head]);
+    }
+    return softmax;
+  }
+
+  DEVICE auto absorb(Softmax& softmax, Scores& scores, const Step& step) const {
+    Scores unused{};
+    head_of(step.rows).to_logits(scores, unused, unused, Rows<1>{step.rows.first, step.rows.head},
+                                 step.is(Step::kMasked), [&](int slot, int column) {
+                                   return RowAndKey{16 * warp_index() + Scores::row_of(slot),
+                                                    step.first_key() + column};
+                                 });
+    return softmax.absorb(scores);
+  }
+
+  DEVICE typename Sums::PerRow close(const Softmax& softmax, RowTile rows) const {
+    const KeyHead<C> head = head_of(rows);
+    return softmax.finish([&](int slot, RowStatistics of_row) {
+      const int query = rows.first + 16 * warp_index() + Scores::row_of(slot);
+      if (query < head.queries())
+        view_as<RowStatistics>(statistics[rows.batch] + 2 * head.row_index(query, rows.head)) = of_row;
+    });
+  }
+
+  DEVICE void write(Shared& shared, Sums& sums, const typename Sums::PerRow& normalizers, RowTile rows) const {
+    const Rows<1> mine{rows.first + 16 * warp_index(), rows.head};
+    const auto memory = head_of(rows).template query_rows<C::kValueDim>(out[rows.batch], mine);
+    sums.scale_rows(normalizers);
+    write_rows(shared.staging[warp_index()], sums, memory(0), memory.stride, problem.masking.queries - mine.first,
+               C::kValueDim);
+  }
+};
+
+}  // namespace oajax

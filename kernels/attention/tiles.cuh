@@ -1,0 +1,79 @@
+// The portable tier's tiles: kRows rows by kKeys keys, with head dims padded to 16.
+//
+// Rows and keys past a length are loaded as zeros, because a weight of 0 would not hide a NaN there.
+#pragma once
+
+#include "attention/walks.cuh"
+
+namespace oajax {
+
+template <typename C>
+struct Tiles {
+  using T = Storage<typename C::Math>;
+  using Head = KeyHead<C>;
+  static constexpr int kThreads = C::kWarps * kWarpSize, kRows = C::kRows, kKeys = C::kKeys;
+  static constexpr int kDim = round_up(C::kHeadDim, 16), kValueDim = round_up(C::kValueDim, 16);
+
+  using Query = SharedTile<T, kRows, kDim>;
+  using Output = SharedTile<T, kRows, kValueDim>;
+  using Key = SharedTile<T, kKeys, kDim>;
+  using Value = SharedTile<T, kKeys, kValueDim>;
+  using Bias = Select<C::kHasBias, SharedTile<typename C::Bias, kRows, kKeys>, Nothing>;
+
+  template <int kPacked>
+  static DEVICE void load_query(Query& tile, const Head& head, Rows<kPacked> rows) {
+    load_rows<kThreads, C::kHeadDim>(tile, rows.count_before(head.visibility.queries),
+                                     head.template query_rows<C::kHeadDim>(head.problem.query[head.batch], rows));
+  }
+
+  template <int kPacked>
+  static DEVICE void load_output(Output& tile, const Head& head, Rows<kPacked> rows, const Batched<const T>& array) {
+    load_rows<kThreads, C::kValueDim>(tile, rows.count_before(head.visibility.queries),
+                                      head.template query_rows<C::kValueDim>(array[head.batch], rows));
+  }
+
+  static DEVICE void load_key(Key& tile, const Head& head, int first) {
+    load_rows<kThreads, C::kHeadDim>(tile, head.visibility.keys - first,
+                                     head.template key_rows<C::kHeadDim>(head.problem.key[head.batch], first));
+  }
+
+  static DEVICE void load_value(Value& tile, const Head& head, int first) {
+    load_rows<kThreads, C::kValueDim>(tile, head.visibility.keys - first,
+                                      head.template key_rows<C::kValueDim>(head.problem.value[head.batch], first));
+  }
+
+  template <int kPacked>
+  static DEVICE void load_bias(Bias& tile, const Head& head, Rows<kPacked> rows, int first_key) {
+    if constexpr (C::kHasBias) {
+      fill_tile<kThreads, C::kBiasRun, kPacked>(
+          tile, rows.count_before(head.visibility.queries), head.keys() - first_key, [&](int row, int column) {
+            return head.problem.bias.at(head.batch, rows.head(row), rows.query(row), first_key + column);
+          });
+    }
+  }
+
+  // KeyHead::to_logits for a warp that holds rows, or with kByKey keys, from `first` on within the block's
+  // tile.
+  template <bool kByKey, typename Tile, int kPacked>
+  static DEVICE void to_logits(Tile& dots, Tile& gradient, const Bias& bias, const Head& head, Rows<kPacked> rows,
+                               int first_key, int first) {
+    Tile biases{};
+    if constexpr (C::kHasBias) biases.template load<kByKey>(bias, first);
+    const bool masked = !head.visibility.sees_all(rows.queries(kRows, head.queries()), {first_key, first_key + kKeys});
+    head.to_logits(dots, biases, gradient, rows, masked, [&](int slot, int column) {
+      const int own = first + Tile::row_of(slot);
+      return kByKey ? RowAndKey{column, first_key + own} : RowAndKey{own, first_key + column};
+    });
+  }
+
+  // Writes the warps' tiles through shared memory, so that stores are whole vectors.
+  template <int kWidth, typename Staging, typename Tile, typename Memory>
+  static DEVICE void write(Staging& staging, const Tile& tile, int rows, Memory memory) {
+    await_tiles();
+    tile.store(staging, warp_index() * Tile::kDown * 16);
+    __syncthreads();
+    store_rows<kThreads, kWidth>(staging, rows, memory);
+  }
+};
+
+}  // namespace oajax

@@ -1,0 +1,140 @@
+// Which query sees which key. Every attention kernel asks here, both about single pairs and about whole
+// tiles.
+#pragma once
+
+#include "common/batched.cuh"
+#include "common/reduce.cuh"
+
+namespace oajax {
+
+struct Span {
+  int first, end;
+};
+
+// A bias or mask over [N, T, S]. A shared axis has stride 0.
+template <typename T>
+struct PairArray {
+  Batched<const T> array;
+  int64 head_stride = 0, query_stride = 0;
+  bool varies_with_key = true;
+
+  DEVICE const T* at(int64 batch, int head, int query, int key) const {
+    return array[batch] + head * head_stride + query * query_stride + (varies_with_key ? key : 0);
+  }
+};
+
+template <typename Id>
+struct IdRange {
+  Id low, high;
+
+  DEVICE bool meets(IdRange other) const { return low <= other.high && other.low <= high; }
+  DEVICE bool is_one_id_with(IdRange other) const { return low == other.high && other.low == high; }
+};
+
+constexpr int kIdGroup = 32;
+
+// The segment ids of one side, with the lowest and highest of each kIdGroup tokens (id_ranges.cu).
+template <typename Id>
+struct SegmentIds {
+  Batched<const Id> ids, ranges;
+
+  // Covers at least `span`, which is not empty.
+  DEVICE IdRange<Id> range_of(int64 batch, Span span) const {
+    const auto* groups = reinterpret_cast<const IdRange<Id>*>(ranges[batch]);
+    IdRange<Id> range = groups[span.first / kIdGroup];
+    for (int group = span.first / kIdGroup + 1; group * kIdGroup < span.end; ++group) {
+      range = {lesser(range.low, groups[group].low), greater(range.high, groups[group].high)};
+    }
+    return range;
+  }
+};
+
+template <typename Id>
+struct Masking {
+  int queries, keys;
+  Batched<const int> query_length, key_length, query_offset;
+  bool has_lowest = false, has_highest = false;
+  int64 lowest = 0, highest = 0;  // the bounds on key - query, before the offset
+  SegmentIds<Id> query_segments, key_segments;
+  PairArray<bool> mask;
+};
+
+// The masking of one batch element. Lengths and offsets are clamped here, so that any value is safe.
+template <typename Id>
+struct Visibility {
+  const Masking<Id>& masking;
+  int64 batch;
+  int queries, keys, lowest, highest;
+
+  DEVICE Visibility(const Masking<Id>& m, int64 batch) : masking(m), batch(batch) {
+    queries = m.query_length ? clamp(*m.query_length[batch], 0, m.queries) : m.queries;
+    keys = m.key_length ? clamp(*m.key_length[batch], 0, m.keys) : m.keys;
+    const int64 offset = m.query_offset ? *m.query_offset[batch] : 0;
+    lowest = m.has_lowest ? clamp<int64>(m.lowest + offset, -m.queries, m.keys) : -m.queries;
+    highest = m.has_highest ? clamp<int64>(m.highest + offset, -m.queries, m.keys) : m.keys;
+    if (m.has_lowest && m.has_highest && lowest > highest) keys = 0;  // The spans below assume a band.
+  }
+
+  DEVICE bool has_segments() const { return bool(masking.query_segments.ids); }
+
+  DEVICE Span keys_seen_by(Span some) const {
+    const int end = lesser(some.end, queries);
+    if (some.first >= end) return {0, 0};
+    return {greater(some.first + lowest, 0), lesser(end + highest, keys)};
+  }
+
+  DEVICE Span queries_that_see(Span some) const {
+    const int end = lesser(some.end, keys);
+    if (some.first >= end) return {0, 0};
+    return {greater(some.first - highest, 0), lesser(end - lowest, queries)};
+  }
+
+  DEVICE IdRange<Id> query_ids(Span some) const {
+    if (!has_segments()) return {};
+    return masking.query_segments.range_of(batch, {some.first, lesser(some.end, masking.queries)});
+  }
+
+  DEVICE IdRange<Id> key_ids(Span some) const {
+    if (!has_segments()) return {};
+    return masking.key_segments.range_of(batch, {some.first, lesser(some.end, masking.keys)});
+  }
+
+  // Whether every pair is visible, so that the tile needs no masking.
+  DEVICE bool sees_all(Span q, Span k) const {
+    return !masking.mask.array && q.end <= queries && k.end <= keys &&
+           (!masking.has_lowest || k.first - (q.end - 1) >= lowest) &&
+           (!masking.has_highest || k.end - 1 - q.first <= highest) && query_ids(q).is_one_id_with(key_ids(k));
+  }
+
+  // Loads are clamped instead of guarded, so that the compiler can share them along rows and columns.
+  DEVICE bool sees(int head, int query, int key) const {
+    int last = masking.has_highest ? lesser(keys - 1, query + highest) : keys - 1;
+    if (masking.query_length && query >= queries) last = -1;
+    bool visible = key <= last;
+    if (masking.has_lowest) visible &= key >= query + lowest;
+    query = lesser(query, masking.queries - 1), key = lesser(key, masking.keys - 1);
+    if (has_segments()) visible &= masking.query_segments.ids[batch][query] == masking.key_segments.ids[batch][key];
+    if (masking.mask.array) visible &= *masking.mask.at(batch, head, query, key);
+    return visible;
+  }
+
+  // The first tile from `tile` on whose ids meet `own`, or `end`. A warp tries 32 tiles at a time.
+  template <typename IdsOf>
+  DEVICE int skip_unrelated(int tile, int end, IdRange<Id> own, IdsOf ids_of) const {
+    if (!has_segments()) return tile;
+    for (; tile < end; tile += kWarpSize) {
+      const int mine = tile + lane_index();
+      const uint32 related = __ballot_sync(kAllLanes, mine < end && ids_of(mine).meets(own));
+      if (related) return tile + __ffs(related) - 1;
+    }
+    return end;
+  }
+};
+
+// The tiles of kSize that cover `span`.
+template <int kSize>
+DEVICE Span tiles_over(Span span) {
+  return span.first < span.end ? Span{span.first / kSize, ceil_div(span.end, kSize)} : Span{0, 0};
+}
+
+}  // namespace oajax

@@ -1,0 +1,5 @@
+"""Flash attention."""
+
+from oajax._ops.attention.api import attention_with_lse, dot_product_attention, merge_attention
+
+__all__ = ["attention_with_lse", "dot_product_attention", "merge_attention"]

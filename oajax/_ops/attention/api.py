@@ -1,0 +1,161 @@
+"""The public attention functions."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike
+
+from oajax import reference
+from oajax._ops import checks
+from oajax._ops.attention.arguments import Inputs, Options, check_arguments
+from oajax._ops.attention.gradients import attend
+from oajax._ops.attention.twins import plain_attention
+from oajax._runtime import Implementation, align, current_target
+from oajax.reference.attention import SegmentIds, Window
+
+AttentionImplementation = Implementation | Literal["cudnn"]
+
+
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: Window = None,
+    return_residual: bool = False,
+    segment_ids: SegmentIds = None,
+    query_offset: ArrayLike = 0,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    precision: PrecisionLike = None,
+    implementation: AttentionImplementation = None,
+) -> Any:
+    """Flash attention: a drop-in for `jax.nn.dot_product_attention`, with memory linear in length.
+
+    Logits are `scale * q·k`, then soft-capped, then biased, then masked. A row that sees no key returns 0
+    and adds nothing to any gradient, where `jax.nn` returns the mean of all values.
+
+    Args:
+        query: `[..., T, N, H]`.
+        key: `[..., S, K, H]`. Query head n reads key head `n // (N / K)`.
+        value: `[..., S, K, Hv]`. The kernels serve H and Hv up to 256.
+        bias: Broadcasts to `[..., N, T, S]`, and is differentiable. Neither it nor its gradient is expanded.
+            It may be float32 beside 16-bit inputs. A bias of -inf hides its key.
+        mask: Bool, broadcasts to `[..., N, T, S]`; true is visible.
+        scale: Defaults to `H ** -0.5`. It may be traced, and is differentiable.
+        is_causal: A query sees the keys up to its own position.
+        query_seq_lengths: Integers `[...]`. Later rows see no key.
+        key_value_seq_lengths: Integers `[...]`. What lies past either length never matters, even NaN.
+        local_window_size: `(left, right)`, or one int for both. Either side may be negative.
+        return_residual: Also return the log-sum-exp `[..., T, N]` as JAX does: in the input's dtype, with no
+            gradient. `attention_with_lse` gives a differentiable one.
+        segment_ids: Integers `[..., T]` when T = S, or a pair for queries and keys. Equal ids see each other.
+        query_offset: Query i has position `i + query_offset`; key j has position j. 0 is JAX's alignment,
+            `S - T` is FlashAttention's, and a cache length is decoding. An int, or integers `[...]`.
+        softcap: Logits become `softcap * tanh(logits / softcap)`.
+        sinks: `[N]`, one more logit per head that has no value. It is not scaled, capped or masked.
+        precision: For float32, "highest" gives float32 accuracy; otherwise products use TF32.
+        implementation: As for `softmax`. "cudnn" is another name for "cuda".
+
+    Returns:
+        `[..., T, N, Hv]`, or that and the residual.
+    """
+    inputs, options = check_arguments(
+        (query, key, value),
+        bias,
+        mask,
+        scale,
+        is_causal,
+        (query_seq_lengths, key_value_seq_lengths),
+        local_window_size,
+        segment_ids,
+        query_offset,
+        softcap,
+        sinks,
+        precision,
+    )
+    out, lse = _attention(inputs, options, implementation, differentiable_lse=False)
+    if checks.flag("return_residual", return_residual):
+        return out, jax.lax.stop_gradient(lse).astype(out.dtype)
+    return out
+
+
+def attention_with_lse(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: Window = None,
+    segment_ids: SegmentIds = None,
+    query_offset: ArrayLike = 0,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    precision: PrecisionLike = None,
+    implementation: AttentionImplementation = None,
+) -> tuple[Array, Array]:
+    """`dot_product_attention`, and each row's differentiable log-sum-exp.
+
+    Returns:
+        The output `[..., T, N, Hv]` and the float32 log-sum-exp `[..., T, N]`, which includes the sink.
+        For a row that sees no key it is the sink, or -inf without one.
+    """
+    inputs, options = check_arguments(
+        (query, key, value),
+        bias,
+        mask,
+        scale,
+        is_causal,
+        (query_seq_lengths, key_value_seq_lengths),
+        local_window_size,
+        segment_ids,
+        query_offset,
+        softcap,
+        sinks,
+        precision,
+    )
+    return _attention(inputs, options, implementation, differentiable_lse=True)
+
+
+def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tuple[Array, Array]:
+    """Joins results of `attention_with_lse` on disjoint sets of keys into the result on all of them.
+
+    Give sinks to one part only. A row that is empty in every part is 0, with zero gradient.
+
+    Args:
+        outs: One `[..., T, N, Hv]` per set of keys.
+        lses: One `[..., T, N]` per set of keys.
+    """
+    if len(outs) != len(lses) or len(outs) == 0:
+        raise ValueError(f"outs and lses must have one entry per set of keys, got {len(outs)} and {len(lses)}")
+    parts = [checks.array(f"outs[{i}]", out, "float") for i, out in enumerate(outs)]
+    logs = [checks.array(f"lses[{i}]", lse, "float") for i, lse in enumerate(lses)]
+    checks.rank("outs[0]", parts[0], "T, N, Hv")
+    for i, (out, lse) in enumerate(zip(parts, logs, strict=True)):
+        checks.shape(f"outs[{i}]", out, "..., T, N, Hv", parts[0].shape)
+        checks.same_dtype(f"outs[{i}]", out, "outs[0]", parts[0])
+        checks.shape(f"lses[{i}]", lse, "..., T, N", parts[0].shape[:-1])
+    return reference.merge_attention(parts, logs)
+
+
+def _attention(
+    inputs: Inputs, options: Options, implementation: AttentionImplementation, *, differentiable_lse: bool
+) -> tuple[Array, Array]:
+    target = current_target("cuda" if implementation == "cudnn" else implementation)
+    if implementation == "xla":
+        return plain_attention(options, inputs)
+    return attend(options, target, differentiable_lse, align(inputs.query.ndim - 3, inputs))

@@ -1,0 +1,195 @@
+"""Launch plans of the Hopper tier, for compute capability 9.0."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+
+from oajax._ops.attention.problem import Problem
+from oajax._ops.sizes import round_up
+from oajax._ops.sums import plan_sum
+from oajax._runtime import Buffer, ceil_div
+from oajax._runtime.expression import PROCESSORS, Integer, minimum, product
+from oajax._runtime.plan import TensorMap
+
+_PANEL, _GROUP_ROWS, _BACKWARD_KEYS = 64, 64, 128
+_ROW_TERM_THREADS, _ROW_TERM_LANES = 256, 8
+# Key tiles in a wave of heads: about two for each processor under a causal mask, so that a tile starts well after
+# its predecessor. Equal tiles fall into step by themselves, and half as many keep more of their rows in L2.
+_WAVE_TILES = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class ForwardTiles:
+    keys: int
+    stages: int
+    query_stages: int
+
+
+# By the sum of the padded head dims, which sets the shared memory.
+FORWARD = {128: ForwardTiles(128, 3, 2), 256: ForwardTiles(128, 2, 2), 512: ForwardTiles(64, 2, 1)}
+
+
+def serves(problem: Problem) -> bool:
+    """Whether this tier has the call's features, and enough rows to fill its tiles."""
+    inputs, dims = problem.inputs, (problem.dim, problem.value_dim)
+    return (
+        problem.plan.architecture.capability == 90
+        and problem.dtype.itemsize == 2
+        and inputs.bias is inputs.mask is inputs.scale is None
+        and all(dim % 8 == 0 and dim > _PANEL // 2 for dim in dims)  # TMA needs strides of 16 bytes.
+        and min(problem.queries, problem.keys) > _GROUP_ROWS
+    )
+
+
+def plan_forward(problem: Problem, out: Buffer, statistics: Buffer) -> None:
+    dim, value_dim = round_up(problem.dim, _PANEL), round_up(problem.value_dim, _PANEL)
+    tiles = next(tiles for limit, tiles in FORWARD.items() if dim + value_dim <= limit)
+    rows = 2 * _GROUP_ROWS
+    schedule = problem.schedule(ceil_div(problem.queries, rows), problem.keys, problem.group)
+    _launch(
+        problem,
+        "forward.cu:AttentionHopperForward",
+        {
+            "kPaddedDim": dim,
+            "kPaddedValueDim": value_dim,
+            "kKeys": tiles.keys,
+            "kStages": tiles.stages,
+            "kQueryStages": tiles.query_stages,
+        },
+        {
+            **_boxed_qkv(problem, rows, tiles.keys),
+            "schedule": schedule,
+            "out": problem.batched(out),
+            "statistics": problem.batched(statistics),
+            "tickets": _zeroed(problem, (1,), jnp.uint32),
+        },
+        minimum(PROCESSORS, schedule["heads"] * schedule["tiles"]),
+    )
+
+
+def plan_backward(problem: Problem, buffers: dict[str, Any]) -> None:
+    # Wider heads leave no registers for scores beside the sums of dk and dv.
+    (_plan_five_products if max(problem.dim, problem.value_dim) <= 128 else _plan_one_by_one)(problem, buffers)
+
+
+def _plan_five_products(problem: Problem, buffers: dict[str, Any]) -> None:
+    plan, dim = problem.plan, round_up(max(problem.dim, problem.value_dim), _PANEL)
+    rows = 2 * _GROUP_ROWS * _PANEL // dim
+    row_tiles, key_tiles = ceil_div(problem.queries, rows), ceil_div(problem.keys, _BACKWARD_KEYS)
+    config = {"kPaddedDim": dim, "kRows": rows, "kQueryBuffers": dim // _PANEL}
+    sums = {
+        "query_sums": plan.scratch((problem.heads, row_tiles, rows * dim), jnp.float32),
+        "flags": _zeroed(problem, (problem.heads, row_tiles), jnp.int32),
+    }
+    tickets, heads = _zeroed(problem, (1,), jnp.uint32), plan.batch * problem.heads
+    is_causal = problem.options.diagonals[1] is not None
+    of_heads = {name: buffers[name] for name in ("dkey", "dvalue")}
+    if problem.group > 1:
+        of_heads = {
+            name: plan.scratch((problem.keys, problem.heads, x.shape[-1]), x.dtype) for name, x in of_heads.items()
+        }
+    _plan_row_terms(problem, buffers)
+    _launch(
+        problem,
+        "backward.cu:AttentionHopperBackward",
+        config,
+        {
+            **_boxed_qkv(problem, rows, _BACKWARD_KEYS),
+            **sums,
+            "dout": _boxed(problem, buffers["dout"], rows),
+            "row_terms": _boxed_terms(problem, buffers["row_terms"], rows),
+            "order": {
+                "heads": heads,
+                "tiles": key_tiles,
+                "wave": ceil_div(_WAVE_TILES if is_causal else _WAVE_TILES // 2, key_tiles),
+                "may_fall": is_causal,
+            },
+            **{name: problem.batched(buffer) for name, buffer in of_heads.items()},
+            "tickets": tickets,
+        },
+        minimum(PROCESSORS, heads * key_tiles),
+    )
+    arguments = {**sums, "dquery": problem.batched(buffers["dquery"])}
+    _launch(problem, "finish_query.cu:AttentionFinishQuery", config, arguments, heads * row_tiles)
+    if problem.group > 1:
+        for name, buffer in of_heads.items():
+            plan_sum(plan, buffer, buffers[name], buffer.shape[-1])
+
+
+def _plan_one_by_one(problem: Problem, buffers: dict[str, Any]) -> None:
+    dim, value_dim, owned = (round_up(problem.dim, _PANEL), round_up(problem.value_dim, _PANEL), 2 * _GROUP_ROWS)
+    _plan_row_terms(problem, buffers)
+    for gradient, name in enumerate(("dquery", "dkey", "dvalue")):
+        # Three stages where they fit. The gradient of the values keeps only the keys, which leaves room for more rows.
+        streamed = 64 if name == "dvalue" or dim + value_dim <= 320 else 32
+        stages = 3 if streamed * (dim + value_dim) <= 64 * 320 else 2
+        if name == "dquery":
+            rows, keys = owned, streamed
+            schedule = problem.schedule(ceil_div(problem.queries, owned), problem.keys, problem.group)
+            terms: dict[str, Any] = {"row_terms": problem.batched(buffers["row_terms"])}
+        else:
+            rows, keys = streamed, owned
+            schedule = problem.schedule(ceil_div(problem.keys, owned), problem.rows)
+            terms = {"boxed_terms": _boxed_terms(problem, buffers["row_terms"], rows)}
+        _launch(
+            problem,
+            "backward_wide.cu:AttentionHopperBackwardWide",
+            {
+                "kPaddedDim": dim,
+                "kPaddedValueDim": value_dim,
+                "kGradient": gradient,
+                "kStreamed": streamed,
+                "kStages": stages,
+            },
+            {
+                **_boxed_qkv(problem, rows, keys),
+                **terms,
+                "dout": _boxed(problem, buffers["dout"], rows),
+                "schedule": schedule,
+                "gradient": problem.batched(buffers[name]),
+            },
+            schedule["heads"] * schedule["tiles"],
+        )
+
+
+def _plan_row_terms(problem: Problem, buffers: dict[str, Any]) -> None:
+    rows = problem.plan.batch * (problem.queries * problem.heads)
+    arguments = {name: problem.batched(buffers[name]) for name in ("out", "dout", "statistics", "dlse", "row_terms")}
+    blocks = ceil_div(rows * _ROW_TERM_LANES, _ROW_TERM_THREADS)
+    _launch(
+        problem, "row_terms.cu:AttentionRowTerms", {"kThreads": _ROW_TERM_THREADS}, {**arguments, "rows": rows}, blocks
+    )
+
+
+def _launch(problem: Problem, kernel: str, config: dict[str, Any], arguments: dict[str, Any], blocks: Integer) -> None:
+    arguments = {"problem": problem.arguments, **arguments}
+    problem.plan.launch(f"attention/hopper/{kernel}", problem.config | config, arguments, blocks=blocks)
+
+
+def _zeroed(problem: Problem, core: tuple[int, ...], dtype: Any) -> Buffer:
+    buffer = problem.plan.scratch(core, dtype)
+    problem.plan.zero(buffer)
+    return buffer
+
+
+def _boxed_qkv(problem: Problem, rows: int, keys: int) -> dict[str, Any]:
+    boxes = {"query": rows, "key": keys, "value": keys}
+    return {name: _boxed(problem, getattr(problem.inputs, name), size) for name, size in boxes.items()}
+
+
+def _boxed(problem: Problem, buffer: Buffer, rows: int) -> dict[str, Any]:
+    """The members of a `BoxedArray`."""
+    length, heads, dim = buffer.core
+    row_bytes = dim * buffer.dtype.itemsize
+    sizes = (dim, heads, length, product(buffer.dims[:-3]))
+    strides = (row_bytes, row_bytes * heads, row_bytes * heads * length)
+    return {
+        "map": TensorMap(buffer, sizes, strides, (_PANEL, 1, rows, 1), 128),
+        "batch": problem.plan.batch_map(buffer),
+    }
+
+
+def _boxed_terms(problem: Problem, terms: Buffer, rows: int) -> TensorMap:
+    sizes = (4, problem.group, problem.queries, problem.plan.batch * problem.key_heads)
+    return TensorMap(terms, sizes, (16, 16 * problem.group, 16 * problem.rows), (4, 1, rows, 1))

@@ -1,0 +1,142 @@
+"""Launch plans of the portable tier, for compute capability 8.0 and later."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+
+from oajax._ops.attention import tiles as tile_tables
+from oajax._ops.attention.problem import Problem
+from oajax._ops.attention.tiles import Tiles, choose
+from oajax._ops.sums import plan_sum
+from oajax._runtime import Buffer, ceil_div
+from oajax._runtime.expression import Integer, product
+from oajax._runtime.plan import adjacent_axes, index_map
+
+# Work is split until it has this many warps, a few for each scheduler of a large card. It is a constant, not the
+# card's own count, because a split changes the order of sums.
+_ENOUGH_WARPS = 1024
+_MIN_SPLIT_KEYS = 256
+_MERGE_WARPS = 8
+
+
+def plan_forward(problem: Problem, out: Buffer, statistics: Buffer) -> None:
+    plan, tiles = problem.plan, choose(problem, tile_tables.FORWARD, with_dout=False)
+    row_tiles = ceil_div(problem.rows, tiles.owned)
+    warps = plan.global_batch * problem.key_heads * row_tiles * tiles.warps
+    splits = max(min(_ENOUGH_WARPS // warps, problem.keys // _MIN_SPLIT_KEYS), 1)
+    written = (
+        (out, statistics) if splits == 1 else [plan.scratch((splits, *x.core), jnp.float32) for x in (out, statistics)]
+    )
+    _launch(
+        problem,
+        "forward.cu:AttentionForward",
+        tiles,
+        {"Out": written[0].dtype},
+        {
+            "schedule": problem.schedule(row_tiles, problem.keys),
+            "splits": splits if splits > 1 else None,
+            "out": problem.batched(written[0]),
+            "statistics": problem.batched(written[1]),
+        },
+        blocks=plan.batch * (problem.key_heads * row_tiles * splits),
+    )
+    if splits > 1:
+        plan.launch(
+            "attention/merge_splits.cu:AttentionMergeSplits",
+            {"Out": out.dtype, "kWarps": _MERGE_WARPS, "kGroup": problem.group, "kValueDim": problem.value_dim},
+            {
+                "split_outs": written[0],
+                "split_statistics": written[1],
+                "out": out,
+                "statistics": statistics,
+                "splits": splits,
+                "queries": problem.queries,
+                "key_heads": problem.key_heads,
+                "rate": problem.rate,
+            },
+            blocks=plan.batch * (problem.key_heads * problem.rows),
+        )
+
+
+def plan_backward(problem: Problem, buffers: dict[str, Buffer | None]) -> None:
+    """Two kernels that each own their sums: seven products instead of five, but no order to enforce."""
+
+    def launch(kernel: str, tiles: Tiles, config: dict[str, Any], names: str, owns_keys: bool) -> None:
+        owned, streamed = (problem.keys, problem.rows) if owns_keys else (problem.rows, problem.keys)
+        count = ceil_div(owned, tiles.owned)
+        arguments = {name: problem.batched(buffers[name]) for name in names.split()}
+        arguments["schedule"] = problem.schedule(count, streamed)
+        blocks = problem.plan.batch * (problem.key_heads * count)
+        _launch(problem, kernel, tiles, config, arguments, blocks=blocks, owns_keys=owns_keys)
+
+    tiles = choose(problem, tile_tables.QUERY)
+    launch("backward_query.cu:AttentionBackwardQuery", tiles, {}, "out dout statistics dlse dquery row_terms", False)
+    tiles = choose(problem, tile_tables.KEY_VALUE, owns_keys=True)
+    both_fit_in_registers = problem.dim + problem.value_dim <= 320
+    for for_keys, for_values in [(True, True)] if both_fit_in_registers else [(True, False), (False, True)]:
+        config = {"kForKeys": for_keys, "kForValues": for_values}
+        launch("backward_key_value.cu:AttentionBackwardKeyValue", tiles, config, "dout row_terms dkey dvalue", True)
+
+
+def plan_bias_gradient(problem: Problem, dbias: Buffer, terms: Buffer, dout: Buffer) -> None:
+    plan, tiles, rank = problem.plan, choose(problem, tile_tables.BIAS), problem.batch_rank
+    own_heads, own_queries, own_keys = dbias.shape[-3:]
+    shares_queries, shares_keys = own_queries < problem.queries, own_keys < problem.keys
+    counts = {
+        "heads": (problem.heads, own_heads < problem.heads),
+        "row_tiles": (ceil_div(problem.queries, tiles.owned), shares_queries),
+        "key_tiles": (ceil_div(problem.keys, tiles.streamed), shares_keys),
+    }
+    axes = {name: {"own": 1 if shared else n, "shared": n if shared else 1} for name, (n, shared) in counts.items()}
+
+    is_shared = [dbias.shape[axis] != terms.shape[axis] for axis in range(rank)]
+    runs = sorted(adjacent_axes(terms.shape, is_shared), key=lambda run: run[0])
+    to_batch = index_map([(product(terms.dims[run]), product(terms.dims[run.stop : rank])) for _, run in runs])
+    shared_batches = math.prod(terms.shape[:rank]) // math.prod(dbias.shape[:rank])
+
+    owners = math.prod(dbias.core[:-3]) * math.prod(axis["own"] for axis in axes.values())
+    visits = shared_batches * math.prod(axis["shared"] for axis in axes.values())
+    splits = max(min(4 * _ENOUGH_WARPS // (plan.global_batch * owners * tiles.warps), visits // 4), 1)
+    count = splits * (tiles.owned if shares_queries else 1) * (tiles.streamed if shares_keys else 1)
+    parts = dbias if count == 1 else plan.scratch((*dbias.core[:-3], count, *dbias.core[-3:]), jnp.float32)
+    _launch(
+        problem,
+        "backward_bias.cu:AttentionBackwardBias",
+        tiles,
+        {"Out": parts.dtype},
+        {
+            "dout": problem.batched(dout),
+            "row_terms": problem.batched(terms),
+            "parts": parts,
+            "to_batch": to_batch,
+            "shared_batches": shared_batches,
+            "splits": splits,
+            "shares_queries": shares_queries,
+            "shares_keys": shares_keys,
+            **axes,
+        },
+        blocks=plan.batch * (owners * splits),
+    )
+    if count > 1:
+        plan_sum(plan, parts, dbias, own_heads * own_queries * own_keys)
+
+
+def _launch(
+    problem: Problem,
+    kernel: str,
+    tiles: Tiles,
+    config: dict[str, Any],
+    arguments: dict[str, Any],
+    *,
+    blocks: Integer,
+    owns_keys: bool = False,
+) -> None:
+    rows, keys = (tiles.streamed, tiles.owned) if owns_keys else (tiles.owned, tiles.streamed)
+    problem.plan.launch(
+        f"attention/{kernel}",
+        problem.config | {"kWarps": tiles.warps, "kRows": rows, "kKeys": keys} | config,
+        {"problem": problem.arguments} | arguments,
+        blocks=blocks,
+        blocks_per_processor=tiles.blocks_per_processor,
+    )

@@ -1,0 +1,101 @@
+"""Attention's passes in jnp, with the results that the kernels give."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from oajax._ops.attention.arguments import Inputs, Options
+from oajax.reference import attention as definition
+from oajax.reference._arrays import accumulator
+
+
+def plain_attention(options: Options, inputs: Inputs) -> tuple[Array, Array]:
+    """The output and the log-sum-exp, for any batch axes."""
+    scale = _scale(options, inputs)
+    return _from_logits(options, inputs, _logits(options, inputs, scale))
+
+
+def forward(options: Options, inputs: Inputs) -> tuple[Array, Array]:
+    """The output, and `RowStatistics` as `[K, T, G, 2]`."""
+    logits = _logits(options, inputs, _scale(options, inputs))
+    out, shift, total = _attend(options, inputs, logits)
+    log_total = jnp.where(total == 0, jnp.inf, jnp.log2(jnp.where(total == 0, 1, total)))
+    columns = (shift / (options.logit_unit(inputs) or 1), log_total)
+    return out, jnp.stack([pack_rows(column.T, inputs) for column in columns], -1)
+
+
+def backward(
+    options: Options, inputs: Inputs, out: Array, statistics: Array, dout: Array, dlse: Array | None
+) -> tuple[Array, Array, Array, Array]:
+    """The gradients of query, key and value, and `RowTerms` as `[K, T, G, 4]`."""
+    queries, heads, _ = inputs.query.shape
+    wide = accumulator(out.dtype)
+    scales = jnp.full((heads, queries, 1), _scale(options, inputs), wide)
+
+    def attention(query: Array, key: Array, value: Array, scales: Array) -> tuple[Array, Array]:
+        varied = inputs._replace(query=query, key=key, value=value)
+        return _from_logits(options, varied, _logits(options, varied, scales))
+
+    zeros = jnp.zeros_like(statistics[..., 0])
+    dlse = zeros if dlse is None else jnp.where(statistics[..., 1] == jnp.inf, 0, dlse)
+    pull = jax.vjp(attention, *inputs[:3], scales + unpack_rows(zeros).T[..., None])[1]
+    dquery, dkey, dvalue, dscales = pull((dout, unpack_rows(dlse)))
+    products = definition.clear_padding(dout, inputs.query_length).astype(wide) * out.astype(wide)
+    delta = pack_rows(products.sum(-1), inputs) - dlse
+    dscale = zeros if inputs.scale is None else pack_rows(dscales[..., 0].T, inputs)
+    return dquery, dkey, dvalue, jnp.concatenate([statistics, delta[..., None], dscale[..., None]], -1)
+
+
+def bias_gradient(options: Options, inputs: Inputs, dout: Array, dlse: Array | None) -> Array:
+    (_, lse), pull = jax.vjp(lambda bias: plain_attention(options, inputs._replace(bias=bias)), inputs.bias)
+    return pull((dout, jnp.zeros_like(lse) if dlse is None else unpack_rows(dlse)))[0]
+
+
+def log_sum_exp(options: Options, inputs: Inputs, statistics: Array) -> Array:
+    shift, log_total = statistics[..., 0], statistics[..., 1]
+    lse = shift * (options.logit_unit(inputs) or 1) + log_total * math.log(2)
+    return unpack_rows(jnp.where(log_total == jnp.inf, -jnp.inf, lse))
+
+
+def pack_rows(x: Array, inputs: Inputs) -> Array:
+    """`[..., T, N]` to the kernels' order, `[..., K, T, G]`."""
+    key_heads = inputs.key.shape[-2]
+    return jnp.swapaxes(x.reshape(*x.shape[:-1], key_heads, x.shape[-1] // max(key_heads, 1)), -2, -3)
+
+
+def unpack_rows(x: Array) -> Array:
+    *batch, key_heads, queries, group = x.shape
+    return jnp.swapaxes(x, -2, -3).reshape(*batch, queries, key_heads * group)
+
+
+def _scale(options: Options, inputs: Inputs) -> Array | float:
+    return inputs.scale[..., None, None, None] if options.scale is None else options.scale
+
+
+def _logits(options: Options, inputs: Inputs, scale: Array | float) -> Array:
+    visible = definition.visibility(
+        inputs.query.shape[:-3],
+        inputs.query.shape[-3],
+        inputs.key.shape[-3],
+        inputs.mask,
+        (inputs.query_length, inputs.key_length),
+        None if inputs.query_ids is None else (inputs.query_ids, inputs.key_ids),
+        0 if inputs.query_offset is None else inputs.query_offset,
+        options.diagonals,
+    )
+    query = definition.clear_padding(inputs.query, inputs.query_length)
+    key = definition.clear_padding(inputs.key, inputs.key_length)
+    return definition.masked_logits(query, key, scale, options.softcap, inputs.bias, visible, options.precision)
+
+
+def _attend(options: Options, inputs: Inputs, logits: Array) -> tuple[Array, Array, Array]:
+    value = definition.clear_padding(inputs.value, inputs.key_length)
+    out, shift, total = definition.attend(logits, value, inputs.sinks, options.precision)
+    return definition.clear_padding(out, inputs.query_length), shift, total
+
+
+def _from_logits(options: Options, inputs: Inputs, logits: Array) -> tuple[Array, Array]:
+    out, shift, total = _attend(options, inputs, logits)
+    return out, jnp.swapaxes(definition.log_sum(shift, total), -1, -2)

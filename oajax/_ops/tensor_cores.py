@@ -1,0 +1,41 @@
+"""How a dtype and a `precision` map to tensor-core arithmetic, and the size of the tiles that feed it."""
+
+import jax
+import jax.numpy as jnp
+from jax.lax import DotAlgorithmPreset, Precision, PrecisionLike
+from jax.typing import DTypeLike
+
+_ACCURATE_ALGORITHMS = {"F32_F32_F32", "F64_F64_F64", "TF32_TF32_F32_X3", "BF16_BF16_F32_X6", "BF16_BF16_F32_X9"}
+
+
+def resolve_precision(precision: PrecisionLike) -> Precision:
+    """HIGHEST if float32 accuracy is asked for, here or by `jax.default_matmul_precision`; else DEFAULT."""
+    if precision is None:
+        precision = jax.default_matmul_precision.value or Precision.DEFAULT
+    if isinstance(precision, tuple | list) and len(precision) == 2:
+        accurate = Precision.HIGHEST in map(resolve_precision, precision)
+    elif isinstance(precision, DotAlgorithmPreset):
+        accurate = precision.name in _ACCURATE_ALGORITHMS
+    elif isinstance(precision, str) and precision in DotAlgorithmPreset.__members__:
+        accurate = precision in _ACCURATE_ALGORITHMS
+    else:
+        try:
+            accurate = Precision(precision) == Precision.HIGHEST
+        except ValueError:
+            raise ValueError(
+                f'precision must be None, "default", "high", "highest" or a jax.lax.Precision, got {precision!r}'
+            ) from None
+    return Precision.HIGHEST if accurate else Precision.DEFAULT
+
+
+def math_type(dtype: DTypeLike, precision: Precision) -> str:
+    """The `Math` of kernels/common/patch.cuh."""
+    if dtype == jnp.float32:
+        return "tf32x3" if precision == Precision.HIGHEST else "tf32"
+    return "bf16" if dtype == jnp.bfloat16 else "f16"
+
+
+def tile_bytes(rows: int, columns: int, dtype: DTypeLike) -> int:
+    """Of a `SharedTile`, with its padding."""
+    size = jnp.dtype(dtype).itemsize
+    return rows * (columns + (10 if size == 4 else 8)) * size

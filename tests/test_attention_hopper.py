@@ -1,0 +1,102 @@
+"""The Hopper tier: where it is chosen, and what only its persistent blocks and ordered sums could get wrong."""
+
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+from accuracy import normal, with_gradients
+from attention_cases import attention, check_attention, random_qkv
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import oajax
+from oajax._ops.attention import hopper
+
+pytestmark = pytest.mark.usefixtures("hopper_tier")
+
+
+def kernels_of(*qkv, **options):
+    function = functools.partial(oajax.dot_product_attention, **options)
+    traced = jax.jit(with_gradients(function)).trace(qkv, jax.eval_shape(function, *qkv))
+    return set(re.findall(r"oajax_attention_(\w+?)\\00", traced.lower(lowering_platforms=("cuda",)).as_text()))
+
+
+def test_it_is_chosen_on_compute_capability_9_alone():
+    qkv = random_qkv(200, 200, dim=128)
+    assert {"hopper_forward", "hopper_backward"} <= kernels_of(*qkv)
+    assert not any("hopper" in name for name in kernels_of(*qkv, mask=np.ones((200, 200), bool)))
+    with oajax.plan_for("sm_89"):
+        assert not any("hopper" in name for name in kernels_of(*qkv))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (128, 128), (256, 256), (192, 128), (40, 104)])
+def test_head_dims(dim, value_dim, dtype):
+    check_attention(random_qkv(300, 300, 2, 1, dim, value_dim, batch=(1,), dtype=dtype), is_causal=True)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_falling_and_rising_heads(dim, is_causal, monkeypatch):
+    monkeypatch.setattr(hopper, "_WAVE_TILES", 8)
+    check_attention(random_qkv(390, 390, 3, dim=dim), is_causal=is_causal)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_every_feature_at_once_with_nan_past_the_lengths(dim):
+    q, k, v = random_qkv(270, 400, 2, 1, dim, batch=(3,))
+    query_lengths, key_lengths = np.array([270, 130, 9]), np.array([333, 400, 0])
+    q[np.arange(270) >= query_lengths[:, None]] = np.nan
+    k[np.arange(400) >= key_lengths[:, None]] = v[np.arange(400) >= key_lengths[:, None]] = np.nan
+    check_attention(
+        (q, k, v),
+        {"sinks": normal(4, (2,))},
+        with_lse=True,
+        is_causal=True,
+        query_seq_lengths=query_lengths,
+        key_value_seq_lengths=key_lengths,
+        local_window_size=(200, 5),
+        segment_ids=(np.arange(130, 400) // 220, np.arange(400) // 220),
+        query_offset=np.array([130, -3, 0]),
+        softcap=4.0,
+    )
+
+
+@pytest.mark.parametrize("ids", [[0, 1, 2, 3, 4], [7, -5, 99, 7, 0]], ids=["rising", "recurring"])
+def test_packed_documents(ids):
+    check_attention(random_qkv(900, 900, 1, dim=128, batch=()), segment_ids=np.repeat(ids, [256, 1, 255, 200, 188]))
+
+
+@pytest.mark.parametrize("dim", [128, 256])
+def test_logits_near_ten_billion(dim):
+    q, k, v = random_qkv(140, 140, 1, dim=dim, batch=())
+    # Each row attends to one key, and its gradient cancels from terms of dout·v k.
+    check_attention((q * q.dtype.type(2**16), k * k.dtype.type(2**16), v), term_scales={"[0]": 2.0**16, "[1]": 2.0**16})
+
+
+def test_keys_shared_under_vmap():
+    q, k, v = random_qkv(130, 130, dim=64)
+    queries, cotangent = np.stack([q, q[::-1], -q]), normal(3, q.shape)
+
+    def run(q):
+        return with_gradients(attention)((q, k, v), cotangent)
+
+    looped = jax.tree.map(lambda *xs: np.stack(xs), *map(jax.jit(run), queries))
+    jax.tree.map(np.testing.assert_array_equal, jax.jit(jax.vmap(run))(queries), looped)
+
+
+@settings(max_examples=12)
+@given(st.sampled_from([64, 128]), st.integers(65, 450), st.integers(65, 450), st.integers(0, 2**16))
+def test_random_bands_lengths_and_documents(dim, queries, keys, seed):
+    random = np.random.default_rng(seed)
+    check_attention(
+        random_qkv(queries, keys, 2, 1, dim),
+        with_lse=True,
+        local_window_size=(int(random.integers(-10, 400)), int(random.integers(-20, 200))),
+        query_offset=random.integers(-100, 200, 2),
+        query_seq_lengths=random.integers(0, 2 * queries, 2),
+        key_value_seq_lengths=random.integers(0, 2 * keys, 2),
+        segment_ids=tuple(np.sort(random.integers(0, 2, (2, n))) for n in (queries, keys)),
+    )
