@@ -2,6 +2,7 @@
 
 from oajax import reference
 from oajax._ops.attention import attention_with_lse, dot_product_attention, merge_attention
+from oajax._ops.mamba3 import mamba3_mimo, mamba3_step
 from oajax._ops.moe import moe_route_weights
 from oajax._ops.softmax import masked_softmax, softmax
 from oajax._runtime.compiler import CompileError
@@ -20,6 +21,8 @@ __all__ = [
     "attention_with_lse",
     "dot_product_attention",
     "export_checks",
+    "mamba3_mimo",
+    "mamba3_step",
     "masked_softmax",
     "merge_attention",
     "moe_route_weights",

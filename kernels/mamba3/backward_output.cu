@@ -1,0 +1,90 @@
+// The gradient of the output stage (output_stage.cuh): dpre, dz, and each split's part of those of its weights.
+//
+// It runs the forward scan again, so that nothing but the inputs is saved. For backward_tokens.cu it also
+// leaves dpre · earlier of each token, and the state after each span.
+#include "mamba3/readout.cuh"
+
+namespace oajax {
+
+template <typename C>
+struct Mamba3BackwardOutput : Readout<C> {
+  using Base = Readout<C>;
+  using Row = typename Base::Row;
+  using Stored = Storage<typename C::Math>;
+  static constexpr int kChannels = Base::kChannels;
+
+  Batched<const typename C::T> dy;
+  Batched<typename C::T> dz;
+  Batched<float> dmimo_o, dmimo_z, dnorm, dskip;
+  Stored *dpre, *checkpoints;
+  float* incoming;
+
+  struct WeightSums {
+    Row mimo_o[C::kRank], mimo_z[C::kRank], norm, skip;
+  };
+
+  DEVICE void run(typename Base::Shared& shared) const {
+    const Mamba3Head<C> head(this->in);
+    typename Base::Scan scan{shared, head};
+    WeightSums sums{};
+
+    auto save_state = [&](int span) {
+      UNROLL for (int n = 0; n < C::kPaddedState / 16; ++n) {
+        Floats<8> values;
+        UNROLL for (int i = 0; i < 8; ++i) values[i] = scan.state.patch[0][n].value[i];
+        store_vector(checkpoints + checkpoint_offset<C>(head, span, n), values);
+      }
+    };
+    auto fetch = [&](Lookahead ahead) { this->fetch(head, ahead), head.fetch(ahead, dy); };
+    scan.run(
+        fetch, [&](Token token) { Base::load_token(scan, head, token); },
+        [&](Token token) { finish(scan, head, token, sums); }, save_state);
+
+    auto write = [&](float* row, const Row& mine) {
+      const Row total = scan.sum_over_warps(mine);
+      if (warp_index() == 0) head.store_head_row(row, total);
+    };
+    UNROLL for (int rank = 0; rank < C::kRank; ++rank) {
+      write(dmimo_o[head.batch] + (head.part_index() * C::kRank + rank) * C::kDim, sums.mimo_o[rank]);
+      if (dmimo_z) write(dmimo_z[head.batch] + (head.part_index() * C::kRank + rank) * C::kDim, sums.mimo_z[rank]);
+    }
+    if (dnorm) write(dnorm[head.batch] + head.part_index() * C::kDim, sums.norm);
+    if (dskip) {
+      const float total = reduce_lanes<Sum>(scan.sum_over_warps(sums.skip)[0]);
+      if (threadIdx.x == 0) dskip[head.batch][head.part_index()] = total;
+    }
+  }
+
+  DEVICE void finish(const typename Base::Scan& scan, const Mamba3Head<C>& head, Token token, WeightSums& sums) const {
+    const Row z = this->z ? head.of_token(this->z, token.index) : Row{}, norm_weights = this->norm_weights(head);
+    const Row d = token.exists ? head.of_token(dy, token.index) : Row{};
+    Row gate_gradient{};
+    float through_earlier = 0;
+    UNROLL for (int rank = 0; rank < C::kRank; ++rank) {
+      Row unit = Base::before_norm(scan, head, token, rank), gradient;
+      const Row mimo_o = head.of_rank(this->mimo_o, rank), mimo_z = this->z ? head.of_rank(this->mimo_z, rank) : Row{};
+      const float inverse = this->inverse_rms(unit);
+      UNROLL for (int i = 0; i < kChannels; ++i) {
+        unit[i] *= inverse;
+        const float e = z[i] * mimo_z[i], open = sigmoid(e), gate = this->z ? e * open : 1;
+        const float core = unit[i] * norm_weights[i], dcore = d[i] * mimo_o[i] * gate;
+        const float de = d[i] * mimo_o[i] * core * (open + gate * (1 - open));
+        sums.mimo_o[rank][i] += d[i] * gate * core;
+        sums.mimo_z[rank][i] += de * z[i];
+        sums.norm[i] += dcore * unit[i];
+        gate_gradient[i] += de * mimo_z[i];
+        gradient[i] = dcore * norm_weights[i] * inverse;
+      }
+      if (this->norm) add_scaled(gradient, -Base::mean_product(gradient, unit), unit);
+      sums.skip[0] += dot(gradient, scan.value(token, rank));
+      through_earlier += dot(gradient, scan.earlier(token, rank));
+      if (token.exists) store_vector(dpre + head.dpre_offset(token.index, rank), gradient);
+    }
+    through_earlier = reduce_lanes<Sum>(through_earlier);
+    if (!token.exists) return;
+    if (dz) head.store_head_row(dz[head.batch] + head.token_offset(token.index), gate_gradient);
+    if (lane_index() == 0) incoming[head.scratch_index(token.index)] = through_earlier;
+  }
+};
+
+}  // namespace oajax

@@ -1,0 +1,89 @@
+// dV = s earlier + γ own + skip dpre, from the backward scan of scan.cuh, and from it dv and dmimo_v.
+//
+// For backward_tokens.cu it also leaves the gradients of each token's s and γ, and the products of the
+// state's gradient with the saved state after each span.
+#include "mamba3/scan.cuh"
+
+namespace oajax {
+
+template <typename C>
+struct Mamba3BackwardValue {
+  using Head = Mamba3Head<C>;
+  using Scan = HeadScan<C, true>;
+  using Row = typename Head::HeadRow;
+  using Shared = typename Scan::Shared;
+  static constexpr int kThreads = Scan::kThreads;
+
+  Mamba3Inputs<C> in;
+  const Storage<typename C::Math>*dpre, *checkpoints;
+  Batched<typename C::T> dv;
+  Batched<float> dmimo_v, dinitial_ssm;
+  float* dweights;  // [batch, H, L, 2]: onward and own
+  float* anchors;   // [batch, H, spans, warps, 1 + A]: this warp's part of the decay's, then of each angle's
+
+  DEVICE void run(Shared& shared) const {
+    const Head head(in);
+    Scan scan{shared, head};
+    Row weight_sums[C::kRank] = {};
+
+    auto load = [&](Token token) {
+      const auto rotation = head.rotation(token.index);
+      UNROLL for (int rank = 0; rank < C::kRank; ++rank) {
+        scan.put(token, rank, head.template rotated<true>(token.index, rank, rotation),
+                 head.template rotated<false>(token.index, rank, rotation), head.load_dpre(dpre, token.index, rank));
+      }
+    };
+    auto finish = [&](Token token) {
+      const TokenWeights weights = head.weights(token.index);
+      const Row v = token.exists ? head.of_token(in.v, token.index) : Row{};
+      Row sum{};
+      float donward = 0, down = 0;
+      UNROLL for (int rank = 0; rank < C::kRank; ++rank) {
+        const Row later = scan.earlier(token, rank), own = scan.own(token, rank), direct = scan.value(token, rank);
+        const Row mimo_v = head.of_rank(in.mimo_v, rank);
+        UNROLL for (int i = 0; i < Head::kChannels; ++i) {
+          const float gradient = weights.onward * later[i] + weights.own * own[i] + head.skip() * direct[i];
+          sum[i] += gradient * mimo_v[i];
+          weight_sums[rank][i] += gradient * v[i];
+          donward += v[i] * mimo_v[i] * later[i];
+          down += v[i] * mimo_v[i] * own[i];
+        }
+      }
+      const Floats<2> totals{reduce_lanes<Sum>(donward), reduce_lanes<Sum>(down)};
+      if (!token.exists) return;
+      head.store_head_row(dv[head.batch] + head.token_offset(token.index), sum);
+      if (lane_index() == 0) store_vector(dweights + 2 * head.scratch_index(token.index), totals);
+    };
+    scan.run([&](Lookahead ahead) { head.fetch_factors(ahead, dpre); }, load, finish,
+             [&](int span) { anchor(head, scan.state, span); });
+    if (dinitial_ssm && head.split == 0) scan.store_state(dinitial_ssm[head.batch] + head.ssm_offset());
+
+    UNROLL for (int rank = 0; rank < C::kRank; ++rank) {
+      const Row total = scan.sum_over_warps(weight_sums[rank]);
+      if (warp_index() == 0)
+        head.store_head_row(dmimo_v[head.batch] + (head.part_index() * C::kRank + rank) * C::kDim, total);
+    }
+  }
+
+  // All that crosses a boundary is <F, M>. A further decay there scales M, and a further rotation turns F.
+  DEVICE void anchor(const Head& head, const typename Scan::State& gradient, int span) const {
+    float* mine = anchors + (head.span_index(span) * Scan::kWarps + warp_index()) * (1 + C::kAngles);
+    float along = 0;
+    UNROLL for (int n = 0; n < C::kPaddedState / 16; ++n) {
+      const auto m = load_vector<8>(checkpoints + checkpoint_offset<C>(head, span, n));
+      const float* f = gradient.patch[0][n].value;
+      UNROLL for (int i = 0; i < 8; ++i) along += f[i] * m[i];
+      UNROLL for (int i = 0; i < 8; i += 4) {
+        if (8 * n + i >= C::kAngles) continue;
+        const float across =
+            reduce_lanes<Sum, 8, 4>(f[i] * m[i + 1] - f[i + 1] * m[i] + f[i + 2] * m[i + 3] - f[i + 3] * m[i + 2]);
+        if (const int angle = 8 * n + i + lane_index(); lane_index() < 4 && angle < C::kAngles)
+          mine[1 + angle] = across;
+      }
+    }
+    along = reduce_lanes<Sum>(along);
+    if (lane_index() == 0) mine[0] = along;
+  }
+};
+
+}  // namespace oajax

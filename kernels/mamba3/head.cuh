@@ -1,0 +1,208 @@
+// One head of one sequence, and how a warp reads a token of it.
+//
+// q and k are [L, R, G, N]; v, z and y are [L, H, P]. A warp takes a token at a time, with its lanes across
+// the N state channels or the P head channels, both padded with zeros. State channels are held in rotary
+// pairs, side by side, whatever their layout in memory: no product depends on their order.
+#pragma once
+
+#include "common/patch.cuh"
+#include "mamba3/tokens.cuh"
+
+namespace oajax {
+
+template <typename C>
+struct Mamba3Inputs {
+  using T = typename C::T;
+
+  Batched<const T> q, k, v;
+  Batched<const float> q_bias, k_bias, mimo_v, skip;
+  const float* token_weights;
+  const Phase* phases;
+  int length, split_length;
+  int splits = 1;
+  // What enters a scan at its end of the sequence, [H, P, N], and from the other splits (summarize.cu).
+  Batched<const float> entering;
+  const float* summaries;
+};
+
+// A token of the next chunk, which `parts` threads ask the cache for.
+struct Lookahead {
+  int token, part, parts;
+
+  template <int kSize, typename Element>
+  DEVICE void fetch(const Element* row) const {
+    constexpr int kPerLine = 128 / sizeof(Element);
+    UNROLL for (int first = 0; first < kSize; first += parts * kPerLine) {
+      if (first + part * kPerLine < kSize) prefetch(row + first + part * kPerLine);
+    }
+  }
+};
+
+template <typename C>
+struct Mamba3Head {
+  using T = typename C::T;
+  static constexpr int kRank = C::kRank, kState = C::kState, kDim = C::kDim, kAngles = C::kAngles;
+  static constexpr int kPairs = C::kPaddedState / 2 / kWarpSize,
+                       kChannels = C::kPaddedDim / kWarpSize;  // per lane
+  using StateRow = Floats<2 * kPairs>;
+  using HeadRow = Floats<kChannels>;
+
+  struct Rotation {
+    Floats<kPairs> cos, sin;
+
+    DEVICE StateRow turn(const StateRow& x, float direction) const {
+      StateRow turned;
+      UNROLL for (int i = 0; i < kPairs; ++i) {
+        turned[2 * i] = x[2 * i] * cos[i] - x[2 * i + 1] * (direction * sin[i]);
+        turned[2 * i + 1] = x[2 * i] * (direction * sin[i]) + x[2 * i + 1] * cos[i];
+      }
+      return turned;
+    }
+  };
+
+  const Mamba3Inputs<C>& in;
+  uint32 flat;  // batch x H + index
+  int64 batch;
+  int split, index, group;
+
+  DEVICE explicit Mamba3Head(const Mamba3Inputs<C>& in)
+      : in(in),
+        flat(blockIdx.x / in.splits),
+        batch(flat / C::kHeads),
+        split(blockIdx.x % in.splits),
+        index(flat % C::kHeads),
+        group(index / (C::kHeads / C::kGroups)) {}
+
+  // Within arrays [batch, H, L], [batch, H, spans], [L, H, P], [H, P, N], [splits, H] and [H, R].
+  DEVICE int64 scratch_index(int token) const { return int64(flat) * in.length + token; }
+  DEVICE int64 span_index(int span) const { return int64(flat) * ceil_div(in.length, C::kSpan) + span; }
+  DEVICE int64 token_offset(int token) const { return int64(token) * (C::kHeads * kDim) + index * kDim; }
+  DEVICE int64 ssm_offset() const { return int64(index) * (kDim * kState); }
+  DEVICE int64 part_index() const { return split * C::kHeads + index; }
+  DEVICE int rank_index(int rank) const { return index * kRank + rank; }
+
+  DEVICE TokenWeights weights(int token) const {
+    return view_as<const TokenWeights>(in.token_weights + 4 * scratch_index(token));
+  }
+  DEVICE float skip() const { return in.skip ? in.skip[batch][index] : 0; }
+
+  template <typename Element>
+  static DEVICE HeadRow load_head_row(const Element* row) {
+    return load_columns<kChannels, kDim>(row, lane_index() * kChannels);
+  }
+
+  template <typename Element>
+  static DEVICE void store_head_row(Element* row, const HeadRow& values) {
+    store_columns<kDim>(row, lane_index() * kChannels, values);
+  }
+
+  template <typename Element>
+  static DEVICE StateRow load_state_row(const Element* row) {
+    if constexpr (C::kInterleaved) return load_columns<2 * kPairs, kState>(row, lane_index() * 2 * kPairs);
+    StateRow pairs;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const auto part = load_columns<kPairs, kState / 2>(row + half * (kState / 2), lane_index() * kPairs);
+      UNROLL for (int i = 0; i < kPairs; ++i) pairs[2 * i + half] = part[i];
+    }
+    return pairs;
+  }
+
+  template <typename Element>
+  static DEVICE void store_state_row(Element* row, const StateRow& pairs) {
+    if constexpr (C::kInterleaved) return store_columns<kState>(row, lane_index() * 2 * kPairs, pairs);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      Floats<kPairs> part;
+      UNROLL for (int i = 0; i < kPairs; ++i) part[i] = pairs[2 * i + half];
+      store_columns<kState / 2>(row + half * (kState / 2), lane_index() * kPairs, part);
+    }
+  }
+
+  DEVICE Rotation rotation(int token) const {
+    Rotation rotation;
+    UNROLL for (int i = 0; i < kPairs; ++i) {
+      const int angle = lane_index() * kPairs + i;
+      const float half_turns = angle < kAngles ? int(in.phases[scratch_index(token) * kAngles + angle]) * 0x1p-31f : 0;
+      if constexpr (kSame<typename C::Math, tf32x3>) {
+        sincospif(half_turns, &rotation.sin[i], &rotation.cos[i]);
+      } else {
+        rotation.sin[i] = __sinf(half_turns * 3.14159265f), rotation.cos[i] = __cosf(half_turns * 3.14159265f);
+      }
+    }
+    return rotation;
+  }
+
+  template <bool kIsKey>
+  DEVICE const T* raw_row(int token, int rank) const {
+    return (kIsKey ? in.k : in.q)[batch] + group * kState + int64(token) * (kRank * C::kGroups * kState) +
+           rank * C::kGroups * kState;
+  }
+
+  // Q or K: biased, then rotated.
+  template <bool kIsKey>
+  DEVICE StateRow rotated(int token, int rank, const Rotation& rotation) const {
+    StateRow x = load_state_row(raw_row<kIsKey>(token, rank));
+    const StateRow bias = load_state_row((kIsKey ? in.k_bias : in.q_bias)[batch] + rank_index(rank) * kState);
+    UNROLL for (int i = 0; i < 2 * kPairs; ++i) x[i] += bias[i];
+    return rotation.turn(x, 1);
+  }
+
+  // A token's row of an array like v, and a rank's row of a weight [H, R, P].
+  DEVICE HeadRow of_token(const Batched<const T>& array, int token) const {
+    return load_head_row(array[batch] + token_offset(token));
+  }
+  DEVICE HeadRow of_rank(const Batched<const float>& weight, int rank) const {
+    return load_head_row(weight[batch] + rank_index(rank) * kDim);
+  }
+
+  // V = v mimo_v
+  DEVICE HeadRow expanded(int token, int rank) const {
+    HeadRow values = of_token(in.v, token);
+    const HeadRow weights = of_rank(in.mimo_v, rank);
+    UNROLL for (int i = 0; i < kChannels; ++i) values[i] *= weights[i];
+    return values;
+  }
+
+  // This lane's part of a row of the padded scratch dpre [batch, H, L, R, P].
+  DEVICE int64 dpre_offset(int token, int rank) const {
+    return (scratch_index(token) * kRank + rank) * C::kPaddedDim + lane_index() * kChannels;
+  }
+
+  template <typename Stored>
+  DEVICE HeadRow load_dpre(const Stored* dpre, int token, int rank) const {
+    return load_vector<kChannels>(dpre + dpre_offset(token, rank));
+  }
+
+  // What rotated(), of_token() and load_dpre() will read.
+  template <bool kIsKey>
+  DEVICE void fetch_rotated(Lookahead ahead) const {
+    constexpr int kRuns = C::kGroups == 1 ? 1 : kRank;
+    UNROLL for (int run = 0; run < kRuns; ++run) ahead.fetch<kRank / kRuns * kState>(raw_row<kIsKey>(ahead.token, run));
+    ahead.fetch<kAngles>(in.phases + scratch_index(ahead.token) * kAngles);
+  }
+  DEVICE void fetch(Lookahead ahead, const Batched<const T>& array) const {
+    ahead.fetch<kDim>(array[batch] + token_offset(ahead.token));
+  }
+  template <typename Stored>
+  DEVICE void fetch_dpre(Lookahead ahead, const Stored* dpre) const {
+    ahead.fetch<kRank * C::kPaddedDim>(dpre + scratch_index(ahead.token) * (kRank * C::kPaddedDim));
+  }
+  template <typename Stored>
+  DEVICE void fetch_factors(Lookahead ahead, const Stored* dpre) const {
+    fetch_rotated<true>(ahead), fetch_rotated<false>(ahead), fetch(ahead, in.v), fetch_dpre(ahead, dpre);
+  }
+};
+
+template <int kSize>
+DEVICE float dot(const Floats<kSize>& a, const Floats<kSize>& b) {
+  float sum = 0;
+  UNROLL for (int i = 0; i < kSize; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+// y += factor x
+template <int kSize>
+DEVICE void add_scaled(Floats<kSize>& y, float factor, const Floats<kSize>& x) {
+  UNROLL for (int i = 0; i < kSize; ++i) y[i] += factor * x[i];
+}
+
+}  // namespace oajax

@@ -1,0 +1,98 @@
+"""The `custom_vjp` rules of a sequence and of a step. Below them, weights have batch axes of size 1."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from oajax._ops.mamba3 import states
+from oajax._ops.mamba3.arguments import Inputs, Options
+from oajax._ops.mamba3.kernels import Backward, Forward, Step
+from oajax._ops.sums import sum_to
+from oajax._runtime import Target, align, call, call_twin
+from oajax.reference import Mamba3State
+
+RESIDUAL_NAME = "oajax_mamba3"
+
+
+def run_sequence(
+    options: Options, target: Target, inputs: Inputs, starts: Array | None, initial: Mamba3State | None
+) -> tuple[Array, Any]:
+    return _with_states(options, target, _share_weights(inputs, inputs.v.ndim - 3), starts, initial)
+
+
+def run_step(options: Options, target: Target, inputs: Inputs, state: Mamba3State) -> tuple[Array, Mamba3State]:
+    nbatch = inputs.v.ndim - 2
+    return _step(options, target, *align(nbatch, (_share_weights(inputs, nbatch), state)))
+
+
+def _share_weights(inputs: Inputs, nbatch: int) -> Inputs:
+    return inputs._replace(weights=jax.tree.map(lambda weight: weight[(None,) * nbatch], inputs.weights))
+
+
+def _with_states(
+    options: Options, target: Target, inputs: Inputs, starts: Array | None, initial: Mamba3State | None
+) -> tuple[Array, Any]:
+    nbatch = inputs.v.ndim - 3
+    if starts is not None:
+        inputs = inputs._replace(log_decay=jnp.where(starts[..., None], -jnp.inf, inputs.log_decay))
+    if initial is not None:
+        inputs = inputs._replace(initial_ssm=states.enter(options, inputs, initial))
+    if target.implementation == "xla":
+        y, ssm = call_twin(Forward(options), nbatch, inputs)
+    else:
+        y, ssm = _scan(options, target, align(nbatch, inputs))
+    return y, None if ssm is None else states.leave(options, inputs, starts, initial, ssm)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _scan(options: Options, target: Target, inputs: Inputs) -> tuple[Array, Array | None]:
+    return _scan_forward(options, target, inputs)[0]
+
+
+def _scan_forward(options: Options, target: Target, inputs: Inputs) -> tuple[Any, Inputs]:
+    return _named(call(Forward(options), target, inputs.v.ndim - 3, inputs)), inputs
+
+
+def _scan_backward(options: Options, target: Target, inputs: Inputs, cotangents: Any) -> tuple[Inputs]:
+    return (jax.tree.map(sum_to, call(Backward(options), target, inputs.v.ndim - 3, inputs, cotangents), inputs),)
+
+
+_scan.defvjp(_scan_forward, _scan_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _step(options: Options, target: Target, inputs: Inputs, state: Mamba3State) -> tuple[Array, Mamba3State]:
+    return _step_forward(options, target, inputs, state)[0]
+
+
+def _step_forward(options: Options, target: Target, inputs: Inputs, state: Any) -> tuple[Any, Any]:
+    has_angles = inputs.angle_rate is not None  # An empty operand would mean that there is nothing to compute.
+    y, after = call(
+        Step(options), target, inputs.v.ndim - 2, inputs, state if has_angles else state._replace(theta=None)
+    )
+    return _named((y, after if has_angles else after._replace(theta=state.theta))), (inputs, state)
+
+
+def _step_backward(options: Options, target: Target, saved: Any, cotangents: Any) -> Any:
+    """That of a sequence of one token, in float32 like the step itself."""
+    axis = saved[0].v.ndim - 2
+
+    def as_sequence(inputs: Inputs, state: Mamba3State) -> tuple[Array, Mamba3State]:
+        tokens = jax.tree.map(lambda x: jnp.expand_dims(x, axis).astype(state.ssm.dtype), inputs._replace(weights=None))
+        with_state = dataclasses.replace(options, return_state=True)
+        y, after = _with_states(with_state, target, tokens._replace(weights=inputs.weights), None, state)
+        return y.squeeze(axis).astype(inputs.v.dtype), after
+
+    return jax.vjp(as_sequence, *saved)[1](cotangents)
+
+
+_step.defvjp(_step_forward, _step_backward)
+
+
+def _named(results: Any) -> Any:
+    return jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), results)

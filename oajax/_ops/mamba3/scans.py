@@ -1,0 +1,151 @@
+"""What all of one call's scans share. kernels/mamba3/scan.cuh explains them."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+
+from oajax._ops.mamba3.arguments import Inputs, Options, count_angles
+from oajax._ops.sizes import next_power_of_two, round_up
+from oajax._ops.sums import plan_sum
+from oajax._ops.tensor_cores import math_type, tile_bytes
+from oajax._runtime import Buffer, Plan, ceil_div
+
+_CHUNK_ROWS = (32, 16)  # More rows cost scores that are half masked; fewer cost barriers.
+SPAN = 32  # tokens between saved states; whole chunks
+# A sequence is split until there are this many blocks. It is a constant, not the card's own count, because a split
+# changes the order of sums. Each block adds up the summaries before it, so there are few.
+_ENOUGH_BLOCKS, _MAX_SPLITS, _MIN_SPLIT_LENGTH = 256, 16, 256
+_PREPARE_WARPS, _MAX_STRETCHES = 4, 256
+
+
+def size_config(options: Options, inputs: Inputs) -> dict[str, Any]:
+    """What `Mamba3Head` needs. A lane holds at least one rotary pair, and one head channel."""
+    (rank, groups, state), (heads, dim) = inputs.q.core[-3:], inputs.v.core[-2:]
+    # A state can pass float16's range. TF32 has the same digits, and float32's range.
+    arithmetic = "tf32" if inputs.v.dtype == jnp.float16 else math_type(inputs.v.dtype, options.precision)
+    return {
+        "T": inputs.v.dtype,
+        "Math": arithmetic,
+        "kHeads": heads,
+        "kGroups": groups,
+        "kRank": rank,
+        "kState": state,
+        "kPaddedState": max(next_power_of_two(state), 64),
+        "kDim": dim,
+        "kPaddedDim": max(next_power_of_two(dim), 32),
+        "kAngles": count_angles(inputs),
+        "kInterleaved": options.rotary == "interleaved",
+        "kSpan": SPAN,
+    }
+
+
+def batched(plan: Plan, buffers: Any, names: str, prefix: str = "") -> dict[str, Any]:
+    return {prefix + name: plan.batched(getattr(buffers, name)) for name in names.split()}
+
+
+def head_arguments(plan: Plan, inputs: Inputs) -> dict[str, Any]:
+    return batched(plan, inputs, "q k v") | batched(plan, inputs.weights, "q_bias k_bias mimo_v skip")
+
+
+def token_arguments(plan: Plan, inputs: Inputs) -> dict[str, Any]:
+    angle_heads = 1 if inputs.angle_rate is None else inputs.angle_rate.shape[-2]
+    return batched(plan, inputs, "log_decay dt trap_logit angle_rate") | {"angle_heads": angle_heads}
+
+
+def output_stage_arguments(plan: Plan, options: Options, inputs: Inputs) -> dict[str, Any]:
+    return batched(plan, inputs, "z") | batched(plan, inputs.weights, "mimo_o mimo_z norm") | {"eps": options.eps}
+
+
+class Scans:
+    """Creating one plans the launches that prepare the tokens."""
+
+    def __init__(self, plan: Plan, options: Options, inputs: Inputs) -> None:
+        self.plan, self.inputs, self.config = plan, inputs, size_config(options, inputs)
+        (self.length, self.heads, _), self.angles = inputs.v.core, count_angles(inputs)
+        self.stored = jnp.dtype(jnp.bfloat16 if self.config["Math"] == "bf16" else jnp.float32)
+        self.config["kRows"] = next(
+            rows for rows in _CHUNK_ROWS if self._shared_bytes(rows) <= plan.architecture.shared_bytes
+        )
+        wanted = min(_ENOUGH_BLOCKS // (plan.global_batch * self.heads), _MAX_SPLITS, self.length // _MIN_SPLIT_LENGTH)
+        self.split_length = round_up(ceil_div(self.length, max(wanted, 1)), SPAN)
+        self.splits = ceil_div(self.length, self.split_length)
+        self._parts: list[tuple[Buffer, Buffer]] = []
+
+        self.token_weights = self.per_token(4)
+        self.phases = self.per_token(self.angles, dtype=jnp.uint32) if self.angles else None
+        self.tokens = token_arguments(plan, inputs) | {
+            "token_weights": self.token_weights,
+            "batches": plan.batch,
+            "length": self.length,
+            "heads": self.heads,
+        }
+        self._plan_running_sums()
+
+    def per_token(self, *shape: int, dtype: Any = jnp.float32) -> Buffer:
+        return self.plan.scratch((self.heads, self.length, *shape), dtype)
+
+    def entry(self, ssm: Buffer | None, dpre: Buffer | None = None) -> dict[str, Any]:
+        """What scans start from: forward, or with `dpre` backward. Plans the summaries of the splits."""
+        summaries = None
+        if self.splits > 1:
+            summaries = self.plan.scratch(
+                (self.heads, self.splits, self.config["kDim"], self.config["kState"]), jnp.float32
+            )
+            self.launch(
+                "summarize.cu:Mamba3Summarize", {}, {"dpre": dpre, "summaries": summaries}, kBackward=dpre is not None
+            )
+        return {"entering": self.plan.batched(ssm), "summaries": summaries}
+
+    def weight_gradient(self, gradient: Buffer | None) -> dict[str, Any] | None:
+        """Where the next launch writes each split's part of it."""
+        if gradient is None or self.splits == 1:
+            return self.plan.batched(gradient)
+        self._parts.append((self.plan.scratch((self.splits, *gradient.core), jnp.float32), gradient))
+        return self.plan.batched(self._parts[-1][0])
+
+    def launch(self, kernel: str, entry: dict[str, Any], arguments: dict[str, Any], **config: Any) -> None:
+        common = {
+            **head_arguments(self.plan, self.inputs),
+            **entry,
+            "token_weights": self.token_weights,
+            "phases": self.phases,
+            "length": self.length,
+            "split_length": self.split_length,
+            "splits": self.splits if self.splits > 1 else None,
+        }
+        self.plan.launch(
+            f"mamba3/{kernel}",
+            self.config | config,
+            {"in": common} | arguments,
+            blocks=self.plan.batch * (self.heads * self.splits),
+            blocks_per_processor=2 if self.config["kPaddedState"] <= 128 and self.config["kPaddedDim"] <= 64 else 1,
+        )
+        while self._parts:
+            parts, gradient = self._parts.pop()
+            plan_sum(self.plan, parts, gradient, math.prod(gradient.core))
+
+    def _plan_running_sums(self) -> None:
+        stretch_length = max(round_up(ceil_div(self.length, _MAX_STRETCHES), 32), 64)
+        shape = (self.heads, ceil_div(self.length, stretch_length))
+        arguments = self.tokens | {
+            "decay_totals": self.plan.scratch((*shape, 2), jnp.float32),
+            "phase_totals": self.plan.scratch((*shape, self.angles), jnp.uint32) if self.angles else None,
+            "phases": self.phases,
+            "stretch_length": stretch_length,
+        }
+        for writes in (False, True):
+            self.plan.launch(
+                "mamba3/prepare.cu:Mamba3Prepare",
+                {"kWarps": _PREPARE_WARPS, "kAngles": self.angles, "kWrites": writes},
+                arguments,
+                blocks=ceil_div(self.plan.batch * math.prod(shape), _PREPARE_WARPS),
+            )
+
+    def _shared_bytes(self, rows: int) -> int:
+        def of_scan(key_width: int, value_width: int) -> int:
+            tiles = sum(tile_bytes(rows, width, self.stored) for width in (key_width, key_width, value_width, rows))
+            return tiles + 4 * rows * (value_width + 4 + 8 + 5)
+
+        widths = self.config["kPaddedState"], self.config["kPaddedDim"]
+        return max(of_scan(*widths), of_scan(*reversed(widths)))

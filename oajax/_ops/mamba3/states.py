@@ -1,0 +1,62 @@
+"""Between a `Mamba3State` and the one matrix that a scan carries.
+
+Only differences of angles affect the output. So a scan starts θ at 0 and never resets it, and states are turned
+into and out of that frame here. These arrays do not grow with the length, and ordinary autodiff serves them.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from oajax._ops.mamba3.arguments import Inputs, Options
+from oajax.reference.mamba3 import Mamba3State, rotate, spread_groups, wrap_angle
+
+_PHASE_PER_RADIAN = 2**32 / math.tau
+
+
+def enter(options: Options, inputs: Inputs, state: Mamba3State) -> Array:
+    """The state with the last token's trapezoid term, which waits for the next token's dt."""
+    delta = inputs.dt[..., 0, :] * jax.nn.sigmoid(-inputs.trap_logit[..., 0, :])
+    values = (delta[..., None] * state.v)[..., None, :] * inputs.weights.mimo_v
+    ssm = state.ssm + (values[..., None] * state.k[..., None, :]).sum(-3)
+    return rotate(ssm, -state.theta[..., None, :], options.rotary)
+
+
+def leave(
+    options: Options, inputs: Inputs, starts: Array | None, initial: Mamba3State | None, ssm: Array
+) -> Mamba3State:
+    # From the scan's frame to that of the last segment, which starts at 0 or from the initial state.
+    offset = theta = jnp.zeros((*ssm.shape[:-2], 0), ssm.dtype)
+    if inputs.angle_rate is not None:
+        turns = inputs.dt[..., None] * inputs.angle_rate
+        theta = _total_angle(turns)
+        offset = jnp.zeros_like(theta) if initial is None else initial.theta
+        if starts is not None:
+            last_start = jnp.where(starts, jax.lax.broadcasted_iota(jnp.int32, starts.shape, starts.ndim - 1), 0).max(
+                -1
+            )
+            is_earlier = (
+                jax.lax.broadcasted_iota(jnp.int32, turns.shape, turns.ndim - 3) < last_start[..., None, None, None]
+            )
+            offset = jnp.where(last_start[..., None, None] > 0, -_total_angle(jnp.where(is_earlier, turns, 0)), offset)
+        theta = wrap_angle(theta + offset)
+    keys = spread_groups(inputs.k[..., -1, :, :, :].astype(ssm.dtype), ssm.shape[-3]) + inputs.weights.k_bias
+    return Mamba3State(
+        theta,
+        rotate(ssm, offset[..., None, :], options.rotary),
+        rotate(keys, theta[..., None, :], options.rotary),
+        inputs.v[..., -1, :, :].astype(ssm.dtype),
+    )
+
+
+def _total_angle(turns: Array) -> Array:
+    """The sum of `[..., L, H, A]` over L, modulo 2π. In float32 it wraps in fixed point, as the kernels' does."""
+    plain = turns.sum(-3)
+    if turns.dtype != jnp.float32:
+        return wrap_angle(plain)
+    phases = jax.lax.stop_gradient(turns) * _PHASE_PER_RADIAN
+    phases -= 2.0**32 * jnp.round(phases / 2.0**32)
+    exact = jnp.round(phases).astype(jnp.int32).sum(-3, dtype=jnp.int32).astype(jnp.float32) / _PHASE_PER_RADIAN
+    return exact + (plain - jax.lax.stop_gradient(plain))

@@ -1,0 +1,137 @@
+import functools
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from accuracy import with_gradients
+from jax.test_util import check_grads
+from mamba3_cases import bind, check_mamba3, mamba3, random_inputs
+
+import oajax
+from oajax import Mamba3Weights, reference
+
+GOLDEN = sorted((pathlib.Path(__file__).parent / "data").glob("mamba3_r*.npz"))
+
+
+@pytest.mark.parametrize("implementation", ["cuda", "xla", "reference"])
+@pytest.mark.parametrize("path", GOLDEN, ids=lambda path: path.stem)
+def test_the_authors_outputs_and_gradients(path, implementation):
+    golden = dict(np.load(path))
+    arrays = {name: golden[name] for name in golden if f"grad_{name}" in golden}
+    function = functools.partial(oajax.mamba3_mimo, implementation=implementation)
+    function = reference.mamba3_mimo if implementation == "reference" else function
+
+    def run(x):
+        weights = Mamba3Weights(*map(x.get, ["q_bias", "k_bias", "mimo_v", "mimo_o", "mimo_z", "D", "norm_weight"]))
+        tokens = (x["q"], x["k"], x["v"], x["adt"], x["dt"], x["trap"], jnp.pi * jnp.tanh(x["angles"]))
+        return function(*tokens, weights, z=x.get("z"), precision="highest")
+
+    out, (gradients,) = jax.jit(with_gradients(run))((arrays,), golden["dout"])
+    assert len(gradients) >= 11
+    for name, got in {"out": out, **{f"grad_{name}": x for name, x in gradients.items()}}.items():
+        np.testing.assert_allclose(got, golden[name], rtol=0, atol=1e-5 * np.abs(golden[name]).max(), err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision"), [("bfloat16", None), ("float16", None), ("float32", None), ("float32", "highest")]
+)
+def test_dtypes(dtype, precision):
+    check_mamba3(random_inputs(100, dtype=dtype, state=128, dim=64, angles=32, batch=(1,)), precision=precision)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"length": 1},
+        {"length": 65, "batch": (2, 2), "heads": 4, "groups": 2, "angle_heads": 1},
+        {"length": 40, "dim": 48, "rank": 3},
+        {"length": 150, "rank": 1, "groups": 2, "batch": ()},
+        {"length": 40, "angles": 0},
+        {"length": 40, "state": 70, "dim": 5, "rank": 2, "angles": 35},
+    ],
+    ids=str,
+)
+def test_sizes(sizes):
+    check_mamba3(random_inputs(**sizes))
+
+
+@pytest.mark.parametrize(("state", "angles"), [(32, 8), (129, 64)])
+def test_interleaved_pairs(state, angles):
+    check_mamba3(random_inputs(40, state=state, angles=angles), rotary="interleaved")
+
+
+@pytest.mark.parametrize("options", [(), ("z",), ("skip", "norm")])
+def test_optional_parts(options):
+    check_mamba3(random_inputs(40, options=options))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_largest_sizes_fit_a_consumer_card(dtype):
+    with oajax.plan_for("sm_89"):
+        check_mamba3(random_inputs(37, heads=1, rank=8, state=256, dim=128, angles=128, batch=(), dtype=dtype))
+
+
+def test_rounding_errors_do_not_gather_along_the_sequence():
+    check_mamba3(random_inputs(3000, heads=1, batch=()))
+
+
+def test_a_decay_of_minus_infinity_and_a_step_of_zero():
+    inputs = random_inputs(70, dtype="float32")
+    inputs["log_decay"][:, [0, 9, 10, 32, 69]] = -np.inf
+    inputs["log_decay"][:, 50] = -1e30
+    inputs["dt"][:, [3, 31, 40]] = 0
+    _, (gradients,) = check_mamba3(inputs, precision="highest")
+    assert not gradients["log_decay"][:, [0, 9, 10, 32, 50, 69]].any()
+
+
+def test_a_state_beyond_the_range_of_float16():
+    inputs = random_inputs(40, dtype="float16")
+    inputs["k"] *= 3000
+    inputs["v"] *= 3000
+    ours, theirs = (bind(f)(inputs).astype("f4") for f in (mamba3, reference.mamba3_mimo))
+    np.testing.assert_allclose(ours, theirs, atol=0.01 * np.abs(theirs).max(), equal_nan=False)
+
+
+@pytest.mark.parametrize("sizes", [{"length": 0}, {"length": 3, "batch": (0,)}])
+def test_empty(sizes):
+    inputs = random_inputs(**sizes)
+    y, (gradients,) = with_gradients(bind(mamba3))((inputs,), inputs["v"])
+    assert y.shape == inputs["v"].shape
+    assert not any(np.any(x) for x in jax.tree.leaves(gradients))
+
+
+def test_gradients_against_differences():
+    inputs = jax.tree.map(jnp.asarray, random_inputs(6, rank=2, state=4, dim=4, angles=2, dtype="float32", batch=()))
+    inputs["dt"] += 0.3
+    function = jax.jit(bind(mamba3, precision="highest"))
+    check_grads(function, (inputs,), order=2, modes=["rev"], eps=1e-3, atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"q": np.ones((4, 1, 32))}, ValueError, r"q must have shape \[..., L, R, G, N\]"),
+        ({"k": np.ones((2, 5, 4, 1, 30))}, ValueError, "k must have shape"),
+        ({"v": np.ones((2, 6, 2, 16))}, ValueError, "v must have shape"),
+        ({"z": np.ones((2, 5, 2, 16), "f2")}, TypeError, "z must have the dtype of q"),
+        ({"q": np.ones((2, 5, 4, 3, 32))}, ValueError, "H = 2 and G = 3"),
+        ({"dt": np.ones((2, 5, 1))}, ValueError, "dt must have shape"),
+        ({"angle_rate": np.ones((2, 5, 2, 17))}, ValueError, "at most N / 2 = 16 angles"),
+        ({"angle_rate": np.ones((2, 5, 3, 4))}, ValueError, "angle_rate must have shape"),
+        ({"weights": {}}, TypeError, "weights must be an oajax.Mamba3Weights"),
+        ({"mimo_z": None}, ValueError, "weights.mimo_z is needed with z"),
+        ({"mimo_v": None}, TypeError, "weights.mimo_v must be an array"),
+        ({"norm": np.ones(32)}, ValueError, r"weights.norm must have shape \[H, P\] = \(2, 16\)"),
+        ({"rotary": "full"}, ValueError, "rotary must be"),
+        ({"q": np.ones((2, 5, 4, 1, 33))}, ValueError, "needs an even state size"),
+        ({"eps": -1}, ValueError, "eps must not be negative"),
+    ],
+)
+def test_bad_arguments(changes, error, message):
+    arguments = random_inputs(5, dtype="float32")
+    if changes.keys() <= set(Mamba3Weights._fields):
+        changes = {"weights": arguments["weights"]._replace(**changes)}
+    with pytest.raises(error, match=message):
+        mamba3(**arguments | changes)
