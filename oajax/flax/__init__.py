@@ -1,0 +1,11 @@
+"""Flax layers on oajax's kernels. They need the `flax` extra."""
+
+import importlib.util
+
+if importlib.util.find_spec("flax") is None:
+    raise ModuleNotFoundError("oajax.flax needs the flax extra: pip install flax", name="flax")
+
+from oajax.flax.attention import attention_fn
+from oajax.flax.mamba3 import Mamba3
+
+__all__ = ["Mamba3", "attention_fn"]

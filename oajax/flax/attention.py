@@ -1,0 +1,114 @@
+"""Attention for Flax's own modules."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import linen, nnx
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+import oajax
+
+
+def attention_fn(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    # Linen passes only the keywords that this signature names, so each is spelled out.
+    broadcast_dropout: bool = True,
+    dropout_rng: Array | None = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: PrecisionLike = None,
+    module: Any = None,
+    *,
+    is_causal: bool = False,
+    qk_attn_weights_einsum: Callable[..., Array] | None = None,
+    attn_weights_value_einsum: Callable[..., Array] | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    segment_ids: Any = None,
+    implementation: Literal["cuda", "cudnn", "xla"] | None = None,
+) -> Array:
+    """The `attention_fn` of Linen's `MultiHeadDotProductAttention` and NNX's `MultiHeadAttention`.
+
+    Set causality and precision on the module or its call, because Flax passes its own values over a
+    partial's. Set the keywords from `local_window_size` on with `functools.partial`; they mean what they
+    do in `oajax.dot_product_attention`.
+
+    One query with a mask over several keys is taken as a decoding step, whose position is that of its last
+    visible key.
+
+    Active dropout, `sow_weights` and custom einsums need the whole matrix of weights. Flax's own function
+    then runs, with a `FallbackWarning`, or there is a `ValueError` if that would drop one of those keywords.
+
+    Args:
+        query: `[..., T, N, H]`.
+        key: `[..., S, K, H]`.
+        value: `[..., S, K, Hv]`.
+        bias: Broadcasts to `[..., N, T, S]`.
+        mask: Broadcasts to `[..., N, T, S]`. Any dtype; nonzero is visible.
+    """
+    dtype = dtype or jnp.result_type(query, key, value)
+    query, key, value = (jnp.asarray(x, dtype) for x in (query, key, value))
+    queries, keys, offset = query.shape[-3], key.shape[-3], 0
+    if mask is not None:
+        mask = jax.lax.broadcast_to_rank(jnp.asarray(mask).astype(bool), query.ndim)
+        if queries == 1 < keys == mask.shape[-1]:
+            is_causal = False  # The cache's mask is the causal one.
+            if local_window_size is not None:
+                offset = keys - 1 - jnp.argmax(mask.any((-3, -2))[..., ::-1], -1)  # type: ignore[assignment]
+
+    options: dict[str, Any] = {
+        "local_window_size": local_window_size,
+        "softcap": softcap,
+        "sinks": sinks,
+        "scale": scale,
+        "segment_ids": segment_ids,
+        "implementation": implementation,
+    }
+    einsums = {"qk_attn_weights_einsum": qk_attn_weights_einsum, "attn_weights_value_einsum": attn_weights_value_einsum}
+    needs = {"dropout": dropout_rate > 0 and not deterministic, "sow_weights": module is not None, **einsums}
+    cause = next((name for name, needed in needs.items() if needed), None)
+    if cause is None:
+        return oajax.dot_product_attention(
+            query, key, value, bias, mask, is_causal=is_causal, query_offset=offset, precision=precision, **options
+        )
+
+    if dropped := [
+        name
+        for name, given in options.items()
+        if given is not None and not (name == "implementation" and given == "xla")
+    ]:
+        raise ValueError(f"{cause} needs Flax's own attention, which would drop {', '.join(dropped)}")
+    warnings.warn(f"attention_fn runs Flax's own attention, because of {cause}", oajax.FallbackWarning, stacklevel=2)
+    if is_causal:
+        causal = jax.lax.broadcast_to_rank(jnp.tri(queries, keys, dtype=bool), query.ndim)
+        mask = causal if mask is None else mask & causal
+    key, value = (jnp.repeat(x, query.shape[-2] // x.shape[-2], -2) for x in (key, value))
+    arguments: Any = (
+        query,
+        key,
+        value,
+        bias,
+        mask,
+        broadcast_dropout,
+        dropout_rng,
+        dropout_rate,
+        deterministic,
+        dtype,
+        precision,
+        module,
+    )
+    if isinstance(module, nnx.Module):
+        return nnx.dot_product_attention(*arguments)
+    return linen.dot_product_attention(*arguments, **einsums)  # type: ignore[arg-type]

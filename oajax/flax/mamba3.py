@@ -1,0 +1,202 @@
+"""The Mamba-3 layer, as its authors define it."""
+
+import functools
+import itertools
+import math
+import operator
+import statistics
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+import oajax
+
+# The authors' names, and where each lies in this layer. Their linear weights are [out, in].
+_PATHS = {
+    "in_proj.weight": "in_proj.kernel",
+    "out_proj.weight": "out_proj.kernel",
+    "dt_bias": "dt_bias",
+    "B_bias": "k_bias",
+    "C_bias": "q_bias",
+    "B_norm.weight": "k_norm",
+    "C_norm.weight": "q_norm",
+    "mimo_x": "mimo_v",
+    "mimo_z": "mimo_z",
+    "mimo_o": "mimo_o",
+    "D": "skip",
+    "norm.weight": "norm",
+}
+_EPS, _LOWEST_DECAY_RATE = 1e-5, 1e-4
+
+
+class Mamba3(nnx.Module):
+    """A Mamba-3 MIMO mixer from `[..., L, d_model]` to the same shape.
+
+    Args:
+        d_model: The width of the input and output.
+        d_state: N.
+        head_dim: P. There are `expand * d_model / head_dim` heads.
+        expand: The inner width, as a multiple of `d_model`.
+        groups: G, the number of distinct q and k. It divides the number of heads.
+        rank: R.
+        rope_fraction: The share of the state's channels that rotate.
+        norm: Whether the output stage has an RMS norm.
+        dtype: Of the computation; by default, that of the input promoted with the parameters'.
+        param_dtype: Of the parameters.
+        implementation: As for `oajax.mamba3_mimo`.
+        rngs: For the initial values.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        *,
+        d_state: int = 128,
+        head_dim: int = 64,
+        expand: float = 2,
+        groups: int = 1,
+        rank: int = 4,
+        rope_fraction: float = 0.5,
+        norm: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        implementation: Literal["cuda", "xla"] | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        inner = round(expand * d_model)
+        sizes = {"d_model": d_model, "d_state": d_state, "head_dim": head_dim, "groups": groups, "rank": rank}
+        for name, size in {**sizes, "expand * d_model": inner}.items():
+            if size < 1:
+                raise ValueError(f"{name} must be positive, got {size}")
+        if inner % (head_dim * groups):
+            raise ValueError(f"head_dim * groups = {head_dim * groups} must divide expand * d_model = {inner}")
+        if d_state % 2 or not 0 <= rope_fraction <= 1:
+            raise ValueError(f"d_state must be even and rope_fraction in [0, 1], got {d_state} and {rope_fraction}")
+
+        heads, angles = inner // head_dim, round(d_state * rope_fraction) // 2
+        self.d_model, self.groups, self.implementation = d_model, groups, implementation
+        self.split_sizes = (inner,) * 2 + (rank * groups * d_state,) * 2 + (heads,) * 3 + (angles,)
+
+        def full(value: float, *shape: int) -> nnx.Param:
+            return nnx.Param(jnp.full(shape, value, param_dtype))
+
+        linear = functools.partial(nnx.Linear, use_bias=False, dtype=dtype, param_dtype=param_dtype, rngs=rngs)
+        self.in_proj, self.out_proj = linear(d_model, sum(self.split_sizes)), linear(inner, d_model)
+        dt = jnp.exp(jax.random.uniform(rngs.params(), (heads,), minval=math.log(0.001), maxval=math.log(0.1)))
+        self.dt_bias = nnx.Param(jnp.log(jnp.expm1(dt)).astype(param_dtype))  # the inverse of softplus
+        self.q_bias, self.k_bias = full(1, heads, rank, d_state), full(1, heads, rank, d_state)
+        self.q_norm, self.k_norm = full(1, d_state), full(1, d_state)
+        self.mimo_v, self.mimo_o = full(1 / rank, heads, rank, head_dim), full(1 / rank, heads, rank, head_dim)
+        self.mimo_z, self.skip = full(1, heads, rank, head_dim), full(1, heads)
+        self.norm = full(1, heads, head_dim) if norm else None
+
+    def __call__(
+        self,
+        u: ArrayLike,
+        segment_ids: ArrayLike | None = None,
+        initial_state: oajax.Mamba3State | None = None,
+        return_state: bool = False,
+    ) -> Any:
+        """Runs `u [..., L, d_model]`. The other arguments and the result are as for `oajax.mamba3_mimo`."""
+        result = oajax.mamba3_mimo(
+            **self._arguments(u, "L, d_model"),
+            segment_ids=segment_ids,
+            initial_state=initial_state,
+            return_state=return_state,
+        )
+        return (self._project(result[0]), result[1]) if return_state else self._project(result)
+
+    def step(self, state: oajax.Mamba3State | None, u: ArrayLike) -> tuple[Array, oajax.Mamba3State]:
+        """Runs one token `u [..., d_model]`, from `state=None` at first. Returns its output and the new state."""
+        y, state = oajax.mamba3_step(state, **self._arguments(u, "d_model"))
+        return self._project(y), state
+
+    @classmethod
+    def from_state_dict(cls, arrays: Mapping[str, ArrayLike], **options: Any) -> "Mamba3":
+        """Builds the layer from parameters under the authors' names, and infers its sizes from them.
+
+        `options` are `dtype`, `param_dtype` and `implementation`.
+        """
+        if unknown := sorted(arrays.keys() - _PATHS.keys()):
+            raise ValueError(f"unknown parameters: {', '.join(unknown)}")
+        if missing := sorted(_PATHS.keys() - arrays.keys() - {"norm.weight"}):
+            raise ValueError(f"missing parameters: {', '.join(missing)}")
+        given = {name: jnp.asarray(array) for name, array in arrays.items()}
+        layer = cls(**_infer_sizes(given), norm="norm.weight" in given, rngs=nnx.Rngs(0), **options)
+        for name, array in given.items():
+            parameter = operator.attrgetter(_PATHS[name])(layer)
+            is_linear = name.endswith("proj.weight")
+            expected = (
+                parameter.shape[::-1] if is_linear else (parameter.size,) if name == "norm.weight" else parameter.shape
+            )
+            if array.shape != expected:
+                raise ValueError(f"parameter {name} must have shape {expected}, got {array.shape}")
+            parameter[...] = (array.T if is_linear else array.reshape(parameter.shape)).astype(parameter.dtype)
+        return layer
+
+    def _arguments(self, u: ArrayLike, axes: str) -> dict[str, Any]:
+        u = jnp.asarray(u)
+        if u.ndim < len(axes.split()) or u.shape[-1] != self.d_model:
+            raise ValueError(f"u must have shape [..., {axes}] with d_model = {self.d_model}, got {u.shape}")
+        (heads, rank, size), tokens = self.k_bias.shape, u.shape[:-1]
+        z, v, k, q, *scalars = jnp.split(self.in_proj(u), list(itertools.accumulate(self.split_sizes[:-1])), -1)
+        wide = jnp.float64 if v.dtype == jnp.float64 else jnp.float32
+        dt, a, trap_logit, angles = (part.astype(wide) for part in scalars)
+
+        def normalized(x: Array, weight: nnx.Param) -> Array:
+            x = x.reshape(*tokens, rank, self.groups, size).astype(wide)
+            x *= jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + _EPS)
+            return (x * jnp.broadcast_to(weight[...].astype(wide), x.shape)).astype(v.dtype)
+
+        dt = jax.nn.softplus(dt + jnp.broadcast_to(self.dt_bias[...].astype(wide), dt.shape))
+        decay_rate = jnp.where(a >= 0, 1 + a, 1 / (1 - jnp.minimum(a, 0)))
+        weights = (getattr(self, name) for name in oajax.Mamba3Weights._fields)
+        return {
+            "q": normalized(q, self.q_norm),
+            "k": normalized(k, self.k_norm),
+            "v": v.reshape(*tokens, heads, self.mimo_v.shape[-1]),
+            "z": z.reshape(*tokens, heads, self.mimo_v.shape[-1]),
+            "log_decay": -jnp.maximum(decay_rate, _LOWEST_DECAY_RATE) * dt,
+            "dt": dt,
+            "trap_logit": trap_logit,
+            "angle_rate": jnp.pi * jnp.tanh(angles[..., None, :]),
+            "weights": oajax.Mamba3Weights._make(None if weight is None else weight[...] for weight in weights),
+            "eps": _EPS,
+            "implementation": self.implementation,
+        }
+
+    def _project(self, y: Array) -> Array:
+        return self.out_proj(jax.lax.collapse(y, y.ndim - 2))
+
+
+def _infer_sizes(given: Mapping[str, Array]) -> dict[str, Any]:
+    """Each size is what most parameters say, so that an error names the odd one out."""
+    ranks = {"in_proj.weight": 2, "out_proj.weight": 2} | dict.fromkeys(
+        ("B_bias", "C_bias", "mimo_x", "mimo_z", "mimo_o"), 3
+    )
+    for name, rank in ranks.items():
+        if given[name].ndim != rank or given[name].size == 0:
+            raise ValueError(f"parameter {name} must have {rank} nonempty axes, got shape {given[name].shape}")
+    heads, rank, head_dim = statistics.mode(given[name].shape for name in ("mimo_x", "mimo_z", "mimo_o"))
+    size = statistics.mode([given["B_bias"].shape[-1], given["C_bias"].shape[-1], given["B_norm.weight"].size])
+    rows, d_model = given["in_proj.weight"].shape
+    groups, angles = divmod(rows - 2 * heads * head_dim - 3 * heads, 2 * rank * size)
+    if groups < 1 or heads % groups or 2 * angles > size:
+        raise ValueError(
+            f"parameter in_proj.weight must have 2 H P + 2 R G N + 3 H + A rows, with H = {heads}, P = {head_dim}, "
+            f"R = {rank}, N = {size} and A ≤ N / 2; got {rows}"
+        )
+    return {
+        "d_model": d_model,
+        "d_state": size,
+        "head_dim": head_dim,
+        "expand": heads * head_dim / d_model,
+        "groups": groups,
+        "rank": rank,
+        "rope_fraction": 2 * angles / size,
+    }

@@ -1,0 +1,97 @@
+"""`attention_fn` inside real Linen and NNX modules."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from accuracy import normal
+from flax import linen, nnx
+from operations import assert_close
+
+import oajax
+from oajax.flax import attention_fn
+
+X = normal(0, (2, 12, 16))
+on_kernels = functools.partial(attention_fn, implementation="cuda")
+
+
+@pytest.fixture(autouse=True)
+def as_flax_expects():
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.default_matmul_precision("highest"),
+    ):
+        yield
+
+
+def linen_layer(function=linen.dot_product_attention, **options):
+    return linen.MultiHeadDotProductAttention(2, attention_fn=function, **options)
+
+
+def nnx_layer(function=nnx.dot_product_attention, **options):
+    return nnx.MultiHeadAttention(2, 16, attention_fn=function, rngs=nnx.Rngs(0), **options)
+
+
+def test_linen_with_a_float_mask():
+    mask = linen.make_causal_mask(X[..., 0])
+    assert mask.dtype == np.float32
+    variables = linen_layer().init(jax.random.key(0), X)
+
+    def run(layer):
+        return jax.jit(jax.value_and_grad(lambda variables: (layer.apply(variables, X, mask=mask) ** 2).sum()))(
+            variables
+        )
+
+    assert_close(run(linen_layer(on_kernels)), run(linen_layer()))
+
+
+def test_nnx_with_grouped_heads_a_mask_and_causality():
+    mask = nnx.make_attention_mask(np.ones((2, 12)), np.arange(12) < np.array([[9], [12]]))
+
+    def run(layer):
+        return nnx.jit(nnx.value_and_grad(lambda layer: (layer(X, mask=mask, is_causal=True) ** 2).sum()))(layer)
+
+    options = {"num_kv_heads": 1, "decode": False}
+    assert_close(run(nnx_layer(on_kernels, **options)), run(nnx_layer(**options)))
+
+
+@pytest.mark.parametrize("options", [{}, {"local_window_size": (3, 0), "softcap": 2.0, "sinks": np.ones(2)}])
+def test_nnx_decoding_follows_the_whole_sequence(options):
+    layer = nnx_layer(functools.partial(on_kernels, **options))
+    whole = layer(X, is_causal=True, decode=False)
+    layer.init_cache(X.shape)
+    step = nnx.jit(lambda layer, x: layer(x, is_causal=True, decode=True))
+    assert_close(np.concatenate([step(layer, X[:, [t]]) for t in range(12)], 1), whole)
+
+
+def test_linen_decoding_follows_the_whole_sequence():
+    layer = linen_layer(on_kernels, decode=True)
+    variables, steps = layer.init(jax.random.key(0), X), []
+    step = jax.jit(functools.partial(layer.apply, mutable="cache"))
+    for t in range(12):
+        y, cache = step(variables, X[:, [t]])
+        variables, steps = variables | cache, [*steps, y]
+    assert_close(np.concatenate(steps, 1), linen_layer().apply(variables, X, mask=linen.make_causal_mask(X[..., 0])))
+
+
+def test_dropout_uses_flax_and_warns_or_refuses():
+    variables = linen_layer().init(jax.random.key(0), X)
+
+    def run(function, deterministic=False):
+        layer = linen_layer(function, dropout_rate=0.5, deterministic=deterministic)
+        return layer.apply(variables, X, dropout_rng=jax.random.key(1))
+
+    with pytest.warns(oajax.FallbackWarning, match="dropout"):
+        assert_close(run(attention_fn), run(linen.dot_product_attention))
+    with pytest.raises(ValueError, match="would drop softcap"):
+        run(functools.partial(attention_fn, softcap=5.0))
+    assert_close(run(on_kernels, deterministic=True), linen_layer().apply(variables, X))
+
+
+def test_sown_weights_are_not_lost():
+    layer = linen_layer(attention_fn)
+    with pytest.warns(oajax.FallbackWarning, match="sow_weights"):
+        _, sown = layer.apply(layer.init(jax.random.key(0), X), X, sow_weights=True, mutable="intermediates")
+    assert sown["intermediates"]["attention_weights"][0].shape == (2, 2, 12, 12)
