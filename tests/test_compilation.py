@@ -1,0 +1,60 @@
+"""NVRTC compiles a covering set of variants for each architecture, within the card's shared memory."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from accuracy import with_gradients
+from mamba3_cases import bind, random_inputs
+
+import oajax
+from oajax._runtime import compiler, lowering
+from oajax._runtime.target import Architecture
+
+SHARED_BYTES = {"sm_80": 166_912, "sm_89": 101_376, "sm_90a": 232_448, "sm_120": 101_376}
+Shaped = jax.ShapeDtypeStruct
+
+
+def attention(queries, keys, dim, dtype, *extra, **options):
+    qkv = [Shaped((2, length, heads, dim), dtype) for length, heads in ((queries, 4), (keys, 2), (keys, 2))]
+    return functools.partial(oajax.dot_product_attention, **options), *qkv, *extra
+
+
+IDS = np.zeros((2, 512), int)
+VARIANTS = {
+    "attention": attention(512, 512, 128, "bfloat16", is_causal=True, segment_ids=IDS),
+    "attention, dim 64": attention(512, 512, 64, "float16", softcap=30.0, query_seq_lengths=IDS[:, 0]),
+    "attention, dim 256": attention(512, 512, 256, "bfloat16"),
+    "attention, decoding": attention(1, 4096, 72, "float16", softcap=30.0, sinks=np.ones(4)),
+    "attention, widest": attention(512, 512, 256, "float32", Shaped((512, 512), "float32")),
+    "attention, highest": attention(20, 20, 16, "float32", precision="highest"),
+    "mamba3": (bind(oajax.mamba3_mimo), random_inputs(64, state=128, dim=64, angles=32)),
+    "mamba3, widest": (bind(oajax.mamba3_mimo), random_inputs(64, rank=1, state=256, dim=128, dtype="float32")),
+    "mamba3, split": (bind(oajax.mamba3_mimo, return_state=True), random_inputs(600, rank=1, dtype="float16")),
+    "mamba3_step": (bind(oajax.mamba3_step, state=None), random_inputs(2, batch=(), rank=1)),
+    "softmax, cut": (oajax.softmax, Shaped((4, 100_000), "float16")),
+    "softmax, inner": (functools.partial(oajax.softmax, axis=1), Shaped((4, 1024, 64), "float32")),
+    "masked_softmax": (oajax.masked_softmax, Shaped((4, 32, 32), "bfloat16"), Shaped((32, 32), "float32")),
+    "route weights": (lambda p: oajax.moe_route_weights(p, jnp.zeros((9, 8), int)), Shaped((9, 128), "float32")),
+}
+
+
+@pytest.mark.parametrize("architecture", SHARED_BYTES)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_variant(variant, architecture, monkeypatch):
+    binaries = []
+
+    def compile_for_the_plan(source, _local):
+        binaries.append(compiler.compile_kernel(source, Architecture.parse(architecture)))
+        return binaries[-1]
+
+    monkeypatch.setitem(vars(lowering.CUDA), "compile", compile_for_the_plan)
+    function, *inputs = VARIANTS[variant]
+    with oajax.plan_for(architecture):
+        traced = jax.jit(with_gradients(function)).trace(inputs, jax.eval_shape(function, *inputs))
+        traced.lower(lowering_platforms=("cuda",))
+    assert len(binaries) >= 2
+    assert all(binary.image.startswith(b"\x7fELF") for binary in binaries)
+    assert max(binary.shared_bytes for binary in binaries) <= SHARED_BYTES[architecture]
