@@ -1,0 +1,3 @@
+from oajax._cli import main
+
+main()

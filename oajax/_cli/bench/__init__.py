@@ -1,0 +1,74 @@
+"""`oajax bench`: times oajax and its peers in turns, in one run."""
+
+import json
+import os
+import pathlib
+from typing import Any
+
+import jax
+
+import oajax
+from oajax._cli.bench import attention, mamba3, moe, softmax
+from oajax._cli.bench.case import normal
+from oajax._cli.bench.measure import WrongResult, measure_case
+from oajax._cli.bench.timing import time_in_turns
+from oajax._cli.info import versions
+
+FORMAT = 1
+ROWS: list[Any] = [*attention.ROWS, *mamba3.ROWS, *moe.ROWS, *softmax.ROWS]
+
+
+def run(rows: list[str], names_only: bool, json_path: pathlib.Path | None) -> None:
+    for words in rows:
+        if not any(words in row.name for row in ROWS):
+            raise SystemExit(f"oajax: no row's name contains {words!r}; see oajax bench --list")
+    chosen = [row for row in ROWS if not rows or any(words in row.name for words in rows)]
+    if names_only:
+        print(*(row.name for row in chosen), sep="\n")
+        return
+    if json_path and (
+        json_path.is_dir() or not os.access(json_path if json_path.exists() else json_path.parent, os.W_OK)
+    ):
+        raise SystemExit(f"oajax: cannot write {json_path}")
+    status = oajax.status()
+    if status.implementation != "cuda":
+        raise SystemExit(f"oajax: there is nothing to time, since the kernels cannot run: {status.reason}")
+
+    copy_rate = _copy_rate()
+    print(f"{status.device}, copy rate {copy_rate / 1e12:.2f} TB/s. A ratio above 1 means that oajax is faster.")
+    results: list[dict[str, Any]] = []
+    report = {
+        "format": FORMAT,
+        "device": status.device,
+        "versions": versions(),
+        "copy_rate": copy_rate,
+        "results": results,
+    }
+    for row in chosen:
+        try:
+            passes = measure_case(row.build())
+        except WrongResult as error:
+            raise SystemExit(f"oajax: {row.name}, {error}") from None
+        print(row.name, *(describe(result, copy_rate) for result in passes), sep="\n", flush=True)
+        results += [{"row": row.name, **result} for result in passes]
+        if json_path:  # after every row, so that an interrupted run keeps what it measured
+            json_path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+
+
+def describe(result: dict[str, Any], copy_rate: float) -> str:
+    peers = dict(result["seconds"])
+    ours = peers.pop("oajax")
+    rate = ""
+    if result["flops"]:
+        rate = f"{result['flops'] / ours / 1e12:.0f} TFLOP/s"
+    elif result["bytes"]:
+        rate = f"{result['bytes'] / ours / copy_rate:.0%} of copy"
+    ratios = "  ".join(f"{seconds / ours:5.2f}x {name}" for name, seconds in peers.items())
+    clock = "  (device time)" * (result["clock"] == "device")
+    return f"  {result['pass']:8}{ours * 1e3:8.3f} ms {rate:>13}  {ratios}{clock}"
+
+
+def _copy_rate() -> float:
+    """Bytes read and written per second by an elementwise pass."""
+    x, negate = normal(0, (2**27,)), jax.jit(jax.numpy.negative)
+    return 2 * x.nbytes / time_in_turns({"copy": lambda: negate(x)})[0]["copy"]

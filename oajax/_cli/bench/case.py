@@ -1,0 +1,38 @@
+"""What a benchmark row consists of."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+Function = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """Each function takes `*inputs, *constants`, and is differentiated with respect to the inputs."""
+
+    ours: Function
+    peers: dict[str, Function]
+    inputs: tuple[Any, ...]
+    constants: tuple[Any, ...] = ()
+    judge: Function | None = None  # what our result is checked against; by default the first peer
+    backward: bool = True
+    carries: bool = False  # The one input is a state: each call gets it donated, and returns (y, the next state).
+    # By pass, for a rate: floating-point operations, or the bytes of each input and output once.
+    flops: tuple[float, float] | None = None
+    bytes: tuple[float, float] | None = None
+
+
+def with_implementations(function: Function) -> tuple[Function, Function]:
+    """`function` on the kernels, and on jnp."""
+    return functools.partial(function, implementation="cuda"), functools.partial(function, implementation="xla")
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def normal(seed: int, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Array:
+    return jax.random.normal(jax.random.key(seed, impl="rbg"), shape).astype(dtype)

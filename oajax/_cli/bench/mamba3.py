@@ -1,0 +1,71 @@
+"""Mamba-3 rows, at the shape for which the authors' kernel is tuned."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import oajax
+from oajax._cli.bench.case import Case, normal, with_implementations
+
+HEADS, RANK, STATE, DIM, ANGLES = 32, 4, 128, 64, 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Mamba3:
+    batch: int
+    length: int
+    dtype: str = "bfloat16"
+
+    @property
+    def name(self) -> str:
+        return f"mamba3 {self.batch}x{self.length} {self.dtype}"
+
+    def build(self) -> Case:
+        def function(z: Array, *inputs: Any, implementation: Any) -> Array:
+            return oajax.mamba3_mimo(*inputs, z=z, implementation=implementation)
+
+        ours, plain = with_implementations(function)
+
+        def in_float32(*inputs: Any) -> Array:
+            """In bfloat16, jnp's gradient of the angles gathers rounding errors along the sequence."""
+            return plain(*jax.tree.map(lambda x: x.astype(jnp.float32), inputs)).astype(self.dtype)
+
+        return Case(ours, {"xla": plain}, _inputs((self.batch, self.length), HEADS, self.dtype), judge=in_float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mamba3Step:
+    batch: int
+    heads: int
+
+    @property
+    def name(self) -> str:
+        return f"mamba3_step {self.batch}x{self.heads} bfloat16"
+
+    def build(self) -> Case:
+        def function(state: oajax.Mamba3State, z: Array, *inputs: Any, implementation: Any) -> Any:
+            return oajax.mamba3_step(state, *inputs, z=z, implementation=implementation)
+
+        cores = [(ANGLES,), (DIM, STATE), (RANK, STATE), (DIM,)]
+        state = oajax.Mamba3State(
+            *(0.3 * normal(20 + seed, (self.batch, self.heads, *core)) for seed, core in enumerate(cores))
+        )
+        ours, plain = with_implementations(function)
+        constants, moved = _inputs((self.batch,), self.heads, "bfloat16"), 2 * sum(part.nbytes for part in state)
+        return Case(ours, {"xla": plain}, (state,), constants, backward=False, carries=True, bytes=(moved, 0))
+
+
+def _inputs(tokens: tuple[int, ...], heads: int, dtype: str) -> tuple[Any, ...]:
+    q, k = (normal(seed, (*tokens, RANK, 1, STATE), dtype) for seed in (0, 1))
+    v, z = (normal(seed, (*tokens, heads, DIM), dtype) for seed in (2, 3))
+    dt, trap_logit = 0.01 * jnp.exp(normal(4, (*tokens, heads))), normal(5, (*tokens, heads))
+    angle_rate = jnp.pi * jnp.tanh(normal(6, (*tokens, heads, ANGLES)))
+    shapes = [(heads, RANK, STATE)] * 2 + [(heads, RANK, DIM)] * 3 + [(heads,), (heads, DIM)]
+    weights = oajax.Mamba3Weights(*(1 + 0.3 * normal(7 + seed, shape) for seed, shape in enumerate(shapes)))
+    return z, q, k, v, -dt, dt, trap_logit, angle_rate, weights
+
+
+ROWS = [Mamba3(8, 2048), Mamba3(1, 16384), Mamba3(8, 2048, "float32"), Mamba3Step(128, 64)]

@@ -1,0 +1,88 @@
+"""Compiles, checks and times one row."""
+
+import concurrent.futures
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from oajax._cli.bench.case import Case, Function, normal
+from oajax._cli.bench.timing import time_in_turns
+
+# Far above rounding in bfloat16, and far below any mistake. The tests hold the real accuracy rule.
+_TOLERANCE = 0.04
+
+
+class WrongResult(Exception):
+    pass
+
+
+class Contender:
+    """One compiled pass, callable with no arguments."""
+
+    def __init__(self, case: Case, function: Function, with_gradients: bool) -> None:
+        def run(inputs: Any, constants: Any, cotangent: Array | None) -> Any:
+            if not with_gradients:
+                return function(*inputs, *constants)
+            out, pull = jax.vjp(lambda *inputs: function(*inputs, *constants), *inputs)
+            return out, pull(cotangent)
+
+        out = jax.eval_shape(function, *case.inputs, *case.constants)
+        self.case, self.inputs = case, jax.tree.map(jnp.copy, case.inputs) if case.carries else case.inputs
+        self.cotangent = normal(99, out.shape, out.dtype) if with_gradients else None
+        jitted = jax.jit(run, donate_argnums=(0,) * case.carries)
+        self.compiled: Any = jitted.lower(self.inputs, case.constants, self.cotangent).compile()
+
+    def __call__(self) -> Any:
+        result = self.compiled(self.inputs, self.case.constants, self.cotangent)
+        if self.case.carries:
+            self.inputs = result[1:]
+        return result
+
+
+def compile_passes(case: Case) -> dict[str, dict[str, Contender]]:
+    functions = {"oajax": case.ours, **case.peers}
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        jobs = {
+            name: {who: pool.submit(Contender, case, function, name == "f+b") for who, function in functions.items()}
+            for name in ("forward", "f+b")[: 1 + case.backward]
+        }
+    return {name: {who: job.result() for who, job in of_pass.items()} for name, of_pass in jobs.items()}
+
+
+def measure_case(case: Case) -> list[dict[str, Any]]:
+    results = []
+    for index, (name, calls) in enumerate(compile_passes(case).items()):
+        peer = next(iter(case.peers))
+        judge = Contender(case, case.judge, name == "f+b") if case.judge else calls[peer]
+        check(calls["oajax"](), judge(), f"{name}, against {'jnp in float32' if case.judge else peer}")
+        seconds, clock = time_in_turns(dict(calls))
+        results.append(
+            {
+                "pass": name,
+                "clock": clock,
+                "seconds": seconds,
+                "temporary_bytes": {
+                    who: call.compiled.memory_analysis().temp_size_in_bytes for who, call in calls.items()
+                },
+                "flops": case.flops and case.flops[index],
+                "bytes": case.bytes and case.bytes[index],
+            }
+        )
+    return results
+
+
+def check(ours: Any, theirs: Any, label: str) -> None:
+    for index, error in enumerate(jax.device_get(_relative_errors(ours, theirs))):
+        if not error <= _TOLERANCE:
+            raise WrongResult(f"{label}: result {index} is off by {error:.2g} of its largest value")
+
+
+@jax.jit
+def _relative_errors(ours: Any, theirs: Any) -> list[Array]:
+    def one(x: Array, y: Array) -> Array:
+        x, y = x.astype(jnp.float32), y.astype(jnp.float32)
+        return jnp.abs(x - y).max() / jnp.abs(y).max()
+
+    return jax.tree.leaves(jax.tree.map(one, ours, theirs))

@@ -1,0 +1,24 @@
+"""`oajax info`."""
+
+import importlib.metadata
+import platform
+
+import oajax
+
+
+def versions() -> dict[str, str]:
+    packages = {name: importlib.metadata.version(name) for name in ("oajax", "jax", "jaxlib")}
+    return {**packages, "python": platform.python_version(), "nvrtc": oajax.status().nvrtc or "not installed"}
+
+
+def run() -> None:
+    status = oajax.status()
+    rows = {
+        **versions(),
+        "device": status.device,
+        "planned for": status.planned_for,
+        "cache": f"{status.cache_dir} ({status.cached_kernels} kernels)",
+        "would run": f"{status.implementation}: {status.reason}",
+    }
+    for name, value in rows.items():
+        print(f"{name:12} {value}")

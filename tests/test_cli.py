@@ -1,0 +1,107 @@
+import dataclasses
+import functools
+import json
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from operations import assert_close
+
+import oajax
+from oajax._cli import bench, main
+from oajax._cli.bench import attention, mamba3, measure
+from oajax._cli.demo import loss_of
+from oajax._cli.demo.model import Model
+from oajax._cli.demo.text import load_text
+
+MODEL = Model(32, 8, jnp.float32, None)
+WINDOWS = np.random.default_rng(0).integers(0, 256, (2, 65))
+
+
+def loss_and_gradient(implementation):
+    return jax.jit(
+        jax.value_and_grad(functools.partial(loss_of, dataclasses.replace(MODEL, implementation=implementation)))
+    )
+
+
+def test_the_demo_learns_and_samples(tmp_path, capsys):
+    (tmp_path / "text").write_bytes("\ufeffthe quick brown föx\r\n".encode("utf-16") * 50)
+    with jax.numpy_dtype_promotion("standard"):  # for optax
+        main(["demo", "--text", str(tmp_path / "text"), "--steps", "20"])
+    output = capsys.readouterr().out
+    losses = list(map(float, re.findall(r"loss (\S+) .* tokens/s", output)))
+    assert len(losses) == 10 and losses[-1] < losses[0] / 2
+    assert f"implementation: {oajax.status().implementation}" in output and "sample:" in output
+
+
+@pytest.mark.parametrize(("content", "message"), [(None, "cannot read"), (b"", "has 0 bytes"), (b"hi", "has 2 bytes")])
+def test_an_unusable_text_gets_one_line(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    with pytest.raises(SystemExit, match=f"^oajax: .*{message}.*$"):
+        main(["demo", "--text", str(tmp_path / "text")])
+
+
+def test_the_default_text_is_real():
+    assert bytes(load_text(None, 0)).count(b" the ") > 1000
+
+
+def test_the_model_lowers_to_all_five_operations_in_both_passes():
+    text = loss_and_gradient(None).trace(MODEL.initialize(0), WINDOWS).lower(lowering_platforms=("cuda",)).as_text()
+    calls = re.findall(r'images = "(oajax_\w+)', text)
+    assert {name: calls.count(name) for name in calls} == {
+        "oajax_attention_forward": 1,
+        "oajax_attention_backward_query": 1,
+        "oajax_mamba3_prepare": 2,
+        "oajax_softmax_forward": 3,  # one masked, and two routers
+        "oajax_softmax_backward": 3,
+        "oajax_route_weights_forward": 2,
+        "oajax_route_weights_backward": 2,
+    }
+
+
+def test_the_model_on_kernels_follows_jnp():
+    with jax.default_matmul_precision("highest"):
+        assert_close(*(loss_and_gradient(name)(MODEL.initialize(0), WINDOWS) for name in ("cuda", "xla")))
+
+
+def test_info(capsys):
+    main(["info"])
+    output = capsys.readouterr().out
+    assert jax.__version__ in output and oajax.status().reason in output
+
+
+def test_bench_lists_and_selects_rows(capsys):
+    main(["bench", "--list", "moe_route_weights 65536x128"])
+    assert capsys.readouterr().out == "moe_route_weights 65536x128 top 8\n"
+    assert len({row.name for row in bench.ROWS}) == len(bench.ROWS)
+    with pytest.raises(SystemExit, match="no row's name contains 'nonsense'"):
+        main(["bench", "nonsense"])
+
+
+def test_bench_refuses_to_time_a_wrong_result():
+    case = attention.Attention(1, 40, 2, 1, 16, "float32").build()
+    wrong = dataclasses.replace(case, ours=lambda *arguments: 1.1 * case.ours(*arguments))
+    with jax.numpy_dtype_promotion("standard"), pytest.raises(measure.WrongResult, match=r"forward, against jax\.nn"):
+        measure.measure_case(wrong)
+
+
+@pytest.mark.parametrize("row", [mamba3.Mamba3(1, 9), mamba3.Mamba3Step(2, 2)], ids=lambda row: row.name)
+def test_bench_checks_and_reports_each_pass(row, monkeypatch):
+    monkeypatch.setattr(
+        measure, "time_in_turns", lambda calls: ({who: len(call()) * 1e-3 for who, call in calls.items()}, "wall")
+    )
+    results = measure.measure_case(case := row.build())
+    assert [result["pass"] for result in results] == ["forward", "f+b"][: 1 + case.backward]
+    assert "1.00x xla" in bench.describe(results[0], copy_rate=1e12)
+
+
+@pytest.mark.gpu
+def test_bench_writes_json(tmp_path):
+    main(["bench", "moe_route_weights 65536x128", "--json", str(tmp_path / "out.json")])
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert [(result["pass"], set(result["seconds"])) for result in report["results"]] == [
+        (name, {"oajax", "xla"}) for name in ("forward", "f+b")
+    ]
