@@ -32,7 +32,7 @@ def test_it_is_chosen_on_compute_capability_9_alone():
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (128, 128), (256, 256), (192, 128), (40, 104)])
+@pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (128, 128), (256, 256), (192, 128), (192, 64), (40, 104)])
 def test_head_dims(dim, value_dim, dtype):
     check_attention(random_qkv(300, 300, 2, 1, dim, value_dim, batch=(1,), dtype=dtype), is_causal=True)
 

@@ -26,7 +26,7 @@ class ForwardTiles:
     query_stages: int
 
 
-# By the sum of the padded head dims, which sets the shared memory.
+# By the padded H + max(H, Hv), which bounds the shared memory: the queries are as wide as the keys.
 FORWARD = {128: ForwardTiles(128, 3, 2), 256: ForwardTiles(128, 2, 2), 512: ForwardTiles(64, 2, 1)}
 
 
@@ -44,7 +44,7 @@ def serves(problem: Problem) -> bool:
 
 def plan_forward(problem: Problem, out: Buffer, statistics: Buffer) -> None:
     dim, value_dim = round_up(problem.dim, _PANEL), round_up(problem.value_dim, _PANEL)
-    tiles = next(tiles for limit, tiles in FORWARD.items() if dim + value_dim <= limit)
+    tiles = next(tiles for limit, tiles in FORWARD.items() if dim + max(dim, value_dim) <= limit)
     rows = 2 * _GROUP_ROWS
     schedule = problem.schedule(ceil_div(problem.queries, rows), problem.keys, problem.group)
     _launch(
