@@ -14,7 +14,7 @@ using Storage = Select<kSame<Math, tf32> || kSame<Math, tf32x3>, float, Math>;
 
 // Laid out as two mma accumulators side by side. The four lanes of a quad share two rows.
 struct Patch {
-  float value[8];
+  Floats<8> value;
 
   static DEVICE constexpr int half(int index) { return index / 2 % 2; }
   static DEVICE int row(int index) { return lane_index() / 4 + 8 * half(index); }
@@ -70,7 +70,7 @@ DEVICE void mma_tf32(float* c, const uint32* a, const uint32* b, int step, int h
 template <bool kMirrored = false, typename Math>
 DEVICE void multiply_add(Patch& c, const Operand<Math>& a, const Operand<Math>& b) {
   UNROLL for (int half = 0; half < 2; ++half) {
-    float* sums = c.value + 4 * half;
+    float* sums = &c.value[4 * half];
     if constexpr (kSame<Math, tf32>) {
       UNROLL for (int step = 0; step < 2; ++step) mma_tf32(sums, a.word, b.word, step, half);
     } else if constexpr (kSame<Math, tf32x3>) {
@@ -96,8 +96,8 @@ template <Side kSide, bool kTransposed, typename Tile>
 DEVICE void load_pairs(uint32 (&pair)[4], const Tile& tile, int row, int column) {
   const int lane = lane_index(), first = lane / 8 % 2 * 8, second = lane / 16 * 8;
   const int down = kSide == Side::kLeft ? first : second, right = kSide == Side::kLeft ? second : first;
-  const auto* start = kTransposed ? tile.row(column) + row + (Tile::offset(right + lane % 8) + down)
-                                  : tile.row(row) + column + (Tile::offset(down + lane % 8) + right);
+  const auto* start =
+      kTransposed ? tile.at(column, row, right + lane % 8, down) : tile.at(row, column, down + lane % 8, right);
   constexpr int kSecond = kSide == Side::kLeft ? 1 : 2;
   load_matrices<kTransposed>(pair[0], pair[kSecond], pair[3 - kSecond], pair[3], start);
 }

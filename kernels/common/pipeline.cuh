@@ -6,20 +6,30 @@
 
 namespace oajax {
 
-// The barriers of kStages buffers that are used in turn. Both sides count uses from 0.
+// Tells that a use of one of kStages buffers is ready. The buffers are used in turn, and uses count from 0.
+template <int kStages>
+struct Signals {
+  Barrier barriers[kStages];
+
+  DEVICE void initialize(int senders) {
+    for (Barrier& barrier : barriers) barrier.initialize(senders);
+  }
+  DEVICE Barrier& operator[](int stage) { return barriers[stage]; }
+  DEVICE void send(uint32 use) { barriers[use % kStages].arrive(); }
+  DEVICE void wait(uint32 use) { barriers[use % kStages].wait(use / kStages % 2); }
+};
+
+// Buffers that one side fills and the other frees.
 template <int kStages>
 struct Ring {
-  Barrier full[kStages], free[kStages];
+  Signals<kStages> full, free;
 
   static DEVICE int stage(uint32 use) { return use % kStages; }
 
-  DEVICE void initialize(int fillers, int readers) {
-    for (int i = 0; i < kStages; ++i) full[i].initialize(fillers), free[i].initialize(readers);
-  }
-  DEVICE void wait_full(uint32 use) { full[stage(use)].wait(use / kStages % 2); }
+  DEVICE void initialize(int fillers, int readers) { full.initialize(fillers), free.initialize(readers); }
+  DEVICE void wait_full(uint32 use) { full.wait(use); }
   DEVICE void wait_free(uint32 use) { free[stage(use)].wait(use / kStages % 2 ^ 1); }
-
-  DEVICE void release(uint32 use) { free[stage(use)].arrive(); }
+  DEVICE void release(uint32 use) { free.send(use); }
 };
 
 // Makes two warpgroups start their products in turn, so that one computes exponentials while the tensor cores
@@ -41,7 +51,18 @@ struct Turns {
 struct BoxedArray {
   const TensorMap* map;
   IndexMap batch;
+  bool present = false;  // known at compile time
+
+  DEVICE explicit operator bool() const { return present; }
 };
+
+// Starts loading rows from `first` on. What lies outside the array is 0. One thread calls this.
+template <typename Tile>
+DEVICE void start_tile(Tile& tile, const BoxedArray& array, int batch, int head, int first, Barrier& landed) {
+  UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel) {
+    load_box(tile.panels[panel], array.map, panel * kPanelColumns, head, first, array.batch(batch), landed);
+  }
+}
 
 // Which rows of a BoxedArray to load. Those from `valid_rows` on may hold anything, even NaN, and become 0.
 struct RowBox {
@@ -63,10 +84,7 @@ struct TileLoader {
     if (lane_index() == 0) {
       Barrier& barrier = is_cut ? landed : full;
       barrier.arrive_expecting(sizeof(Tile));
-      UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        load_box(tile.panels[panel], array.map, panel * kPanelColumns, box.head, box.first, array.batch(box.batch),
-                 barrier);
-      }
+      start_tile(tile, array, box.batch, box.head, box.first, barrier);
     }
     if (!is_cut) return;
     landed.wait(parity);

@@ -81,6 +81,12 @@ DEVICE uint32 pack_pair(float low, float high) {
   return pair;
 }
 
+// a b + c on pairs of bfloat16, rounded once.
+DEVICE uint32 fma_pairs(uint32 a, uint32 b, uint32 c) {
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
 DEVICE float widen(f16 x) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));

@@ -35,6 +35,9 @@ DEVICE float unpack(uint32 word, int index) {
   }
 }
 
+DEVICE uint32 add_pairs(uint32 a, uint32 b) { return fma_pairs(a, 0x3f803f80, b); }
+DEVICE uint32 multiply_pairs(uint32 a, uint32 b) { return fma_pairs(a, b, 0x80008000); }
+
 // `from` must be aligned to the run, or to 16 bytes.
 template <int kSize, typename T>
 DEVICE Floats<kSize> load_vector(const T* from) {

@@ -13,6 +13,8 @@ constexpr int kPanelColumns = 64;  // 128 bytes
 // Through a shuffle, so that the compiler knows it is uniform and keeps descriptors in uniform registers.
 DEVICE int warpgroup_index() { return __shfl_sync(kAllLanes, threadIdx.x / kGroupThreads, 0); }
 
+DEVICE int first_row_of_warp() { return warp_index() % 4 * 16; }
+
 // Panels of 64 columns. Within a row, 16-byte chunk c lies at c ^ (row % 8).
 template <typename T, int kRows_, int kColumns_>
 struct alignas(1024) SwizzledTile {
@@ -22,9 +24,10 @@ struct alignas(1024) SwizzledTile {
 
   T panels[kPanels][kRows][kPanelColumns];
 
-  // 8 divides `column`.
-  DEVICE T* chunk(int row, int column) {
-    return panels[column / kPanelColumns][row] + (column % kPanelColumns ^ row % 8 * 8);
+  // As in SharedTile. 8 divides all but `down`.
+  DEVICE const T* at(int corner_row, int corner_column, int down, int right) const {
+    const int column = (corner_column % kPanelColumns + right) ^ uint32(down) % 8 * 8;
+    return panels[corner_column / kPanelColumns][corner_row] + (down * kPanelColumns + column);
   }
 
   // Of the operand that starts there. Groups of 8 rows lie 1024 bytes apart, and mode 1 is the 128-byte
@@ -36,6 +39,22 @@ struct alignas(1024) SwizzledTile {
     return uint64(1024 / 16 | 1 << 30) << 32 | low;
   }
 };
+
+// Patch n of this warp's rows of a tile of 64 rows.
+template <typename Tile>
+DEVICE auto load_my_operand(const Tile& tile, int n) {
+  return load_operand<typename Tile::Element, Side::kLeft>(tile, first_row_of_warp(), 16 * n);
+}
+
+template <typename Tile>
+DEVICE void store_operand(Tile& tile, int row, int column, const Operand<typename Tile::Element>& operand) {
+  store_matrices(&view_as<char>(tile.at(row, column, lane_index() % 16, lane_index() / 16 * 8)), operand.pair);
+}
+
+template <typename Tile>
+DEVICE void store_my_operand(Tile& tile, int n, const Operand<typename Tile::Element>& operand) {
+  store_operand(tile, first_row_of_warp(), 16 * n, operand);
+}
 
 // A warp's 16 rows, rounded to be the left factor of a product.
 template <typename T, int kColumns>
@@ -49,11 +68,7 @@ struct PackedTile {
   // To rows [first, first + 16) of `tile`.
   template <typename Tile>
   DEVICE void store(Tile& tile, int first) const {
-    const int lane = lane_index();
-    UNROLL for (int k = 0; k < kColumns / 16; ++k) {
-      T* row = tile.panels[k / 4][first + lane % 16];
-      store_matrices(row + ((k % 4 * 2 + lane / 16) ^ lane % 8) * 8, patch[k].pair);
-    }
+    UNROLL for (int k = 0; k < kColumns / 16; ++k) store_operand(tile, first, 16 * k, patch[k]);
   }
 };
 
@@ -80,8 +95,20 @@ DEVICE void start_dot_rows(WarpTile<16, B::kRows>& c, const A& a, int first, con
   static_assert(A::kColumns == B::kColumns);
   wgmma_fence();
   UNROLL for (int k = 0; k < A::kColumns; k += 16) {
-    wgmma<typename A::Element, B::kRows, false, false>(c.patch[0][0].value, a.descriptor(first, k), b.descriptor(0, k),
-                                                       k > 0);
+    wgmma<typename A::Element, B::kRows, false, false>(c.patch[0][0].value.items, a.descriptor(first, k),
+                                                       b.descriptor(0, k), k > 0);
+  }
+  wgmma_commit();
+}
+
+// Starts c = rows [first, first + 64) of `a` times b.
+template <typename A, typename B>
+DEVICE void start_product(WarpTile<16, B::kColumns>& c, const A& a, int first, const B& b) {
+  static_assert(A::kColumns == B::kRows);
+  wgmma_fence();
+  UNROLL for (int k = 0; k < B::kRows; k += 16) {
+    wgmma<typename A::Element, B::kColumns, false, true>(c.patch[0][0].value.items, a.descriptor(first, k),
+                                                         b.descriptor(k, 0), k > 0);
   }
   wgmma_commit();
 }
@@ -94,7 +121,7 @@ DEVICE void start_add_product(WarpTile<16, B::kColumns>& c, PackedTile<T, B::kRo
   wgmma_fence();
   UNROLL for (int k = 0; k < B::kRows; k += 16) {
     UNROLL for (int n = 0; n < B::kColumns; n += kWidth) {
-      wgmma<T, kWidth, true>(c.patch[0][n / 16].value, a.patch[k / 16].pair, b.descriptor(k, n), true);
+      wgmma<T, kWidth, true>(c.patch[0][n / 16].value.items, a.patch[k / 16].pair, b.descriptor(k, n), true);
     }
   }
   wgmma_commit();
@@ -106,7 +133,8 @@ DEVICE void start_dot_columns(WarpTile<16, kPanelColumns>& c, const A& a, int a_
   static_assert(A::kRows == B::kRows);
   wgmma_fence();
   UNROLL for (int k = 0; k < A::kRows; k += 16) {
-    wgmma<typename A::Element, kPanelColumns, true, true>(c.patch[0][0].value, a.descriptor(k, a_panel * kPanelColumns),
+    wgmma<typename A::Element, kPanelColumns, true, true>(c.patch[0][0].value.items,
+                                                          a.descriptor(k, a_panel * kPanelColumns),
                                                           b.descriptor(k, b_panel * kPanelColumns), k > 0);
   }
   wgmma_commit();
@@ -127,7 +155,7 @@ DEVICE void write_rows(WarpStaging<T>& staging, const WarpTile<16, kColumns>& ti
     packed.store(staging, 0);
     __syncwarp();
     UNROLL for (int down = 0; down < 16; down += 4) {
-      const auto chunk = view_as<Words<16>>(staging.chunk(row + down, column));
+      const auto chunk = view_as<Words<16>>(staging.at(0, 0, row + down, column));
       if (row + down < rows && panel + column < width) store_words(mine + int64(down) * stride + panel, chunk);
     }
     __syncwarp();

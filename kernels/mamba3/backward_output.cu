@@ -30,9 +30,7 @@ struct Mamba3BackwardOutput : Readout<C> {
 
     auto save_state = [&](int span) {
       UNROLL for (int n = 0; n < C::kPaddedState / 16; ++n) {
-        Floats<8> values;
-        UNROLL for (int i = 0; i < 8; ++i) values[i] = scan.state.patch[0][n].value[i];
-        store_vector(checkpoints + checkpoint_offset<C>(head, span, n), values);
+        store_vector(checkpoints + head.checkpoint_offset(span, n), scan.state.patch[0][n].value);
       }
     };
     auto fetch = [&](Lookahead ahead) { this->fetch(head, ahead), head.fetch(ahead, dy); };

@@ -84,6 +84,28 @@ struct Mamba3Head {
   DEVICE TokenWeights weights(int token) const {
     return view_as<const TokenWeights>(in.token_weights + 4 * scratch_index(token));
   }
+  DEVICE int start_of(int split) const { return lesser<int64>(int64(split) * in.split_length, in.length); }
+  DEVICE DecaySum decay_before(int token) const { return token ? weights(token - 1).decay : DecaySum{}; }
+
+  // Calls add(ssm, decay) for each matrix [P, N] that makes up the state where this split's scan starts.
+  template <bool kBackward, typename Add>
+  DEVICE void for_each_entering(Add add) const {
+    auto from = [&](const float* ssm, int boundary) {
+      const DecaySum there = decay_before(boundary), here = decay_before(start_of(split + kBackward));
+      add(ssm, kBackward ? there.decay_since(here) : here.decay_since(there));
+    };
+    if (in.entering) from(in.entering[batch] + ssm_offset(), kBackward ? in.length : 0);
+    for (int other = kBackward ? split + 1 : 0; other < (kBackward ? in.splits : split); ++other) {
+      from(in.summaries + (int64(flat) * in.splits + other) * (kDim * kState), start_of(other + !kBackward));
+    }
+  }
+
+  // Where a lane keeps a patch of the state at the end of a span of kSpan tokens. See backward_tokens.cu.
+  DEVICE int64 checkpoint_offset(int span, int patch) const {
+    constexpr int kPerPatch = C::kPaddedDim * 16;
+    return (span_index(span) * (C::kPaddedState / 16) + patch) * kPerPatch + threadIdx.x * 8 % kPerPatch;
+  }
+
   DEVICE float skip() const { return in.skip ? in.skip[batch][index] : 0; }
 
   template <typename Element>

@@ -130,9 +130,6 @@ struct ChunkScan {
  private:
   using Values = WarpTile<16, kRows>;
 
-  DEVICE int start_of(int split) const { return lesser<int64>(int64(split) * head.in.split_length, head.in.length); }
-  DEVICE DecaySum decay_before(int token) const { return token ? head.weights(token - 1).decay : DecaySum{}; }
-
   // Calls visit(value, its offset in an array [P, N]).
   template <typename Visit>
   DEVICE void for_each_in_state(Visit visit) {
@@ -145,16 +142,9 @@ struct ChunkScan {
   }
 
   DEVICE void enter() {
-    const Mamba3Inputs<C>& in = head.in;
-    auto add = [&](const float* ssm, int boundary) {
-      const DecaySum there = decay_before(boundary), here = decay_before(start_of(head.split + kBackward));
-      const float decay = kBackward ? there.decay_since(here) : here.decay_since(there);
+    head.template for_each_entering<kBackward>([&](const float* ssm, float decay) {
       for_each_in_state([&](float& x, int offset) { x += decay * ssm[offset]; });
-    };
-    if (in.entering) add(in.entering[head.batch] + head.ssm_offset(), kBackward ? in.length : 0);
-    for (int split = kBackward ? head.split + 1 : 0; split < (kBackward ? in.splits : head.split); ++split) {
-      add(in.summaries + (int64(head.flat) * in.splits + split) * (C::kDim * C::kState), start_of(split + !kBackward));
-    }
+    });
   }
 
   // Calls visit(first token, end, the decay over the chunk), with the tokens' weights on their way to shared memory.
@@ -164,7 +154,7 @@ struct ChunkScan {
       for (int i = threadIdx.x; i < int(sizeof(Shared) / 4); i += kThreads) (&view_as<uint32>(&shared))[i] = 0;
       __syncthreads();
     }
-    const int start = start_of(head.split), chunks = ceil_div(start_of(head.split + 1) - start, kTokens);
+    const int start = head.start_of(head.split), chunks = ceil_div(head.start_of(head.split + 1) - start, kTokens);
     for (int step = 0; step < chunks; ++step) {
       const int first = start + (kBackward ? chunks - 1 - step : step) * kTokens,
                 end = lesser(first + kTokens, head.in.length);
@@ -173,7 +163,7 @@ struct ChunkScan {
       const Lookahead ahead{clamp(upcoming, 0, head.in.length - 1), int(threadIdx.x) % kParts, kParts};
       fetch(ahead);
       ahead.fetch<4>(head.in.token_weights + 4 * head.scratch_index(ahead.token));
-      const DecaySum before = decay_before(first), last = decay_before(end);
+      const DecaySum before = head.decay_before(first), last = head.decay_before(end);
       weigh_tokens(first, before, last);
       visit(first, end, last.decay_since(before));
     }
@@ -268,11 +258,5 @@ template <typename C, bool kBackward>
 using HeadScan = ChunkScan<C, true, kBackward>;
 template <typename C, bool kBackward>
 using StateScan = ChunkScan<C, false, kBackward>;
-
-// Where a lane keeps a patch of the state at the end of a span of kSpan tokens. See backward_tokens.cu.
-template <typename C>
-DEVICE int64 checkpoint_offset(const Mamba3Head<C>& head, int span, int patch) {
-  return (head.span_index(span) * (C::kPaddedState / 16) + patch) * (C::kPaddedDim * 16) + threadIdx.x * 8;
-}
 
 }  // namespace oajax

@@ -1,9 +1,19 @@
-"""How a dtype and a `precision` map to tensor-core arithmetic, and the size of the tiles that feed it."""
+"""How a dtype and a `precision` map to tensor-core arithmetic, and the tiles that feed it."""
+
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.lax import DotAlgorithmPreset, Precision, PrecisionLike
 from jax.typing import DTypeLike
+
+from oajax._runtime import Buffer, Plan
+from oajax._runtime.expression import product
+from oajax._runtime.plan import TensorMap, index_map
+
+PANEL = 64
+"""The columns of a `SwizzledTile` that one copy moves."""
 
 _ACCURATE_ALGORITHMS = {"F32_F32_F32", "F64_F64_F64", "TF32_TF32_F32_X3", "BF16_BF16_F32_X6", "BF16_BF16_F32_X9"}
 
@@ -39,3 +49,19 @@ def tile_bytes(rows: int, columns: int, dtype: DTypeLike) -> int:
     """Of a `SharedTile`, with its padding."""
     size = jnp.dtype(dtype).itemsize
     return rows * (columns + (10 if size == 4 else 8)) * size
+
+
+def boxed(plan: Plan, buffer: Buffer, box_rows: int, view: tuple[int, ...] | None = None) -> dict[str, Any]:
+    """The members of a `BoxedArray`, which sees each batch element as one or more arrays [rows, heads, columns].
+
+    16-bit values land in swizzled panels, and wider ones in plain rows. With several arrays to a batch element,
+    the buffer must not be shared, and a kernel counts them across the batch.
+    """
+    rows, heads, columns = view or buffer.core
+    arrays, row_bytes = math.prod(buffer.core) // (rows * heads * columns), columns * buffer.dtype.itemsize
+    sizes = (columns, heads, rows, product(buffer.dims[: buffer.nbatch]) * arrays)
+    strides = (row_bytes, row_bytes * heads, row_bytes * heads * rows)
+    box_columns, swizzle = (PANEL, 128) if buffer.dtype.itemsize == 2 else (columns, 0)
+    tensor = TensorMap(buffer, sizes, strides, (box_columns, 1, box_rows, 1), swizzle)
+    batch = plan.batch_map(buffer) if arrays == 1 else index_map([(sizes[-1], 1)])
+    return {"map": tensor, "batch": batch, "present": True}

@@ -16,7 +16,7 @@ FORMAT = 1
 
 _ZERO, _LAUNCH = range(2)
 _POINTER, _SCALAR, _TENSOR_MAP = range(3)
-_TENSOR_MAP_TYPES = {"float16": 6, "float32": 7, "bfloat16": 9}  # CUtensorMapDataType
+_TENSOR_MAP_TYPES = {"uint32": 2, "float16": 6, "float32": 7, "bfloat16": 9}  # CUtensorMapDataType
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle
 
 

@@ -30,7 +30,7 @@ std::vector<Box> boxes;
 char* swizzled(size_t address) { return shared_memory() + (address ^ (address >> 7 & 7) << 4); }
 
 const oajax::TensorLayout& layout_of(const Box& box) { return *static_cast<const oajax::TensorLayout*>(box.map); }
-int element_bytes(const oajax::TensorLayout& layout) { return layout.type == 7 ? 4 : 2; }
+int element_bytes(const oajax::TensorLayout& layout) { return layout.type == 2 || layout.type == 7 ? 4 : 2; }
 
 int box_bytes(const oajax::TensorLayout& layout) {
   return element_bytes(layout) * layout.box[0] * layout.box[1] * layout.box[2] * layout.box[3];

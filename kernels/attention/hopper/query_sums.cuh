@@ -22,7 +22,7 @@ struct QuerySums {
 
   static DEVICE void store(float* tile, const Part& part) {
     UNROLL for (int i = 0; i < 8; ++i) {
-      const float* four = part.patch[0][i / 2].value + i % 2 * 4;
+      const float* four = &part.patch[0][i / 2].value[i % 2 * 4];
       store_vector<4>(tile + 4 * (i * kThreads + threadIdx.x), {four[0], four[1], four[2], four[3]});
     }
   }

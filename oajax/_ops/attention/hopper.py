@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from oajax._ops.attention.problem import Problem
 from oajax._ops.sizes import round_up
 from oajax._ops.sums import plan_sum
+from oajax._ops.tensor_cores import PANEL, boxed
 from oajax._runtime import Buffer, ceil_div
-from oajax._runtime.expression import PROCESSORS, Integer, minimum, product
+from oajax._runtime.expression import PROCESSORS, Integer, minimum
 from oajax._runtime.plan import TensorMap
 
-_PANEL, _GROUP_ROWS, _BACKWARD_KEYS = 64, 64, 128
+_GROUP_ROWS, _BACKWARD_KEYS = 64, 128
 _ROW_TERM_THREADS, _ROW_TERM_LANES = 256, 8
 # Key tiles in a wave of heads: about two for each processor under a causal mask, so that a tile starts well after
 # its predecessor. Equal tiles fall into step by themselves, and half as many keep more of their rows in L2.
@@ -37,13 +38,13 @@ def serves(problem: Problem) -> bool:
         problem.plan.architecture.capability == 90
         and problem.dtype.itemsize == 2
         and inputs.bias is inputs.mask is inputs.scale is None
-        and all(dim % 8 == 0 and dim > _PANEL // 2 for dim in dims)  # TMA needs strides of 16 bytes.
+        and all(dim % 8 == 0 and dim > PANEL // 2 for dim in dims)  # TMA needs strides of 16 bytes.
         and min(problem.queries, problem.keys) > _GROUP_ROWS
     )
 
 
 def plan_forward(problem: Problem, out: Buffer, statistics: Buffer) -> None:
-    dim, value_dim = round_up(problem.dim, _PANEL), round_up(problem.value_dim, _PANEL)
+    dim, value_dim = round_up(problem.dim, PANEL), round_up(problem.value_dim, PANEL)
     tiles = next(tiles for limit, tiles in FORWARD.items() if dim + max(dim, value_dim) <= limit)
     rows = 2 * _GROUP_ROWS
     schedule = problem.schedule(ceil_div(problem.queries, rows), problem.keys, problem.group)
@@ -74,10 +75,10 @@ def plan_backward(problem: Problem, buffers: dict[str, Any]) -> None:
 
 
 def _plan_five_products(problem: Problem, buffers: dict[str, Any]) -> None:
-    plan, dim = problem.plan, round_up(max(problem.dim, problem.value_dim), _PANEL)
-    rows = 2 * _GROUP_ROWS * _PANEL // dim
+    plan, dim = problem.plan, round_up(max(problem.dim, problem.value_dim), PANEL)
+    rows = 2 * _GROUP_ROWS * PANEL // dim
     row_tiles, key_tiles = ceil_div(problem.queries, rows), ceil_div(problem.keys, _BACKWARD_KEYS)
-    config = {"kPaddedDim": dim, "kRows": rows, "kQueryBuffers": dim // _PANEL}
+    config = {"kPaddedDim": dim, "kRows": rows, "kQueryBuffers": dim // PANEL}
     sums = {
         "query_sums": plan.scratch((problem.heads, row_tiles, rows * dim), jnp.float32),
         "flags": _zeroed(problem, (problem.heads, row_tiles), jnp.int32),
@@ -97,7 +98,7 @@ def _plan_five_products(problem: Problem, buffers: dict[str, Any]) -> None:
         {
             **_boxed_qkv(problem, rows, _BACKWARD_KEYS),
             **sums,
-            "dout": _boxed(problem, buffers["dout"], rows),
+            "dout": boxed(problem.plan, buffers["dout"], rows),
             "row_terms": _boxed_terms(problem, buffers["row_terms"], rows),
             "order": {
                 "heads": heads,
@@ -118,7 +119,7 @@ def _plan_five_products(problem: Problem, buffers: dict[str, Any]) -> None:
 
 
 def _plan_one_by_one(problem: Problem, buffers: dict[str, Any]) -> None:
-    dim, value_dim, owned = (round_up(problem.dim, _PANEL), round_up(problem.value_dim, _PANEL), 2 * _GROUP_ROWS)
+    dim, value_dim, owned = (round_up(problem.dim, PANEL), round_up(problem.value_dim, PANEL), 2 * _GROUP_ROWS)
     _plan_row_terms(problem, buffers)
     for gradient, name in enumerate(("dquery", "dkey", "dvalue")):
         # Three stages where they fit. The gradient of the values keeps only the keys, which leaves room for more rows.
@@ -145,7 +146,7 @@ def _plan_one_by_one(problem: Problem, buffers: dict[str, Any]) -> None:
             {
                 **_boxed_qkv(problem, rows, keys),
                 **terms,
-                "dout": _boxed(problem, buffers["dout"], rows),
+                "dout": boxed(problem.plan, buffers["dout"], rows),
                 "schedule": schedule,
                 "gradient": problem.batched(buffers[name]),
             },
@@ -175,19 +176,7 @@ def _zeroed(problem: Problem, core: tuple[int, ...], dtype: Any) -> Buffer:
 
 def _boxed_qkv(problem: Problem, rows: int, keys: int) -> dict[str, Any]:
     boxes = {"query": rows, "key": keys, "value": keys}
-    return {name: _boxed(problem, getattr(problem.inputs, name), size) for name, size in boxes.items()}
-
-
-def _boxed(problem: Problem, buffer: Buffer, rows: int) -> dict[str, Any]:
-    """The members of a `BoxedArray`."""
-    length, heads, dim = buffer.core
-    row_bytes = dim * buffer.dtype.itemsize
-    sizes = (dim, heads, length, product(buffer.dims[:-3]))
-    strides = (row_bytes, row_bytes * heads, row_bytes * heads * length)
-    return {
-        "map": TensorMap(buffer, sizes, strides, (_PANEL, 1, rows, 1), 128),
-        "batch": problem.plan.batch_map(buffer),
-    }
+    return {name: boxed(problem.plan, getattr(problem.inputs, name), size) for name, size in boxes.items()}
 
 
 def _boxed_terms(problem: Problem, terms: Buffer, rows: int) -> TensorMap:

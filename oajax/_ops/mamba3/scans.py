@@ -1,21 +1,19 @@
-"""What all of one call's scans share. kernels/mamba3/scan.cuh explains them."""
+"""What all of one call's scans share, on either tier."""
 
+import abc
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
 from oajax._ops.mamba3.arguments import Inputs, Options, count_angles
 from oajax._ops.sizes import next_power_of_two, round_up
 from oajax._ops.sums import plan_sum
-from oajax._ops.tensor_cores import math_type, tile_bytes
+from oajax._ops.tensor_cores import math_type
 from oajax._runtime import Buffer, Plan, ceil_div
 
-_CHUNK_ROWS = (32, 16)  # More rows cost scores that are half masked; fewer cost barriers.
 SPAN = 32  # tokens between saved states; whole chunks
-# A sequence is split until there are this many blocks. It is a constant, not the card's own count, because a split
-# changes the order of sums. Each block adds up the summaries before it, so there are few.
-_ENOUGH_BLOCKS, _MAX_SPLITS, _MIN_SPLIT_LENGTH = 256, 16, 256
+_MAX_SPLITS, _MIN_SPLIT_LENGTH = 16, 256  # Each block adds up the summaries before it, so there are few.
 _PREPARE_WARPS, _MAX_STRETCHES = 4, 256
 
 
@@ -57,17 +55,22 @@ def output_stage_arguments(plan: Plan, options: Options, inputs: Inputs) -> dict
     return batched(plan, inputs, "z") | batched(plan, inputs.weights, "mimo_o mimo_z norm") | {"eps": options.eps}
 
 
-class Scans:
+class Scans(abc.ABC):
     """Creating one plans the launches that prepare the tokens."""
 
+    # A sequence is split until there are this many blocks. It is a constant, not the card's own count, because a
+    # split changes the order of sums.
+    enough_blocks: ClassVar[int]
+    parts_per_split: ClassVar[int] = 1  # of a weight's gradient
+    blocks_per_processor = 1
+
     def __init__(self, plan: Plan, options: Options, inputs: Inputs) -> None:
-        self.plan, self.inputs, self.config = plan, inputs, size_config(options, inputs)
+        self.plan, self.options, self.inputs, self.config = plan, options, inputs, size_config(options, inputs)
         (self.length, self.heads, _), self.angles = inputs.v.core, count_angles(inputs)
         self.stored = jnp.dtype(jnp.bfloat16 if self.config["Math"] == "bf16" else jnp.float32)
-        self.config["kRows"] = next(
-            rows for rows in _CHUNK_ROWS if self._shared_bytes(rows) <= plan.architecture.shared_bytes
+        wanted = min(
+            self.enough_blocks // (plan.global_batch * self.heads), _MAX_SPLITS, self.length // _MIN_SPLIT_LENGTH
         )
-        wanted = min(_ENOUGH_BLOCKS // (plan.global_batch * self.heads), _MAX_SPLITS, self.length // _MIN_SPLIT_LENGTH)
         self.split_length = round_up(ceil_div(self.length, max(wanted, 1)), SPAN)
         self.splits = ceil_div(self.length, self.split_length)
         self._parts: list[tuple[Buffer, Buffer]] = []
@@ -82,6 +85,16 @@ class Scans:
         }
         self._plan_running_sums()
 
+    @abc.abstractmethod
+    def forward(self, y: Buffer, final_ssm: Buffer | None) -> None: ...
+
+    @abc.abstractmethod
+    def backward(self, gradients: Inputs, dy: Buffer, dfinal_ssm: Buffer | None, scratch: dict[str, Any]) -> None:
+        """Fills `scratch`, and every gradient but those that backward_tokens.cu finds from it."""
+
+    @abc.abstractmethod
+    def summarize(self, summaries: Buffer, dpre: Buffer | None) -> None: ...
+
     def per_token(self, *shape: int, dtype: Any = jnp.float32) -> Buffer:
         return self.plan.scratch((self.heads, self.length, *shape), dtype)
 
@@ -92,17 +105,19 @@ class Scans:
             summaries = self.plan.scratch(
                 (self.heads, self.splits, self.config["kDim"], self.config["kState"]), jnp.float32
             )
-            self.launch(
-                "summarize.cu:Mamba3Summarize", {}, {"dpre": dpre, "summaries": summaries}, kBackward=dpre is not None
-            )
+            self.summarize(summaries, dpre)
         return {"entering": self.plan.batched(ssm), "summaries": summaries}
 
     def weight_gradient(self, gradient: Buffer | None) -> dict[str, Any] | None:
-        """Where the next launch writes each split's part of it."""
-        if gradient is None or self.splits == 1:
+        """Where the next launch writes its parts of it."""
+        count = self.splits * self.parts_per_split
+        if gradient is None or count == 1:
             return self.plan.batched(gradient)
-        self._parts.append((self.plan.scratch((self.splits, *gradient.core), jnp.float32), gradient))
+        self._parts.append((self.plan.scratch((count, *gradient.core), jnp.float32), gradient))
         return self.plan.batched(self._parts[-1][0])
+
+    def weight_gradients(self, gradients: Any, names: str) -> dict[str, Any]:
+        return {f"d{name}": self.weight_gradient(getattr(gradients, name)) for name in names.split()}
 
     def launch(self, kernel: str, entry: dict[str, Any], arguments: dict[str, Any], **config: Any) -> None:
         common = {
@@ -119,7 +134,7 @@ class Scans:
             self.config | config,
             {"in": common} | arguments,
             blocks=self.plan.batch * (self.heads * self.splits),
-            blocks_per_processor=2 if self.config["kPaddedState"] <= 128 and self.config["kPaddedDim"] <= 64 else 1,
+            blocks_per_processor=self.blocks_per_processor,
         )
         while self._parts:
             parts, gradient = self._parts.pop()
@@ -141,11 +156,3 @@ class Scans:
                 arguments,
                 blocks=ceil_div(self.plan.batch * math.prod(shape), _PREPARE_WARPS),
             )
-
-    def _shared_bytes(self, rows: int) -> int:
-        def of_scan(key_width: int, value_width: int) -> int:
-            tiles = sum(tile_bytes(rows, width, self.stored) for width in (key_width, key_width, value_width, rows))
-            return tiles + 4 * rows * (value_width + 4 + 8 + 5)
-
-        widths = self.config["kPaddedState"], self.config["kPaddedDim"]
-        return max(of_scan(*widths), of_scan(*reversed(widths)))

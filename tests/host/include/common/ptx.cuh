@@ -39,6 +39,11 @@ uint32 pack_pair(float low, float high) {
   return host::narrow(kFormat<T>, low) | uint32(host::narrow(kFormat<T>, high)) << 16;
 }
 
+inline uint32 fma_pairs(uint32 a, uint32 b, uint32 c) {
+  auto at = [](uint32 pair, int shift) { return host::widen(host::kBfloat16, pair >> shift); };
+  return pack_pair<bf16>(fmaf(at(a, 0), at(b, 0), at(c, 0)), fmaf(at(a, 16), at(b, 16), at(c, 16)));
+}
+
 inline float widen(f16 x) { return host::widen(host::kFloat16, x.bits); }
 
 template <int kBytes>

@@ -1,0 +1,111 @@
+// The gradients that a scan backward in time gives: those of k, v, skip and the initial state. See chunk.cuh.
+//
+// One reader finds dV and the other dK, side by side. For ../backward_tokens.cu the first also leaves the gradient
+// of each token's γ, and the products of the state's gradient with the saved state after each span.
+#include "mamba3/hopper/carrier.cuh"
+#include "mamba3/hopper/reader_gradient.cuh"
+
+namespace oajax {
+
+template <typename C>
+struct Mamba3HopperBackwardKeyValue {
+  static constexpr int kThreads = 3 * kGroupThreads, kPatches = C::kState / 16;
+  using Shared = ChunkRing<C>;
+  using Walk = ChunkWalk<C, true>;
+
+  Mamba3Inputs<C> in;
+  ChunkSources sources;
+  ReaderGradient<C, true> key;
+  const bf16* checkpoints;
+  Batched<bf16> dv;
+  Batched<float> dmimo_v, dskip, dinitial_ssm;
+  float *dweights, *anchors;  // as in ../backward_value.cu
+
+  DEVICE void run(Shared& ring) const {
+    const Mamba3Head<C> head(in);
+    const Walk walk{ring, sources, head};
+    walk.begin(3);
+    const int group = warpgroup_index();
+    group == 0 ? carry(walk) : group == 1 ? find_dv(walk) : key.run(walk);
+  }
+
+  DEVICE void carry(const Walk& walk) const {
+    const Mamba3Head<C>& head = walk.head;
+    Carrier<C, true> carrier{walk};
+    carrier.enter();
+    for (int step = 0; step < walk.steps; ++step) carrier.advance(step), walk.release(step);
+    if (dinitial_ssm && head.split == 0) carrier.store_state(dinitial_ssm[head.batch] + head.ssm_offset());
+  }
+
+  DEVICE void find_dv(const Walk& walk) const {
+    const Mamba3Head<C>& head = walk.head;
+    const PerColumn<kChunkDim> mimo_v = walk.my_weights(in.mimo_v);
+    const float skip = head.skip();
+    PerColumn<kChunkDim> weight_sums{};
+    float skip_sum = 0;
+    for (int step = 0; step < walk.steps; ++step) {
+      const Chunk<C> chunk = walk[step];
+      const bool ends_span = chunk.ends_span(in.length);
+      Words<16> saved[kPatches];
+      UNROLL for (int n = 0; n < kPatches; ++n) {
+        saved[n] = stream_words<16>(checkpoints + head.checkpoint_offset(chunk.first / C::kSpan, n), ends_span);
+      }
+      walk.ring.factors.wait(step);
+      HeadTile gradient;
+      const OwnScores scores = read_out<true>(gradient, chunk, skip);
+      UNROLL for (int n = 0; n < kChunkDim / 16; ++n) {
+        const Patch v = load_patch(chunk.tiles.v, first_row_of_warp(), 16 * n);
+        Patch& x = gradient.patch[0][n];
+        UNROLL for (int i = 0; i < 8; ++i)
+          weight_sums.at(n, i) += x.value[i] * v.value[i], x.value[i] *= mimo_v.at(n, i);
+        walk.store(dv, chunk, n, RankSum(x));
+      }
+      skip_sum += finish_own(head, chunk, scores);
+      if (ends_span) anchor(head, chunk, saved);
+      walk.release(step);
+    }
+    weight_sums.store_sum(walk.template my_part<kChunkRank * kChunkDim>(dmimo_v) + my_rank() * kChunkDim);
+    skip_sum = reduce_lanes<Sum>(skip_sum);
+    if (dskip && lane_index() == 0) *walk.template my_part<1>(dskip) = skip_sum;
+  }
+
+  // dγ = Σ (K · Q)(V · dpre) over a token's own pairs. Returns this lane's part of dskip = Σ V · dpre.
+  DEVICE float finish_own(const Mamba3Head<C>& head, const Chunk<C>& chunk, const OwnScores& scores) const {
+    Patch coscores{};
+    UNROLL for (int n = 0; n < kChunkDim / 16; ++n) {
+      multiply_add(coscores, load_my_operand(chunk.tiles.covalues, n),
+                   load_operand<bf16, Side::kRight>(chunk.tiles.values, first_row_of_warp(), 16 * n));
+    }
+    Floats<2> products{};
+    float trace = 0;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const float coscore = coscores.value[OwnScores::in_patch(i)];
+      products[i / 2] += scores.values[i] * coscore;
+      trace += OwnScores::is_diagonal(i) ? coscore : 0;
+    }
+    store_token_sums(head, chunk, products, dweights + 1, 2);
+    return trace;
+  }
+
+  // All that crosses a boundary is <F, M>. A further decay there scales M, and a further rotation turns F.
+  DEVICE void anchor(const Mamba3Head<C>& head, const Chunk<C>& chunk, const Words<16> (&saved)[kPatches]) const {
+    float* mine = anchors + (head.span_index(chunk.first / C::kSpan) * 4 + warp_index() % 4) * (1 + C::kAngles);
+    float along = 0;
+    UNROLL for (int n = 0; n < kPatches / 2; ++n) {
+      const Patch low = load_patch(chunk.tiles.state, first_row_of_warp(), 16 * n);
+      const Patch high = load_patch(chunk.tiles.state, first_row_of_warp(), 16 * n + C::kState / 2);
+      PerColumn<16> across{};
+      UNROLL for (int i = 0; i < 8; ++i) {
+        const float saved_low = unpack<bf16>(saved[n].word[i / 2], i % 2);
+        const float saved_high = unpack<bf16>(saved[n + kPatches / 2].word[i / 2], i % 2);
+        along = along + low.value[i] * saved_low + high.value[i] * saved_high;
+        across.at(0, i) += low.value[i] * saved_high - high.value[i] * saved_low;
+      }
+      if (16 * n < C::kAngles) across.template store_sum<true>(mine + 1 + 16 * n);
+    }
+    along = reduce_lanes<Sum>(along);
+    if (lane_index() == 0) mine[0] = along;
+  }
+};
+
+}  // namespace oajax

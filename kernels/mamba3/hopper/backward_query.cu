@@ -1,0 +1,97 @@
+// The gradients that a scan forward in time gives: those of the output stage and of q. See chunk.cuh.
+//
+// One reader finds pre again, and from it dpre and dz; the other follows it with dQ. The carrier saves the state
+// after each span, for the anchors of ../backward_tokens.cu.
+#include "mamba3/hopper/carrier.cuh"
+#include "mamba3/hopper/output_weights.cuh"
+#include "mamba3/hopper/reader_gradient.cuh"
+
+namespace oajax {
+
+template <typename C>
+struct Mamba3HopperBackwardQuery : OutputStage<C> {
+  static constexpr int kThreads = 3 * kGroupThreads;
+  using Shared = ChunkRing<C>;
+  using Walk = ChunkWalk<C, false>;
+  using Weights = OutputWeights<C>;
+
+  Mamba3Inputs<C> in;
+  ChunkSources sources;
+  ReaderGradient<C, false> query;
+  Batched<bf16> dz;
+  Batched<float> dmimo_o, dmimo_z, dnorm;
+  bf16 *dpre, *checkpoints;
+
+  DEVICE void run(Shared& ring) const {
+    const Mamba3Head<C> head(in);
+    const Walk walk{ring, sources, head};
+    walk.begin(3);
+    const int group = warpgroup_index();
+    group == 0 ? carry(walk) : group == 1 ? find_dpre(walk) : query.run(walk);
+  }
+
+  DEVICE void carry(const Walk& walk) const {
+    Carrier<C, false> carrier{walk};
+    carrier.enter();
+    for (int step = 0; step < walk.steps; ++step) {
+      carrier.advance(step), walk.release(step);
+      if (!walk[step].ends_span(in.length)) continue;
+      UNROLL for (int n = 0; n < C::kState / 16; ++n) {
+        store_vector(checkpoints + walk.head.checkpoint_offset(walk[step].first / C::kSpan, n),
+                     carrier.state.patch[0][n].value);
+      }
+    }
+  }
+
+  DEVICE void find_dpre(const Walk& walk) const {
+    const Mamba3Head<C>& head = walk.head;
+    const Weights weights(*this, walk);
+    const float skip = head.skip();
+    typename Weights::Row dout{}, dspread{};
+    for (int step = 0; step < walk.steps; ++step) {
+      const Chunk<C> chunk = walk[step];
+      walk.ring.factors.wait(step);
+      HeadTile unit, gradient;
+      read_out<false>(unit, chunk, skip);
+      const Floats<2> inverse = weights.normalize(unit, chunk);
+
+      UNROLL for (int n = 0; n < kChunkDim / 16; ++n) {
+        const Patch dy = load_patch(chunk.tiles.dy, first_row_of_warp(), 16 * n);
+        const Patch z = this->z ? load_patch(chunk.tiles.z, first_row_of_warp(), 16 * n) : Patch{};
+        Patch of_z;
+        UNROLL for (int i = 0; i < 8; ++i) {
+          const float e = z.value[i] * weights.spread.at(n, i), open = sigmoid(e), gate = this->z ? e * open : 1;
+          const float u = unit.patch[0][n].value[i], dgated = dy.value[i] * weights.out.at(n, i);
+          const float de = dgated * u * (open + gate * (1 - open));
+          dout.at(n, i) += dy.value[i] * gate * u;
+          dspread.at(n, i) += de * z.value[i];
+          of_z.value[i] = de * weights.spread.at(n, i);
+          gradient.patch[0][n].value[i] = dgated * gate;
+        }
+        if (dz) walk.store(dz, chunk, n, RankSum(of_z));
+      }
+      if (this->norm) {
+        const Floats<2> mean = Weights::mean_products(gradient, unit);
+        gradient.zip(unit, [&](float& x, float u, int half, int) { x = (x - u * mean[half]) * inverse[half]; });
+      }
+
+      // The warp's rows of the covalues serve as its staging.
+      auto& rows = view_as<WarpStaging<bf16>>(chunk.tiles.covalues.panels[0][first_row_of_warp()]);
+      bf16* memory = dpre + (head.scratch_index(chunk.first) * kChunkRank + first_row_of_warp()) * kChunkDim;
+      write_rows(rows, gradient, memory, kChunkDim, chunk.size * kChunkRank - first_row_of_warp(), kChunkDim);
+      fence_async_shared();
+      walk.ring.covalues.send(step), walk.release(step);
+    }
+
+    constexpr int kPerHead = kChunkRank * kChunkDim;
+    if (dmimo_z) dspread.store_sum(walk.template my_part<kPerHead>(dmimo_z) + my_rank() * kChunkDim);
+    if (dnorm) {
+      const auto of_ranks = Weights::times(dout, walk.my_weights(this->mimo_o));
+      of_ranks.template store_sum<true>(walk.template my_part<kChunkDim>(dnorm));
+      dout = Weights::times(dout, weights.norm(head));
+    }
+    dout.store_sum(walk.template my_part<kPerHead>(dmimo_o) + my_rank() * kChunkDim);
+  }
+};
+
+}  // namespace oajax

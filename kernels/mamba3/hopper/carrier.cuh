@@ -1,0 +1,148 @@
+// The warpgroup that turns a chunk's inputs into factors, and carries the state [P, N] in its registers.
+//
+// Each warp prepares the rows of four tokens in place, in pairs of bfloat16.
+#pragma once
+
+#include "mamba3/hopper/chunk.cuh"
+
+namespace oajax {
+
+template <typename C, bool kBackward>
+struct Carrier {
+  static constexpr int kPatches = C::kState / 16;
+  using State = WarpTile<16, C::kState>;
+
+  // One rank's row of a weight, in pairs.
+  template <int kColumns>
+  struct Pairs {
+    uint32 pair[kColumns / 16][2];
+
+    DEVICE Pairs(const Mamba3Head<C>& head, const Batched<const float>& weight) {
+      const auto row = PerColumn<kColumns>::load(weight[head.batch] + head.rank_index(my_rank()) * kColumns);
+      UNROLL for (int i = 0; i < kColumns / 8; ++i) pair[i / 2][i % 2] = pack_pair<bf16>(row[2 * i], row[2 * i + 1]);
+    }
+  };
+
+  const ChunkWalk<C, kBackward>& walk;
+  const Mamba3Head<C>& head = walk.head;
+  Pairs<C::kState> reader_bias{head, kBackward ? head.in.k_bias : head.in.q_bias};
+  Pairs<C::kState> writer_bias{head, kBackward ? head.in.q_bias : head.in.k_bias};
+  Pairs<kChunkDim> mimo_v{head, head.in.mimo_v};
+  State state{};
+
+  DEVICE void enter() {
+    head.template for_each_entering<kBackward>([&](const float* ssm, float decay) {
+      state.for_each([&](float& x, int slot, int column) { x += decay * ssm[offset(slot, column)]; });
+    });
+  }
+
+  DEVICE void store_state(float* ssm) {
+    state.for_each([&](float x, int slot, int column) { ssm[offset(slot, column)] = x; });
+  }
+
+  // Leaves the release of the chunk to the caller.
+  DEVICE void advance(int step) {
+    const Chunk<C> chunk = walk[step];
+    walk.ring.loads.wait_full(step);
+    find_turns(chunk.tiles);
+    weigh_tokens(chunk);
+    if (walk.sources.v) expand(chunk.tiles.v, kBackward ? chunk.tiles.covalues : chunk.tiles.values);
+    __syncwarp();
+    UNROLL for (int n = 0; n < kPatches / 2; ++n) rotate(chunk.tiles, n);
+    if (walk.sources.readers) {
+      UNROLL for (int n = 0; n < kPatches; ++n)
+        store_my_operand(chunk.tiles.state, n, Operand<bf16>(state.patch[0][n]));
+    }
+    fence_async_shared();
+    walk.ring.factors.send(step), walk.ring.factors.wait(step);
+    update_state(chunk);
+  }
+
+ private:
+  static DEVICE int offset(int slot, int column) {
+    return (first_row_of_warp() + State::row_of(slot)) * C::kState + column;
+  }
+
+  static DEVICE void find_turns(ChunkTiles<C>& tiles) {
+    TurnPair* mine = tiles.turns[first_row_of_warp() / kChunkRank] + lane_index();
+    UNROLL for (int i = 0; i < 2 * C::kAngles; i += kWarpSize) {
+      const TurnPair phases = mine[i];
+      const float low = int(phases.cos) * (1 / kPhasePerRadian), high = int(phases.sin) * (1 / kPhasePerRadian);
+      mine[i] = {pack_pair<bf16>(__cosf(low), __cosf(high)), pack_pair<bf16>(__sinf(low), __sinf(high))};
+    }
+  }
+
+  static DEVICE void weigh_tokens(const Chunk<C>& chunk) {
+    ChunkTokens& tokens = chunk.tokens;
+    auto weights_of = [&](int token) { return tokens.weights[lesser(1 + token, chunk.size)]; };
+    const int reader = threadIdx.x % kGroupThreads / 8, part = threadIdx.x % 8;
+    const TokenWeights mine = weights_of(reader);
+    const DecaySum before = tokens.weights[0].decay, last = tokens.weights[chunk.size].decay;
+    UNROLL for (int parity = 0; parity < 2; ++parity) {
+      const int writer = 2 * part + parity;
+      const TokenWeights other = weights_of(writer);
+      const float weight =
+          kBackward ? other.decay.decay_since(mine.decay) : mine.decay.decay_since(other.decay) * other.onward;
+      chunk.tiles.pair_weights[reader][parity][part] = (kBackward ? reader < writer : writer < reader) ? weight : 0;
+    }
+    const float since = mine.decay.decay_since(before), until = last.decay_since(mine.decay);
+    if (part == 0) {
+      tokens.read[reader] = kBackward ? until : since;
+      tokens.write[reader] = kBackward ? since : until * mine.onward;
+      if (reader == kChunkTokens - 1) tokens.decay = since;
+    }
+  }
+
+  template <typename Tile>
+  DEVICE void expand(const TokenTile& v, Tile& expanded) const {
+    PackedTile<bf16, kChunkDim> rows;
+    UNROLL for (int n = 0; n < kChunkDim / 16; ++n) rows.patch[n] = load_my_operand(v, n);
+    UNROLL for (int n = 0; n < kChunkDim / 16; ++n) {
+      UNROLL for (int i = 0; i < 4; ++i) {
+        rows.patch[n].pair[i] = multiply_pairs(rows.patch[n].pair[i], mimo_v.pair[n][i / 2]);
+      }
+    }
+    rows.store(expanded, first_row_of_warp());
+  }
+
+  // Biases and turns patch n of both halves.
+  DEVICE void rotate(ChunkTiles<C>& tiles, int n) const {
+    const int partner = n + kPatches / 2;
+    const bool has_readers = bool(walk.sources.readers), has_angles = 16 * n < C::kAngles;
+    TurnPair turns[4];
+    UNROLL for (int i = 0; i < 4; ++i) turns[i] = has_angles ? tiles.my_turns(n, i) : TurnPair{};
+
+    auto load = [&](const auto& tile) {
+      return Array<Operand<bf16>, 2>{load_my_operand(tile, n), load_my_operand(tile, partner)};
+    };
+    auto finish = [&](auto& tile, Array<Operand<bf16>, 2> x, const Pairs<C::kState>& bias) {
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const uint32 low = add_pairs(x[0].pair[i], bias.pair[n][i / 2]);
+        const uint32 high = add_pairs(x[1].pair[i], bias.pair[partner][i / 2]);
+        const auto [cos, sin] = turns[i];
+        x[0].pair[i] = has_angles ? fma_pairs(low, cos, multiply_pairs(high, sin ^ 0x80008000)) : low;
+        x[1].pair[i] = has_angles ? fma_pairs(high, cos, multiply_pairs(low, sin)) : high;
+      }
+      store_my_operand(tile, n, x[0]), store_my_operand(tile, partner, x[1]);
+    };
+    const auto writers = load(tiles.writers), readers = has_readers ? load(tiles.readers) : writers;
+    finish(tiles.writers, writers, writer_bias);
+    if (has_readers) finish(tiles.readers, readers, reader_bias);
+  }
+
+  DEVICE void update_state(const Chunk<C>& chunk) {
+    WarpTile<16, kGroupRows> values;
+    values.template load<true>(chunk.tiles.values, first_row_of_warp());
+    const float decay = chunk.tokens.decay, *write = chunk.tokens.write + lane_index() % 4 / 2;
+    UNROLL for (int n = 0; n < kGroupRows / 16; ++n) {
+      UNROLL for (int i = 0; i < 8; ++i) values.patch[0][n].value[i] *= write[4 * n + i / 4 * 2];
+    }
+    PackedTile<bf16, kGroupRows> weighted;
+    weighted.pack(values);
+    state.for_each([&](float& x, int, int) { x *= decay; });
+    start_add_product(state, weighted, chunk.tiles.writers);
+    finish_products<0>(state, weighted);
+  }
+};
+
+}  // namespace oajax

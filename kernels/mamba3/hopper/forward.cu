@@ -1,0 +1,61 @@
+// y of Mamba-3 MIMO on Hopper, and the state after the last token. chunk.cuh has the division of work.
+//
+// The two reader warpgroups take chunks in turn.
+#include "mamba3/hopper/carrier.cuh"
+#include "mamba3/hopper/mix.cuh"
+#include "mamba3/hopper/output_weights.cuh"
+
+namespace oajax {
+
+template <typename C>
+struct Mamba3HopperForward : OutputStage<C> {
+  static constexpr int kThreads = 3 * kGroupThreads;
+  using Shared = ChunkRing<C>;
+  using Walk = ChunkWalk<C, false>;
+
+  Mamba3Inputs<C> in;
+  ChunkSources sources;
+  Batched<bf16> y;
+  Batched<float> final_ssm;
+
+  DEVICE void run(Shared& ring) const {
+    const Mamba3Head<C> head(in);
+    const Walk walk{ring, sources, head};
+    walk.begin(2);
+    const int group = warpgroup_index();
+    group == 0 ? carry(walk) : read(walk, group - 1);
+  }
+
+  DEVICE void carry(const Walk& walk) const {
+    const Mamba3Head<C>& head = walk.head;
+    Carrier<C, false> carrier{walk};
+    carrier.enter();
+    for (int step = 0; step < walk.steps; ++step) carrier.advance(step), walk.release(step);
+    if (final_ssm && head.split == in.splits - 1) carrier.store_state(final_ssm[head.batch] + head.ssm_offset());
+  }
+
+  DEVICE void read(const Walk& walk, int first_step) const {
+    const OutputWeights<C> weights(*this, walk);
+    const float skip = walk.head.skip();
+    for (int step = first_step; step < walk.steps; step += 2) {
+      const Chunk<C> chunk = walk[step];
+      walk.ring.factors.wait(step);
+      HeadTile pre, gates{};
+      read_out<false>(pre, chunk, skip);
+      if (this->z) gates.load(chunk.tiles.z, first_row_of_warp());
+      walk.release_and_reload(step);
+
+      weights.normalize(pre, chunk);
+      UNROLL for (int n = 0; n < kChunkDim / 16; ++n) {
+        Patch& x = pre.patch[0][n];
+        UNROLL for (int i = 0; i < 8; ++i) {
+          const float e = gates.patch[0][n].value[i] * weights.spread.at(n, i);
+          x.value[i] *= weights.out.at(n, i) * (this->z ? e * sigmoid(e) : 1);
+        }
+        walk.store(y, chunk, n, RankSum(x));
+      }
+    }
+  }
+};
+
+}  // namespace oajax

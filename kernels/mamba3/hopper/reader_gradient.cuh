@@ -1,0 +1,80 @@
+// The warpgroup that finds the gradient of the readers: dQ = earlier + γ own, or going backward
+// dK = s earlier + γ own. Turned back by θ, that is this head's share of dq or dk, and sums to the bias's gradient.
+//
+// For ../backward_tokens.cu it also leaves readers · earlier, and this side's part of dθ. A token's product with
+// itself does not depend on θ, so `own` is left out of that instead of being left to cancel.
+#pragma once
+
+#include "mamba3/hopper/mix.cuh"
+
+namespace oajax {
+
+template <typename C, bool kBackward>
+struct ReaderGradient {
+  static constexpr int kPatches = C::kState / 16;
+
+  bf16* of_heads;  // in the order of the registers; see sum_heads.cu
+  Batched<float> dbias;
+  float *dtheta, *along;  // [batch, H, L, A], and [batch, H, L] or going backward every second of [batch, H, L, 2]
+
+  DEVICE void run(const ChunkWalk<C, kBackward>& walk) const {
+    PerColumn<C::kState> bias_sums{};
+    for (int step = 0; step < walk.steps; ++step) {
+      (kBackward ? walk.ring.factors : walk.ring.covalues).wait(step);
+      finish(walk.head, walk[step], bias_sums);
+      walk.release_and_reload(step);
+    }
+    bias_sums.store_sum(walk.template my_part<kChunkRank * C::kState>(dbias) + my_rank() * C::kState);
+  }
+
+  DEVICE void finish(const Mamba3Head<C>& head, const Chunk<C>& chunk, PerColumn<C::kState>& bias_sums) const {
+    const ChunkTiles<C>& tiles = chunk.tiles;
+    WarpTile<16, C::kState> gradient;
+    const Operand<bf16> own = mix<true>(gradient, chunk).weighted(chunk.tokens, 0);
+    const Floats<2> onward{chunk.tokens.mine(0).onward, chunk.tokens.mine(1).onward};
+    const int64 tile = int64(head.flat) * ceil_div(head.in.length, kChunkTokens) + chunk.first / kChunkTokens;
+    Floats<2> products{};
+
+    UNROLL for (int n = 0; n < kPatches / 2; ++n) {
+      const int patches[2] = {n, n + kPatches / 2};
+      Patch g[2], x[2];
+      UNROLL for (int side = 0; side < 2; ++side) {
+        g[side] = gradient.patch[0][patches[side]];
+        x[side] = load_patch(tiles.readers, first_row_of_warp(), 16 * patches[side]);
+        UNROLL for (int i = 0; i < 8; ++i) {
+          products[Patch::half(i)] += g[side].value[i] * x[side].value[i];
+          if (kBackward) g[side].value[i] *= onward[Patch::half(i)];
+        }
+      }
+      if (16 * n < C::kAngles) store_torque(head, chunk, n, g, x);
+      UNROLL for (int side = 0; side < 2; ++side) add_own(g[side], patches[side], own, tiles.writers);
+      if (16 * n < C::kAngles) turn_back(tiles, n, g);
+      UNROLL for (int side = 0; side < 2; ++side) {
+        UNROLL for (int i = 0; i < 8; ++i) bias_sums.at(patches[side], i) += g[side].value[i];
+        const int64 index = (tile * kPatches + patches[side]) * kGroupThreads + threadIdx.x % kGroupThreads;
+        store_vector(of_heads + 8 * index, g[side].value);
+      }
+    }
+    store_token_sums(head, chunk, products, along, 1 + kBackward);
+  }
+
+  DEVICE void store_torque(const Mamba3Head<C>& head, const Chunk<C>& chunk, int n, const Patch (&g)[2],
+                           const Patch (&x)[2]) const {
+    Patch torque;
+    UNROLL for (int i = 0; i < 8; ++i) torque.value[i] = g[1].value[i] * x[0].value[i] - g[0].value[i] * x[1].value[i];
+    const RankSum sum(torque);
+    float* row = dtheta + head.scratch_index(chunk.first + sum.token()) * C::kAngles;
+    if (sum.token() < chunk.size) store_vector(row + 16 * n + sum.column(), sum.values);
+  }
+
+  static DEVICE void turn_back(const ChunkTiles<C>& tiles, int n, Patch (&g)[2]) {
+    UNROLL for (int i = 0; i < 8; ++i) {
+      const TurnPair turns = tiles.my_turns(n, i / 2);
+      const float cos = unpack<bf16>(turns.cos, i % 2), sin = unpack<bf16>(turns.sin, i % 2);
+      const float low = g[0].value[i], high = g[1].value[i];
+      g[0].value[i] = low * cos + high * sin, g[1].value[i] = high * cos - low * sin;
+    }
+  }
+};
+
+}  // namespace oajax

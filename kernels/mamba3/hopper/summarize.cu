@@ -1,0 +1,26 @@
+// ../summarize.cu on Hopper: a carrier with no readers.
+#include "mamba3/hopper/carrier.cuh"
+
+namespace oajax {
+
+template <typename C>
+struct Mamba3HopperSummarize {
+  static constexpr int kThreads = kGroupThreads;
+  using Shared = ChunkRing<C>;
+
+  Mamba3Inputs<C> in;
+  ChunkSources sources;
+  float* summaries;
+
+  DEVICE void run(Shared& ring) const {
+    const Mamba3Head<C> head(in);
+    if (head.split == (C::kBackward ? 0 : in.splits - 1)) return;  // No split comes after it.
+    const ChunkWalk<C, C::kBackward> walk{ring, sources, head};
+    walk.begin(1);
+    Carrier<C, C::kBackward> carrier{walk};
+    for (int step = 0; step < walk.steps; ++step) carrier.advance(step), walk.release_and_reload(step);
+    carrier.store_state(summaries + int64(blockIdx.x) * (C::kDim * C::kState));
+  }
+};
+
+}  // namespace oajax

@@ -1,0 +1,109 @@
+"""The scans of the Hopper tier. kernels/mamba3/hopper/chunk.cuh explains them."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from oajax._ops.mamba3.arguments import Inputs, Options, count_angles
+from oajax._ops.mamba3.scans import Scans, batched, output_stage_arguments
+from oajax._ops.tensor_cores import boxed
+from oajax._runtime import Buffer, Plan, ceil_div
+
+_RANK, _DIM, _TOKENS = 4, 64, 16
+
+
+def serves(plan: Plan, options: Options, inputs: Inputs) -> bool:
+    (_, rank, _, state), angles = inputs.q.core, count_angles(inputs)
+    return (
+        plan.architecture.capability == 90
+        and inputs.v.dtype == jnp.bfloat16
+        and options.rotary == "half"
+        and (rank, inputs.v.core[-1]) == (_RANK, _DIM)
+        and state in (64, 128)
+        and angles in (16, 32, 48, 64)
+    )
+
+
+class HopperScans(Scans):
+    enough_blocks = 128  # One fills a processor.
+    parts_per_split = 4  # Each warp writes its own.
+
+    def forward(self, y: Buffer, final_ssm: Buffer | None) -> None:
+        self.launch(
+            "hopper/forward.cu:Mamba3HopperForward",
+            self.entry(self.inputs.initial_ssm),
+            {
+                **output_stage_arguments(self.plan, self.options, self.inputs),
+                "sources": self._sources(readers=self.inputs.q, writers=self.inputs.k, **self._like_v("v z")),
+                "y": self.plan.batched(y),
+                "final_ssm": self.plan.batched(final_ssm),
+            },
+        )
+
+    def backward(self, gradients: Inputs, dy: Buffer, dfinal_ssm: Buffer | None, scratch: dict[str, Any]) -> None:
+        plan, inputs, weights = self.plan, self.inputs, gradients.weights
+        shape = (self.heads, ceil_div(self.length, _TOKENS), _TOKENS * _RANK, self.config["kState"])
+        of_heads, dpre = plan.scratch(shape, jnp.bfloat16), scratch["dpre"]
+
+        def readers(dbias: Buffer, dtheta: Buffer, along: Buffer) -> dict[str, Any]:
+            return {"of_heads": of_heads, "dbias": self.weight_gradient(dbias), "dtheta": dtheta, "along": along}
+
+        self.launch(
+            "hopper/backward_query.cu:Mamba3HopperBackwardQuery",
+            self.entry(inputs.initial_ssm),
+            {
+                **output_stage_arguments(plan, self.options, inputs),
+                **self.weight_gradients(weights, "mimo_o mimo_z norm"),
+                "sources": self._sources(readers=inputs.q, writers=inputs.k, dy=dy, **self._like_v("v z")),
+                "query": readers(weights.q_bias, scratch["dtheta_query"], scratch["incoming"]),
+                "dz": plan.batched(gradients.z),
+                "dpre": dpre,
+                "checkpoints": scratch["checkpoints"],
+            },
+        )
+        self._sum_heads(of_heads, gradients.q)
+        self.launch(
+            "hopper/backward_key_value.cu:Mamba3HopperBackwardKeyValue",
+            self.entry(dfinal_ssm, dpre),
+            {
+                **batched(plan, gradients, "v initial_ssm", "d"),
+                **self.weight_gradients(weights, "mimo_v skip"),
+                **{name: scratch[name] for name in ("checkpoints", "dweights", "anchors")},
+                "sources": self._sources(readers=inputs.k, writers=inputs.q, v=inputs.v, dpre=dpre),
+                "key": readers(weights.k_bias, scratch["dtheta_key"], scratch["dweights"]),
+            },
+        )
+        self._sum_heads(of_heads, gradients.k)
+
+    def summarize(self, summaries: Buffer, dpre: Buffer | None) -> None:
+        inputs = self.inputs
+        sources = self._sources(writers=inputs.q, dpre=dpre) if dpre else self._sources(writers=inputs.k, v=inputs.v)
+        arguments = {"sources": sources, "summaries": summaries}
+        self.launch("hopper/summarize.cu:Mamba3HopperSummarize", {}, arguments, kBackward=dpre is not None)
+
+    def _like_v(self, names: str) -> dict[str, Buffer | None]:
+        return {name: getattr(self.inputs, name) for name in names.split()}
+
+    def _sources(self, **buffers: Buffer | None) -> dict[str, Any]:
+        """The members of `ChunkSources`."""
+        plan, (length, _, groups, state) = self.plan, self.inputs.q.core
+        assert self.phases is not None
+        sources = {
+            "phases": boxed(plan, self.phases, _TOKENS, (length, 1, self.angles)),
+            "weights": boxed(plan, self.token_weights, 1 + _TOKENS, (length, 1, 4)),
+        }
+        factors = (length * _RANK, groups, state)
+        views = {"readers": factors, "writers": factors, "dpre": (length * _RANK, 1, _DIM)}
+        for name, buffer in buffers.items():
+            if buffer is not None:
+                sources[name] = boxed(plan, buffer, _TOKENS * (_RANK if name in views else 1), views.get(name))
+        return sources
+
+    def _sum_heads(self, of_heads: Buffer, gradient: Buffer) -> None:
+        patches = of_heads.core[1] * self.config["kGroups"] * self.config["kState"] // 16
+        self.plan.launch(
+            "mamba3/hopper/sum_heads.cu:Mamba3HopperSumHeads",
+            self.config,
+            {"of_heads": of_heads, "out": self.plan.batched(gradient), "length": self.length},
+            blocks=self.plan.batch * patches,
+        )
