@@ -36,6 +36,14 @@ DEVICE void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// True in one lane of a whole warp. The compiler then knows that the branch has one thread, and needs no loop around
+// each bulk copy.
+DEVICE bool elect_one() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 // Orders ordinary accesses with those of bulk copies and warpgroup products.
 DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
@@ -56,6 +64,14 @@ DEVICE void load_box(void* shared, const TensorMap* map, int c0, int c1, int c2,
       "%5}], [%6];" ::"r"(shared_address(shared)),
       "l"(map), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(shared_address(&barrier))
       : "memory");
+}
+
+// Starts the opposite copy, which leaves out what lies outside the tensor.
+DEVICE void store_box(const TensorMap* map, int c0, int c1, int c2, int c3, const void* shared) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(map),
+               "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(shared_address(shared))
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
 // Starts copying floats to global memory, or adding them to it.

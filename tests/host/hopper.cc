@@ -4,6 +4,7 @@
 #include <cstring>
 #include <deque>
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "launcher/tensor_layout.h"
@@ -22,6 +23,7 @@ struct InFlight {
   std::vector<Product> uncommitted;
   std::deque<std::vector<Product>> products;
   std::vector<BulkStore> stores;
+  std::vector<Box> outgoing;
 };
 
 std::map<unsigned, InFlight> by_thread;
@@ -36,20 +38,27 @@ int box_bytes(const oajax::TensorLayout& layout) {
   return element_bytes(layout) * layout.box[0] * layout.box[1] * layout.box[2] * layout.box[3];
 }
 
-void land(const Box& box) {
+// Calls copy(in shared memory, in the tensor or null outside it, bytes) for each element.
+template <typename Copy>
+void for_each_element(const Box& box, Copy copy) {
   const oajax::TensorLayout& layout = layout_of(box);
   const int size = element_bytes(layout);
   for (int offset = 0; offset < box_bytes(layout); offset += size) {
-    const char* from = static_cast<const char*>(layout.base);
+    char* global = static_cast<char*>(layout.base);
     bool inside = true;
     for (int axis = 0, rest = offset / size; axis < 4; rest /= layout.box[axis++]) {
       const uint64_t position = box.first[axis] + int(rest % layout.box[axis]);
       inside &= position < layout.sizes[axis];
-      from += position * (axis ? layout.byte_strides[axis - 1] : size);
+      global += position * (axis ? layout.byte_strides[axis - 1] : size);
     }
-    char* to = layout.swizzle ? swizzled(box.to + offset - shared_memory()) : box.to + offset;
-    inside ? std::memcpy(to, from, size) : std::memset(to, 0, size);
+    char* shared = box.shared + offset;
+    copy(layout.swizzle ? swizzled(shared - shared_memory()) : shared, inside ? global : nullptr, size);
   }
+}
+
+void land(const Box& box) {
+  for_each_element(
+      box, [](char* to, const char* from, int size) { from ? std::memcpy(to, from, size) : std::memset(to, 0, size); });
 }
 
 void end_phase_if_complete(SharedBarrier& barrier) {
@@ -112,11 +121,13 @@ void SharedBarrier::wait(unsigned phase) {
 
 void start_box(const Box& box) {
   const oajax::TensorLayout& layout = layout_of(box);
-  if ((box.to - shared_memory()) % (layout.swizzle ? 1024 : 128)) fail("misaligned box");
-  std::memset(box.to, 0xff, box_bytes(layout));
+  if ((box.shared - shared_memory()) % (layout.swizzle ? 1024 : 128)) fail("misaligned box");
+  std::memset(box.shared, 0xff, box_bytes(layout));
   boxes.push_back(box);
   wake_sleepers();
 }
+
+void store_box(const Box& box) { by_thread[threadIdx.x].outgoing.push_back(box); }
 
 void store_bulk(float* global, const void* shared, int bytes, bool add) {
   by_thread[threadIdx.x].stores.push_back(
@@ -124,6 +135,11 @@ void store_bulk(float* global, const void* shared, int bytes, bool add) {
 }
 
 void wait_bulk_read() {
+  for (const Box& box : std::exchange(by_thread[threadIdx.x].outgoing, {})) {
+    for_each_element(box, [](const char* from, char* to, int size) {
+      if (to) std::memcpy(to, from, size);
+    });
+  }
   for (BulkStore& store : by_thread[threadIdx.x].stores) {
     if (store.from) std::memcpy(store.values.data(), store.from, 4 * store.values.size());
     store.from = nullptr;
@@ -164,7 +180,7 @@ void finish_products(int pending) {
 bool drop_asynchronous_work() {
   bool any = !boxes.empty();
   for (const auto& [_, mine] : by_thread)
-    any |= mine.uncommitted.size() + mine.products.size() + mine.stores.size() > 0;
+    any |= mine.uncommitted.size() + mine.products.size() + mine.stores.size() + mine.outgoing.size() > 0;
   boxes.clear(), by_thread.clear();
   return any;
 }

@@ -26,7 +26,12 @@ struct Mamba3HopperBackwardKeyValue {
     const Walk walk{ring, sources, head};
     walk.begin(3);
     const int group = warpgroup_index();
-    group == 0 ? carry(walk) : group == 1 ? find_dv(walk) : key.run(walk);
+    if (group == 0)
+      give_up_registers<kCarrierRegisters>(), carry(walk);
+    else if (group == 1)
+      find_dv(walk);
+    else
+      claim_registers<kGradientRegisters>(), key.run(walk);
   }
 
   DEVICE void carry(const Walk& walk) const {
@@ -45,20 +50,21 @@ struct Mamba3HopperBackwardKeyValue {
     float skip_sum = 0;
     for (int step = 0; step < walk.steps; ++step) {
       const Chunk<C> chunk = walk[step];
-      const bool ends_span = chunk.ends_span(in.length);
-      Words<16> saved[kPatches];
-      UNROLL for (int n = 0; n < kPatches; ++n) {
-        saved[n] = stream_words<16>(checkpoints + head.checkpoint_offset(chunk.first / C::kSpan, n), ends_span);
-      }
       walk.ring.factors.wait(step);
       HeadTile gradient;
       const OwnScores scores = read_out<true>(gradient, chunk, skip);
+      const bool ends_span = chunk.ends_span(in.length);
+      const bf16* checkpoint = checkpoints + head.checkpoint_offset(chunk.first / C::kSpan, 0);
+      Words<16> saved[kPatches];
+      UNROLL for (int n = 0; n < kPatches; ++n)
+        saved[n] = stream_words<16>(checkpoint + n * kGroupThreads * 8, ends_span);
+      const auto of_values = walk.rank_sums(dv, chunk);
       UNROLL for (int n = 0; n < kChunkDim / 16; ++n) {
         const Patch v = load_patch(chunk.tiles.v, first_row_of_warp(), 16 * n);
         Patch& x = gradient.patch[0][n];
         UNROLL for (int i = 0; i < 8; ++i)
           weight_sums.at(n, i) += x.value[i] * v.value[i], x.value[i] *= mimo_v.at(n, i);
-        walk.store(dv, chunk, n, RankSum(x));
+        of_values.store(n, x);
       }
       skip_sum += finish_own(head, chunk, scores);
       if (ends_span) anchor(head, chunk, saved);

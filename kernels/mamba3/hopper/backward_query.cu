@@ -20,14 +20,19 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
   ReaderGradient<C, false> query;
   Batched<bf16> dz;
   Batched<float> dmimo_o, dmimo_z, dnorm;
-  bf16 *dpre, *checkpoints;
+  bf16* checkpoints;
 
   DEVICE void run(Shared& ring) const {
     const Mamba3Head<C> head(in);
     const Walk walk{ring, sources, head};
     walk.begin(3);
     const int group = warpgroup_index();
-    group == 0 ? carry(walk) : group == 1 ? find_dpre(walk) : query.run(walk);
+    if (group == 0)
+      give_up_registers<kCarrierRegisters>(), carry(walk);
+    else if (group == 1)
+      find_dpre(walk);
+    else
+      claim_registers<kGradientRegisters>(), query.run(walk);
   }
 
   DEVICE void carry(const Walk& walk) const {
@@ -54,6 +59,7 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
       HeadTile unit, gradient;
       read_out<false>(unit, chunk, skip);
       const Floats<2> inverse = weights.normalize(unit, chunk);
+      const auto of_gates = walk.rank_sums(dz, chunk);
 
       UNROLL for (int n = 0; n < kChunkDim / 16; ++n) {
         const Patch dy = load_patch(chunk.tiles.dy, first_row_of_warp(), 16 * n);
@@ -61,24 +67,23 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
         Patch of_z;
         UNROLL for (int i = 0; i < 8; ++i) {
           const float e = z.value[i] * weights.spread.at(n, i), open = sigmoid(e), gate = this->z ? e * open : 1;
-          const float u = unit.patch[0][n].value[i], dgated = dy.value[i] * weights.out.at(n, i);
-          const float de = dgated * u * (open + gate * (1 - open));
-          dout.at(n, i) += dy.value[i] * gate * u;
+          const float dout_term = dy.value[i] * unit.patch[0][n].value[i];
+          const float de = dout_term * weights.out.at(n, i) * (open + gate * (1 - open));
+          dout.at(n, i) += dout_term * gate;
           dspread.at(n, i) += de * z.value[i];
           of_z.value[i] = de * weights.spread.at(n, i);
-          gradient.patch[0][n].value[i] = dgated * gate;
+          gradient.patch[0][n].value[i] = dy.value[i] * weights.out.at(n, i) * gate;
         }
-        if (dz) walk.store(dz, chunk, n, RankSum(of_z));
+        if (dz) of_gates.store(n, of_z);
       }
       if (this->norm) {
         const Floats<2> mean = Weights::mean_products(gradient, unit);
         gradient.zip(unit, [&](float& x, float u, int half, int) { x = (x - u * mean[half]) * inverse[half]; });
       }
 
-      // The warp's rows of the covalues serve as its staging.
-      auto& rows = view_as<WarpStaging<bf16>>(chunk.tiles.covalues.panels[0][first_row_of_warp()]);
-      bf16* memory = dpre + (head.scratch_index(chunk.first) * kChunkRank + first_row_of_warp()) * kChunkDim;
-      write_rows(rows, gradient, memory, kChunkDim, chunk.size * kChunkRank - first_row_of_warp(), kChunkDim);
+      UNROLL for (int n = 0; n < kChunkDim / 16; ++n) {
+        store_my_operand(chunk.tiles.covalues, n, Operand<bf16>(gradient.patch[0][n]));
+      }
       fence_async_shared();
       walk.ring.covalues.send(step), walk.release(step);
     }

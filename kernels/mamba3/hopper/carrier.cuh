@@ -44,18 +44,21 @@ struct Carrier {
   DEVICE void advance(int step) {
     const Chunk<C> chunk = walk[step];
     walk.ring.loads.wait_full(step);
+    const Tokens tokens = load_tokens(chunk);
+    const float decay = tokens.last.decay_since(tokens.before);
     find_turns(chunk.tiles);
-    weigh_tokens(chunk);
-    if (walk.sources.v) expand(chunk.tiles.v, kBackward ? chunk.tiles.covalues : chunk.tiles.values);
-    __syncwarp();
-    UNROLL for (int n = 0; n < kPatches / 2; ++n) rotate(chunk.tiles, n);
     if (walk.sources.readers) {
       UNROLL for (int n = 0; n < kPatches; ++n)
         store_my_operand(chunk.tiles.state, n, Operand<bf16>(state.patch[0][n]));
     }
+    state.for_each([&](float& x, int, int) { x *= decay; });
+    weigh_tokens(chunk, tokens);
+    if (walk.sources.v) expand(chunk.tiles.v, kBackward ? chunk.tiles.covalues : chunk.tiles.values);
+    __syncwarp();
+    UNROLL for (int n = 0; n < kPatches / 2; ++n) rotate(chunk.tiles, n);
     fence_async_shared();
     walk.ring.factors.send(step), walk.ring.factors.wait(step);
-    update_state(chunk);
+    add_to_state(chunk);
   }
 
  private:
@@ -64,32 +67,44 @@ struct Carrier {
   }
 
   static DEVICE void find_turns(ChunkTiles<C>& tiles) {
+    constexpr int kRounds = 2 * C::kAngles / kWarpSize;
     TurnPair* mine = tiles.turns[first_row_of_warp() / kChunkRank] + lane_index();
-    UNROLL for (int i = 0; i < 2 * C::kAngles; i += kWarpSize) {
-      const TurnPair phases = mine[i];
-      const float low = int(phases.cos) * (1 / kPhasePerRadian), high = int(phases.sin) * (1 / kPhasePerRadian);
-      mine[i] = {pack_pair<bf16>(__cosf(low), __cosf(high)), pack_pair<bf16>(__sinf(low), __sinf(high))};
+    TurnPair phases[kRounds];
+    UNROLL for (int i = 0; i < kRounds; ++i) phases[i] = mine[i * kWarpSize];
+    UNROLL for (int i = 0; i < kRounds; ++i) {
+      const float low = int(phases[i].cos) * (1 / kPhasePerRadian), high = int(phases[i].sin) * (1 / kPhasePerRadian);
+      mine[i * kWarpSize] = {pack_pair<bf16>(__cosf(low), __cosf(high)), pack_pair<bf16>(__sinf(low), __sinf(high))};
     }
   }
 
-  static DEVICE void weigh_tokens(const Chunk<C>& chunk) {
-    ChunkTokens& tokens = chunk.tokens;
-    auto weights_of = [&](int token) { return tokens.weights[lesser(1 + token, chunk.size)]; };
-    const int reader = threadIdx.x % kGroupThreads / 8, part = threadIdx.x % 8;
-    const TokenWeights mine = weights_of(reader);
-    const DecaySum before = tokens.weights[0].decay, last = tokens.weights[chunk.size].decay;
+  // A thread weighs one reader's token against two writers'.
+  struct Tokens {
+    DecaySum before, last;
+    TokenWeights reader, writers[2];
+  };
+  static DEVICE int reader_index() { return threadIdx.x % kGroupThreads / 8; }
+  static DEVICE int writer_index(int parity) { return threadIdx.x % 8 * 2 + parity; }
+
+  static DEVICE Tokens load_tokens(const Chunk<C>& chunk) {
+    auto of = [&](int token) { return chunk.tokens.weights[lesser(1 + token, chunk.size)]; };
+    return {of(-1).decay, of(kChunkTokens).decay, of(reader_index()), {of(writer_index(0)), of(writer_index(1))}};
+  }
+
+  static DEVICE void weigh_tokens(const Chunk<C>& chunk, const Tokens& tokens) {
+    const int reader = reader_index();
+    const DecaySum mine = tokens.reader.decay;
     UNROLL for (int parity = 0; parity < 2; ++parity) {
-      const int writer = 2 * part + parity;
-      const TokenWeights other = weights_of(writer);
-      const float weight =
-          kBackward ? other.decay.decay_since(mine.decay) : mine.decay.decay_since(other.decay) * other.onward;
-      chunk.tiles.pair_weights[reader][parity][part] = (kBackward ? reader < writer : writer < reader) ? weight : 0;
+      const int writer = writer_index(parity);
+      const TokenWeights& other = tokens.writers[parity];
+      const float weight = kBackward ? other.decay.decay_since(mine) : mine.decay_since(other.decay) * other.onward;
+      const bool comes_first = kBackward ? reader < writer : writer < reader;
+      chunk.tiles.pair_weights[reader][parity][writer / 2] = comes_first ? weight : 0;
     }
-    const float since = mine.decay.decay_since(before), until = last.decay_since(mine.decay);
-    if (part == 0) {
-      tokens.read[reader] = kBackward ? until : since;
-      tokens.write[reader] = kBackward ? since : until * mine.onward;
-      if (reader == kChunkTokens - 1) tokens.decay = since;
+    const float since = mine.decay_since(tokens.before), until = tokens.last.decay_since(mine);
+    const float write = kBackward ? since : until * tokens.reader.onward;
+    if (writer_index(0) == 0) {
+      chunk.tokens.read[reader] = kBackward ? until : since;
+      chunk.tokens.write[reader % 2][reader / 2] = pack_pair<bf16>(write, write);
     }
   }
 
@@ -130,16 +145,14 @@ struct Carrier {
     if (has_readers) finish(tiles.readers, readers, reader_bias);
   }
 
-  DEVICE void update_state(const Chunk<C>& chunk) {
-    WarpTile<16, kGroupRows> values;
-    values.template load<true>(chunk.tiles.values, first_row_of_warp());
-    const float decay = chunk.tokens.decay, *write = chunk.tokens.write + lane_index() % 4 / 2;
-    UNROLL for (int n = 0; n < kGroupRows / 16; ++n) {
-      UNROLL for (int i = 0; i < 8; ++i) values.patch[0][n].value[i] *= write[4 * n + i / 4 * 2];
-    }
+  DEVICE void add_to_state(const Chunk<C>& chunk) {
+    const auto write = view_as<Words<kChunkTokens * 2>>(chunk.tokens.write[lane_index() % 4 / 2]);
     PackedTile<bf16, kGroupRows> weighted;
-    weighted.pack(values);
-    state.for_each([&](float& x, int, int) { x *= decay; });
+    UNROLL for (int n = 0; n < kGroupRows / 16; ++n) {
+      weighted.patch[n] = load_operand<bf16, Side::kLeft, true>(chunk.tiles.values, first_row_of_warp(), 16 * n);
+      uint32* pairs = weighted.patch[n].pair;
+      UNROLL for (int i = 0; i < 4; ++i) pairs[i] = multiply_pairs(pairs[i], write.word[2 * n + i / 2]);
+    }
     start_add_product(state, weighted, chunk.tiles.writers);
     finish_products<0>(state, weighted);
   }

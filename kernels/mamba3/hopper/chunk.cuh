@@ -48,23 +48,30 @@ struct PerColumn : Floats<kColumns / 4> {
   }
 };
 
-// The sum of a patch over each token's ranks. Every exchange halves what a lane holds, down to two columns.
-struct RankSum {
-  Floats<2> values;
+// Stores sums over each token's ranks, in rows that lie `stride` apart.
+template <typename T>
+struct RankSums {
+  T* mine;
+  bool exists;
 
-  DEVICE explicit RankSum(const Patch& patch) {
+  DEVICE RankSums(T* first_row, int stride, int tokens) {
+    const int token = my_token(my_rank() % 2);
+    mine = first_row + (token * stride + my_rank() / 2 * 8 + lane_index() % 4 * 2), exists = token < tokens;
+  }
+
+  // Every exchange halves what a lane holds of patch n, down to two columns of one token.
+  DEVICE void store(int n, const Patch& patch) const {
     auto exchange = [](float first, float second, int bit) {
       const bool keeps_second = lane_index() & bit;
       return (keeps_second ? second : first) + __shfl_xor_sync(kAllLanes, keeps_second ? first : second, bit);
     };
+    Floats<2> sums;
     UNROLL for (int i = 0; i < 2; ++i) {
       const float* x = &patch.value[i];
-      values[i] = exchange(exchange(x[0], x[2], 4), exchange(x[4], x[6], 4), 8);
+      sums[i] = exchange(exchange(x[0], x[2], 4), exchange(x[4], x[6], 4), 8);
     }
+    if (exists) store_vector(mine + 16 * n, sums);
   }
-
-  static DEVICE int token() { return my_token(my_rank() % 2); }
-  static DEVICE int column() { return my_rank() / 2 * 8 + lane_index() % 4 * 2; }
 };
 
 // A row for each token, which loads as a row for each of its ranks.
@@ -94,7 +101,8 @@ struct ChunkTiles {
 
 struct alignas(128) ChunkTokens {
   TokenWeights weights[1 + kChunkTokens];  // from the token before the chunk on
-  float read[kChunkTokens], write[kChunkTokens], decay;
+  float read[kChunkTokens];
+  uint32 write[2][kChunkTokens / 2];  // in both halves of a pair, and ordered like the pair weights
 
   DEVICE const TokenWeights& mine(int half) const { return weights[1 + my_token(half)]; }
 };
@@ -144,7 +152,7 @@ struct ChunkWalk {
 
   // Called by the whole block. Each chunk is released by `users` warpgroups.
   DEVICE void begin(int users) const {
-    if (threadIdx.x == 0) {
+    if (threadIdx.x < kWarpSize && elect_one()) {
       ring.loads.initialize(1, users * kGroupThreads);
       ring.factors.initialize(kGroupThreads), ring.covalues.initialize(kGroupThreads);
       fence_async_shared();
@@ -163,17 +171,15 @@ struct ChunkWalk {
   // For the warpgroup that is done last: a producer warp of its own would cost the others their registers.
   DEVICE void release_and_reload(int step) const {
     release(step);
-    if (threadIdx.x % kGroupThreads == 0 && step + kChunkStages < steps) {
+    if (first_row_of_warp() == 0 && step + kChunkStages < steps) {
       ring.loads.wait_free(step + kChunkStages);
-      load(step + kChunkStages);
+      if (elect_one()) load(step + kChunkStages);
     }
     __syncwarp();
   }
 
-  // Stores a sum over ranks in an array like v.
-  DEVICE void store(const Batched<bf16>& array, const Chunk<C>& chunk, int n, const RankSum& sum) const {
-    bf16* row = array[head.batch] + head.token_offset(chunk.first + sum.token());
-    if (sum.token() < chunk.size) store_vector(row + 16 * n + sum.column(), sum.values);
+  DEVICE RankSums<bf16> rank_sums(const Batched<bf16>& like_v, const Chunk<C>& chunk) const {
+    return {like_v[head.batch] + head.token_offset(chunk.first), C::kHeads * kChunkDim, chunk.size};
   }
 
   DEVICE PerColumn<kChunkDim> my_weights(const Batched<const float>& weight) const {

@@ -46,13 +46,14 @@ struct Mamba3HopperForward : OutputStage<C> {
       walk.release_and_reload(step);
 
       weights.normalize(pre, chunk);
+      const auto outputs = walk.rank_sums(y, chunk);
       UNROLL for (int n = 0; n < kChunkDim / 16; ++n) {
         Patch& x = pre.patch[0][n];
         UNROLL for (int i = 0; i < 8; ++i) {
           const float e = gates.patch[0][n].value[i] * weights.spread.at(n, i);
           x.value[i] *= weights.out.at(n, i) * (this->z ? e * sigmoid(e) : 1);
         }
-        walk.store(y, chunk, n, RankSum(x));
+        outputs.store(n, x);
       }
     }
   }

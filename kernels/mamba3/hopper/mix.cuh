@@ -32,17 +32,18 @@ DEVICE void add_own(Patch& result, int n, const Operand<bf16>& scores, const Til
 template <bool kCovalues, typename C, int kWidth>
 DEVICE OwnScores mix(WarpTile<16, kWidth>& earlier, const Chunk<C>& chunk) {
   const ChunkTiles<C>& tiles = chunk.tiles;
-  WarpTile<16, kGroupRows> scores;
-  if constexpr (kCovalues) {
-    start_dot_rows(scores, tiles.covalues, 0, tiles.values), start_product(earlier, tiles.covalues, 0, tiles.state);
-  } else {
-    start_dot_rows(scores, tiles.readers, 0, tiles.writers), start_dot_rows(earlier, tiles.readers, 0, tiles.state);
-  }
+  // These come first, because products take all of shared memory's bandwidth while they run.
   Floats<kChunkTokens / 2> weights[2];
   Floats<2> read;
   UNROLL for (int half = 0; half < 2; ++half) {
     weights[half] = load_vector<kChunkTokens / 2>(tiles.pair_weights[my_token(half)][lane_index() % 4 / 2]);
     read[half] = chunk.tokens.read[my_token(half)];
+  }
+  WarpTile<16, kGroupRows> scores;
+  if constexpr (kCovalues) {
+    start_dot_rows(scores, tiles.covalues, 0, tiles.values), start_product(earlier, tiles.covalues, 0, tiles.state);
+  } else {
+    start_dot_rows(scores, tiles.readers, 0, tiles.writers), start_dot_rows(earlier, tiles.readers, 0, tiles.state);
   }
 
   finish_products<1>(scores);

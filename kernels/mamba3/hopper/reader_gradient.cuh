@@ -9,11 +9,15 @@
 
 namespace oajax {
 
+// A block starts with 168 for each thread.
+constexpr int kCarrierRegisters = 152, kGradientRegisters = 184;
+
 template <typename C, bool kBackward>
 struct ReaderGradient {
   static constexpr int kPatches = C::kState / 16;
 
   bf16* of_heads;  // in the order of the registers; see sum_heads.cu
+  BoxedArray dpre;
   Batched<float> dbias;
   float *dtheta, *along;  // [batch, H, L, A], and [batch, H, L] or going backward every second of [batch, H, L, 2]
 
@@ -21,9 +25,15 @@ struct ReaderGradient {
     PerColumn<C::kState> bias_sums{};
     for (int step = 0; step < walk.steps; ++step) {
       (kBackward ? walk.ring.factors : walk.ring.covalues).wait(step);
-      finish(walk.head, walk[step], bias_sums);
+      // Going forward, the covalues are dpre, which the scan backward needs too.
+      const bool saves = !kBackward && first_row_of_warp() == 0 && elect_one();
+      const Chunk<C> chunk = walk[step];
+      if (saves) store_box(dpre.map, 0, 0, chunk.first * kChunkRank, walk.head.flat, &chunk.tiles.covalues);
+      finish(walk.head, chunk, bias_sums);
+      if (saves) wait_bulk_read();
       walk.release_and_reload(step);
     }
+    wait_bulk_written();
     bias_sums.store_sum(walk.template my_part<kChunkRank * C::kState>(dbias) + my_rank() * C::kState);
   }
 
@@ -33,6 +43,8 @@ struct ReaderGradient {
     const Operand<bf16> own = mix<true>(gradient, chunk).weighted(chunk.tokens, 0);
     const Floats<2> onward{chunk.tokens.mine(0).onward, chunk.tokens.mine(1).onward};
     const int64 tile = int64(head.flat) * ceil_div(head.in.length, kChunkTokens) + chunk.first / kChunkTokens;
+    bf16* shares = of_heads + (tile * kPatches * kGroupThreads + threadIdx.x % kGroupThreads) * 8;
+    const RankSums<float> torques(dtheta + head.scratch_index(chunk.first) * C::kAngles, C::kAngles, chunk.size);
     Floats<2> products{};
 
     UNROLL for (int n = 0; n < kPatches / 2; ++n) {
@@ -46,25 +58,21 @@ struct ReaderGradient {
           if (kBackward) g[side].value[i] *= onward[Patch::half(i)];
         }
       }
-      if (16 * n < C::kAngles) store_torque(head, chunk, n, g, x);
+      if (16 * n < C::kAngles) torques.store(n, torque(g, x));
       UNROLL for (int side = 0; side < 2; ++side) add_own(g[side], patches[side], own, tiles.writers);
       if (16 * n < C::kAngles) turn_back(tiles, n, g);
       UNROLL for (int side = 0; side < 2; ++side) {
         UNROLL for (int i = 0; i < 8; ++i) bias_sums.at(patches[side], i) += g[side].value[i];
-        const int64 index = (tile * kPatches + patches[side]) * kGroupThreads + threadIdx.x % kGroupThreads;
-        store_vector(of_heads + 8 * index, g[side].value);
+        store_vector(shares + patches[side] * kGroupThreads * 8, g[side].value);
       }
     }
     store_token_sums(head, chunk, products, along, 1 + kBackward);
   }
 
-  DEVICE void store_torque(const Mamba3Head<C>& head, const Chunk<C>& chunk, int n, const Patch (&g)[2],
-                           const Patch (&x)[2]) const {
-    Patch torque;
-    UNROLL for (int i = 0; i < 8; ++i) torque.value[i] = g[1].value[i] * x[0].value[i] - g[0].value[i] * x[1].value[i];
-    const RankSum sum(torque);
-    float* row = dtheta + head.scratch_index(chunk.first + sum.token()) * C::kAngles;
-    if (sum.token() < chunk.size) store_vector(row + 16 * n + sum.column(), sum.values);
+  static DEVICE Patch torque(const Patch (&g)[2], const Patch (&x)[2]) {
+    Patch cross;
+    UNROLL for (int i = 0; i < 8; ++i) cross.value[i] = g[1].value[i] * x[0].value[i] - g[0].value[i] * x[1].value[i];
+    return cross;
   }
 
   static DEVICE void turn_back(const ChunkTiles<C>& tiles, int n, Patch (&g)[2]) {

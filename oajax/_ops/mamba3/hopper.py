@@ -55,9 +55,9 @@ class HopperScans(Scans):
                 **output_stage_arguments(plan, self.options, inputs),
                 **self.weight_gradients(weights, "mimo_o mimo_z norm"),
                 "sources": self._sources(readers=inputs.q, writers=inputs.k, dy=dy, **self._like_v("v z")),
-                "query": readers(weights.q_bias, scratch["dtheta_query"], scratch["incoming"]),
+                "query": readers(weights.q_bias, scratch["dtheta_query"], scratch["incoming"])
+                | {"dpre": self._sources(dpre=dpre)["dpre"]},
                 "dz": plan.batched(gradients.z),
-                "dpre": dpre,
                 "checkpoints": scratch["checkpoints"],
             },
         )

@@ -16,12 +16,13 @@ struct SharedBarrier {
 };
 
 struct Box {
-  char* to;
+  char* shared;
   const void* map;
   int first[4];
   SharedBarrier* barrier;
 };
 void start_box(const Box& box);
+void store_box(const Box& box);
 
 void store_bulk(float* global, const void* shared, int bytes, bool add);
 void wait_bulk_read();

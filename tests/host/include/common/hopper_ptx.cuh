@@ -10,6 +10,7 @@ struct Barrier : host::SharedBarrier {};
 
 inline void named_barrier_sync(int id, int threads) { host::barrier(id, threads, true); }
 inline void named_barrier_arrive(int id, int threads) { host::barrier(id, threads, false); }
+inline bool elect_one() { return __syncwarp(), threadIdx.x % kWarpSize == 0; }
 inline void fence_async_shared() {}
 inline void fence_async_global() {}
 
@@ -20,6 +21,10 @@ void claim_registers() {}
 
 inline void load_box(void* shared, const TensorMap* map, int c0, int c1, int c2, int c3, Barrier& barrier) {
   host::start_box({static_cast<char*>(shared), map, {c0, c1, c2, c3}, &barrier});
+}
+
+inline void store_box(const TensorMap* map, int c0, int c1, int c2, int c3, const void* shared) {
+  host::store_box({&view_as<char>(shared), map, {c0, c1, c2, c3}});
 }
 
 using host::store_bulk, host::wait_bulk_read, host::wait_bulk_written;
