@@ -3,20 +3,30 @@
 from oajax import reference
 from oajax._ops.attention import attention_with_lse, dot_product_attention, merge_attention
 from oajax._ops.mamba3 import mamba3_mimo, mamba3_step
-from oajax._ops.moe import moe_route_weights
+from oajax._ops.moe import (
+    moe_balance_loss,
+    moe_combine,
+    moe_dispatch,
+    moe_plan,
+    moe_route,
+    moe_route_weights,
+    ragged_dot,
+)
 from oajax._ops.softmax import masked_softmax, softmax
 from oajax._runtime.compiler import CompileError
 from oajax._runtime.launcher import export_checks
 from oajax._runtime.lowering import FallbackWarning
 from oajax._runtime.report import Status, status
 from oajax._runtime.target import plan_for
-from oajax.reference import Mamba3State, Mamba3Weights
+from oajax.reference import Mamba3State, Mamba3Weights, Plan, Routing
 
 __all__ = [
     "CompileError",
     "FallbackWarning",
     "Mamba3State",
     "Mamba3Weights",
+    "Plan",
+    "Routing",
     "Status",
     "attention_with_lse",
     "dot_product_attention",
@@ -25,8 +35,14 @@ __all__ = [
     "mamba3_step",
     "masked_softmax",
     "merge_attention",
+    "moe_balance_loss",
+    "moe_combine",
+    "moe_dispatch",
+    "moe_plan",
+    "moe_route",
     "moe_route_weights",
     "plan_for",
+    "ragged_dot",
     "reference",
     "softmax",
     "status",

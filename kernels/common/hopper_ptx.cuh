@@ -124,10 +124,16 @@ DEVICE void pin(uint32& x) { asm volatile("" : "+r"(x)::"memory"); }
 #define OAJAX_SUMS_32 OAJAX_8(0), OAJAX_8(8)
 #define OAJAX_SUMS_64 OAJAX_SUMS_32, OAJAX_8(16), OAJAX_8(24)
 #define OAJAX_SUMS_128 OAJAX_SUMS_64, OAJAX_8(32), OAJAX_8(40), OAJAX_8(48), OAJAX_8(56)
+#define OAJAX_SUMS_256 OAJAX_SUMS_128, OAJAX_8(64), OAJAX_8(72), OAJAX_8(80), OAJAX_8(88), \
+                                       OAJAX_8(96), OAJAX_8(104), OAJAX_8(112), OAJAX_8(120)
 #define OAJAX_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define OAJAX_NAMES_64 OAJAX_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define OAJAX_NAMES_128 OAJAX_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
                                        ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define OAJAX_NAMES_256 OAJAX_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+                                        ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95" \
+                                        ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+                                        ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define OAJAX_TYPED(n, type, flag, operands, ...)                                                  \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag ", 0; wgmma.mma_async.sync.aligned.m64n" #n  \
                "k16.f32." type "." type " {" OAJAX_NAMES_##n "}, " operands "; }"                  \
@@ -139,10 +145,11 @@ DEVICE void pin(uint32& x) { asm volatile("" : "+r"(x)::"memory"); }
 // Starts c[64 x kColumns] (+)= a[64 x 16] b[kColumns x 16]ᵀ across a warpgroup, from two descriptors.
 template <typename T, int kColumns, bool kTransposeA, bool kTransposeB>
 DEVICE void wgmma(float* c, uint64 a, uint64 b, bool accumulate) {
-  static_assert(kColumns == 32 || kColumns == 64 || kColumns == 128);
+  static_assert(kColumns == 32 || kColumns == 64 || kColumns == 128 || kColumns == 256);
   OAJAX_WGMMA(32, "%16", "%19, %17, p, 1, 1, %20, %18", "l"(a), "n"(int(kTransposeA)));
   OAJAX_WGMMA(64, "%32", "%35, %33, p, 1, 1, %36, %34", "l"(a), "n"(int(kTransposeA)));
   OAJAX_WGMMA(128, "%64", "%67, %65, p, 1, 1, %68, %66", "l"(a), "n"(int(kTransposeA)));
+  OAJAX_WGMMA(256, "%128", "%131, %129, p, 1, 1, %132, %130", "l"(a), "n"(int(kTransposeA)));
 }
 
 // The same with `a` in registers, which must not change before the wait.

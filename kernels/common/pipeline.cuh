@@ -58,9 +58,10 @@ struct BoxedArray {
 
 // Starts loading rows from `first` on. What lies outside the array is 0. One thread calls this.
 template <typename Tile>
-DEVICE void start_tile(Tile& tile, const BoxedArray& array, int batch, int head, int first, Barrier& landed) {
+DEVICE void start_tile(Tile& tile, const BoxedArray& array, int batch, int head, int first, Barrier& landed,
+                       int column = 0) {
   UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    load_box(tile.panels[panel], array.map, panel * kPanelColumns, head, first, array.batch(batch), landed);
+    load_box(tile.panels[panel], array.map, column + panel * kPanelColumns, head, first, array.batch(batch), landed);
   }
 }
 

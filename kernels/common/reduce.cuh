@@ -19,13 +19,42 @@ struct Max {
 };
 
 // Over kCount lanes that lie kStride apart.
-template <typename Operator, int kCount = kWarpSize, int kStride = 1>
-DEVICE float reduce_lanes(float value) {
+template <typename Operator, int kCount = kWarpSize, int kStride = 1, typename Value>
+DEVICE Value reduce_lanes(Value value) {
   UNROLL for (int distance = kStride; distance < kCount * kStride; distance *= 2) {
     value = Operator::combine(value, __shfl_xor_sync(kAllLanes, value, distance));
   }
   return value;
 }
+
+template <typename Value>
+DEVICE Value sum_up_to_my_lane(Value value) {
+  UNROLL for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const Value lower = __shfl_sync(kAllLanes, value, lane_index() + kWarpSize - distance);
+    if (lane_index() >= distance) value += lower;
+  }
+  return value;
+}
+
+// Lives in shared memory, and serves one call, or calls with a barrier between them.
+template <int kThreads, typename Value>
+struct BlockPrefixSum {
+  struct Sums {
+    Value before, total;
+  };
+  Value of_warp[kThreads / kWarpSize];
+
+  DEVICE Sums operator()(Value mine) {
+    const Value up_to = sum_up_to_my_lane(mine);
+    if (lane_index() == kWarpSize - 1) of_warp[warp_index()] = up_to;
+    __syncthreads();
+    Sums sums{up_to - mine, 0};
+    UNROLL for (int warp = 0; warp < kThreads / kWarpSize; ++warp) {
+      sums.before += warp < warp_index() ? of_warp[warp] : 0, sums.total += of_warp[warp];
+    }
+    return sums;
+  }
+};
 
 // kValues reductions at once, each over kCount threads that lie kStride apart, in a block of kThreads.
 // One object serves one call, or calls with a barrier between them.

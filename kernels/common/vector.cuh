@@ -8,6 +8,21 @@ namespace oajax {
 template <int kSize>
 using Floats = Array<float, kSize>;
 
+template <int kSize>
+DEVICE float dot(const Floats<kSize>& a, const Floats<kSize>& b) {
+  float sum = 0;
+  UNROLL for (int i = 0; i < kSize; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+// y += factor x
+template <int kSize>
+DEVICE void add_scaled(Floats<kSize>& y, float factor, const Floats<kSize>& x) {
+  UNROLL for (int i = 0; i < kSize; ++i) y[i] += factor * x[i];
+}
+
+DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-x * kLog2e)); }
+
 DEVICE float widen(float x) { return x; }
 DEVICE float widen(bool x) { return x; }
 DEVICE float widen(bf16 x) { return __uint_as_float(uint32(x.bits) << 16); }

@@ -214,17 +214,4 @@ struct Mamba3Head {
   }
 };
 
-template <int kSize>
-DEVICE float dot(const Floats<kSize>& a, const Floats<kSize>& b) {
-  float sum = 0;
-  UNROLL for (int i = 0; i < kSize; ++i) sum += a[i] * b[i];
-  return sum;
-}
-
-// y += factor x
-template <int kSize>
-DEVICE void add_scaled(Floats<kSize>& y, float factor, const Floats<kSize>& x) {
-  UNROLL for (int i = 0; i < kSize; ++i) y[i] += factor * x[i];
-}
-
 }  // namespace oajax

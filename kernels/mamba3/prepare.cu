@@ -45,14 +45,6 @@ struct Mamba3Prepare {
     return token < length ? array[mine.batch][token * heads + mine.head] : 0;
   }
 
-  static DEVICE double sum_up_to_my_lane(double value) {
-    UNROLL for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const double lower = __shfl_sync(kAllLanes, value, lane_index() + kWarpSize - distance);
-      if (lane_index() >= distance) value += lower;
-    }
-    return value;
-  }
-
   DEVICE void sum_decays(const Stretch& mine) const {
     auto split = [](double x) { return DecaySum{float(x), float(x - float(x))}; };
     DecaySum* totals = &view_as<DecaySum>(decay_totals) + mine.flat;

@@ -26,6 +26,4 @@ struct alignas(16) TokenWeights {
 using Phase = uint32;
 constexpr float kPhasePerRadian = 0x1p32 / 6.283185307179586;
 
-DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-x * kLog2e)); }
-
 }  // namespace oajax

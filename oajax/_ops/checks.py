@@ -32,6 +32,11 @@ def rank(name: str, x: Array, axes: str) -> None:
         raise ValueError(f"{name} must have shape [..., {axes}], got {x.shape}")
 
 
+def exact_rank(name: str, x: Array, axes: str) -> None:
+    if x.ndim != len(axes.split(",")):
+        raise ValueError(f"{name} must have shape [{axes}], got {x.shape}")
+
+
 def shape(name: str, x: Array, axes: str, *allowed: Sequence[int]) -> None:
     if x.shape not in map(tuple, allowed):
         expected = " or ".join(str(tuple(option)) for option in allowed)
@@ -48,6 +53,24 @@ def broadcastable(name: str, x: Array, axes: str, full: Sequence[int]) -> Array:
     if x.ndim > len(full) or any(own not in (1, size) for own, size in zip(x.shape[::-1], full[::-1], strict=False)):
         raise ValueError(f"{name} must broadcast to [{axes}] = {tuple(full)}, got {x.shape}")
     return jax.lax.broadcast_to_rank(x, len(full))
+
+
+def routes(expert_indices: Any, dense: Array) -> Array:
+    """`expert_indices [..., K]` for the tokens of `dense [..., E]`."""
+    indices = array("expert_indices", expert_indices, "integer")
+    rank("expert_indices", indices, "K")
+    shape("expert_indices", indices, "..., K", (*dense.shape[:-1], indices.shape[-1]))
+    return indices
+
+
+def count(name: str, value: Any, least: int = 0, most: int | None = None) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a Python int, got {value!r}")
+    if int(value) < least or (most is not None and int(value) > most):
+        raise ValueError(
+            f"{name} must be at least {least}{'' if most is None else f' and at most {most}'}, got {value}"
+        )
+    return int(value)
 
 
 def flag(name: str, value: Any) -> bool:

@@ -51,16 +51,20 @@ def tile_bytes(rows: int, columns: int, dtype: DTypeLike) -> int:
     return rows * (columns + (10 if size == 4 else 8)) * size
 
 
-def boxed(plan: Plan, buffer: Buffer, box_rows: int, view: tuple[int, ...] | None = None) -> dict[str, Any]:
-    """The members of a `BoxedArray`, which sees each batch element as one or more arrays [rows, heads, columns].
+def boxed(
+    plan: Plan, buffer: Buffer, box_rows: int, view: tuple[int, ...] | None = None, steps: tuple[int, int] | None = None
+) -> dict[str, Any]:
+    """The members of a `BoxedArray`, which sees each batch element as `view`: [rows, heads, columns].
 
-    16-bit values land in swizzled panels, and wider ones in plain rows. With several arrays to a batch element,
-    the buffer must not be shared, and a kernel counts them across the batch.
+    `steps` is how many runs of columns lie between rows and between heads, if the order is not row-major.
+    A batch element may hold several row-major views. It must then not be shared, and a kernel counts them across
+    the batch. 16-bit values land in swizzled panels, and wider ones in plain rows.
     """
-    rows, heads, columns = view or buffer.core
-    arrays, row_bytes = math.prod(buffer.core) // (rows * heads * columns), columns * buffer.dtype.itemsize
+    (rows, heads, columns), size, itemsize = view or buffer.core, math.prod(buffer.core), buffer.dtype.itemsize
+    arrays = 1 if steps else size // (rows * heads * columns)
+    row_step, head_step = steps or (heads, 1)
     sizes = (columns, heads, rows, product(buffer.dims[: buffer.nbatch]) * arrays)
-    strides = (row_bytes, row_bytes * heads, row_bytes * heads * rows)
+    strides = (head_step * columns * itemsize, row_step * columns * itemsize, size // arrays * itemsize)
     box_columns, swizzle = (PANEL, 128) if buffer.dtype.itemsize == 2 else (columns, 0)
     tensor = TensorMap(buffer, sizes, strides, (box_columns, 1, box_rows, 1), swizzle)
     batch = plan.batch_map(buffer) if arrays == 1 else index_map([(sizes[-1], 1)])

@@ -7,5 +7,6 @@ if importlib.util.find_spec("flax") is None:
 
 from oajax.flax.attention import attention_fn
 from oajax.flax.mamba3 import Mamba3
+from oajax.flax.moe import MoE
 
-__all__ = ["Mamba3", "attention_fn"]
+__all__ = ["Mamba3", "MoE", "attention_fn"]

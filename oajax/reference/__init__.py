@@ -1,19 +1,28 @@
 """The definition of every operation, in pure jnp: any float dtype, any transformation, any platform."""
 
 from oajax.reference.attention import attention_with_lse, dot_product_attention, merge_attention
+from oajax.reference.experts import Plan, moe_combine, moe_dispatch, moe_plan, ragged_dot
 from oajax.reference.mamba3 import Mamba3State, Mamba3Weights, mamba3_mimo, mamba3_step
-from oajax.reference.moe import moe_route_weights
+from oajax.reference.moe import Routing, moe_balance_loss, moe_route, moe_route_weights
 from oajax.reference.softmaxes import masked_softmax, softmax
 
 __all__ = [
     "Mamba3State",
     "Mamba3Weights",
+    "Plan",
+    "Routing",
     "attention_with_lse",
     "dot_product_attention",
     "mamba3_mimo",
     "mamba3_step",
     "masked_softmax",
     "merge_attention",
+    "moe_balance_loss",
+    "moe_combine",
+    "moe_dispatch",
+    "moe_plan",
+    "moe_route",
     "moe_route_weights",
+    "ragged_dot",
     "softmax",
 ]

@@ -78,7 +78,7 @@ float operand(Format format, uint64_t descriptor, bool transposed, int row, int 
 void multiply(void* const* records) {
   auto* lanes = reinterpret_cast<const Product* const*>(records);
   const Product& p = *lanes[0];
-  double a[16][16], b[16][128];
+  double a[16][16], b[16][256];
   for (int k = 0; k < 16; ++k) {
     for (int row = 0; row < 16; ++row) {
       a[row][k] = p.a_registers
@@ -88,7 +88,7 @@ void multiply(void* const* records) {
     for (int column = 0; column < p.columns; ++column) b[k][column] = operand(p.format, p.b, p.transpose_b, column, k);
   }
   for (int row = 0; row < 16; ++row) {
-    double sums[128] = {};
+    double sums[256] = {};
     for (int k = 0; k < 16; ++k) {
       for (int column = 0; column < p.columns; ++column) sums[column] += a[row][k] * b[k][column];
     }

@@ -5,20 +5,16 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from oajax import reference
 from oajax._ops import checks
-from oajax._ops.sizes import next_power_of_two
-from oajax._runtime import Buffer, Implementation, Kernel, Plan, Target, align, call, ceil_div, current_target
-from oajax.reference._arrays import accumulator, clip_to_int32
+from oajax._ops.moe.route_gradient import RESIDUAL_NAME, RouteGradient, launch_on_routes
+from oajax._runtime import Buffer, Implementation, Kernel, Plan, Target, align, call, current_target
+from oajax.reference._arrays import clip_to_int32
 from oajax.reference.moe import chosen_probabilities, renormalize
-
-RESIDUAL_NAME = "oajax_moe"
-_THREADS = 256
 
 
 def moe_route_weights(
@@ -39,10 +35,8 @@ def moe_route_weights(
     """
     target = current_target(implementation)
     probabilities = checks.array("probabilities", probabilities, "float")
-    indices = checks.array("expert_indices", expert_indices, "integer")
     checks.rank("probabilities", probabilities, "E")
-    checks.rank("expert_indices", indices, "K")
-    checks.shape("expert_indices", indices, "..., K", (*probabilities.shape[:-1], indices.shape[-1]))
+    indices = checks.routes(expert_indices, probabilities)
     if implementation == "xla":
         return reference.moe_route_weights(probabilities, indices)
     return _route_weights(
@@ -61,34 +55,7 @@ class Forward(Kernel):
 
     def plan(self, plan: Plan, results: tuple[Buffer, Any], probabilities: Buffer, indices: Buffer) -> None:
         arguments = {"probabilities": plan.batched(probabilities), "weights": results[0], "chosen": results[1]}
-        _launch(plan, "RouteWeightsForward", probabilities, indices, arguments)
-
-
-@dataclasses.dataclass(frozen=True)
-class Backward(Kernel):
-    name = "moe_route_weights's gradient"
-    experts: int
-
-    def twin(self, chosen: Array, indices: Array, dweights: Array) -> Array:
-        wide = accumulator(chosen.dtype)
-        (dchosen,) = jax.vjp(renormalize, chosen.astype(wide))[1](dweights.astype(wide))
-        routes = indices[:, None] == jnp.arange(self.experts, dtype=indices.dtype)[None]
-        return jnp.where(routes, dchosen[:, None], 0).sum(0).astype(chosen.dtype)
-
-    def plan(self, plan: Plan, gradient: Buffer, chosen: Buffer, indices: Buffer, dweights: Buffer) -> None:
-        arguments = {"chosen": plan.batched(chosen), "dweights": plan.batched(dweights), "dprobabilities": gradient}
-        _launch(plan, "RouteWeightsBackward", gradient, indices, arguments)
-
-
-def _launch(plan: Plan, struct: str, dense: Buffer, indices: Buffer, arguments: dict[str, Any]) -> None:
-    (experts,), (slots,) = dense.core, indices.core
-    lanes = min(next_power_of_two(slots), 32)
-    plan.launch(
-        f"moe/route_weights.cu:{struct}",
-        {"T": dense.dtype, "kThreads": _THREADS, "kLanes": lanes, "kOneSlotPerLane": slots <= lanes},
-        {"indices": plan.batched(indices), "tokens": plan.batch, "experts": experts, "slots": slots, **arguments},
-        blocks=ceil_div(plan.batch, _THREADS // lanes),
-    )
+        launch_on_routes(plan, "route_weights.cu:RouteWeights", probabilities, indices, arguments)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -103,7 +70,7 @@ def _forward(target: Target, experts: int, probabilities: Array, indices: Array)
 
 
 def _backward(target: Target, experts: int, saved: tuple[Array, Array], dweights: Array) -> tuple[Array, None]:
-    return call(Backward(experts), target, dweights.ndim - 1, *saved, dweights), None
+    return call(RouteGradient(experts, dweights.dtype), target, dweights.ndim - 1, *saved, dweights, None), None
 
 
 _route_weights.defvjp(_forward, _backward)

@@ -12,6 +12,7 @@
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline long long __float2ll_rn(float x) { return __builtin_llrintf(x); }
 inline unsigned atomicAdd(unsigned* to, unsigned x) { return (*to += x) - x; }

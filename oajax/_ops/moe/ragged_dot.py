@@ -1,0 +1,86 @@
+"""The grouped product: its public function and its `custom_vjp`."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.lax import Precision, PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from oajax._ops import checks
+from oajax._ops.moe.grouped import GroupedOuterProduct, GroupedProduct
+from oajax._ops.moe.route_gradient import RESIDUAL_NAME
+from oajax._ops.tensor_cores import resolve_precision
+from oajax._runtime import Implementation, Target, align, call, call_twin, current_target
+from oajax.reference._arrays import clip_to_int32
+
+
+def ragged_dot(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    group_sizes: ArrayLike,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    implementation: Implementation = None,
+) -> Array:
+    """Multiplies each group of consecutive rows by its own matrix, as `jax.lax.ragged_dot` does.
+
+    A negative size counts as 0, groups are cut at M, and rows past the groups are 0. The sizes stay on the device:
+    new ones neither compile nor synchronise.
+
+    Args:
+        lhs: `[M, D]`.
+        rhs: `[E, D, F]`, in the dtype of `lhs`.
+        group_sizes: Integers `[E]`.
+        precision: For float32, "highest" gives float32 accuracy; otherwise products use TF32.
+        preferred_element_type: The float dtype of the result; by default that of `lhs`.
+        implementation: As for `softmax`.
+
+    Returns:
+        `[M, F]`.
+    """
+    target = current_target(implementation)
+    lhs, rhs = checks.array("lhs", lhs, "float"), checks.array("rhs", rhs, "float")
+    sizes = checks.array("group_sizes", group_sizes, "integer")
+    checks.exact_rank("lhs", lhs, "M, D")
+    checks.exact_rank("rhs", rhs, "E, D, F")
+    checks.shape("rhs", rhs, "E, D, F", (rhs.shape[0], lhs.shape[1], rhs.shape[2]))
+    checks.shape("group_sizes", sizes, "E", rhs.shape[:1])
+    checks.same_dtype("rhs", rhs, "lhs", lhs)
+    dtype = lhs.dtype if preferred_element_type is None else jax.dtypes.canonicalize_dtype(preferred_element_type)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"preferred_element_type must be a float dtype, got {dtype}")
+    operands = (lhs, rhs, clip_to_int32(sizes))
+    if implementation == "xla":
+        return call_twin(GroupedProduct(dtype, resolve_precision(precision)), 0, *operands)
+    return _ragged_dot(target, dtype, resolve_precision(precision), *align(0, operands))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _ragged_dot(target: Target, dtype: np.dtype, precision: Precision, lhs: Array, rhs: Array, sizes: Array) -> Array:
+    return _forward(target, dtype, precision, lhs, rhs, sizes)[0]
+
+
+def _forward(target: Target, dtype: np.dtype, precision: Precision, *operands: Array) -> tuple[Array, Any]:
+    return checkpoint_name(call(GroupedProduct(dtype, precision), target, 0, *operands), RESIDUAL_NAME), operands
+
+
+def _backward(target: Target, dtype: np.dtype, precision: Precision, saved: Any, dout: Array) -> Any:
+    lhs, rhs, sizes = saved
+    own = lhs.dtype
+    # A cotangent of another dtype may pass float16's range. It rounds to bfloat16 safely.
+    common = jnp.float32 if own == jnp.float16 and dtype != own else own
+    lhs, rhs, dout = (x.astype(common) for x in (lhs, rhs, dout))
+    return (
+        call(GroupedProduct(own, precision, transposed=True), target, 0, dout, rhs, sizes),
+        call(GroupedOuterProduct(own, precision), target, 0, lhs, dout, sizes),
+        None,
+    )
+
+
+_ragged_dot.defvjp(_forward, _backward)

@@ -1,0 +1,192 @@
+"""A whole router, and the loss that balances it."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import ArrayLike
+
+from oajax import reference
+from oajax._ops import checks
+from oajax._ops.moe.route_gradient import RESIDUAL_NAME, SCORE_TYPES, RouteGradient
+from oajax._ops.sizes import next_power_of_two, vector_width
+from oajax._runtime import Buffer, Implementation, Kernel, Plan, Target, align, call, ceil_div, current_target
+from oajax.reference._arrays import accumulator, with_rank
+from oajax.reference.moe import Routing, Score, choose_experts, chosen_scores, renormalize
+
+MAX_EXPERTS, MAX_SLOTS = 1024, 32
+_THREADS = 128
+_EXPERTS_PER_LANE = 16  # Fewer spend each round on shuffles; more leave too few warps.
+
+
+def moe_route(
+    logits: ArrayLike,
+    k: int,
+    *,
+    score: Score = "softmax",
+    selection_bias: ArrayLike | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    normalize: bool = True,
+    scale: float = 1.0,
+    implementation: Implementation = None,
+) -> Routing:
+    """Chooses each token's k best experts, and weighs them. The kernels serve E ≤ 1024 and k ≤ 32.
+
+    The best comes first, the lower index on ties, and NaN last, so the indices are always distinct and in range.
+
+    Args:
+        logits: `[..., E]`.
+        k: The number of experts for each token.
+        score: "softmax" or "sigmoid" of the logits, computed in float32.
+        selection_bias: `[E]`, added to the scores for the choice alone. Its gradient is 0.
+        groups: Splits the experts into this many runs, each ranked by the sum of its two best biased scores.
+        top_groups: Only the experts of this many best groups compete.
+        normalize: Whether the weights are divided by their sum. Unless that is positive, they are 0.
+        scale: A Python number that multiplies the weights.
+        implementation: As for `softmax`.
+
+    Returns:
+        A `Routing` of float32 `weights` and int32 `expert_indices`, both `[..., k]`.
+    """
+    target, logits = current_target(implementation), _check_logits(logits, score)
+    experts = logits.shape[-1]
+    groups = checks.count("groups", groups, least=1)
+    if experts % groups:
+        raise ValueError(f"groups must divide the {experts} experts, got {groups}")
+    top_groups = checks.count("top_groups", top_groups, least=1, most=groups)
+    k = checks.count("k", k, most=top_groups * experts // groups)
+    if top_groups == groups:
+        groups = top_groups = 1
+    options = Options(k, score, groups, top_groups, checks.flag("normalize", normalize), checks.number("scale", scale))
+    bias = None
+    if selection_bias is not None:
+        bias = checks.array("selection_bias", selection_bias, "float")
+        checks.shape("selection_bias", bias, "E", (experts,))
+        bias = with_rank(jax.lax.stop_gradient(bias), logits.ndim).astype(accumulator(logits.dtype))
+    if implementation == "xla":
+        return reference.moe_route(logits, selection_bias=selection_bias, **vars(options))
+    return _route(options, target, experts, logits.dtype, *align(logits.ndim - 1, (logits, bias)))
+
+
+def moe_balance_loss(logits: ArrayLike, expert_indices: ArrayLike, *, score: Score = "softmax") -> Array:
+    """`E Σ_e f_e P_e`, which is 1 for a uniform router and grows as it favours some experts. It is plain jnp.
+
+    f is each expert's share of the valid routes, and P its mean score once each token's scores sum to 1.
+
+    Args:
+        logits: `[..., E]`.
+        expert_indices: Integers `[..., K]`.
+        score: As for `moe_route`.
+
+    Returns:
+        A float32 scalar.
+    """
+    logits = _check_logits(logits, score)
+    return reference.moe_balance_loss(logits, checks.routes(expert_indices, logits), score=score)
+
+
+def _check_logits(logits: ArrayLike, score: Score) -> Array:
+    if score not in ("softmax", "sigmoid"):
+        raise ValueError(f'score must be "softmax" or "sigmoid", got {score!r}')
+    logits = checks.array("logits", logits, "float")
+    checks.rank("logits", logits, "E")
+    return logits
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    k: int
+    score: Score
+    groups: int
+    top_groups: int
+    normalize: bool
+    scale: float
+
+    @property
+    def has_dense_gradient(self) -> bool:
+        return self.score == "softmax" and not self.normalize
+
+
+@dataclasses.dataclass(frozen=True)
+class Route(Kernel):
+    """Gives the routing, and with `saves` the chosen scores and any normalizer that the gradient needs."""
+
+    name = "moe_route"
+    options: Options
+    saves: bool
+
+    def twin(self, logits: Array, bias: Array | None) -> tuple[Routing, Array | None, Array | None]:
+        options, logits = self.options, logits.astype(accumulator(logits.dtype))
+        indices = choose_experts(logits, options.k, options.score, bias, options.groups, options.top_groups)
+        chosen = chosen_scores(logits, indices, options.score)
+        routing = Routing((renormalize(chosen) if options.normalize else chosen) * options.scale, indices)
+        largest = jax.lax.stop_gradient(logits).max(initial=-jnp.inf)
+        normalizer = jnp.stack([largest, 1 / jnp.exp(logits - largest).sum()])
+        return (
+            routing,
+            chosen if self.saves else None,
+            normalizer if self.saves and options.has_dense_gradient else None,
+        )
+
+    def obstacle(self, logits: Buffer, _bias: Any) -> str | None:
+        if logits.core[0] > MAX_EXPERTS or self.options.k > MAX_SLOTS:
+            return f"the kernels serve E ≤ {MAX_EXPERTS} and k ≤ {MAX_SLOTS}, got {logits.core[0]} and {self.options.k}"
+        return None
+
+    def plan(self, plan: Plan, results: tuple[Any, Any, Any], logits: Buffer, bias: Buffer | None) -> None:
+        options, (experts,), (routing, chosen, normalizers) = self.options, logits.core, results
+        lanes = min(next_power_of_two(max(options.k, ceil_div(experts, _EXPERTS_PER_LANE))), 32)
+        plan.launch(
+            "moe/route.cu:Route",
+            {
+                "T": logits.dtype,
+                "Score": SCORE_TYPES[options.score],
+                "kThreads": _THREADS,
+                "kLanes": lanes,
+                "kExperts": experts,
+                "kGroups": options.groups,
+                "kVector": min(
+                    vector_width(experts, logits.dtype.itemsize), next_power_of_two(ceil_div(experts, lanes))
+                ),
+            },
+            {
+                "logits": plan.batched(logits),
+                "bias": plan.batched(bias),
+                "weights": routing.weights,
+                "indices": routing.expert_indices,
+                "chosen": chosen,
+                "normalizers": normalizers,
+                "tokens": plan.batch,
+                "slots": options.k,
+                "top_groups": options.top_groups,
+                "scale": options.scale,
+                "normalize": options.normalize,
+            },
+            blocks=ceil_div(plan.batch, _THREADS // lanes),
+        )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2, 3))
+def _route(options: Options, target: Target, experts: int, dtype: np.dtype, logits: Array, bias: Any) -> Routing:
+    return call(Route(options, saves=False), target, logits.ndim - 1, logits, bias)[0]
+
+
+def _forward(options: Options, target: Target, experts: int, dtype: np.dtype, logits: Array, bias: Any) -> Any:
+    results = call(Route(options, saves=True), target, logits.ndim - 1, logits, bias)
+    routing, chosen, normalizer = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), results)
+    return routing, (chosen, routing.expert_indices, None if normalizer is None else (logits, normalizer))
+
+
+def _backward(options: Options, target: Target, experts: int, dtype: np.dtype, saved: Any, cotangent: Routing) -> Any:
+    chosen, indices, dense = saved
+    kernel = RouteGradient(experts, dtype, options.score, options.normalize, options.scale)
+    return call(kernel, target, chosen.ndim - 1, chosen, indices, cotangent.weights, dense), None
+
+
+_route.defvjp(_forward, _backward)

@@ -1,0 +1,75 @@
+"""Sorts routes by expert."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import ArrayLike
+
+from oajax import reference
+from oajax._ops import checks
+from oajax._ops.moe.route_gradient import RESIDUAL_NAME
+from oajax._ops.sizes import round_up
+from oajax._runtime import Buffer, Implementation, Kernel, Plan, call, ceil_div, current_target
+from oajax.reference._arrays import clip_to_int32
+
+MAX_EXPERTS = 16384  # A warp keeps a counter for each in shared memory.
+_TILE_LENGTH = 256  # routes; a warp places 32 at a time, so a longer tile takes longer
+
+
+def moe_plan(expert_indices: ArrayLike, num_experts: int, *, implementation: Implementation = None) -> reference.Plan:
+    """Sorts routes by expert, then token, then slot, for `moe_dispatch` and `moe_combine`.
+
+    Routes whose index is outside `[0, E)` come last and are in no group. The kernels serve E ≤ 16,384.
+
+    Args:
+        expert_indices: Integers `[T, K]`.
+        num_experts: E.
+        implementation: As for `softmax`.
+
+    Returns:
+        A `Plan`, whose `group_sizes [E]` go to `ragged_dot`.
+    """
+    target, indices = current_target(implementation), checks.array("expert_indices", expert_indices, "integer")
+    checks.exact_rank("expert_indices", indices, "T, K")
+    if isinstance(indices.size, int) and indices.size >= 2**31:
+        raise ValueError(f"expert_indices must hold fewer than 2^31 routes, got {indices.shape}")
+    experts = checks.count("num_experts", num_experts)
+    if implementation == "xla":
+        return reference.moe_plan(indices, experts)
+    plan = call(Sort(experts), target, 0, clip_to_int32(indices))
+    return jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), plan)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sort(Kernel):
+    name = "moe_plan"
+    experts: int
+
+    def twin(self, indices: Array) -> reference.Plan:
+        return reference.moe_plan(indices, self.experts)
+
+    def obstacle(self, _indices: Buffer) -> str | None:
+        return f"the kernels serve E ≤ {MAX_EXPERTS}, got {self.experts}" if self.experts > MAX_EXPERTS else None
+
+    def plan(self, plan: Plan, results: Any, indices: Buffer) -> None:
+        # A tile is at least as long as its counts, so those never outgrow the routes.
+        routes, bins, tile_length = math.prod(indices.core), self.experts + 1, round_up(self.experts, _TILE_LENGTH)
+        tiles, warps = ceil_div(routes, tile_length), 4 if self.experts <= MAX_EXPERTS // 4 else 1
+        config, blocks = {"kExperts": self.experts, "kWarps": warps}, ceil_div(plan.batch * tiles, warps)
+        counts = {"counts": plan.scratch((bins, tiles), jnp.uint32), "tiles": tiles}
+        in_tiles = counts | {
+            "indices": plan.batched(indices),
+            "batches": plan.batch,
+            "routes": routes,
+            "tile_length": tile_length,
+        }
+        plan.launch("moe/sort.cu:CountRoutes", config, in_tiles, blocks=blocks)
+        plan.launch(
+            "moe/sort.cu:SumCounts", config, counts | {"group_sizes": results.group_sizes}, blocks=plan.batch * bins
+        )
+        plan.launch("moe/sort.cu:PlaceRoutes", config, in_tiles | results._asdict(), blocks=blocks)

@@ -1,0 +1,84 @@
+"""Sorting tokens by expert, and the grouped product."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from oajax.reference._arrays import accumulator, clip_to_int32
+
+
+class Plan(NamedTuple):
+    """Where each route goes when routes are sorted by expert, then token, then slot."""
+
+    group_sizes: Array
+    """`[E]`, int32: the number of routes to each expert."""
+    rows: Array
+    """`[T, K]`, int32: a permutation of the `T * K` rows."""
+    is_valid: Array
+    """`[T, K]`, bool: whether the route's index is in `[0, E)`. The others come last, and are in no group."""
+
+
+def moe_plan(expert_indices: ArrayLike, num_experts: int) -> Plan:
+    """The definition of `oajax.moe_plan`."""
+    indices = clip_to_int32(expert_indices)
+    is_valid = (indices >= 0) & (indices < num_experts)
+    bins = jnp.where(is_valid, indices, num_experts).ravel()
+    order = jnp.argsort(bins, stable=True)
+    rows = jnp.zeros_like(bins).at[order].set(jnp.arange(bins.size, dtype=jnp.int32), unique_indices=True)
+    return Plan(jnp.zeros(num_experts, jnp.int32).at[bins].add(1, mode="drop"), rows.reshape(indices.shape), is_valid)
+
+
+def moe_dispatch(x: ArrayLike, plan: Plan) -> Array:
+    """The definition of `oajax.moe_dispatch`."""
+    x = jnp.asarray(x)
+    return to_rows(x.astype(accumulator(x.dtype))[:, None], plan).astype(x.dtype)
+
+
+def moe_combine(y: ArrayLike, weights: ArrayLike, plan: Plan) -> Array:
+    """The definition of `oajax.moe_combine`."""
+    y = jnp.asarray(y)
+    wide = accumulator(y.dtype)
+    weights = jnp.where(plan.is_valid, jnp.asarray(weights).astype(wide), 0)
+    return (weights[..., None] * to_routes(y, plan).astype(wide)).sum(1).astype(y.dtype)
+
+
+def to_rows(routes: Array, plan: Plan) -> Array:
+    """From `[T, K or 1, D]` to `[T * K, D]`, with 0 for invalid routes."""
+    routes = jnp.where(plan.is_valid[..., None], routes, 0).reshape(plan.rows.size, routes.shape[-1])
+    return jnp.zeros_like(routes).at[plan.rows.ravel()].set(routes, unique_indices=True, mode="drop")
+
+
+def to_routes(rows: Array, plan: Plan) -> Array:
+    """From `[T * K, D]` to `[T, K, D]`, with 0 for invalid routes."""
+    if rows.size == 0:
+        return rows.reshape(*plan.rows.shape, rows.shape[-1])
+    return jnp.where(plan.is_valid[..., None], rows.at[plan.rows].get(unique_indices=True, mode="clip"), 0)
+
+
+def ragged_dot(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    group_sizes: ArrayLike,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+) -> Array:
+    """The definition of `oajax.ragged_dot`. Every group multiplies all rows, so it suits small sizes."""
+    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
+    starts, ends = group_bounds(group_sizes, len(lhs))
+    rows = jnp.arange(len(lhs), dtype=jnp.int32)[None, :, None]
+    member = (starts[:, None, None] <= rows) & (rows < ends[:, None, None])
+    wide = accumulator(lhs.dtype)
+    factors = jnp.where(member, lhs[None], 0).astype(wide), rhs.astype(wide)
+    products = jnp.einsum("emd,edf->emf", *factors, precision=precision)
+    return jnp.where(member, products, 0).sum(0).astype(preferred_element_type or lhs.dtype)
+
+
+def group_bounds(group_sizes: ArrayLike, rows: int) -> tuple[Array, Array]:
+    """Each group's first row and its end. The sum saturates at `rows`, so no size can overflow it."""
+    sizes = jnp.clip(clip_to_int32(group_sizes), 0, rows)
+    ends = jax.lax.associative_scan(lambda a, b: a + jnp.minimum(b, rows - a), sizes)
+    return jnp.pad(ends, (1, 0))[:-1], ends
