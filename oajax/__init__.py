@@ -12,7 +12,7 @@ from oajax._ops.moe import (
     moe_route_weights,
     ragged_dot,
 )
-from oajax._ops.softmax import masked_softmax, softmax
+from oajax._ops.softmax import log_softmax, masked_softmax, softmax, softmax_cross_entropy
 from oajax._runtime.compiler import CompileError
 from oajax._runtime.launcher import export_checks
 from oajax._runtime.lowering import FallbackWarning
@@ -31,6 +31,7 @@ __all__ = [
     "attention_with_lse",
     "dot_product_attention",
     "export_checks",
+    "log_softmax",
     "mamba3_mimo",
     "mamba3_step",
     "masked_softmax",
@@ -45,5 +46,6 @@ __all__ = [
     "ragged_dot",
     "reference",
     "softmax",
+    "softmax_cross_entropy",
     "status",
 ]

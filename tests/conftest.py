@@ -51,3 +51,8 @@ def hopper_tier():
 def portable_tier():
     with oajax.plan_for("sm_89"):
         yield
+
+
+@pytest.fixture(params=["portable_tier", "hopper_tier"])
+def each_tier(request):
+    request.getfixturevalue(request.param)

@@ -37,7 +37,7 @@ def choose_by_sorting(ranks, k, groups, top_groups):
     [
         (8, 2, "bfloat16", {}),
         (128, 8, "float32", {}),
-        (60, 4, "float16", {"normalize": False, "scale": 3}),
+        (1000, 1, "float16", {"normalize": False, "scale": 3}),
         (256, 8, "float32", DEEPSEEK | {"selection_bias": normal(1, (256,), scale=0.1)}),
         (1024, 32, "float32", {"score": "sigmoid", "normalize": False}),
         (7, 7, "float32", {"normalize": False}),

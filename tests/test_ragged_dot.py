@@ -16,11 +16,6 @@ from oajax import reference
 ragged_dot = functools.partial(oajax.ragged_dot, implementation="cuda")
 
 
-@pytest.fixture(params=["portable_tier", "hopper_tier"])
-def each_tier(request):
-    request.getfixturevalue(request.param)
-
-
 def operands(rows, groups, depth, width, dtype="bfloat16"):
     return normal(0, (rows, depth), dtype), normal(1, (groups, depth, width), dtype)
 

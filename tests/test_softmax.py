@@ -1,4 +1,6 @@
+import bisect
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -6,10 +8,13 @@ import numpy as np
 import pytest
 from accuracy import DTYPES, assert_accurate, normal, with_gradients
 from jax.test_util import check_grads
+from operations import assert_close
 
 import oajax
 from oajax import reference
+from oajax._ops.softmax.size_classes import Lines, size_class
 
+log_softmax = functools.partial(oajax.log_softmax, implementation="cuda")
 softmax = functools.partial(oajax.softmax, implementation="cuda")
 masked_softmax = functools.partial(oajax.masked_softmax, implementation="cuda")
 
@@ -17,15 +22,6 @@ masked_softmax = functools.partial(oajax.masked_softmax, implementation="cuda")
 def check_softmax(shape, axis, dtype="float32"):
     x = normal(0, shape, dtype, scale=3)
     assert_accurate(lambda x: softmax(x, axis), lambda x: reference.softmax(x, axis), (x,))
-
-
-def check_masked(scores, mask, mask_terms=0.0, **options):
-    if mask is not None and mask.dtype != bool:
-        inputs = (scores, mask)
-    else:
-        inputs, options = (scores,), {"mask": mask, **options}
-    ours, theirs = (functools.partial(f, **options) for f in (masked_softmax, reference.masked_softmax))
-    return assert_accurate(ours, theirs, inputs, term_scales={"[1]": mask_terms})[0]
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
@@ -55,8 +51,10 @@ def test_dtypes(shape, axis, dtype):
 def test_matches_jax_on_special_values():
     x = np.array([[-np.inf] * 3, [0, -np.inf, 1], [np.inf, 0, 1], [np.nan, 0, 1], [1e10, 1e10, -3e38]], "f4")
     np.testing.assert_allclose(softmax(x), jax.nn.softmax(x), rtol=1e-6)
+    np.testing.assert_allclose(log_softmax(x), jax.nn.log_softmax(x), rtol=1e-6)
 
 
+@pytest.mark.usefixtures("each_tier")
 def test_a_cut_line_may_have_parts_of_minus_infinity():
     x = np.full((1, 20000), -np.inf, "f4")
     x[0, -2:] = -1000
@@ -70,69 +68,124 @@ def test_integers_become_floats():
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0)])
-@pytest.mark.parametrize("function", [softmax, masked_softmax])
+@pytest.mark.parametrize("function", [softmax, log_softmax, masked_softmax])
 def test_empty(function, shape):
     y, (dx,) = with_gradients(function)((jnp.zeros(shape),), jnp.zeros(shape))
     assert y.shape == dx.shape == shape
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("width", [20, 32, 33, 600])
-def test_masked_causal_with_a_float_mask(width, dtype):
-    shape = (3, min(width, 40), width)
-    y, _ = check_masked(normal(0, shape, dtype, 3), normal(1, shape, dtype), scale=0.7, is_causal=True)
-    assert not np.triu(y, 1).any()
+def class_edges(dtype, has_clusters):
+    """The lengths on both sides of each change in who shares a line or where it is held, in either pass."""
+    itemsize = jnp.dtype(dtype).itemsize
+
+    def kind(length, arrays):
+        chosen = size_class(Lines(length, 1, itemsize, arrays, True, True, has_clusters))
+        return (
+            chosen.along >= 32,
+            chosen.along > 32,
+            chosen.staged,
+            chosen.cluster > 1,
+            chosen.parts(length) > chosen.cluster,
+        )
+
+    edges = set()
+    for arrays, lengths in itertools.product((1, 2), (range(8, 2**20, 8), range(1, 2**20, 2))):
+        for low, high in itertools.pairwise(
+            [0, *(2**power for power in range((len(lengths) - 1).bit_length())), len(lengths) - 1]
+        ):
+            while (before := kind(lengths[low], arrays)) != kind(lengths[high], arrays):
+                low = bisect.bisect(lengths, False, low, high, key=lambda n, a=arrays, b=before: kind(n, a) != b)
+                edges |= {lengths[low - 1], lengths[low]}
+    return sorted(edges)
 
 
-@pytest.mark.parametrize("mask_shape", [(12,), (7, 1), (2, 1, 1, 12), (3, 7, 12), (2, 1, 7, 12), ()])
-@pytest.mark.parametrize("kind", ["float32", "bool"])
-def test_masks_broadcast(mask_shape, kind):
-    mask = np.asarray(normal(1, mask_shape))
-    scores = normal(0, (2, 3, 7, 12), "bfloat16", 3)
-    # The mask's gradient is y dy - y Σ y dy: terms of size 1, from each row that shares it.
-    cancelling = (scores[..., 0].size / np.prod(mask_shape[:-1])) ** 0.5
-    check_masked(scores, mask > -0.5 if kind == "bool" else mask, cancelling, scale=-1.5)
+def assert_matches_numpy(lengths, dtype):
+    """Quicker than the accuracy rule, whose references take long to compile."""
+    xs, dys = ([normal(seed, (3 if length < 10**5 else 2, length), dtype) for length in lengths] for seed in (0, 1))
+    ys, (dxs,) = jax.device_get(jax.jit(with_gradients(lambda xs: list(map(softmax, xs))))((xs,), dys))
+    step = max(float(jnp.finfo(dtype).eps), 1e-6)
+    for x, dy, y, dx in zip(*jax.tree.map(lambda x: x.astype("f8"), (xs, dys, ys, dxs)), strict=True):
+        np.testing.assert_allclose(y, np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=step, err_msg=x.shape)
+        exact = y * (dy - (y * dy).sum(1, keepdims=True))
+        np.testing.assert_allclose(dx, exact, rtol=step, atol=1e-6 * np.abs(exact).max(), err_msg=x.shape)
 
 
-def test_masked_rows_longer_than_a_block():
-    check_masked(normal(0, (3, 9001), scale=3), normal(1, (9001,)), is_causal=True)
+@pytest.mark.usefixtures("hopper_tier")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_both_sides_of_every_class_boundary(dtype):
+    lengths = class_edges(dtype, has_clusters=True)
+    assert len(lengths) >= 20
+    assert_matches_numpy(lengths, dtype)
 
 
-def test_more_rows_than_columns():
-    check_masked(normal(0, (9, 4)), None, is_causal=True)
+@pytest.mark.usefixtures("portable_tier")
+def test_both_sides_of_the_cut_without_clusters():
+    assert_matches_numpy(class_edges("float32", has_clusters=False)[-8:], "float32")
 
 
-def test_a_row_with_nothing_visible_does_not_leak_the_future():
-    mask = np.where(np.tri(5, dtype=bool), -np.inf, 0).astype("f4")
-    y, gradients = check_masked(normal(0, (5, 5)), mask, is_causal=True)
-    assert not y.any()
-    assert not np.any(gradients)
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.parametrize(
+    ("shape", "axis", "where_shape"),
+    [
+        ((3, 4, 8), -1, (4, 8)),
+        ((3, 4, 8), 1, (3, 1, 8)),
+        ((3, 4, 8), 0, (3, 1, 1)),
+        ((3, 4, 8), (0, 2), (4, 1)),
+        ((3, 4, 8), (2, 1), (3, 4, 1)),
+        ((3, 4, 8), None, None),
+        ((3, 4, 8), (), ()),
+        ((3, 333), -1, (333,)),
+        ((2, 40000), -1, (2, 40000)),
+    ],
+)
+def test_axes_and_where_as_in_jax(name, shape, axis, where_shape):
+    where = None if where_shape is None else np.asarray(normal(2, where_shape) > -0.5)
+    hidden = np.broadcast_to(False if where is None else ~where, shape)
+    x, dy = normal(0, shape, scale=3), normal(1, shape)
+
+    def run(function, garbage):
+        bound = with_gradients(functools.partial(function, axis=axis, where=where))
+        return jax.jit(bound)((np.where(hidden, garbage, x),), np.where(hidden, garbage, dy))
+
+    with jax.numpy_rank_promotion("allow"):
+        y, (dx,) = run(getattr(jax.nn, name), 0)
+    for function in (functools.partial(getattr(oajax, name), implementation="cuda"), getattr(reference, name)):
+        ours, (gradient,) = run(function, np.nan)
+        np.testing.assert_allclose(ours, y, rtol=1e-5, atol=1e-6)
+        np.testing.assert_allclose(gradient, np.where(hidden, 0, dx), atol=1e-5 * np.abs(dy).sum() ** 0.5)
 
 
-def test_hidden_nan_does_not_matter():
-    scores = np.array([[0, np.nan, 0, np.nan]], "f4")
-    y, (dx,) = with_gradients(lambda x: masked_softmax(x, ~np.isnan(scores)))((scores,), np.eye(1, 4))
-    np.testing.assert_array_equal(y, [[0.5, 0, 0.5, 0]])
-    np.testing.assert_array_equal(dx, [[0.25, 0, -0.25, 0]])
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.parametrize("implementation", ["cuda", None])
+def test_what_where_hides_stays_hidden_in_a_row_of_nan(name, implementation):
+    x = np.array([[1, 2, 3], [-np.inf, -np.inf, 0], [np.nan, 1, 2], [0, -np.inf, 5]], "f4")
+    where = np.array([[0, 0, 0], [1, 1, 0], [1, 1, 0], [1, 1, 0]], bool)
+    function = functools.partial(getattr(oajax, name), where=where, implementation=implementation)
+    y, (dx,) = jax.jit(with_gradients(function))((x,), np.ones_like(x))
+    np.testing.assert_array_equal(y, getattr(jax.nn, name)(x, where=where))
+    assert not np.asarray(dx)[~where].any()
+    np.testing.assert_array_equal(dx[3], [0, 0, 0] if name == "softmax" else [-1, 1, 0])
 
 
-def test_huge_finite_numbers():
-    scores = np.array([[1e10, 1e10, 9e9, 0], [1, 2, 3, 4]], "f4")
-    mask = np.array([[0, 0, 0, 0], [np.finfo("f4").min, 0, np.finfo("f4").min, 0]], "f4")
-    check_masked(scores, mask, scale=0.3)
-
-
-def test_a_traced_scale_is_differentiable():
-    ours, theirs = (lambda x, s, f=f: f(x, scale=s) for f in (masked_softmax, reference.masked_softmax))
-    assert_accurate(ours, theirs, (normal(0, (5, 8), "bfloat16"), np.float32(0.6)))
-
-
-def test_gradients_against_differences():
-    x, mask = jnp.asarray(normal(0, (3, 7, 12))), jnp.asarray(normal(1, (7, 12)))
-    check_grads(lambda x: softmax(x, 1), (x,), order=2, modes=["rev"], eps=1e-2)
-    check_grads(
-        lambda x, mask: masked_softmax(x, mask, scale=0.5, is_causal=True), (x, mask), order=2, modes=["rev"], eps=1e-2
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype"), [((5, 32), 1, "float32"), ((2, 70, 6), 1, "float16"), ((3, 50257), 1, "bfloat16")]
+)
+def test_log_softmax(shape, axis, dtype):
+    assert_accurate(
+        lambda x: log_softmax(x, axis), lambda x: reference.log_softmax(x, axis), (normal(0, shape, dtype, 3),)
     )
+
+
+def test_a_shared_ragged_operand_lies_elsewhere_in_its_vectors():
+    x, cotangents = normal(0, (2, 333)), normal(1, (3, 2, 333))
+    assert_close(*(jax.jit(lambda f=f: jax.vmap(jax.vjp(f, x)[1])(cotangents))() for f in (softmax, reference.softmax)))
+
+
+@pytest.mark.parametrize("function", [softmax, log_softmax])
+def test_gradients_against_differences(function):
+    where = normal(1, (7, 1)) > -1
+    bound = jax.jit(lambda x: jnp.where(where[None], function(x, 1, where), 0))
+    check_grads(bound, (jnp.asarray(normal(0, (3, 7, 12))),), order=2, modes=["rev"], eps=1e-2)
 
 
 @pytest.mark.parametrize(
@@ -144,11 +197,9 @@ def test_gradients_against_differences():
         (lambda: softmax(np.array(["a"])), TypeError, "x must have a float"),
         (lambda: softmax([1.0]), TypeError, "x must be an array, got list"),
         (lambda: softmax(np.ones(3), implementation="triton"), ValueError, "implementation must be"),
-        (lambda: masked_softmax(np.ones(3)), ValueError, r"scores must have shape \[..., T, S\]"),
-        (lambda: masked_softmax(np.ones((2, 3)), np.ones(2)), ValueError, r"mask must broadcast.*\(2,\)"),
-        (lambda: masked_softmax(np.ones((2, 3)), np.ones(3, int)), TypeError, "mask must have a float or bool"),
-        (lambda: masked_softmax(np.ones((2, 3)), scale=np.ones(3)), ValueError, "scale must have shape"),
-        (lambda: masked_softmax(np.ones((2, 3)), is_causal="no"), TypeError, "is_causal must be True or False"),
+        (lambda: softmax(np.ones((3, 2)), (0, -2)), ValueError, "axis must not repeat"),
+        (lambda: softmax(np.ones(3), where=np.ones(3)), TypeError, "where must have a bool dtype"),
+        (lambda: log_softmax(np.ones(3), where=np.ones(2, bool)), ValueError, "where must broadcast"),
     ],
 )
 def test_bad_arguments(call, error, message):

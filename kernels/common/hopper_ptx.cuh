@@ -44,6 +44,21 @@ DEVICE bool elect_one() {
   return elected;
 }
 
+// A block may write to another's shared memory only once that has started, which these two establish.
+DEVICE void announce_block() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+DEVICE void await_blocks() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+// Writes 8 bytes to the same place in another block of the cluster, which sees them after cluster_sync().
+DEVICE void store_in_block(int block, void* shared, const Words<8>& words) {
+  asm volatile("{ .reg .b32 to; mapa.shared::cluster.u32 to, %0, %1; st.shared::cluster.v2.b32 [to], {%2, %3}; }" ::"r"(
+                   shared_address(shared)),
+               "r"(block), "r"(words.word[0]), "r"(words.word[1])
+               : "memory");
+}
+DEVICE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
 // Orders ordinary accesses with those of bulk copies and warpgroup products.
 DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }

@@ -57,6 +57,9 @@ DEVICE Words<kBytes> stream_words(const void* global, bool wanted) {
   return words;
 }
 
+// Makes the compiler read memory again after this.
+DEVICE void forget_memory() { asm volatile("" ::: "memory"); }
+
 // Within 2 ulp; results below 2^-126 are 0.
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -93,12 +96,19 @@ DEVICE float widen(f16 x) {
   return wide;
 }
 
+// Starts a copy of 16 bytes to shared memory. It reads only the first `bytes`, and the rest become 0.
+DEVICE void copy_partly_async(void* shared, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(bytes)
+               : "memory");
+}
+
 // Starts a copy of 4, 8 or 16 bytes to shared memory. Unless `valid`, it writes zeros and reads nothing.
 template <int kBytes>
 DEVICE void copy_async(void* shared, const void* global, bool valid) {
   const uint32 to = shared_address(shared), read = valid ? kBytes : 0;
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "r"(read) : "memory");
+    copy_partly_async(shared, global, read);
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(global), "r"(read), "n"(kBytes)
                  : "memory");

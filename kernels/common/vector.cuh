@@ -21,6 +21,9 @@ DEVICE void add_scaled(Floats<kSize>& y, float factor, const Floats<kSize>& x) {
   UNROLL for (int i = 0; i < kSize; ++i) y[i] += factor * x[i];
 }
 
+// Subtracts first: scaling x and the shift separately would lose huge logits.
+DEVICE float shifted_exp(float x, float shift) { return fast_exp2((x - shift) * kLog2e); }
+
 DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-x * kLog2e)); }
 
 DEVICE float widen(float x) { return x; }

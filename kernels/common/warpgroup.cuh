@@ -82,6 +82,9 @@ DEVICE void pin(PackedTile<T, kColumns>& tile) {
   UNROLL for (int i = 0; i < kColumns / 4; ++i) pin(tile.patch[i / 4].pair[i % 4]);
 }
 
+template <typename T, int kRows, int kColumns>
+DEVICE void pin(const SwizzledTile<T, kRows, kColumns>&) {}
+
 // Waits until at most kPending of the started products are unfinished. `tiles` are what the others used.
 template <int kPending, typename... Tiles>
 DEVICE void finish_products(Tiles&... tiles) {
@@ -97,6 +100,16 @@ DEVICE void start_dot_rows(WarpTile<16, B::kRows>& c, const A& a, int first, con
   UNROLL for (int k = 0; k < A::kColumns; k += 16) {
     wgmma<typename A::Element, B::kRows, false, false>(c.patch[0][0].value.items, a.descriptor(first, k),
                                                        b.descriptor(0, k), k > 0);
+  }
+  wgmma_commit();
+}
+
+// The same with the warpgroup's 64 rows in registers.
+template <typename T, typename B>
+DEVICE void start_dot_rows(WarpTile<16, B::kRows>& c, PackedTile<T, B::kColumns>& a, int, const B& b) {
+  wgmma_fence();
+  UNROLL for (int k = 0; k < B::kColumns; k += 16) {
+    wgmma<T, B::kRows, false>(c.patch[0][0].value.items, a.patch[k / 16].pair, b.descriptor(0, k), k > 0);
   }
   wgmma_commit();
 }

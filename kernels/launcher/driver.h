@@ -13,8 +13,9 @@ using Handle = void*;  // a context, stream, library, kernel or function
 
 constexpr int kMultiprocessorCount = 16;   // CUdevice_attribute
 constexpr int kMaxDynamicSharedBytes = 8;  // CUfunction_attribute
-constexpr int kClusterDimension = 4;       // CUlaunchAttributeID
-constexpr int kPromoteL2To128Bytes = 2;    // CUtensorMapL2promotion
+constexpr int kAllowLargeClusters = 14, kPortableCluster = 8;
+constexpr int kClusterDimension = 4;     // CUlaunchAttributeID
+constexpr int kPromoteL2To128Bytes = 2;  // CUtensorMapL2promotion
 
 struct LaunchAttribute {
   int id;

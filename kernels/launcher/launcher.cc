@@ -51,6 +51,8 @@ class Gpu {
     const driver::LaunchConfig config{
         {blocks, 1, 1}, {unsigned(kernel.threads), 1, 1}, unsigned(kernel.shared_bytes), stream_, &attribute,
         cluster > 1};
+    if (cluster > driver::kPortableCluster)
+      OAJAX_DRIVER(cuFuncSetAttribute, Function(kernel), driver::kAllowLargeClusters, 1);
     OAJAX_DRIVER(cuLaunchKernelEx, &config, Function(kernel), arguments, nullptr);
   }
 

@@ -8,7 +8,7 @@
 // Run over a whole sequence, these sums would gather the rounding error of every later token. They restart
 // after each span of kSpan tokens from anchors, which backward_value.cu computes directly from the states.
 //
-// A warp owns a span of one head, with its lanes across the angles.
+// A warp owns a span of one head, with its lanes across the angles, and across the tokens for all else.
 #include "mamba3/tokens.cuh"
 
 namespace oajax {
@@ -17,6 +17,8 @@ template <typename C>
 struct Mamba3BackwardTokens {
   static constexpr int kThreads = C::kWarps * kWarpSize, kAngles = C::kAngles;
   static constexpr int kPerLane = next_power_of_two(ceil_div(kAngles, kWarpSize));
+  static constexpr int kInFlight = 8;  // tokens
+  static_assert(C::kSpan == kWarpSize);
   using Angles = Floats<kPerLane>;
   using Shared = Nothing;
 
@@ -27,8 +29,16 @@ struct Mamba3BackwardTokens {
   int length, heads, angle_heads;
   bool has_initial_state, has_final_state;
 
-  static DEVICE Angles load_angles(const float* row) {
-    return load_columns<kPerLane, kAngles>(row, lane_index() * kPerLane);
+  struct TokenAngles {
+    Angles of_query, of_key, rates;
+  };
+
+  static DEVICE Angles load_row(const float* row) {
+    Angles mine;
+    UNROLL for (int i = 0; i < kPerLane; ++i) {
+      mine[i] = stream_vector<1>(row + lane_index() * kPerLane + i, lane_index() * kPerLane + i < kAngles)[0];
+    }
+    return mine;
   }
 
   DEVICE void add_anchors(int64 span, float& decay, Angles& angles) const {
@@ -53,36 +63,47 @@ struct Mamba3BackwardTokens {
     // An anchor turns the final state's gradient along with the later tokens, but that gradient stays put.
     if (has_final_state) add_anchors((flat_head + 1) * spans - 1, unused, of_final_state);
 
-    for (int64 token = end - 1; token >= first; --token) {
-      const int64 own = flat_head * length + token, index = token * heads + head;
-      const float step = dt[batch][index], trap = trap_logit[batch][index];
-      const float donward = dweights[2 * own], dgamma = donward + dweights[2 * own + 1];
-      const float ddelta = token ? dweights[2 * own - 2] : 0;
-      decay_sum += incoming[own] - view_as<const TokenWeights>(token_weights + 4 * own).onward * donward;
-      const bool nothing_crosses = (token == 0 && !has_initial_state) || log_decay[batch][index] <= kLowestLogDecay;
-      if (nothing_crosses) decay_sum = 0;
+    const int mine = lesser(first + lane_index(), end - 1);
+    const int64 own = flat_head * length + mine, index = int64(mine) * heads + head;
+    const float my_step = dt[batch][index], donward = dweights[2 * own];
+    const float my_balance = incoming[own] - view_as<const TokenWeights>(token_weights + 4 * own).onward * donward;
+    const int nothing_crosses = (mine == 0 && !has_initial_state) || log_decay[batch][index] <= kLowestLogDecay;
+    float my_decay = 0, through_angles = 0;
 
-      float through_angles = 0;
-      if constexpr (kAngles > 0) {
-        const Angles of_query = load_angles(dtheta_query + own * kAngles),
-                     of_key = load_angles(dtheta_key + own * kAngles);
-        const Angles rates = load_angles(angle_rate[batch] + (token * angle_heads + head % angle_heads) * kAngles);
+    auto load_angles = [&, rates = angle_rate[batch] + head % angle_heads * kAngles](int64 token) -> TokenAngles {
+      if (!kAngles) return {};
+      const int64 offset = (flat_head * length + token) * kAngles;
+      return {load_row(dtheta_query + offset), load_row(dtheta_key + offset),
+              load_row(rates + token * angle_heads * kAngles)};
+    };
+    for (int last = end - 1; last >= first; last -= kInFlight) {
+      TokenAngles loaded[kInFlight];
+      UNROLL for (int i = 0; i < kInFlight; ++i) loaded[i] = load_angles(greater(last - i, first));
+      UNROLL for (int back = 0; back < kInFlight; ++back) {
+        const int token = last - back;
+        if (token < first) break;
+        const bool cut = __shfl_sync(kAllLanes, nothing_crosses, token - first);
+        const float step = __shfl_sync(kAllLanes, my_step, token - first);
+        decay_sum = cut ? 0 : decay_sum + __shfl_sync(kAllLanes, my_balance, token - first);
         Angles drates;
+        float through = 0;
         UNROLL for (int i = 0; i < kPerLane; ++i) {
-          angle_sums[i] = nothing_crosses ? 0 : angle_sums[i] + (of_query[i] + of_key[i]);
+          angle_sums[i] = cut ? 0 : angle_sums[i] + (loaded[back].of_query[i] + loaded[back].of_key[i]);
           drates[i] = (angle_sums[i] - of_final_state[i]) * step;
-          through_angles += (angle_sums[i] - of_final_state[i]) * rates[i];
+          through += (angle_sums[i] - of_final_state[i]) * loaded[back].rates[i];
         }
-        store_columns<kAngles>(dangle_rate[batch] + index * kAngles, lane_index() * kPerLane, drates);
-        through_angles = reduce_lanes<Sum>(through_angles);
-      }
-      if (lane_index() == 0) {
-        const float present = sigmoid(trap), past = sigmoid(-trap);
-        dlog_decay[batch][index] = decay_sum;
-        ddt[batch][index] = present * dgamma + past * ddelta + through_angles;
-        dtrap_logit[batch][index] = step * (dgamma - ddelta) * present * past;
+        float* row = dangle_rate[batch] + (int64(token) * heads + head) * kAngles;
+        if (kAngles) store_columns<kAngles>(row, lane_index() * kPerLane, drates), through = reduce_lanes<Sum>(through);
+        if (token == mine) my_decay = decay_sum, through_angles = through;
       }
     }
+
+    if (first + lane_index() >= end) return;
+    const float trap = trap_logit[batch][index], present = sigmoid(trap), past = sigmoid(-trap);
+    const float dgamma = donward + dweights[2 * own + 1], ddelta = mine ? dweights[2 * own - 2] : 0;
+    dlog_decay[batch][index] = my_decay;
+    ddt[batch][index] = present * dgamma + past * ddelta + through_angles;
+    dtrap_logit[batch][index] = my_step * (dgamma - ddelta) * present * past;
   }
 };
 

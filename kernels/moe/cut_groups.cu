@@ -44,7 +44,7 @@ struct CutGroups {
       }
       __syncthreads();
     }
-    if (C::kWholeGroups) return;
+    if (C::kWholeGroups) tiles_done = groups;
     for (int tile = tiles_done + threadIdx.x; tile < cuts_per_batch; tile += kThreads) mine[tile] = {};
   }
 

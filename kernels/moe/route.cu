@@ -78,7 +78,7 @@ struct Route {
       UNROLL for (int i = 0; i < kMine; ++i)
         normalizer.largest = fmaxf(normalizer.largest, exists(i) ? row[i] : -kInfinity);
       normalizer.largest = reduce_lanes<Max, kLanes>(normalizer.largest);
-      UNROLL for (int i = 0; i < kMine; ++i) sum += exists(i) ? exp_below(row[i], normalizer.largest) : 0;
+      UNROLL for (int i = 0; i < kMine; ++i) sum += exists(i) ? shifted_exp(row[i], normalizer.largest) : 0;
       normalizer.inverse_sum = 1 / reduce_lanes<Sum, kLanes>(sum);
     }
     UNROLL for (int i = 0; i < kMine; ++i) row[i] = Score::of(row[i], normalizer);

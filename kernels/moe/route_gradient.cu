@@ -4,6 +4,8 @@
 //   gradient[e] = Σ_{j: e_j = e} ds[j] slope(s[j])
 //
 // Renormalising cancels a softmax's denominator, so the other experts get 0. Without it they get -s[e] Σ_j ds[j] s[j].
+//
+// A block's rows are contiguous. They are put together in shared memory, a window at a time, and written once.
 #include "moe/routed_tokens.cuh"
 #include "moe/scores.cuh"
 
@@ -14,6 +16,11 @@ struct RouteGradient : RoutedTokens<C> {
   using Base = RoutedTokens<C>;
   using T = typename C::T;
   using Score = typename C::Score;
+  static constexpr int kWindow = 16384 / sizeof(T), kVector = 16 / sizeof(T);
+  static_assert(Base::kTokens % kVector == 0);  // so that a block's rows start on 16 bytes
+  struct alignas(16) Shared {
+    T window[kWindow];
+  };
 
   Batched<const typename C::Weight> chosen, dweights;
   Batched<const T> logits;  // with their normalizers, only where the other experts get a gradient
@@ -36,25 +43,33 @@ struct RouteGradient : RoutedTokens<C> {
     return expert < 0 ? Slot{-1, 0, 0} : Slot{expert, score, dweight * scale};
   }
 
-  DEVICE void run(Nothing&) const {
+  DEVICE void run(Shared& shared) const {
     const Slot first = load(threadIdx.x % C::kLanes);
     auto at = [&](int slot) { return C::kOneSlotPerLane ? first : load(slot); };
-    if (!logits) clear_block_rows();
     float total = 0, along = 0;
     this->for_each_slot([&](int slot) { total += at(slot).score, along += at(slot).score * at(slot).dweight; });
     total = reduce_lanes<Sum, C::kLanes>(total), along = reduce_lanes<Sum, C::kLanes>(along);
-    if (logits) fill_row(-along);
-    __syncthreads();
-
     const float mean = normalize ? along / total : logits ? along : 0;
-    this->for_each_slot([&](int slot) {
-      const Slot mine = at(slot);
-      float sum = mine.dweight - mean;
-      bool writes = mine.expert >= 0 && (!normalize || total > 0);
-      if constexpr (kSame<Score, GivenScore>) sum = sum_repeats(slot, mine.expert, mean, writes, at);
-      sum *= Score::slope(mine.score);
-      if (writes) gradient[this->my_token() * this->experts + mine.expert] = narrow<T>(normalize ? sum / total : sum);
-    });
+
+    const int64 first_token = int64(blockIdx.x) * Base::kTokens;
+    const int64 size = lesser<int64>(this->tokens - first_token, Base::kTokens) * this->experts;
+    for (int64 start = 0; start < size; start += kWindow) {
+      const int64 my_row = (this->my_token() - first_token) * this->experts - start;  // within the window
+      const int length = lesser<int64>(size - start, kWindow);
+      logits ? fill(shared, my_row, -along) : clear(shared, length);
+      __syncthreads();
+      this->for_each_slot([&](int slot) {
+        const Slot mine = at(slot);
+        float sum = mine.dweight - mean;
+        bool writes = mine.expert >= 0 && (!normalize || total > 0) && uint64(my_row + mine.expert) < kWindow;
+        if constexpr (kSame<Score, GivenScore>) sum = sum_repeats(slot, mine.expert, mean, writes, at);
+        sum *= Score::slope(mine.score);
+        if (writes) shared.window[my_row + mine.expert] = narrow<T>(normalize ? sum / total : sum);
+      });
+      __syncthreads();
+      write(shared, gradient + first_token * this->experts + start, length);
+      __syncthreads();
+    }
   }
 
   // Given routes may repeat an expert. Its first slot then adds up all of its slots, in order.
@@ -73,28 +88,28 @@ struct RouteGradient : RoutedTokens<C> {
     return sum;
   }
 
-  // The rows are contiguous, and a multiple of 8 of them starts on 16 bytes.
-  DEVICE void clear_block_rows() const {
-    constexpr int kVector = 16 / sizeof(T);
-    static_assert(Base::kTokens % 8 == 0);
-    const int64 first = int64(blockIdx.x) * Base::kTokens;
-    const int64 size = lesser<int64>(this->tokens - first, Base::kTokens) * this->experts;
-    T* rows = gradient + first * this->experts;
-    for (int64 i = threadIdx.x; i < size / kVector; i += Base::kThreads)
-      store_vector(rows + i * kVector, Floats<kVector>{});
-    if (threadIdx.x < size % kVector) rows[size - 1 - threadIdx.x] = T{};
+  static DEVICE void clear(Shared& shared, int length) {
+    for (int i = threadIdx.x * kVector; i < length; i += Base::kThreads * kVector)
+      view_as<Words<16>>(shared.window + i) = {};
   }
 
-  DEVICE void fill_row(float factor) const {
-    const int64 token = this->my_token();
+  DEVICE void fill(Shared& shared, int64 my_row, float factor) const {
+    const int64 token = this->my_token(), end = lesser<int64>(this->experts, kWindow - my_row);
     if (token >= this->tokens) return;
     const Normalizer normalizer = view_as<const Normalizer>(normalizers[token]);
-    _Pragma("unroll 2") for (int e = threadIdx.x % C::kLanes * C::kVector; e < this->experts;
-                             e += C::kLanes * C::kVector) {
+    for (int64 e = greater<int64>(-my_row, 0) + threadIdx.x % C::kLanes * C::kVector; e < end;
+         e += C::kLanes * C::kVector) {
       auto values = load_vector<C::kVector>(logits[token] + e);
       UNROLL for (int i = 0; i < C::kVector; ++i) values[i] = factor * SoftmaxScore::of(values[i], normalizer);
-      store_vector(gradient + token * this->experts + e, values);
+      store_vector(shared.window + my_row + e, values);
     }
+  }
+
+  static DEVICE void write(const Shared& shared, T* to, int length) {
+    for (int i = threadIdx.x * kVector; i + kVector <= length; i += Base::kThreads * kVector) {
+      store_words(to + i, view_as<const Words<16>>(shared.window + i));
+    }
+    if (const int last = length - 1 - threadIdx.x; threadIdx.x < length % kVector) to[last] = shared.window[last];
   }
 };
 

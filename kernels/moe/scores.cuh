@@ -10,11 +10,9 @@ struct alignas(8) Normalizer {
   float largest, inverse_sum;
 };
 
-DEVICE float exp_below(float logit, float largest) { return fast_exp2((logit - largest) * kLog2e); }
-
 // Each has the score of a logit, and its slope in terms of that score, with the normalizer held fixed.
 struct SoftmaxScore {
-  static DEVICE float of(float logit, Normalizer row) { return exp_below(logit, row.largest) * row.inverse_sum; }
+  static DEVICE float of(float logit, Normalizer row) { return shifted_exp(logit, row.largest) * row.inverse_sum; }
   static DEVICE float slope(float score) { return score; }
 };
 struct SigmoidScore {

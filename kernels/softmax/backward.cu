@@ -1,5 +1,6 @@
-// dx = scale y (dy - Σ dy y) along one axis, from the saved output alone. slice.cuh divides the work.
-#include "softmax/slice.cuh"
+// dx = scale y (dy - Σ dy y) along one axis, or with kLog dx = dy - exp(y) Σ dy, from the saved output alone.
+// slice.cuh divides the work.
+#include "softmax/summary.cuh"
 
 namespace oajax {
 
@@ -8,42 +9,47 @@ struct SoftmaxBackward {
   using T = typename C::T;
   using Mine = Slice<C>;
   static constexpr int kThreads = Mine::kThreads;
-  using Shared = typename Mine::Reduction;
+  struct Shared {
+    typename Held<C, 0>::Shared y;
+    typename Held<C, 1>::Shared dy;
+    LineReduction<C> reduction;
+  };
 
   LineShape shape;
   Batched<const T> y, dy;
   Batched<T> dx;
-  Batched<float> dots;  // Σ dy y of each line, for the gradient of a mask
+  Batched<float> dots;          // Σ dy y of each line, for the gradient of a mask
+  bool zero_is_hidden = false;  // Where y is 0, dy then never matters, even if it is NaN.
   float scale = 1;
-  float* summaries = nullptr;  // of each part when measuring, and of each line when finishing
+  float* summaries = nullptr;
 
-  DEVICE void run(Shared& reduction) const {
+  DEVICE float times(float output, float factor) const { return zero_is_hidden && output == 0 ? 0 : output * factor; }
+
+  DEVICE void run(Shared& shared) const {
+    shared.reduction.begin();
     const Mine slice(shape);
-    const auto outputs = slice.load(y[slice.batch] + slice.offset);
-    auto gradients = slice.load(dy[slice.batch] + slice.offset);
-    typename Mine::PerLine dot{};
+    Held<C, 0> outputs(shared.y, slice, y[slice.batch]);
+    Held<C, 1> cotangents(shared.dy, slice, dy[slice.batch]);
+    outputs.settle(slice, 0), cotangents.settle(slice, 0);
+    const auto lines = shared.reduction.of_terms(slice, shape, summaries, [&](int step) {
+      auto terms = cotangents[step];
+      const auto of_y = outputs[step];
+      if (!C::kLog) Mine::for_each_value([&](int i, int) { terms[i] = times(of_y[i], terms[i]); });
+      return terms;
+    });
+    if constexpr (C::kPhase == kMeasure) return;
 
-    if constexpr (C::kPhase == kFinish) {
-      UNROLL for (int line = 0; line < Mine::kLines; ++line) {
-        if (slice.stored > 0) dot[line] = view_as<Summary>(summaries + 2 * (slice.flat_line + line)).total;
-      }
-    } else {
-      Mine::for_each([&](int step, int i, int line) { dot[line] += outputs[step][i] * gradients[step][i]; });
-      reduction.template reduce<Sum>(dot);
-    }
-
-    if constexpr (C::kPhase == kMeasure) {
-      UNROLL for (int line = 0; line < Mine::kLines; ++line) {
-        float* mine = summaries + 2 * ((slice.flat_line + line) * shape.parts + slice.part);
-        if (slice.leads) view_as<Summary>(mine) = {0, dot[line]};
-      }
-    } else {
-      Mine::for_each([&](int step, int i, int line) {
-        gradients[step][i] = scale * outputs[step][i] * (gradients[step][i] - dot[line]);
+    UNROLL for (int step = 0; step < C::kSteps; ++step) {
+      auto gradient = cotangents[step];
+      const auto of_y = outputs[step];
+      Mine::for_each_value([&](int i, int line) {
+        const float sum = lines[line].total;
+        gradient[i] =
+            C::kLog ? gradient[i] - times(shifted_exp(of_y[i], 0), sum) : times(scale * of_y[i], gradient[i] - sum);
       });
-      slice.store(dx[slice.batch] + slice.offset, gradients);
-      if (dots && slice.leads && slice.part == 0) dots[slice.batch][slice.line] = dot[0];
+      slice.store(dx[slice.batch], step, gradient);
     }
+    if (dots && slice.leads && slice.part == 0) dots[slice.batch][slice.line] = lines[0].total;
   }
 };
 

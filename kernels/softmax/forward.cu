@@ -1,7 +1,8 @@
-// y = softmax(scale x + mask) along one axis. slice.cuh divides the work.
+// y = softmax(scale x + mask) along one axis, or with kLog its logarithm. slice.cuh divides the work.
 //
-// Plain softmax has no scale, mask or causality, and leaves a row of -inf as NaN, as JAX does.
-#include "softmax/slice.cuh"
+// What a bool mask hides is 0, or -inf, whatever the rest of its line. A line of -inf is NaN as in JAX, unless
+// `empty_is_zero`. Staged values keep their dtype, so they take no scale and no float mask.
+#include "softmax/summary.cuh"
 
 namespace oajax {
 
@@ -10,73 +11,83 @@ struct SoftmaxForward {
   using T = typename C::T;
   using Mask = typename C::Mask;
   using Mine = Slice<C>;
+  using Vector = typename Mine::Vector;
   static constexpr int kThreads = Mine::kThreads;
   struct Shared {
-    typename Mine::Reduction peaks, totals;
+    typename Held<C, 0>::Shared x;
+    LineReduction<C> reduction;
   };
 
   LineShape shape;
   Batched<const T> x;
   Batched<T> y;
   Batched<const Mask> mask;
-  int64 mask_line_stride = 0;
-  bool mask_is_per_line = false, empty_is_zero = false;
+  int64 mask_line_stride = 0, mask_position_stride = 0;
+  bool mask_has_vectors = false, empty_is_zero = false;
   float scale = 1;
-  float* summaries = nullptr;  // of each part when measuring, and of each line when finishing
+  float* summaries = nullptr;
 
   DEVICE void run(Shared& shared) const {
+    shared.reduction.begin();
     const Mine slice(shape);
-    auto values = logits(slice);
-    typename Mine::PerLine peak, total{};
+    Held<C, 0> logits(shared.x, slice, x[slice.batch]);
+    if (C::kStaged || !(mask || empty_is_zero)) logits.settle(slice, -kInfinity);
+    if (mask || empty_is_zero) apply_mask(slice, logits);
+    const auto lines = shared.reduction.of_exponentials(slice, shape, summaries, logits);
+    if constexpr (C::kPhase == kMeasure) return;
 
-    if constexpr (C::kPhase == kFinish) {
-      UNROLL for (int line = 0; line < Mine::kLines; ++line) {
-        const Summary whole = slice.stored > 0 ? view_as<Summary>(summaries + 2 * (slice.flat_line + line)) : Summary{};
-        peak[line] = whole.peak, total[line] = whole.total;
-      }
-    } else {
-      UNROLL for (int line = 0; line < Mine::kLines; ++line) peak[line] = -kInfinity;
-      Mine::for_each([&](int step, int i, int line) { peak[line] = fmaxf(peak[line], values[step][i]); });
-      shared.peaks.template reduce<Max>(peak);
+    typename Mine::PerLine normalizer;
+    bool has_nan = false;
+    UNROLL for (int line = 0; line < Mine::kLines; ++line) {
+      const float total = lines[line].total;
+      normalizer[line] = C::kLog ? logf(total) : empty_is_zero && total == 0 ? 0 : fast_reciprocal(total);
+      has_nan |= !(total > 0);
     }
-
-    Mine::for_each([&](int step, int i, int line) {
-      values[step][i] = shifted_exp(values[step][i], shift_of(peak[line]));
-      if constexpr (C::kPhase != kFinish) total[line] += values[step][i];
-    });
-    if constexpr (C::kPhase != kFinish) shared.totals.template reduce<Sum>(total);
-
-    if constexpr (C::kPhase == kMeasure) {
-      UNROLL for (int line = 0; line < Mine::kLines; ++line) {
-        float* mine = summaries + 2 * ((slice.flat_line + line) * shape.parts + slice.part);
-        if (slice.leads) view_as<Summary>(mine) = {peak[line], total[line]};
+    UNROLL for (int step = 0; step < C::kSteps; ++step) {
+      Vector values = logits[step];
+      Mine::for_each_value([&](int i, int line) {
+        values[i] = C::kLog ? values[i] - lines[line].shift() - normalizer[line]
+                            : lines[line].exp(values[i]) * normalizer[line];
+      });
+      if (mask && !empty_is_zero && has_nan) {
+        const Vector kept = load_mask(slice, step);
+        Mine::for_each_value([&](int i, int) { values[i] = kept[i] ? values[i] : C::kLog ? -kInfinity : 0; });
       }
-    } else {
-      UNROLL for (int line = 0; line < Mine::kLines; ++line) {
-        total[line] = empty_is_zero && total[line] == 0 ? 0 : fast_reciprocal(total[line]);
-      }
-      Mine::for_each([&](int step, int i, int line) { values[step][i] *= total[line]; });
-      slice.store(y[slice.batch] + slice.offset, values);
+      slice.store(y[slice.batch], step, values);
     }
   }
 
-  DEVICE typename Mine::Values logits(const Mine& slice) const {
-    auto values = slice.load(x[slice.batch] + slice.offset);
-    typename Mine::Values masks{};
-    if (mask) {
-      const Mask* line = mask[slice.batch] + slice.line * mask_line_stride;
-      if (!mask_is_per_line)
-        masks = slice.load(line + slice.position);
-      else if (slice.visible > 0)
-        Mine::for_each([&](int step, int i, int) { masks[step][i] = widen(*line); });
-    }
-    Mine::for_each([&](int step, int i, int) {
-      float& value = values[step][i];
-      value = mask && !kSame<Mask, bool> ? fmaf(value, scale, masks[step][i]) : __fmul_rn(value, scale);
-      const bool kept = !mask || !kSame<Mask, bool> || masks[step][i] != 0;
-      if (!kept || step * Mine::kStep + (shape.causal ? i : 0) >= slice.visible) value = -kInfinity;
+  DEVICE Vector load_mask(const Mine& slice, int step) const {
+    const Mask* first = mask[slice.batch] + slice.line * mask_line_stride +
+                        (slice.position + step * Mine::kStep) * mask_position_stride;
+    const bool wanted = step * Mine::kStep < slice.visible;
+    if (mask_has_vectors && !C::kRagged) return stream_vector<C::kVector>(first, wanted);
+    Vector values{};
+    Mine::for_each_value([&](int i, int) {
+      if (C::kRagged ? slice.is_inside(step, i) : wanted) values[i] = widen(first[mask_has_vectors ? i : 0]);
     });
     return values;
+  }
+
+  DEVICE void apply_mask(const Mine& slice, Held<C, 0>& logits) const {
+    constexpr bool kAdds = !kSame<Mask, bool>;
+    constexpr int kInFlight = C::kStaged ? 4 : C::kSteps;
+    UNROLL for (int first = 0; first < C::kSteps; first += kInFlight) {
+      Vector masks[kInFlight] = {};
+      UNROLL for (int step = first; step < lesser(first + kInFlight, C::kSteps); ++step) {
+        if (mask) masks[step - first] = load_mask(slice, step);
+      }
+      UNROLL for (int step = first; step < lesser(first + kInFlight, C::kSteps); ++step) {
+        Vector values = logits[step];
+        Mine::for_each_value([&](int i, int) {
+          const float of_mask = masks[step - first][i];
+          const bool is_past = Mine::distance(step, shape.causal ? i : 0) >= slice.visible;
+          values[i] = kAdds ? fmaf(values[i], scale, of_mask) : __fmul_rn(values[i], scale);
+          if (is_past || (mask && !kAdds && !of_mask)) values[i] = -kInfinity;
+        });
+        logits.set(step, values);
+      }
+    }
   }
 };
 

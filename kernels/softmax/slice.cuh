@@ -1,9 +1,11 @@
-// Divides lines along the softmax axis among threads, so that each value is held in a register.
+// Divides lines along the softmax axis among threads, so that each value is read once and held on chip.
 //
 // A batch element is [lines, length] when the axis is last, and [length, lines] when it is an inner one.
-// kAlong threads share a line, each holding kSteps vectors; kAcross such groups make a block. Vectors always
-// run along memory: on an inner axis, a thread therefore takes part in kVector neighbouring lines.
-// A line that is too long for one block is cut into `parts`.
+// kAlong threads share a line, each with kSteps vectors; kAcross such groups make a block. Vectors always run along
+// memory: on an inner axis, a thread therefore takes part in kVector neighbouring lines. A line that is too long
+// for one block is cut into `parts`.
+//
+// With kRagged, lines start and end anywhere within a vector, and a line's first vector starts before it.
 #pragma once
 
 #include "common/batched.cuh"
@@ -11,7 +13,8 @@
 
 namespace oajax {
 
-// A cut line takes three launches: kMeasure reduces each part, MergeParts joins them, and kFinish writes.
+// A line's parts meet within one launch if they form a cluster. Otherwise kMeasure reduces each part,
+// merge.cu joins them, and kFinish reads them again and writes.
 enum Phase { kWhole, kMeasure, kFinish };
 
 struct LineShape {
@@ -21,70 +24,60 @@ struct LineShape {
   bool causal = false;  // line i ends after position i
 };
 
-// A sum of exponentials, as exp(peak) x total. A plain sum has peak 0.
-struct alignas(8) Summary {
-  float peak, total;
-};
-
-DEVICE float shift_of(float peak) { return peak == -kInfinity ? 0 : peak; }
-
-// Subtracts first: scaling x and the shift separately would lose huge logits.
-DEVICE float shifted_exp(float x, float shift) { return fast_exp2((x - shift) * kLog2e); }
-
 template <typename C>
 struct Slice {
   static constexpr int kVector = C::kVector, kSteps = C::kSteps, kThreads = C::kAlong * C::kAcross;
   static constexpr int kLines = C::kInner ? kVector : 1;
   static constexpr int kStep = C::kAlong * kVector / kLines;  // positions between a thread's vectors
-  using Values = Array<Floats<kVector>, kSteps>;
+  using Vector = Floats<kVector>;
   using PerLine = Floats<kLines>;
-  using Reduction = ThreadReduction<kThreads, C::kAlong, C::kInner ? C::kAcross : 1, kLines>;
 
   int64 batch, line, flat_line, position, offset, stride;
   int part;
+  int early;            // positions from `position` on that lie before the line
   int stored, visible;  // positions from `position` on that exist, and that matter
-  bool leads;           // whether this thread reports for its lines
+  bool exists, leads;   // whether this thread has lines, and whether it reports for them
 
   DEVICE explicit Slice(const LineShape& shape) {
     const uint32 along = C::kInner ? threadIdx.x / C::kAcross : threadIdx.x % C::kAlong;
     const uint32 across = C::kInner ? threadIdx.x % C::kAcross : threadIdx.x / C::kAlong;
-    uint32 block = blockIdx.x;
-    part = take_coordinate(block, shape.parts);
+    // What was measured last is still in the cache.
+    uint32 block = C::kPhase == kFinish ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    part = take_coordinate(block, C::kCluster > 1 ? uint32(C::kCluster) : shape.parts);
     uint64 index = flat_line = (uint64(block) * C::kAcross + across) * kLines;
-    const bool exists = index < shape.batches * shape.lines;
+    exists = index < shape.batches * shape.lines, leads = exists && along == 0;
     line = take_coordinate(index, shape.lines);
     batch = index;
     position = int64(part) * kStep * kSteps + along * (kVector / kLines);
+    if (C::kRagged) position -= uint32(flat_line) * uint32(shape.length) % kVector;
     stride = C::kInner ? shape.lines : 1;
     offset = position * stride + (C::kInner ? line : line * shape.length);
-    stored = exists ? lesser<int64>(shape.length - position, kStep * kSteps) : 0;
-    visible = shape.causal ? clamp<int64>(line + 1 - position, 0, greater(stored, 0)) : stored;
-    leads = exists && along == 0;
+    early = C::kRagged && position < 0 ? -position : 0;
+    stored = exists ? clamp<int64>(shape.length - position, 0, kStep * kSteps) : 0;
+    visible = shape.causal ? clamp<int64>(line + 1 - position, 0, stored) : stored;
   }
 
-  // Vectors with nothing visible are not read, and hold 0.
-  template <typename T>
-  DEVICE Values load(const T* first) const {
-    Values values;
-    UNROLL for (int step = 0; step < kSteps; ++step) {
-      values[step] = stream_vector<kVector>(first + step * kStep * stride, step * kStep < visible);
-    }
-    return values;
-  }
+  // Of value i of a vector, from `position` on.
+  static DEVICE int distance(int step, int i) { return step * kStep + (C::kInner ? 0 : i); }
+  DEVICE bool is_inside(int step, int i) const { return distance(step, i) >= early && distance(step, i) < stored; }
+  DEVICE bool is_whole(int step) const { return is_inside(step, 0) && (!C::kRagged || is_inside(step, kVector - 1)); }
 
   template <typename T>
-  DEVICE void store(T* first, const Values& values) const {
-    UNROLL for (int step = 0; step < kSteps; ++step) {
-      if (step * kStep < stored) store_vector(first + step * kStep * stride, values[step]);
+  DEVICE void store(T* element, int step, const Vector& values) const {
+    T* to = element + offset + step * kStep * stride;
+    if (is_whole(step)) {
+      store_vector(to, values);
+    } else if (C::kRagged && step * kStep < stored) {
+      UNROLL for (int i = 0; i < kVector; ++i) {
+        if (is_inside(step, i)) to[i] = narrow<T>(values[i]);
+      }
     }
   }
 
-  // Calls visit(step, index in the vector, which of this thread's lines).
+  // Calls visit(index in a vector, which of this thread's lines).
   template <typename Visit>
-  static DEVICE void for_each(Visit visit) {
-    UNROLL for (int step = 0; step < kSteps; ++step) {
-      UNROLL for (int i = 0; i < kVector; ++i) visit(step, i, i % kLines);
-    }
+  static DEVICE void for_each_value(Visit visit) {
+    UNROLL for (int i = 0; i < kVector; ++i) visit(i, i % kLines);
   }
 };
 

@@ -4,7 +4,7 @@ from oajax.reference.attention import attention_with_lse, dot_product_attention,
 from oajax.reference.experts import Plan, moe_combine, moe_dispatch, moe_plan, ragged_dot
 from oajax.reference.mamba3 import Mamba3State, Mamba3Weights, mamba3_mimo, mamba3_step
 from oajax.reference.moe import Routing, moe_balance_loss, moe_route, moe_route_weights
-from oajax.reference.softmaxes import masked_softmax, softmax
+from oajax.reference.softmaxes import log_softmax, masked_softmax, softmax, softmax_cross_entropy
 
 __all__ = [
     "Mamba3State",
@@ -13,6 +13,7 @@ __all__ = [
     "Routing",
     "attention_with_lse",
     "dot_product_attention",
+    "log_softmax",
     "mamba3_mimo",
     "mamba3_step",
     "masked_softmax",
@@ -25,4 +26,5 @@ __all__ = [
     "moe_route_weights",
     "ragged_dot",
     "softmax",
+    "softmax_cross_entropy",
 ]

@@ -1,20 +1,45 @@
-"""Softmax, plain and masked."""
+"""Softmax, its logarithm, masked softmax and cross-entropy."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from oajax.reference._arrays import accumulator, as_inexact, with_rank
+from oajax.reference._arrays import accumulator, as_inexact, clip_to_int32, with_rank
+
+Axis = int | tuple[int, ...] | None
 
 
-def softmax(x: ArrayLike, axis: int = -1) -> Array:
+def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
     """The definition of `oajax.softmax`."""
     x = as_inexact(x)
-    wide = x.astype(accumulator(x.dtype))
-    peak = jnp.max(wide, axis, keepdims=True, initial=-jnp.inf)
-    weights = jnp.exp(wide - jax.lax.stop_gradient(peak))
-    return (weights / weights.sum(axis, keepdims=True)).astype(x.dtype)
+    weights = jnp.exp(_below_peak(x, axis, where))
+    return _hide(weights / weights.sum(axis, keepdims=True), where, 0).astype(x.dtype)
+
+
+def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
+    """The definition of `oajax.log_softmax`."""
+    x = as_inexact(x)
+    shifted = _below_peak(x, axis, where)
+    return _hide(shifted - jnp.log(jnp.exp(shifted).sum(axis, keepdims=True)), where, -jnp.inf).astype(x.dtype)
+
+
+def softmax_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
+    """The definition of `oajax.softmax_cross_entropy`."""
+    logits, labels = jnp.asarray(logits), clip_to_int32(labels)[..., None]
+    counts = (labels >= 0) & (labels < logits.shape[-1])
+    shifted = _below_peak(jnp.where(counts, logits, 0), -1, None)
+    is_label = labels == with_rank(jnp.arange(logits.shape[-1], dtype=jnp.int32), logits.ndim)
+    return jnp.where(counts[..., 0], jnp.log(jnp.exp(shifted).sum(-1)) - jnp.where(is_label, shifted, 0).sum(-1), 0)
+
+
+def _below_peak(x: Array, axis: Axis, where: ArrayLike | None) -> Array:
+    wide = _hide(x.astype(accumulator(x.dtype)), where, -jnp.inf)
+    return wide - jax.lax.stop_gradient(jnp.max(wide, axis, keepdims=True, initial=-jnp.inf))
+
+
+def _hide(x: Array, where: ArrayLike | None, value: float) -> Array:
+    return x if where is None else jnp.where(with_rank(where, x.ndim), x, value)
 
 
 def masked_softmax(

@@ -29,11 +29,11 @@ struct HostDevice {
     std::memcpy(&map, &layout, sizeof layout);
   }
 
-  void Launch(const oajax::Kernel& kernel, unsigned blocks, int, void** arguments) {
+  void Launch(const oajax::Kernel& kernel, unsigned blocks, unsigned cluster, void** arguments) {
     void* library = dlopen(std::string(kernel.image).c_str(), RTLD_NOW);
     if (!library) throw std::runtime_error(dlerror());
     const auto entry = reinterpret_cast<host::Entry>(dlsym(library, kernel.symbol));
-    host::RunGrid(entry, arguments, blocks, kernel.threads, kernel.shared_bytes);
+    host::RunGrid(entry, arguments, blocks, cluster, kernel.threads, kernel.shared_bytes);
     for (const auto& buffer : memory) buffer.CheckSlack();
   }
 };

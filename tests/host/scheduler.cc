@@ -28,7 +28,7 @@ constexpr int kMaxThreads = 1024, kBarriers = 16, kStackBytes = 1 << 18;
 struct Copy {
   void* to;
   const void* from;
-  int bytes;
+  int bytes, read;
 };
 
 struct Fiber {
@@ -58,6 +58,17 @@ struct Block {
   Warp warps[kMaxThreads / kLanes];
   Barrier barriers[kBarriers];
 } block;
+
+struct Cluster {
+  struct Message {
+    unsigned rank;
+    int offset;
+    unsigned long long bytes;
+  };
+  unsigned size;
+  bool rehearsing;
+  std::vector<Message> messages;
+} cluster;
 
 jmp_buf launcher;
 const char* failure;
@@ -125,14 +136,16 @@ class FaultTrap {
 
 }  // namespace
 
-void RunGrid(Entry entry, void** arguments, unsigned blocks, int threads, int shared_bytes) {
+void RunGrid(Entry entry, void** arguments, unsigned blocks, unsigned cluster_size, int threads, int shared_bytes) {
+  if (blocks % cluster_size || cluster_size > 16) throw std::runtime_error("a grid must be whole clusters of up to 16");
   if (threads % kLanes || threads > kMaxThreads) throw std::runtime_error("a block must be 1 to 32 whole warps");
   for (static int created = 0; created < threads; ++created) CreateFiber(created);
   GuardedMemory shared(shared_bytes, 1024);
   FaultTrap trap;
   failure = nullptr;
   gridDim.x = blocks;
-  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+  auto run = [&](unsigned index) {
+    blockIdx.x = index;
     shared.Poison();
     RunBlock(entry, arguments, threads, shared.data());
     if (drop_asynchronous_work() && !failure) failure = "a block ended with asynchronous work in flight";
@@ -140,6 +153,12 @@ void RunGrid(Entry entry, void** arguments, unsigned blocks, int threads, int sh
       throw std::runtime_error(std::string(failure) + " (block " + std::to_string(blockIdx.x) + ", thread " +
                                std::to_string(threadIdx.x) + ")");
     }
+  };
+  for (unsigned first = 0; first < blocks; first += cluster_size) {
+    cluster = {cluster_size, true};
+    for (unsigned rank = 0; cluster_size > 1 && rank < cluster_size; ++rank) run(first + rank);
+    cluster.rehearsing = false;
+    for (unsigned rank = 0; rank < cluster_size; ++rank) run(first + rank);
   }
   shared.CheckSlack();
 }
@@ -159,6 +178,19 @@ void barrier(int id, int threads, bool wait) {
     barrier = {};
   }
   if (wait) Suspend();
+}
+
+void store_in_block(int rank, int offset, unsigned long long bytes) {
+  if (unsigned(rank) >= cluster.size) fail("a store to a block outside the cluster");
+  if (cluster.rehearsing) cluster.messages.push_back({unsigned(rank), offset, bytes});
+}
+
+void cluster_sync() {
+  barrier(0, 0, true);
+  if (cluster.rehearsing) _longjmp(launcher, 1);
+  for (const Cluster::Message& message : cluster.messages) {
+    if (message.rank == blockIdx.x % cluster.size) std::memcpy(block.shared + message.offset, &message.bytes, 8);
+  }
 }
 
 void sleep() {
@@ -182,17 +214,18 @@ void meet_warp(void* record, void (*combine)(void* const*)) {
   warp.ready |= ~(1u << lane);
 }
 
-void start_copy(void* to, const void* from, int bytes, bool valid) {
-  if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(valid ? from : nullptr)) % bytes) {
+void start_copy(void* to, const void* from, int bytes, int read) {
+  if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(read ? from : nullptr)) % bytes) {
     fail("misaligned asynchronous copy");
   }
   std::memset(to, 0xff, bytes);
-  fibers[threadIdx.x].copies.push_back({to, valid ? from : nullptr, bytes});
+  fibers[threadIdx.x].copies.push_back({to, from, bytes, read});
 }
 
 void finish_copies() {
   for (const Copy& copy : fibers[threadIdx.x].copies) {
-    copy.from ? std::memcpy(copy.to, copy.from, copy.bytes) : std::memset(copy.to, 0, copy.bytes);
+    std::memset(copy.to, 0, copy.bytes);
+    if (copy.read) std::memcpy(copy.to, copy.from, copy.read);
   }
   fibers[threadIdx.x].copies.clear();
 }

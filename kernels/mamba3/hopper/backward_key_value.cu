@@ -52,7 +52,7 @@ struct Mamba3HopperBackwardKeyValue {
       const Chunk<C> chunk = walk[step];
       walk.ring.factors.wait(step);
       HeadTile gradient;
-      const OwnScores scores = read_out<true>(gradient, chunk, skip);
+      const OwnScores scores = read_out<true>(gradient, chunk.tiles.readers, chunk, skip);
       const bool ends_span = chunk.ends_span(in.length);
       const bf16* checkpoint = checkpoints + head.checkpoint_offset(chunk.first / C::kSpan, 0);
       Words<16> saved[kPatches];

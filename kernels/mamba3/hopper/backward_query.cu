@@ -56,9 +56,9 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
     for (int step = 0; step < walk.steps; ++step) {
       const Chunk<C> chunk = walk[step];
       walk.ring.factors.wait(step);
-      HeadTile unit, gradient;
-      read_out<false>(unit, chunk, skip);
-      const Floats<2> inverse = weights.normalize(unit, chunk);
+      HeadTile pre, gradient;
+      read_out<false>(pre, chunk.tiles.readers, chunk, skip);
+      const Floats<2> inverse = weights.inverse_rms(pre, chunk);
       const auto of_gates = walk.rank_sums(dz, chunk);
 
       UNROLL for (int n = 0; n < kChunkDim / 16; ++n) {
@@ -67,18 +67,19 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
         Patch of_z;
         UNROLL for (int i = 0; i < 8; ++i) {
           const float e = z.value[i] * weights.spread.at(n, i), open = sigmoid(e), gate = this->z ? e * open : 1;
-          const float dout_term = dy.value[i] * unit.patch[0][n].value[i];
+          const float d = dy.value[i] * inverse[Patch::half(i)], dout_term = d * pre.patch[0][n].value[i];
           const float de = dout_term * weights.out.at(n, i) * (open + gate * (1 - open));
           dout.at(n, i) += dout_term * gate;
           dspread.at(n, i) += de * z.value[i];
           of_z.value[i] = de * weights.spread.at(n, i);
-          gradient.patch[0][n].value[i] = dy.value[i] * weights.out.at(n, i) * gate;
+          gradient.patch[0][n].value[i] = d * weights.out.at(n, i) * gate;
         }
         if (dz) of_gates.store(n, of_z);
       }
       if (this->norm) {
-        const Floats<2> mean = Weights::mean_products(gradient, unit);
-        gradient.zip(unit, [&](float& x, float u, int half, int) { x = (x - u * mean[half]) * inverse[half]; });
+        const Floats<2> mean = Weights::mean_products(gradient, pre);
+        const Floats<2> along{mean[0] * inverse[0] * inverse[0], mean[1] * inverse[1] * inverse[1]};
+        gradient.zip(pre, [&](float& x, float of_pre, int half, int) { x -= of_pre * along[half]; });
       }
 
       UNROLL for (int n = 0; n < kChunkDim / 16; ++n) {

@@ -3,31 +3,20 @@
 // Each warp prepares the rows of four tokens in place, in pairs of bfloat16.
 #pragma once
 
-#include "mamba3/hopper/chunk.cuh"
+#include "mamba3/hopper/rotation.cuh"
 
 namespace oajax {
 
-template <typename C, bool kBackward>
+template <typename C, bool kBackward, bool kTurnsReaders = true>
 struct Carrier {
   static constexpr int kPatches = C::kState / 16;
   using State = WarpTile<16, C::kState>;
 
-  // One rank's row of a weight, in pairs.
-  template <int kColumns>
-  struct Pairs {
-    uint32 pair[kColumns / 16][2];
-
-    DEVICE Pairs(const Mamba3Head<C>& head, const Batched<const float>& weight) {
-      const auto row = PerColumn<kColumns>::load(weight[head.batch] + head.rank_index(my_rank()) * kColumns);
-      UNROLL for (int i = 0; i < kColumns / 8; ++i) pair[i / 2][i % 2] = pack_pair<bf16>(row[2 * i], row[2 * i + 1]);
-    }
-  };
-
   const ChunkWalk<C, kBackward>& walk;
   const Mamba3Head<C>& head = walk.head;
-  Pairs<C::kState> reader_bias{head, kBackward ? head.in.k_bias : head.in.q_bias};
-  Pairs<C::kState> writer_bias{head, kBackward ? head.in.q_bias : head.in.k_bias};
-  Pairs<kChunkDim> mimo_v{head, head.in.mimo_v};
+  WeightPairs<C::kState> reader_bias{head, kBackward ? head.in.k_bias : head.in.q_bias};
+  WeightPairs<C::kState> writer_bias{head, kBackward ? head.in.q_bias : head.in.k_bias};
+  WeightPairs<kChunkDim> mimo_v{head, head.in.mimo_v};
   State state{};
 
   DEVICE void enter() {
@@ -120,29 +109,12 @@ struct Carrier {
     rows.store(expanded, first_row_of_warp());
   }
 
-  // Biases and turns patch n of both halves.
   DEVICE void rotate(ChunkTiles<C>& tiles, int n) const {
-    const int partner = n + kPatches / 2;
-    const bool has_readers = bool(walk.sources.readers), has_angles = 16 * n < C::kAngles;
-    TurnPair turns[4];
-    UNROLL for (int i = 0; i < 4; ++i) turns[i] = has_angles ? tiles.my_turns(n, i) : TurnPair{};
-
-    auto load = [&](const auto& tile) {
-      return Array<Operand<bf16>, 2>{load_my_operand(tile, n), load_my_operand(tile, partner)};
-    };
-    auto finish = [&](auto& tile, Array<Operand<bf16>, 2> x, const Pairs<C::kState>& bias) {
-      UNROLL for (int i = 0; i < 4; ++i) {
-        const uint32 low = add_pairs(x[0].pair[i], bias.pair[n][i / 2]);
-        const uint32 high = add_pairs(x[1].pair[i], bias.pair[partner][i / 2]);
-        const auto [cos, sin] = turns[i];
-        x[0].pair[i] = has_angles ? fma_pairs(low, cos, multiply_pairs(high, sin ^ 0x80008000)) : low;
-        x[1].pair[i] = has_angles ? fma_pairs(high, cos, multiply_pairs(low, sin)) : high;
-      }
-      store_my_operand(tile, n, x[0]), store_my_operand(tile, partner, x[1]);
-    };
-    const auto writers = load(tiles.writers), readers = has_readers ? load(tiles.readers) : writers;
-    finish(tiles.writers, writers, writer_bias);
-    if (has_readers) finish(tiles.readers, readers, reader_bias);
+    const PatchRotation<C> rotation(tiles, n);
+    const auto writers = rotation.load(tiles.writers, n),
+               readers = kTurnsReaders ? rotation.load(tiles.readers, n) : writers;
+    rotation.store(tiles.writers, n, rotation.bias_and_turn(writers, n, writer_bias));
+    if (kTurnsReaders) rotation.store(tiles.readers, n, rotation.bias_and_turn(readers, n, reader_bias));
   }
 
   DEVICE void add_to_state(const Chunk<C>& chunk) {

@@ -1,6 +1,7 @@
 // y of Mamba-3 MIMO on Hopper, and the state after the last token. chunk.cuh has the division of work.
 //
-// The two reader warpgroups take chunks in turn.
+// The two reader warpgroups take chunks in turn. They have time to spare and shared memory has no bandwidth to spare,
+// so they make Q themselves, in registers.
 #include "mamba3/hopper/carrier.cuh"
 #include "mamba3/hopper/mix.cuh"
 #include "mamba3/hopper/output_weights.cuh"
@@ -22,13 +23,16 @@ struct Mamba3HopperForward : OutputStage<C> {
     const Mamba3Head<C> head(in);
     const Walk walk{ring, sources, head};
     walk.begin(2);
-    const int group = warpgroup_index();
-    group == 0 ? carry(walk) : read(walk, group - 1);
+    if (const int group = warpgroup_index(); group == 0) {
+      give_up_registers<136>(), carry(walk);
+    } else {
+      claim_registers<184>(), read(walk, group - 1);
+    }
   }
 
   DEVICE void carry(const Walk& walk) const {
     const Mamba3Head<C>& head = walk.head;
-    Carrier<C, false> carrier{walk};
+    Carrier<C, false, false> carrier{walk};
     carrier.enter();
     for (int step = 0; step < walk.steps; ++step) carrier.advance(step), walk.release(step);
     if (final_ssm && head.split == in.splits - 1) carrier.store_state(final_ssm[head.batch] + head.ssm_offset());
@@ -36,16 +40,24 @@ struct Mamba3HopperForward : OutputStage<C> {
 
   DEVICE void read(const Walk& walk, int first_step) const {
     const OutputWeights<C> weights(*this, walk);
+    const WeightPairs<C::kState> bias(walk.head, in.q_bias);
     const float skip = walk.head.skip();
     for (int step = first_step; step < walk.steps; step += 2) {
       const Chunk<C> chunk = walk[step];
       walk.ring.factors.wait(step);
+      PackedTile<bf16, C::kState> queries;
+      UNROLL for (int n = 0; n < C::kState / 32; ++n) {
+        const PatchRotation<C> rotation(chunk.tiles, n);
+        const auto halves = rotation.bias_and_turn(rotation.load(chunk.tiles.readers, n), n, bias);
+        queries.patch[n] = halves[0], queries.patch[rotation.kHalf + n] = halves[1];
+      }
+      pin(queries);
       HeadTile pre, gates{};
-      read_out<false>(pre, chunk, skip);
+      read_out<false>(pre, queries, chunk, skip);
       if (this->z) gates.load(chunk.tiles.z, first_row_of_warp());
       walk.release_and_reload(step);
 
-      weights.normalize(pre, chunk);
+      pre.scale_rows(weights.inverse_rms(pre, chunk));
       const auto outputs = walk.rank_sums(y, chunk);
       UNROLL for (int n = 0; n < kChunkDim / 16; ++n) {
         Patch& x = pre.patch[0][n];

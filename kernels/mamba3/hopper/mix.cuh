@@ -28,9 +28,9 @@ DEVICE void add_own(Patch& result, int n, const Operand<bf16>& scores, const Til
   multiply_add(result, scores, load_operand<bf16, Side::kRight, true>(values, 16 * n, first_row_of_warp()));
 }
 
-// Sets `earlier`: rows of P from the readers, or with kCovalues rows of N from the covalues.
-template <bool kCovalues, typename C, int kWidth>
-DEVICE OwnScores mix(WarpTile<16, kWidth>& earlier, const Chunk<C>& chunk) {
+// Sets `earlier`: rows of P if `left` is the readers, or with kCovalues rows of N if it is the covalues.
+template <bool kCovalues, int kWidth, typename Left, typename C>
+DEVICE OwnScores mix(WarpTile<16, kWidth>& earlier, Left& left, const Chunk<C>& chunk) {
   const ChunkTiles<C>& tiles = chunk.tiles;
   // These come first, because products take all of shared memory's bandwidth while they run.
   Floats<kChunkTokens / 2> weights[2];
@@ -41,9 +41,9 @@ DEVICE OwnScores mix(WarpTile<16, kWidth>& earlier, const Chunk<C>& chunk) {
   }
   WarpTile<16, kGroupRows> scores;
   if constexpr (kCovalues) {
-    start_dot_rows(scores, tiles.covalues, 0, tiles.values), start_product(earlier, tiles.covalues, 0, tiles.state);
+    start_dot_rows(scores, left, 0, tiles.values), start_product(earlier, left, 0, tiles.state);
   } else {
-    start_dot_rows(scores, tiles.readers, 0, tiles.writers), start_dot_rows(earlier, tiles.readers, 0, tiles.state);
+    start_dot_rows(scores, left, 0, tiles.writers), start_dot_rows(earlier, left, 0, tiles.state);
   }
 
   finish_products<1>(scores);
@@ -57,7 +57,7 @@ DEVICE OwnScores mix(WarpTile<16, kWidth>& earlier, const Chunk<C>& chunk) {
   PackedTile<bf16, kGroupRows> weighted;
   weighted.pack(scores);
 
-  finish_products<0>(earlier);
+  finish_products<0>(earlier, left);
   earlier.scale_rows(read);
   if constexpr (kCovalues) {
     start_add_product(earlier, weighted, tiles.writers);
@@ -69,9 +69,9 @@ DEVICE OwnScores mix(WarpTile<16, kWidth>& earlier, const Chunk<C>& chunk) {
 }
 
 // pre, or going backward dV = s earlier + γ own + skip dpre.
-template <bool kBackward, typename C>
-DEVICE OwnScores read_out(HeadTile& result, const Chunk<C>& chunk, float skip) {
-  const OwnScores own = mix<false>(result, chunk);
+template <bool kBackward, typename Readers, typename C>
+DEVICE OwnScores read_out(HeadTile& result, Readers& readers, const Chunk<C>& chunk, float skip) {
+  const OwnScores own = mix<false>(result, readers, chunk);
   if (kBackward) result.scale_rows({chunk.tokens.mine(0).onward, chunk.tokens.mine(1).onward});
   const Operand<bf16> weighted = own.weighted(chunk.tokens, skip);
   UNROLL for (int n = 0; n < kChunkDim / 16; ++n) add_own(result.patch[0][n], n, weighted, chunk.tiles.values);

@@ -34,14 +34,13 @@ struct OutputWeights {
     return {reduce_quad<Sum>(sums[0]) * (1.f / kChunkDim), reduce_quad<Sum>(sums[1]) * (1.f / kChunkDim)};
   }
 
-  // Scales pre to pre inv, and returns inv. Past the end it is 0, where an eps of 0 could make it infinite.
-  DEVICE Floats<2> normalize(HeadTile& pre, const Chunk<C>& chunk) const {
+  // Past the end it is 0, where an eps of 0 could make it infinite.
+  DEVICE Floats<2> inverse_rms(HeadTile& pre, const Chunk<C>& chunk) const {
     if (!stage.norm) return {1, 1};
     Floats<2> inverse = mean_products(pre, pre);
     UNROLL for (int half = 0; half < 2; ++half) {
       inverse[half] = my_token(half) < chunk.size ? rsqrtf(inverse[half] + stage.eps) : 0;
     }
-    pre.scale_rows(inverse);
     return inverse;
   }
 };

@@ -10,7 +10,7 @@
 namespace oajax {
 
 // A block starts with 168 for each thread.
-constexpr int kCarrierRegisters = 152, kGradientRegisters = 184;
+constexpr int kCarrierRegisters = 160, kGradientRegisters = 176;
 
 template <typename C, bool kBackward>
 struct ReaderGradient {
@@ -40,7 +40,7 @@ struct ReaderGradient {
   DEVICE void finish(const Mamba3Head<C>& head, const Chunk<C>& chunk, PerColumn<C::kState>& bias_sums) const {
     const ChunkTiles<C>& tiles = chunk.tiles;
     WarpTile<16, C::kState> gradient;
-    const Operand<bf16> own = mix<true>(gradient, chunk).weighted(chunk.tokens, 0);
+    const Operand<bf16> own = mix<true>(gradient, tiles.covalues, chunk).weighted(chunk.tokens, 0);
     const Floats<2> onward{chunk.tokens.mine(0).onward, chunk.tokens.mine(1).onward};
     const int64 tile = int64(head.flat) * ceil_div(head.in.length, kChunkTokens) + chunk.first / kChunkTokens;
     bf16* shares = of_heads + (tile * kPatches * kGroupThreads + threadIdx.x % kGroupThreads) * 8;

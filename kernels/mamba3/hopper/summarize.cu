@@ -17,7 +17,7 @@ struct Mamba3HopperSummarize {
     if (head.split == (C::kBackward ? 0 : in.splits - 1)) return;  // No split comes after it.
     const ChunkWalk<C, C::kBackward> walk{ring, sources, head};
     walk.begin(1);
-    Carrier<C, C::kBackward> carrier{walk};
+    Carrier<C, C::kBackward, false> carrier{walk};
     for (int step = 0; step < walk.steps; ++step) carrier.advance(step), walk.release_and_reload(step);
     carrier.store_state(summaries + int64(blockIdx.x) * (C::kDim * C::kState));
   }

@@ -16,13 +16,14 @@ from oajax._cli.info import versions
 
 FORMAT = 1
 ROWS: list[Any] = [*attention.ROWS, *mamba3.ROWS, *moe.ROWS, *softmax.ROWS]
+ONLY_BY_NAME: list[Any] = softmax.SWEEP
 
 
 def run(rows: list[str], names_only: bool, json_path: pathlib.Path | None) -> None:
     for words in rows:
-        if not any(words in row.name for row in ROWS):
+        if not any(words in row.name for row in ROWS + ONLY_BY_NAME):
             raise SystemExit(f"oajax: no row's name contains {words!r}; see oajax bench --list")
-    chosen = [row for row in ROWS if not rows or any(words in row.name for words in rows)]
+    chosen = [row for row in ROWS + ONLY_BY_NAME if any(words in row.name for words in rows)] if rows else ROWS
     if names_only:
         print(*(row.name for row in chosen), sep="\n")
         return

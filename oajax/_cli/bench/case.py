@@ -21,6 +21,7 @@ class Case:
     inputs: tuple[Any, ...]
     constants: tuple[Any, ...] = ()
     judge: Function | None = None  # what our result is checked against; by default the first peer
+    forward: bool = True
     backward: bool = True
     carries: bool = False  # The one input is a state: each call gets it donated, and returns (y, the next state).
     # By pass, for a rate: floating-point operations, or the bytes of each input and output once.

@@ -46,15 +46,15 @@ def compile_passes(case: Case) -> dict[str, dict[str, Contender]]:
     with concurrent.futures.ThreadPoolExecutor() as pool:
         jobs = {
             name: {who: pool.submit(Contender, case, function, name == "f+b") for who, function in functions.items()}
-            for name in ("forward", "f+b")[: 1 + case.backward]
+            for name in ["forward"] * case.forward + ["f+b"] * case.backward
         }
     return {name: {who: job.result() for who, job in of_pass.items()} for name, of_pass in jobs.items()}
 
 
 def measure_case(case: Case) -> list[dict[str, Any]]:
     results = []
-    for index, (name, calls) in enumerate(compile_passes(case).items()):
-        peer = next(iter(case.peers))
+    for name, calls in compile_passes(case).items():
+        peer, index = next(iter(case.peers)), name == "f+b"
         judge = Contender(case, case.judge, name == "f+b") if case.judge else calls[peer]
         check(calls["oajax"](), judge(), f"{name}, against {'jnp in float32' if case.judge else peer}")
         seconds, clock = time_in_turns(dict(calls))

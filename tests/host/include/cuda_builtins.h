@@ -20,7 +20,7 @@ inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 
 extern "C" {
 float fmaf(float, float, float), fmaxf(float, float), fminf(float, float), fabsf(float);
-float log2f(float), tanhf(float), rintf(float);
+float logf(float), log2f(float), tanhf(float), rintf(float);
 }
 
 inline void sincospif(float x, float* sine, float* cosine) {

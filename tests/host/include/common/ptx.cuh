@@ -48,10 +48,15 @@ inline float widen(f16 x) { return host::widen(host::kFloat16, x.bits); }
 
 template <int kBytes>
 void copy_async(void* shared, const void* global, bool valid) {
-  host::start_copy(shared, global, kBytes, valid);
+  host::start_copy(shared, global, kBytes, valid * kBytes);
+}
+
+inline void copy_partly_async(void* shared, const void* global, int bytes) {
+  host::start_copy(shared, global, 16, bytes);
 }
 
 inline void wait_copies() { host::finish_copies(); }
+inline void forget_memory() {}
 inline void prefetch(const void*) {}
 
 template <bool kTransposed>

@@ -1,0 +1,101 @@
+// The one reduction of this family: from each thread's values to a summary of its whole lines.
+#pragma once
+
+#include "common/hopper_ptx.cuh"
+#include "softmax/held.cuh"
+
+namespace oajax {
+
+// A sum of exponentials, as exp(peak) x total. A plain sum has peak 0.
+struct alignas(8) Summary {
+  float peak, total;
+
+  DEVICE float shift() const { return peak == -kInfinity ? 0 : peak; }
+  DEVICE float exp(float x) const { return shifted_exp(x, shift()); }
+  DEVICE float total_under(const Summary& whole) const { return total * whole.exp(peak); }
+};
+
+// Joins one summary from each lane.
+DEVICE Summary join_lanes(Summary mine) {
+  const Summary whole{reduce_lanes<Max>(mine.peak)};
+  return {whole.peak, reduce_lanes<Sum>(mine.total_under(whole))};
+}
+
+// Lives in shared memory.
+template <typename C>
+struct LineReduction {
+  using Mine = Slice<C>;
+  using Summaries = Array<Summary, Mine::kLines>;
+  static_assert(C::kCluster == 1 || (C::kAcross == 1 && !C::kInner && C::kPhase == kWhole));
+
+  ThreadReduction<Mine::kThreads, C::kAlong, C::kInner ? C::kAcross : 1, Mine::kLines> peaks, totals;
+  Summary of_parts[C::kCluster];
+
+  static DEVICE void begin() {
+    if constexpr (C::kCluster > 1) announce_block();
+  }
+
+  // Of exp(values). `stored` holds each part's summary after kMeasure, and each line's before kFinish.
+  template <typename Values>
+  DEVICE Summaries of_exponentials(const Mine& slice, const LineShape& shape, float* stored, const Values& values) {
+    if constexpr (C::kPhase == kFinish) return load(slice, stored);
+    typename Mine::PerLine peak;
+    UNROLL for (int line = 0; line < Mine::kLines; ++line) peak[line] = -kInfinity;
+    UNROLL for (int step = 0; step < C::kSteps; ++step) {
+      const auto x = values[step];
+      Mine::for_each_value([&](int i, int line) { peak[line] = fmaxf(peak[line], x[i]); });
+    }
+    peaks.template reduce<Max>(peak);
+    return sum(slice, shape, stored, peak, [&](int step) {
+      auto x = values[step];
+      Mine::for_each_value([&](int i, int line) { x[i] = Summary{peak[line]}.exp(x[i]); });
+      return x;
+    });
+  }
+
+  // Of the vectors terms(step).
+  template <typename Terms>
+  DEVICE Summaries of_terms(const Mine& slice, const LineShape& shape, float* stored, Terms terms) {
+    if constexpr (C::kPhase == kFinish) return load(slice, stored);
+    return sum(slice, shape, stored, {}, terms);
+  }
+
+ private:
+  static DEVICE Summaries load(const Mine& slice, const float* stored) {
+    Summaries lines{};
+    UNROLL for (int line = 0; line < Mine::kLines; ++line) {
+      if (slice.exists) lines[line] = view_as<const Summary>(stored + 2 * (slice.flat_line + line));
+    }
+    return lines;
+  }
+
+  template <typename Terms>
+  DEVICE Summaries sum(const Mine& slice, const LineShape& shape, float* stored, const typename Mine::PerLine& peak,
+                       Terms terms) {
+    typename Mine::PerLine total{};
+    UNROLL for (int step = 0; step < C::kSteps; ++step) {
+      const auto x = terms(step);
+      Mine::for_each_value([&](int i, int line) { total[line] += x[i]; });
+    }
+    totals.template reduce<Sum>(total);
+    Summaries lines;
+    UNROLL for (int line = 0; line < Mine::kLines; ++line) {
+      lines[line] = {peak[line], total[line]};
+      if (C::kPhase == kMeasure && slice.leads) {
+        view_as<Summary>(stored + 2 * ((slice.flat_line + line) * shape.parts + slice.part)) = lines[line];
+      }
+    }
+    if constexpr (C::kCluster > 1) lines[0] = join_cluster(slice.part, lines[0]);
+    return lines;
+  }
+
+  // Each block sends its summary to all, so none is read after it has ended.
+  DEVICE Summary join_cluster(int part, Summary mine) {
+    await_blocks();
+    if (threadIdx.x < C::kCluster) store_in_block(threadIdx.x, &of_parts[part], __builtin_bit_cast(Words<8>, mine));
+    cluster_sync();
+    return join_lanes(lane_index() < C::kCluster ? of_parts[lane_index()] : Summary{-kInfinity, 0});
+  }
+};
+
+}  // namespace oajax

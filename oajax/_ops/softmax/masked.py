@@ -1,0 +1,128 @@
+"""Softmax over the last axis with a scale, a mask and causality."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import ArrayLike
+
+from oajax import reference
+from oajax._ops import checks
+from oajax._ops.softmax.plain import logit_gradient
+from oajax._ops.softmax.plans import BACKWARD, FORWARD, RESIDUAL_NAME, LinePlan
+from oajax._ops.sums import sum_to
+from oajax._runtime import Buffer, Implementation, Kernel, Plan, Target, align, call, current_target
+from oajax.reference._arrays import accumulator, as_inexact
+
+
+def masked_softmax(
+    scores: ArrayLike,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike = 1.0,
+    is_causal: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """`softmax(scale * scores + mask)` over the last axis.
+
+    Hidden columns get exactly 0. A row with nothing visible is all 0, and has zero gradient.
+
+    Args:
+        scores: `[..., T, S]`.
+        mask: Broadcasts to the scores without being expanded. A float mask is added, and is
+            differentiable. A bool mask keeps where it is true.
+        scale: A Python number is fused into the kernel. An array costs one more pass, and is differentiable.
+        is_causal: Column j is visible to row i when j ≤ i.
+        implementation: As for `softmax`.
+    """
+    target = current_target(implementation)
+    scores = as_inexact(checks.array("scores", scores, "float", "integer"))
+    checks.rank("scores", scores, "T, S")
+    if mask is not None:
+        mask = checks.array("mask", mask, "float", "bool")
+        mask = checks.broadcastable("mask", mask, "..., T, S", scores.shape)
+    factor, is_causal = checks.scalar("scale", scale), checks.flag("is_causal", is_causal)
+    if implementation == "xla":
+        return reference.masked_softmax(scores, mask, scale=factor, is_causal=is_causal)
+    dtype = scores.dtype
+    if not isinstance(factor, float):
+        scores, factor = scores.astype(accumulator(dtype)) * factor.astype(accumulator(dtype)), 1.0
+    kernel = Forward(factor, is_causal)
+    return _masked_softmax(kernel, target, *align(scores.ndim - 2, (scores, mask))).astype(dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Forward(Kernel):
+    """Along the last of two core axes."""
+
+    name = "masked_softmax"
+    scale: float
+    is_causal: bool
+
+    def twin(self, scores: Array, mask: Array | None) -> Array:
+        return reference.masked_softmax(scores, mask, scale=self.scale, is_causal=self.is_causal)
+
+    def plan(self, plan: Plan, y: Buffer, scores: Buffer, mask: Buffer | None) -> None:
+        arguments = {
+            "x": plan.batched(scores),
+            "y": plan.batched(y),
+            "scale": self.scale,
+            "shape.causal": self.is_causal,
+            "empty_is_zero": True,
+        }
+        if mask is not None:
+            rows, columns = mask.core
+            arguments |= {
+                "mask": plan.batched(mask),
+                "mask_line_stride": columns if rows > 1 else 0,
+                "mask_position_stride": 1 if columns > 1 else None,
+                "mask_has_vectors": columns > 1,
+            }
+        lines = LinePlan(plan, [scores], y.core[1], inner=False, can_stage=False)
+        lines.run(FORWARD, {} if mask is None else {"Mask": mask.dtype}, arguments)
+
+
+@dataclasses.dataclass(frozen=True)
+class Backward(Kernel):
+    name = "masked_softmax's gradient"
+    scale: float
+    is_causal: bool
+    with_dots: bool
+
+    def twin(self, y: Array, dy: Array) -> tuple[Array, Array | None]:
+        dlogits, dots = logit_gradient(y, dy, (1,), zero_is_hidden=True)
+        return (self.scale * dlogits).astype(y.dtype), dots if self.with_dots else None
+
+    def plan(self, plan: Plan, results: tuple[Buffer, Buffer | None], y: Buffer, dy: Buffer) -> None:
+        dscores, dots = results
+        buffers = {"y": y, "dy": dy, "dx": dscores, "dots": dots}
+        arguments: dict[str, Any] = {name: plan.batched(buffer) for name, buffer in buffers.items()}
+        arguments |= {"scale": self.scale, "shape.causal": self.is_causal, "zero_is_hidden": True}
+        LinePlan(plan, [y, dy], y.core[1], inner=False, can_stage=not self.is_causal).run(BACKWARD, {}, arguments)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _masked_softmax(kernel: Forward, target: Target, scores: Array, mask: Array | None) -> Array:
+    return call(kernel, target, scores.ndim - 2, scores, mask)
+
+
+def _forward(kernel: Forward, target: Target, scores: Array, mask: Array | None) -> tuple[Array, Any]:
+    y = checkpoint_name(call(kernel, target, scores.ndim - 2, scores, mask), RESIDUAL_NAME)
+    return y, (y, None if mask is None or mask.dtype == jnp.bool_ else mask)
+
+
+def _backward(kernel: Forward, target: Target, saved: Any, dy: Array) -> tuple[Array, Array | None]:
+    y, mask = saved
+    backward = Backward(kernel.scale, kernel.is_causal, with_dots=mask is not None)
+    dscores, dots = call(backward, target, y.ndim - 2, y, dy)
+    if mask is None:
+        return dscores, None
+    # XLA fuses this into the sum, so the gradient of a broadcast mask is never expanded either.
+    return dscores, sum_to(jnp.where(y == 0, 0, y.astype(dots.dtype) * (dy.astype(dots.dtype) - dots)), mask)
+
+
+_masked_softmax.defvjp(_forward, _backward)

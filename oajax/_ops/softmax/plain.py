@@ -1,0 +1,171 @@
+"""Softmax and its logarithm along any axes, as in `jax.nn`."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import ArrayLike
+
+from oajax import reference
+from oajax._ops import checks
+from oajax._ops.softmax.plans import BACKWARD, FORWARD, RESIDUAL_NAME, LinePlan
+from oajax._runtime import Buffer, Implementation, Kernel, Plan, Target, align, call, current_target
+from oajax.reference._arrays import accumulator, as_inexact
+from oajax.reference.softmaxes import Axis
+
+
+def softmax(
+    x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None, *, implementation: Implementation = None
+) -> Array:
+    """`exp(x) / Σ exp(x)`, like `jax.nn.softmax`.
+
+    The backward pass keeps only the output. Sums are float32 for 16-bit inputs too. A row of -inf gives NaN, as in
+    JAX; `masked_softmax` gives 0.
+
+    Args:
+        x: Any shape. Integers become floats.
+        axis: The axis or axes that sum to 1; None for all. Only axes that are not adjacent need a transpose.
+        where: Bools that broadcast to `x`. Entries outside them never matter, even NaN: they are 0, with zero gradient.
+        implementation: None for the kernels where there is an NVIDIA GPU, "cuda" to insist on them,
+            or "xla" for jnp, which also allows forward-mode derivatives.
+
+    Returns:
+        An array like `x`.
+    """
+    return _along_axes(False, x, axis, where, implementation)
+
+
+def log_softmax(
+    x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None, *, implementation: Implementation = None
+) -> Array:
+    """`x - log Σ exp(x)`, like `jax.nn.log_softmax`, in the shape of `x`.
+
+    The arguments are those of `softmax`. Entries outside `where` are -inf.
+    """
+    return _along_axes(True, x, axis, where, implementation)
+
+
+def _along_axes(log: bool, x: ArrayLike, axis: Axis, where: ArrayLike | None, implementation: Implementation) -> Array:
+    target = current_target(implementation)
+    x = as_inexact(checks.array("x", x, "float", "integer", "bool"))
+    axes = _check_axes(axis, x)
+    if where is not None:
+        where = checks.broadcastable("where", checks.array("where", where, "bool"), "...", x.shape)
+    if implementation == "xla":
+        return (reference.log_softmax if log else reference.softmax)(x, axes, where)
+
+    first = axes[-1] + 1 - len(axes) if axes else x.ndim
+    adjacent = tuple(range(first, first + len(axes)))
+    x = jnp.moveaxis(x, axes, adjacent)
+    if where is not None:
+        where = _whole_or_shared(jnp.moveaxis(where, axes, adjacent), x.shape, first, first + len(axes))
+    return jnp.moveaxis(_softmax(Forward(len(axes), log), target, first, *align(first, (x, where))), adjacent, axes)
+
+
+def _check_axes(axis: Any, x: Array) -> tuple[int, ...]:
+    given = range(x.ndim) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
+    for one in given:
+        if not isinstance(one, numbers.Integral):
+            raise TypeError(f"axis must be an int, a tuple of ints or None, got {axis!r}")
+        if not -x.ndim <= int(one) < x.ndim:
+            raise ValueError(f"axis must be in [{-x.ndim}, {x.ndim}) for x of shape {x.shape}, got {axis}")
+    axes = sorted({int(one) % x.ndim for one in given})
+    if len(axes) < len(given):
+        raise ValueError(f"axis must not repeat an axis, got {axis}")
+    return tuple(axes)
+
+
+def _whole_or_shared(where: Array, shape: tuple[int, ...], first: int, end: int) -> Array:
+    """The kernels have one stride for the summed axes, and one for the axes after them."""
+    sizes = list(where.shape)
+    for run in (slice(first, end), slice(end, None)):
+        if any(size != 1 for size in sizes[run]):
+            sizes[run] = shape[run]
+    return jnp.broadcast_to(where, sizes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Forward(Kernel):
+    """Along the first `axes` core axes."""
+
+    name = "softmax"
+    axes: int
+    log: bool
+
+    def twin(self, x: Array, where: Array | None) -> Array:
+        return (reference.log_softmax if self.log else reference.softmax)(x, tuple(range(self.axes)), where)
+
+    def plan(self, plan: Plan, y: Buffer, x: Buffer, where: Buffer | None) -> None:
+        lines = LinePlan(plan, [x], math.prod(x.core[: self.axes]), inner=True)
+        arguments: dict[str, Any] = {"x": plan.batched(x), "y": plan.batched(y), "mask": plan.batched(where)}
+        if where is not None:
+            positions, inner = math.prod(where.core[: self.axes]), math.prod(where.core[self.axes :])
+            arguments |= {
+                "mask_line_stride": 1 if inner > 1 else None,
+                "mask_position_stride": inner if positions > 1 else None,
+                "mask_has_vectors": (inner if lines.lines > 1 else positions) > 1,
+            }
+        lines.run(FORWARD, {"kLog": self.log}, arguments)
+
+
+@dataclasses.dataclass(frozen=True)
+class Backward(Kernel):
+    name = "softmax's gradient"
+    axes: int
+    log: bool
+    zero_is_hidden: bool
+
+    def twin(self, y: Array, dy: Array) -> Array:
+        axes = tuple(range(self.axes))
+        if not self.log:
+            return logit_gradient(y, dy, axes, self.zero_is_hidden)[0].astype(y.dtype)
+        wide = dy.astype(accumulator(y.dtype))
+        return (
+            wide - _times(jnp.exp(y.astype(wide.dtype)), wide.sum(axes, keepdims=True), self.zero_is_hidden)
+        ).astype(y.dtype)
+
+    def plan(self, plan: Plan, dx: Buffer, y: Buffer, dy: Buffer) -> None:
+        arguments = {
+            "y": plan.batched(y),
+            "dy": plan.batched(dy),
+            "dx": plan.batched(dx),
+            "zero_is_hidden": self.zero_is_hidden,
+        }
+        LinePlan(plan, [y, dy], math.prod(y.core[: self.axes]), inner=True).run(BACKWARD, {"kLog": self.log}, arguments)
+
+
+def logit_gradient(y: Array, dy: Array, axes: tuple[int, ...], zero_is_hidden: bool) -> tuple[Array, Array]:
+    """`y (dy - Σ dy y)` and that sum, in at least float32."""
+    y, dy = (x.astype(accumulator(y.dtype)) for x in (y, dy))
+    dots = _times(y, dy, zero_is_hidden).sum(axes, keepdims=True)
+    return _times(y, dy - dots, zero_is_hidden), dots
+
+
+def _times(y: Array, factor: Array, zero_is_hidden: bool) -> Array:
+    return y * (jnp.where(y == 0, 0, factor) if zero_is_hidden else factor)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _softmax(kernel: Forward, target: Target, nbatch: int, x: Array, where: Array | None) -> Array:
+    return _forward(kernel, target, nbatch, x, where)[0]
+
+
+def _forward(kernel: Forward, target: Target, nbatch: int, x: Array, where: Array | None) -> tuple[Array, Any]:
+    y = checkpoint_name(call(kernel, target, nbatch, x, where), RESIDUAL_NAME)
+    return y, (y, where)
+
+
+def _backward(kernel: Forward, target: Target, nbatch: int, saved: Any, dy: Array) -> tuple[Array, None]:
+    y, where = saved
+    if kernel.log and where is not None:  # A visible entry can be -inf too, and its cotangent counts.
+        dy = jnp.where(where, dy, 0)
+    return call(Backward(kernel.axes, kernel.log, where is not None), target, nbatch, y, dy), None
+
+
+_softmax.defvjp(_forward, _backward)

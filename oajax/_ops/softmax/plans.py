@@ -1,0 +1,66 @@
+"""Launches a kernel of this family over the lines of an array."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+
+from oajax._ops.softmax import size_classes
+from oajax._runtime import Buffer, Plan, ceil_div
+
+RESIDUAL_NAME = "oajax_softmax"
+FORWARD, BACKWARD = "softmax/forward.cu:SoftmaxForward", "softmax/backward.cu:SoftmaxBackward"
+WHOLE, MEASURE, FINISH = range(3)
+_MERGE_WARPS = 8
+
+
+class LinePlan:
+    """`arrays` are the kernel's inputs of one shape, whose core is [lines, length] or with `inner` [length, lines]."""
+
+    def __init__(
+        self, plan: Plan, arrays: list[Buffer], length: int, *, inner: bool, can_stage: bool = True, whole: bool = True
+    ) -> None:
+        self.plan, self.dtype, self.length = plan, arrays[0].dtype, length
+        self.lines = math.prod(arrays[0].core) // length
+        lines = size_classes.Lines(
+            length,
+            self.lines if inner else 1,
+            self.dtype.itemsize,
+            len(arrays),
+            can_stage,
+            can_be_ragged=all(math.prod(x.shape[: x.nbatch]) == plan.global_batch for x in arrays),
+            has_clusters=plan.architecture.capability == 90,
+        )
+        self.size_class = size_classes.size_class(lines) if whole else size_classes.cut_class(lines)
+        self.parts = self.size_class.parts(length)
+
+    def run(self, kernel: str, config: dict[str, Any], arguments: dict[str, Any]) -> None:
+        if self.parts == self.size_class.cluster:
+            return self.launch(kernel, WHOLE, config, arguments)
+        summaries = self.plan.scratch((self.lines, 2), jnp.float32)
+        self.measure(kernel, config, arguments, summaries)
+        self.launch(kernel, FINISH, config, arguments | {"summaries": summaries})
+
+    def measure(self, kernel: str, config: dict[str, Any], arguments: dict[str, Any], summaries: Buffer) -> None:
+        of_parts = summaries if self.parts == 1 else self.plan.scratch((self.lines, self.parts, 2), jnp.float32)
+        self.launch(kernel, MEASURE, config, arguments | {"summaries": of_parts})
+        if self.parts > 1:
+            lines = self.plan.batch * self.lines
+            self.plan.launch(
+                "softmax/merge.cu:SoftmaxMergeParts",
+                {"kWarps": _MERGE_WARPS},
+                {"of_parts": of_parts, "of_lines": summaries, "lines": lines, "parts": self.parts},
+                blocks=ceil_div(lines, _MERGE_WARPS),
+            )
+
+    def launch(self, kernel: str, phase: int, config: dict[str, Any], arguments: dict[str, Any]) -> None:
+        chosen, counts = self.size_class, {"lines": self.lines, "parts": self.parts}
+        shape = {"batches": self.plan.batch, "length": self.length} | {name: n for name, n in counts.items() if n > 1}
+        self.plan.launch(
+            kernel,
+            {"T": self.dtype, "kPhase": phase, "kLog": False, "Mask": "bool", **chosen.config, **config},
+            arguments | {"shape": shape},
+            blocks=ceil_div(self.plan.batch * self.lines, chosen.lines_per_block) * self.parts,
+            cluster=chosen.cluster,
+            blocks_per_processor=(3 if chosen.along <= 256 else 2) if chosen.staged else 1,
+        )
