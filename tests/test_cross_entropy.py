@@ -17,7 +17,7 @@ cross_entropy = functools.partial(oajax.softmax_cross_entropy, implementation="c
 
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((3, 7, 10), "float32"), ((5, 1000), "float16"), ((9, 333), "float32"), ((5, 50257), "bfloat16")],
+    [((3, 7, 10), "float32"), ((5, 1000), "float16"), ((9, 401), "float32"), ((5, 50257), "bfloat16")],
 )
 def test_accuracy(shape, dtype):
     labels = np.random.default_rng(0).integers(0, shape[-1], shape[:-1], "i4")

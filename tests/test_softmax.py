@@ -79,11 +79,12 @@ def class_edges(dtype, has_clusters):
     itemsize = jnp.dtype(dtype).itemsize
 
     def kind(length, arrays):
-        chosen = size_class(Lines(length, 1, itemsize, arrays, True, True, has_clusters))
+        chosen = size_class(Lines(length, 1, itemsize, arrays, True, True, True, has_clusters))
         return (
             chosen.along >= 32,
             chosen.along > 32,
             chosen.staged,
+            chosen.packed,
             chosen.cluster > 1,
             chosen.parts(length) > chosen.cluster,
         )
@@ -134,7 +135,7 @@ def test_both_sides_of_the_cut_without_clusters():
         ((3, 4, 8), (2, 1), (3, 4, 1)),
         ((3, 4, 8), None, None),
         ((3, 4, 8), (), ()),
-        ((3, 333), -1, (333,)),
+        ((3, 401), -1, (401,)),
         ((2, 40000), -1, (2, 40000)),
     ],
 )
@@ -177,7 +178,7 @@ def test_log_softmax(shape, axis, dtype):
 
 
 def test_a_shared_ragged_operand_lies_elsewhere_in_its_vectors():
-    x, cotangents = normal(0, (2, 333)), normal(1, (3, 2, 333))
+    x, cotangents = normal(0, (2, 401)), normal(1, (3, 2, 401))
     assert_close(*(jax.jit(lambda f=f: jax.vmap(jax.vjp(f, x)[1])(cotangents))() for f in (softmax, reference.softmax)))
 
 

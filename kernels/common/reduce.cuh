@@ -48,7 +48,8 @@ struct BlockPrefixSum {
     const Value up_to = sum_up_to_my_lane(mine);
     if (lane_index() == kWarpSize - 1) of_warp[warp_index()] = up_to;
     __syncthreads();
-    Sums sums{up_to - mine, 0};
+    const Value below = __shfl_sync(kAllLanes, up_to, lane_index() + kWarpSize - 1);
+    Sums sums{lane_index() ? below : 0, 0};
     UNROLL for (int warp = 0; warp < kThreads / kWarpSize; ++warp) {
       sums.before += warp < warp_index() ? of_warp[warp] : 0, sums.total += of_warp[warp];
     }

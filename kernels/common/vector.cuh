@@ -103,6 +103,15 @@ DEVICE void store_vector(T* to, const Floats<kSize>& values) {
   }
 }
 
+// A block's copy of `size` values from shared memory. Both ends start on 16 bytes.
+template <int kThreads, typename T>
+DEVICE void store_run(T* to, const T* from, int size) {
+  constexpr int kVector = 16 / sizeof(T);
+  for (int i = threadIdx.x * kVector; i + kVector <= size; i += kThreads * kVector)
+    store_words(to + i, view_as<const Words<16>>(from + i));
+  if (const int last = size - 1 - threadIdx.x; threadIdx.x < size % kVector) to[last] = from[last];
+}
+
 // Columns [first, first + kSize) of a row of kWidth, with zeros past its end. kSize divides `first`.
 template <int kSize, int kWidth, typename T>
 DEVICE Floats<kSize> load_columns(const T* row, int first) {

@@ -1,8 +1,9 @@
 // The running sums of a sequence: θ = Σ dt angle_rate, and Σ log_decay, with the trapezoid weights.
 // Inputs are [L, H] and [L, H or 1, A]; results are [H, L] and [H, L, A].
 //
-// A warp owns a stretch of one head's tokens, with its lanes across 32 tokens for the decay and across the angles
-// for θ. A first launch finds each stretch's totals, and a second, with kWrites, starts from those before it.
+// A block owns a stretch of one head's tokens. A thread has a token for the decay, and for θ a warp has 32 tokens
+// and a lane an angle. Where there are several stretches, a first launch finds their totals, and a second, with
+// kWrites, starts from those before it.
 #include "mamba3/tokens.cuh"
 
 namespace oajax {
@@ -10,84 +11,93 @@ namespace oajax {
 template <typename C>
 struct Mamba3Prepare {
   static constexpr int kThreads = C::kWarps * kWarpSize, kAngles = C::kAngles;
-  using Shared = Nothing;
+  static constexpr int kRounds = greater(ceil_div(kAngles, kWarpSize), 1);  // of angles
+  struct Shared {
+    BlockPrefixSum<kThreads, double> decays;
+    Phase of_warps[kRounds][C::kWarps][kWarpSize];
+  };
 
   Batched<const float> log_decay, dt, trap_logit, angle_rate;
   float* decay_totals;  // a DecaySum for each stretch
   Phase* phase_totals;
   float* token_weights;
   Phase* phases;
-  int64 batches;
   int length, heads, angle_heads, stretch_length;
+  int stretches = 1;
 
-  struct Stretch {
-    int64 flat, flat_head, batch;
-    int index, head, first, end;
-  };
+  DEVICE int64 flat_head() const { return blockIdx.x / stretches; }
+  DEVICE int64 batch() const { return blockIdx.x / stretches / heads; }
+  DEVICE int head() const { return blockIdx.x / stretches % heads; }
 
-  DEVICE void run(Shared&) const {
-    const int64 flat = int64(blockIdx.x) * C::kWarps + warp_index(), stretches = ceil_div(length, stretch_length);
-    const int index = flat % stretches, first = index * stretch_length;
-    const int64 flat_head = flat / stretches;
-    const Stretch mine{flat,
-                       flat_head,
-                       flat_head / heads,
-                       index,
-                       int(flat_head % heads),
-                       first,
-                       lesser(first + stretch_length, length)};
-    if (mine.batch >= batches) return;
-    sum_decays(mine);
-    UNROLL for (int angle = 0; angle < kAngles; angle += kWarpSize) sum_angles(mine, angle + lane_index());
+  DEVICE float read(const Batched<const float>& array, int token) const {
+    return token < length ? array[batch()][int64(token) * heads + head()] : 0;
   }
-
-  DEVICE float read(const Batched<const float>& array, const Stretch& mine, int64 token) const {
-    return token < length ? array[mine.batch][token * heads + mine.head] : 0;
+  DEVICE DecaySum& decay_total(int back) const {
+    return view_as<DecaySum>(decay_totals + 2 * (int64(blockIdx.x) - back));
   }
-
-  DEVICE void sum_decays(const Stretch& mine) const {
-    auto split = [](double x) { return DecaySum{float(x), float(x - float(x))}; };
-    DecaySum* totals = &view_as<DecaySum>(decay_totals) + mine.flat;
-    double sum = 0;
-    if constexpr (C::kWrites) {
-      for (int back = 1 + lane_index(); back <= mine.index; back += kWarpSize)
-        sum += double(totals[-back].high) + totals[-back].low;
-      sum = __shfl_sync(kAllLanes, sum_up_to_my_lane(sum), kWarpSize - 1);
-    }
-    for (int token = mine.first + lane_index(); token - lane_index() < mine.end; token += kWarpSize) {
-      sum += sum_up_to_my_lane(greater(kLowestLogDecay, read(log_decay, mine, token)) * 1.4426950408889634);
-      if (C::kWrites && token < mine.end) {
-        const float gamma = read(dt, mine, token) * sigmoid(read(trap_logit, mine, token));
-        const float delta = read(dt, mine, token + 1) * sigmoid(-read(trap_logit, mine, token + 1));
-        view_as<TokenWeights>(token_weights + 4 * (mine.flat_head * length + token)) = {split(sum), gamma + delta,
-                                                                                        gamma};
-      }
-      sum = __shfl_sync(kAllLanes, sum, kWarpSize - 1);
-    }
-    if (!C::kWrites && lane_index() == 0) *totals = split(sum);
+  DEVICE Phase& phase_total(int back, int angle) const {
+    return phase_totals[(int64(blockIdx.x) - back) * kAngles + angle];
   }
+  static DEVICE DecaySum split(double x) { return {float(x), float(x - float(x))}; }
 
-  DEVICE void sum_angles(const Stretch& mine, int angle) const {
-    const bool exists = angle < kAngles;
-    const float* rates = angle_rate[mine.batch] + mine.head % angle_heads * kAngles + angle;
-    Phase* totals = phase_totals + mine.flat * kAngles + angle;
-    Phase sum = 0;
-    if (C::kWrites && exists) {
-      _Pragma("unroll 8") for (int back = 1; back <= mine.index; ++back) sum += totals[-back * kAngles];
-    }
-    for (int64 first = mine.first; first < mine.end; first += kWarpSize) {
-      const float steps = read(dt, mine, first + lane_index());
-      float rate[kWarpSize];
-      UNROLL for (int i = 0; i < kWarpSize; ++i) {
-        rate[i] = stream_vector<1>(rates + (first + i) * (angle_heads * kAngles), exists && first + i < length)[0];
-      }
-      UNROLL for (int i = 0; i < kWarpSize; ++i) {
-        sum += Phase(__float2ll_rn(__shfl_sync(kAllLanes, steps, i) * rate[i] * kPhasePerRadian));
-        if (C::kWrites && exists && first + i < length)
-          phases[(mine.flat_head * length + first + i) * kAngles + angle] = sum;
+  DEVICE void run(Shared& shared) const {
+    const int index = blockIdx.x % stretches, start = index * stretch_length;
+    double decay = 0;
+    Phase sums[kRounds] = {};
+    _Pragma("unroll 8") for (int back = 1; C::kWrites && back <= index; ++back) {
+      decay += double(decay_total(back).high) + decay_total(back).low;
+      UNROLL for (int angle = 0; angle < kAngles; angle += kWarpSize) {
+        if (angle + lane_index() < kAngles) sums[angle / kWarpSize] += phase_total(back, angle + lane_index());
       }
     }
-    if (!C::kWrites && exists) *totals = sum;
+    for (int first = start; first < start + lesser(stretch_length, length - start); first += kThreads) {
+      UNROLL for (int angle = 0; angle < kAngles; angle += kWarpSize) {
+        sum_angles(shared.of_warps[angle / kWarpSize], first + warp_index() * kWarpSize, angle + lane_index(),
+                   sums[angle / kWarpSize]);
+      }
+      sum_decays(shared, first + threadIdx.x, decay);
+      __syncthreads();
+    }
+    if (C::kWrites || warp_index() > 0) return;
+    if (lane_index() == 0) decay_total(0) = split(decay);
+    UNROLL for (int angle = 0; angle < kAngles; angle += kWarpSize) {
+      if (angle + lane_index() < kAngles) phase_total(0, angle + lane_index()) = sums[angle / kWarpSize];
+    }
+  }
+
+  DEVICE void sum_decays(Shared& shared, int token, double& sum) const {
+    const double mine = greater(kLowestLogDecay, read(log_decay, token)) * 1.4426950408889634;
+    const float gamma = read(dt, token) * sigmoid(read(trap_logit, token));
+    const float delta = read(dt, token + 1) * sigmoid(-read(trap_logit, token + 1));
+    const auto [before, total] = shared.decays(mine);
+    if (C::kWrites && token < length) {
+      view_as<TokenWeights>(token_weights + 4 * (flat_head() * length + token)) = {split(sum + before + mine),
+                                                                                   gamma + delta, gamma};
+    }
+    sum += total;
+  }
+
+  DEVICE void sum_angles(Phase (&of_warps)[C::kWarps][kWarpSize], int first, int angle, Phase& sum) const {
+    const int count = angle < kAngles ? length - first : 0, stride = angle_heads * kAngles;
+    const float* rates = angle_rate[batch()] + int64(first) * stride + head() % angle_heads * kAngles + angle;
+    const float steps = read(dt, first + lane_index());
+    uint32 mine[kWarpSize];  // rates, and then their running sums
+    UNROLL for (int i = 0; i < kWarpSize; ++i, rates += stride) mine[i] = stream_words<4>(rates, i < count).word[0];
+    Phase total = 0;
+    UNROLL for (int i = 0; i < kWarpSize; ++i) {
+      mine[i] = total +=
+          Phase(__float2ll_rn(__shfl_sync(kAllLanes, steps, i) * __uint_as_float(mine[i]) * kPhasePerRadian));
+    }
+    of_warps[warp_index()][lane_index()] = total;
+    __syncthreads();
+    Phase before = sum;
+    UNROLL for (int warp = 0; warp < C::kWarps; ++warp) {
+      sum += of_warps[warp][lane_index()], before = warp < warp_index() ? sum : before;
+    }
+    Phase* row = phases + (flat_head() * length + first) * kAngles + angle;
+    UNROLL for (int i = 0; i < kWarpSize; ++i) {
+      if (C::kWrites && i < count) row[i * kAngles] = before + mine[i];
+    }
   }
 };
 

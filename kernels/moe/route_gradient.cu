@@ -16,7 +16,7 @@ struct RouteGradient : RoutedTokens<C> {
   using Base = RoutedTokens<C>;
   using T = typename C::T;
   using Score = typename C::Score;
-  static constexpr int kWindow = 16384 / sizeof(T), kVector = 16 / sizeof(T);
+  static constexpr int kWindow = 64 * Base::kThreads / sizeof(T), kVector = 16 / sizeof(T);
   static_assert(Base::kTokens % kVector == 0);  // so that a block's rows start on 16 bytes
   struct alignas(16) Shared {
     T window[kWindow];
@@ -67,7 +67,7 @@ struct RouteGradient : RoutedTokens<C> {
         if (writes) shared.window[my_row + mine.expert] = narrow<T>(normalize ? sum / total : sum);
       });
       __syncthreads();
-      write(shared, gradient + first_token * this->experts + start, length);
+      store_run<Base::kThreads>(gradient + first_token * this->experts + start, shared.window, length);
       __syncthreads();
     }
   }
@@ -103,13 +103,6 @@ struct RouteGradient : RoutedTokens<C> {
       UNROLL for (int i = 0; i < C::kVector; ++i) values[i] = factor * SoftmaxScore::of(values[i], normalizer);
       store_vector(shared.window + my_row + e, values);
     }
-  }
-
-  static DEVICE void write(const Shared& shared, T* to, int length) {
-    for (int i = threadIdx.x * kVector; i + kVector <= length; i += Base::kThreads * kVector) {
-      store_words(to + i, view_as<const Words<16>>(shared.window + i));
-    }
-    if (const int last = length - 1 - threadIdx.x; threadIdx.x < length % kVector) to[last] = shared.window[last];
   }
 };
 

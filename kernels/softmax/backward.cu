@@ -28,10 +28,10 @@ struct SoftmaxBackward {
   DEVICE void run(Shared& shared) const {
     shared.reduction.begin();
     const Mine slice(shape);
-    Held<C, 0> outputs(shared.y, slice, y[slice.batch]);
-    Held<C, 1> cotangents(shared.dy, slice, dy[slice.batch]);
+    Held<C, 0> outputs(shared.y, slice, y);
+    Held<C, 1> cotangents(shared.dy, slice, dy);
     outputs.settle(slice, 0), cotangents.settle(slice, 0);
-    const auto lines = shared.reduction.of_terms(slice, shape, summaries, [&](int step) {
+    const auto lines = shared.reduction.of_terms(slice, summaries, [&](int step) {
       auto terms = cotangents[step];
       const auto of_y = outputs[step];
       if (!C::kLog) Mine::for_each_value([&](int i, int) { terms[i] = times(of_y[i], terms[i]); });
@@ -39,7 +39,7 @@ struct SoftmaxBackward {
     });
     if constexpr (C::kPhase == kMeasure) return;
 
-    UNROLL for (int step = 0; step < C::kSteps; ++step) {
+    outputs.write(slice, dx, [&](int step) {
       auto gradient = cotangents[step];
       const auto of_y = outputs[step];
       Mine::for_each_value([&](int i, int line) {
@@ -47,8 +47,8 @@ struct SoftmaxBackward {
         gradient[i] =
             C::kLog ? gradient[i] - times(shifted_exp(of_y[i], 0), sum) : times(scale * of_y[i], gradient[i] - sum);
       });
-      slice.store(dx[slice.batch], step, gradient);
-    }
+      return gradient;
+    });
     if (dots && slice.leads && slice.part == 0) dots[slice.batch][slice.line] = lines[0].total;
   }
 };

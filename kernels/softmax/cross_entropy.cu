@@ -43,19 +43,19 @@ struct CrossEntropyBackward {
   DEVICE void run(Shared& shared) const {
     const Mine slice(shape);
     if (!slice.exists) return;
-    Held<C, 0> logits(shared, slice, x[slice.batch]);
+    Held<C, 0> logits(shared, slice, x);
     const Summary whole = view_as<const Summary>(summaries[slice.batch]);
     const int label = *labels[slice.batch], ahead = clamp<int64>(label - slice.position, -1, slice.stored);
     const bool counts = label >= 0 && label < shape.length;
     const float cotangent = *dloss[slice.batch], inverse = 1 / whole.total;
     logits.settle(slice, 0);
-    UNROLL for (int step = 0; step < C::kSteps; ++step) {
+    logits.write(slice, dx, [&](int step) {
       auto values = logits[step];
       Mine::for_each_value([&](int i, int) {
         values[i] = counts ? cotangent * (whole.exp(values[i]) * inverse - (Mine::distance(step, i) == ahead)) : 0;
       });
-      slice.store(dx[slice.batch], step, values);
-    }
+      return values;
+    });
   }
 };
 

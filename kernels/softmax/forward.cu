@@ -30,10 +30,10 @@ struct SoftmaxForward {
   DEVICE void run(Shared& shared) const {
     shared.reduction.begin();
     const Mine slice(shape);
-    Held<C, 0> logits(shared.x, slice, x[slice.batch]);
+    Held<C, 0> logits(shared.x, slice, x);
     if (C::kStaged || !(mask || empty_is_zero)) logits.settle(slice, -kInfinity);
     if (mask || empty_is_zero) apply_mask(slice, logits);
-    const auto lines = shared.reduction.of_exponentials(slice, shape, summaries, logits);
+    const auto lines = shared.reduction.of_exponentials(slice, summaries, logits);
     if constexpr (C::kPhase == kMeasure) return;
 
     typename Mine::PerLine normalizer;
@@ -43,7 +43,7 @@ struct SoftmaxForward {
       normalizer[line] = C::kLog ? logf(total) : empty_is_zero && total == 0 ? 0 : fast_reciprocal(total);
       has_nan |= !(total > 0);
     }
-    UNROLL for (int step = 0; step < C::kSteps; ++step) {
+    logits.write(slice, y, [&](int step) {
       Vector values = logits[step];
       Mine::for_each_value([&](int i, int line) {
         values[i] = C::kLog ? values[i] - lines[line].shift() - normalizer[line]
@@ -53,8 +53,8 @@ struct SoftmaxForward {
         const Vector kept = load_mask(slice, step);
         Mine::for_each_value([&](int i, int) { values[i] = kept[i] ? values[i] : C::kLog ? -kInfinity : 0; });
       }
-      slice.store(y[slice.batch], step, values);
-    }
+      return values;
+    });
   }
 
   DEVICE Vector load_mask(const Mine& slice, int step) const {

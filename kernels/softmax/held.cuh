@@ -1,23 +1,32 @@
-// Where a thread holds its vectors of one array. Creating either kind starts the loads; settle() waits for them, and
-// puts `filler` wherever the thread has no value of its line.
+// Where a thread holds its vectors of one array. Creating any kind starts the loads; settle() waits for them, and
+// puts `filler` wherever the thread has no value of its line. write() stores the vectors result(step) in an array
+// alike.
 #pragma once
 
 #include "softmax/slice.cuh"
 
 namespace oajax {
 
+template <typename C>
+struct WritesDirectly {
+  template <typename Result>
+  static DEVICE void write(const Slice<C>& slice, const Batched<typename C::T>& array, Result result) {
+    UNROLL for (int step = 0; step < C::kSteps; ++step) slice.store(array[slice.batch], step, result(step));
+  }
+};
+
 // As floats in registers. Vectors with nothing visible are not read.
 template <typename C>
-struct InRegisters {
+struct InRegisters : WritesDirectly<C> {
   using Mine = Slice<C>;
   using Shared = Nothing;
   static_assert(!C::kRagged);
 
   typename Mine::Vector vectors[C::kSteps];
 
-  DEVICE InRegisters(Shared&, const Mine& slice, const typename C::T* element) {
+  DEVICE InRegisters(Shared&, const Mine& slice, const Batched<const typename C::T>& array) {
     UNROLL for (int step = 0; step < C::kSteps; ++step) {
-      const auto* from = element + slice.offset + step * Mine::kStep * slice.stride;
+      const auto* from = array[slice.batch] + slice.offset + step * Mine::kStep * slice.stride;
       vectors[step] = stream_vector<C::kVector>(from, step * Mine::kStep < slice.visible);
     }
   }
@@ -36,7 +45,7 @@ struct InRegisters {
 // In shared memory, in their own dtype, where a processor holds several times as many. A thread reads only what it
 // copied, so there is no barrier.
 template <typename C>
-struct Staged {
+struct Staged : WritesDirectly<C> {
   using Mine = Slice<C>;
   using T = typename C::T;
   static_assert(C::kVector * sizeof(T) == 16 && !C::kInner);
@@ -46,10 +55,10 @@ struct Staged {
 
   Shared& shared;
 
-  DEVICE Staged(Shared& shared, const Mine& slice, const T* element) : shared(shared) {
+  DEVICE Staged(Shared& shared, const Mine& slice, const Batched<const T>& array) : shared(shared) {
     UNROLL for (int step = 0; step < C::kSteps; ++step) {
       const int count = clamp(slice.stored - step * Mine::kStep, 0, C::kVector);
-      copy_partly_async(mine(step), element + slice.offset + step * Mine::kStep, count * sizeof(T));
+      copy_partly_async(mine(step), array[slice.batch] + slice.offset + step * Mine::kStep, count * sizeof(T));
     }
   }
 
@@ -77,8 +86,63 @@ struct Staged {
   DEVICE T* mine(int step) const { return shared.vectors[step][threadIdx.x]; }
 };
 
+// Lines that are shorter than a few vectors, and no whole number of them. A block copies all its lines as one run of
+// memory, and each thread picks its values from there. Results go back the same way.
+template <typename C>
+struct Packed {
+  using Mine = Slice<C>;
+  using T = typename C::T;
+  static constexpr int kRun = 16 / sizeof(T), kBlockLines = C::kAcross * C::kVector;
+  static_assert(C::kInner && C::kPhase == kWhole && kBlockLines % kRun == 0);
+  struct alignas(16) Shared {
+    T values[kBlockLines * C::kAlong * C::kSteps];
+  };
+
+  Shared& shared;
+  int64 first;
+  int length, size;
+  typename Mine::Vector vectors[C::kSteps];
+
+  DEVICE Packed(Shared& shared, const Mine& slice, const Batched<const T>& array)
+      : shared(shared), length(slice.shape.length) {
+    first = int64(blockIdx.x) * kBlockLines * length;
+    size = lesser<int64>(slice.shape.batches * slice.shape.lines * length - first, kBlockLines * length);
+    for (int i = threadIdx.x * kRun; i < size; i += Mine::kThreads * kRun) {
+      copy_partly_async(shared.values + i, array.data + first + i, lesser(size - i, kRun) * sizeof(T));
+    }
+  }
+
+  DEVICE void settle(const Mine&, float filler) {
+    wait_copies();
+    __syncthreads();
+    UNROLL for (int step = 0; step < C::kSteps; ++step) {
+      Mine::for_each_value([&](int i, int) { vectors[step][i] = exists(step) ? widen(mine(step, i)) : filler; });
+    }
+  }
+
+  DEVICE typename Mine::Vector operator[](int step) const { return vectors[step]; }
+  DEVICE void set(int step, const typename Mine::Vector& values) { vectors[step] = values; }
+
+  template <typename Result>
+  DEVICE void write(const Mine&, const Batched<T>& array, Result result) const {
+    UNROLL for (int step = 0; step < C::kSteps; ++step) {
+      const auto values = result(step);
+      if (exists(step)) Mine::for_each_value([&](int i, int) { mine(step, i) = narrow<T>(values[i]); });
+    }
+    __syncthreads();
+    store_run<Mine::kThreads>(array.data + first, shared.values, size);
+  }
+
+ private:
+  static DEVICE int position(int step) { return C::kAlong * step + threadIdx.x / C::kAcross; }
+  DEVICE bool exists(int step) const { return step < C::kSteps - 1 || position(step) < length; }
+  DEVICE T& mine(int step, int i) const {
+    return shared.values[(i * C::kAcross + threadIdx.x % C::kAcross) * length + position(step)];
+  }
+};
+
 // The first kStaged of a kernel's arrays are staged.
 template <typename C, int kIndex>
-using Held = Select<(kIndex < C::kStaged), Staged<C>, InRegisters<C>>;
+using Held = Select<C::kPacked, Packed<C>, Select<(kIndex < C::kStaged), Staged<C>, InRegisters<C>>>;
 
 }  // namespace oajax

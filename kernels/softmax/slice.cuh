@@ -5,7 +5,8 @@
 // memory: on an inner axis, a thread therefore takes part in kVector neighbouring lines. A line that is too long
 // for one block is cut into `parts`.
 //
-// With kRagged, lines start and end anywhere within a vector, and a line's first vector starts before it.
+// With kRagged, lines start and end anywhere within a vector, and a line's first vector starts before it. With
+// kPacked, lines are short and pass through shared memory (held.cuh), which lets them be read as on an inner axis.
 #pragma once
 
 #include "common/batched.cuh"
@@ -32,13 +33,14 @@ struct Slice {
   using Vector = Floats<kVector>;
   using PerLine = Floats<kLines>;
 
+  LineShape shape;
   int64 batch, line, flat_line, position, offset, stride;
   int part;
   int early;            // positions from `position` on that lie before the line
   int stored, visible;  // positions from `position` on that exist, and that matter
   bool exists, leads;   // whether this thread has lines, and whether it reports for them
 
-  DEVICE explicit Slice(const LineShape& shape) {
+  DEVICE explicit Slice(const LineShape& shape) : shape(shape) {
     const uint32 along = C::kInner ? threadIdx.x / C::kAcross : threadIdx.x % C::kAlong;
     const uint32 across = C::kInner ? threadIdx.x % C::kAcross : threadIdx.x / C::kAlong;
     // What was measured last is still in the cache.

@@ -37,7 +37,7 @@ struct LineReduction {
 
   // Of exp(values). `stored` holds each part's summary after kMeasure, and each line's before kFinish.
   template <typename Values>
-  DEVICE Summaries of_exponentials(const Mine& slice, const LineShape& shape, float* stored, const Values& values) {
+  DEVICE Summaries of_exponentials(const Mine& slice, float* stored, const Values& values) {
     if constexpr (C::kPhase == kFinish) return load(slice, stored);
     typename Mine::PerLine peak;
     UNROLL for (int line = 0; line < Mine::kLines; ++line) peak[line] = -kInfinity;
@@ -46,7 +46,7 @@ struct LineReduction {
       Mine::for_each_value([&](int i, int line) { peak[line] = fmaxf(peak[line], x[i]); });
     }
     peaks.template reduce<Max>(peak);
-    return sum(slice, shape, stored, peak, [&](int step) {
+    return sum(slice, stored, peak, [&](int step) {
       auto x = values[step];
       Mine::for_each_value([&](int i, int line) { x[i] = Summary{peak[line]}.exp(x[i]); });
       return x;
@@ -55,9 +55,9 @@ struct LineReduction {
 
   // Of the vectors terms(step).
   template <typename Terms>
-  DEVICE Summaries of_terms(const Mine& slice, const LineShape& shape, float* stored, Terms terms) {
+  DEVICE Summaries of_terms(const Mine& slice, float* stored, Terms terms) {
     if constexpr (C::kPhase == kFinish) return load(slice, stored);
-    return sum(slice, shape, stored, {}, terms);
+    return sum(slice, stored, {}, terms);
   }
 
  private:
@@ -70,8 +70,7 @@ struct LineReduction {
   }
 
   template <typename Terms>
-  DEVICE Summaries sum(const Mine& slice, const LineShape& shape, float* stored, const typename Mine::PerLine& peak,
-                       Terms terms) {
+  DEVICE Summaries sum(const Mine& slice, float* stored, const typename Mine::PerLine& peak, Terms terms) {
     typename Mine::PerLine total{};
     UNROLL for (int step = 0; step < C::kSteps; ++step) {
       const auto x = terms(step);
@@ -82,7 +81,7 @@ struct LineReduction {
     UNROLL for (int line = 0; line < Mine::kLines; ++line) {
       lines[line] = {peak[line], total[line]};
       if (C::kPhase == kMeasure && slice.leads) {
-        view_as<Summary>(stored + 2 * ((slice.flat_line + line) * shape.parts + slice.part)) = lines[line];
+        view_as<Summary>(stored + 2 * ((slice.flat_line + line) * slice.shape.parts + slice.part)) = lines[line];
       }
     }
     if constexpr (C::kCluster > 1) lines[0] = join_cluster(slice.part, lines[0]);

@@ -57,6 +57,7 @@ def plan_backward(
         {
             **scans.tokens,
             **for_tokens,
+            "batches": plan.batch,
             **batched(plan, gradients, "log_decay dt trap_logit angle_rate", "d"),
             "has_initial_state": inputs.initial_ssm is not None,
             "has_final_state": dfinal_ssm is not None,

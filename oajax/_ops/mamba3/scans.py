@@ -14,7 +14,7 @@ from oajax._runtime import Buffer, Plan, ceil_div
 
 SPAN = 32  # tokens between saved states; whole chunks
 _MAX_SPLITS, _MIN_SPLIT_LENGTH = 16, 256  # Each block adds up the summaries before it, so there are few.
-_PREPARE_WARPS, _MAX_STRETCHES = 4, 256
+_PREPARE_WARPS, _PREPARE_BLOCKS, _MAX_STRETCHES = 16, 256, 32
 
 
 def size_config(options: Options, inputs: Inputs) -> dict[str, Any]:
@@ -79,7 +79,6 @@ class Scans(abc.ABC):
         self.phases = self.per_token(self.angles, dtype=jnp.uint32) if self.angles else None
         self.tokens = token_arguments(plan, inputs) | {
             "token_weights": self.token_weights,
-            "batches": plan.batch,
             "length": self.length,
             "heads": self.heads,
         }
@@ -95,8 +94,11 @@ class Scans(abc.ABC):
     @abc.abstractmethod
     def summarize(self, summaries: Buffer, dpre: Buffer | None) -> None: ...
 
+    def per_head(self, *shape: int, dtype: Any = jnp.float32) -> Buffer:
+        return self.plan.scratch((self.heads, *shape), dtype)
+
     def per_token(self, *shape: int, dtype: Any = jnp.float32) -> Buffer:
-        return self.plan.scratch((self.heads, self.length, *shape), dtype)
+        return self.per_head(self.length, *shape, dtype=dtype)
 
     def entry(self, ssm: Buffer | None, dpre: Buffer | None = None) -> dict[str, Any]:
         """What scans start from: forward, or with `dpre` backward. Plans the summaries of the splits."""
@@ -141,18 +143,21 @@ class Scans(abc.ABC):
             plan_sum(self.plan, parts, gradient, math.prod(gradient.core))
 
     def _plan_running_sums(self) -> None:
-        stretch_length = max(round_up(ceil_div(self.length, _MAX_STRETCHES), 32), 64)
-        shape = (self.heads, ceil_div(self.length, stretch_length))
-        arguments = self.tokens | {
-            "decay_totals": self.plan.scratch((*shape, 2), jnp.float32),
-            "phase_totals": self.plan.scratch((*shape, self.angles), jnp.uint32) if self.angles else None,
-            "phases": self.phases,
-            "stretch_length": stretch_length,
-        }
-        for writes in (False, True):
+        wanted = min(ceil_div(_PREPARE_BLOCKS, self.plan.global_batch * self.heads), _MAX_STRETCHES)
+        stretch_length = round_up(ceil_div(self.length, wanted), 32 * _PREPARE_WARPS)
+        stretches = ceil_div(self.length, stretch_length)
+        arguments = self.tokens | {"phases": self.phases, "stretch_length": stretch_length}
+        if stretches > 1:
+            arguments |= {
+                "stretches": stretches,
+                "decay_totals": self.per_head(stretches, 2),
+                "phase_totals": self.per_head(stretches, self.angles, dtype=jnp.uint32) if self.angles else None,
+            }
+        for writes in (False, True)[stretches == 1 :]:
             self.plan.launch(
                 "mamba3/prepare.cu:Mamba3Prepare",
                 {"kWarps": _PREPARE_WARPS, "kAngles": self.angles, "kWrites": writes},
                 arguments,
-                blocks=ceil_div(self.plan.batch * math.prod(shape), _PREPARE_WARPS),
+                blocks=self.plan.batch * self.heads * stretches,
+                blocks_per_processor=2,
             )

@@ -102,7 +102,7 @@ class Forward(Kernel):
         return (reference.log_softmax if self.log else reference.softmax)(x, tuple(range(self.axes)), where)
 
     def plan(self, plan: Plan, y: Buffer, x: Buffer, where: Buffer | None) -> None:
-        lines = LinePlan(plan, [x], math.prod(x.core[: self.axes]), inner=True)
+        lines = LinePlan(plan, [x], math.prod(x.core[: self.axes]), inner=True, can_pack=where is None)
         arguments: dict[str, Any] = {"x": plan.batched(x), "y": plan.batched(y), "mask": plan.batched(where)}
         if where is not None:
             positions, inner = math.prod(where.core[: self.axes]), math.prod(where.core[self.axes :])
@@ -137,7 +137,9 @@ class Backward(Kernel):
             "dx": plan.batched(dx),
             "zero_is_hidden": self.zero_is_hidden,
         }
-        LinePlan(plan, [y, dy], math.prod(y.core[: self.axes]), inner=True).run(BACKWARD, {"kLog": self.log}, arguments)
+        LinePlan(plan, [y, dy], math.prod(y.core[: self.axes]), inner=True, can_pack=True).run(
+            BACKWARD, {"kLog": self.log}, arguments
+        )
 
 
 def logit_gradient(y: Array, dy: Array, axes: tuple[int, ...], zero_is_hidden: bool) -> tuple[Array, Array]:

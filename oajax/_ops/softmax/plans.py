@@ -18,7 +18,15 @@ class LinePlan:
     """`arrays` are the kernel's inputs of one shape, whose core is [lines, length] or with `inner` [length, lines]."""
 
     def __init__(
-        self, plan: Plan, arrays: list[Buffer], length: int, *, inner: bool, can_stage: bool = True, whole: bool = True
+        self,
+        plan: Plan,
+        arrays: list[Buffer],
+        length: int,
+        *,
+        inner: bool,
+        can_stage: bool = True,
+        can_pack: bool = False,
+        whole: bool = True,
     ) -> None:
         self.plan, self.dtype, self.length = plan, arrays[0].dtype, length
         self.lines = math.prod(arrays[0].core) // length
@@ -29,6 +37,7 @@ class LinePlan:
             len(arrays),
             can_stage,
             can_be_ragged=all(math.prod(x.shape[: x.nbatch]) == plan.global_batch for x in arrays),
+            can_pack=can_pack,
             has_clusters=plan.architecture.capability == 90,
         )
         self.size_class = size_classes.size_class(lines) if whole else size_classes.cut_class(lines)

@@ -9,7 +9,8 @@
 | up to 1 MiB, on Hopper | a cluster | shared memory |
 | more | several blocks, which read it twice | shared memory |
 
-The bytes are those of all of a pass's inputs. Lines that are no whole number of vectors go to shared memory sooner.
+The bytes are those of all of a pass's inputs. A ragged line, which is no whole number of vectors, passes through
+shared memory at any length.
 """
 
 import dataclasses
@@ -21,10 +22,11 @@ _THREADS = 256
 # The backward pass holds two arrays, and 512 threads get 128 registers each.
 _MAX_THREADS, _MAX_VALUES = 512, 32
 _MAX_CLUSTER = 16
-# Shared memory for a block. With several blocks on a processor, some load while others reduce or store. The most is a
-# little over 64 KiB, so that a ragged line of 64 KiB fits.
-_STAGED_BYTES, _MAX_STAGED_BYTES = 36 * 1024, 72 * 1024
-_SHORTEST_RAGGED = 100  # Below it, too many vectors are cut by an end of their line.
+# Shared memory for a block. With three on a processor, some load while others reduce or store. It is a little over
+# 64 KiB, so that a ragged line of 64 KiB fits. Blocks that need not hold a whole line take half.
+_STAGED_BYTES = 72 * 1024
+_PART_BYTES = _STAGED_BYTES // 2
+_LONGEST_PACKED, _PACKED_VALUES = 384, 24  # In shorter lines, too many vectors are cut by an end.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +37,21 @@ class Lines:
     arrays: int  # that the pass reads
     can_stage: bool  # whether the values are used as they lie in memory
     can_be_ragged: bool  # whether a line lies equally far into a vector in every array
+    can_pack: bool  # whether the pass needs nothing but these arrays
     has_clusters: bool
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.length * self.itemsize % 16 != 0
+
+    @property
+    def vectors(self) -> int:
+        """The most runs of 16 bytes that a line touches."""
+        return ceil_div((self.length - self.is_ragged) * self.itemsize, 16) + self.is_ragged
+
+    @property
+    def bytes(self) -> int:
+        return 16 * self.vectors * self.arrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +64,7 @@ class SizeClass:
     cluster: int = 1
     staged: int = 0
     ragged: bool = False
+    packed: bool = False
 
     def parts(self, length: int) -> int:
         span = self.along * self.steps * (1 if self.inner else self.vector)
@@ -65,12 +82,17 @@ class SizeClass:
 def size_class(lines: Lines) -> SizeClass:
     if lines.inner > 1:
         return _strided(lines)
-    is_ragged = lines.length * lines.itemsize % 16 != 0
-    if lines.can_stage and (
-        lines.can_be_ragged and lines.length >= _SHORTEST_RAGGED if is_ragged else lines.length > _THREADS * _MAX_VALUES
-    ):
-        return _staged(lines, is_ragged)
-    return _in_registers(lines)
+    if not lines.is_ragged:
+        return _staged(lines) if lines.can_stage and lines.length > _THREADS * _MAX_VALUES else _in_registers(lines)
+    if lines.length <= _LONGEST_PACKED:
+        return _packed(lines) if lines.can_pack and lines.can_be_ragged else _in_registers(lines)
+    return _staged(lines) if lines.can_stage and lines.can_be_ragged else _in_registers(lines)
+
+
+def _packed(lines: Lines) -> SizeClass:
+    along = next_power_of_two(ceil_div(lines.length, _PACKED_VALUES))
+    steps = ceil_div(lines.length, along)
+    return SizeClass(True, next_power_of_two(_PACKED_VALUES // steps + 1) // 2, steps, along, _THREADS // along, packed=True)
 
 
 def _in_registers(lines: Lines) -> SizeClass:
@@ -81,24 +103,25 @@ def _in_registers(lines: Lines) -> SizeClass:
         if lines.has_clusters and cluster <= _MAX_CLUSTER:
             return SizeClass(False, vector, ceil_div(vectors, cluster * _THREADS), _THREADS, 1, cluster)
         return SizeClass(False, vector, most_steps, _THREADS, 1)
-    # Short lines share a warp, and need no shared memory. 32 bytes in flight for each thread cover the latency.
-    steps = min(max(next_power_of_two(vectors) // 32, 32 // (vector * lines.itemsize)), most_steps)
+    # Short lines share a warp, and need no shared memory. Two loads in flight per thread cover the latency.
+    steps = min(max(next_power_of_two(vectors) // 32, 2), most_steps)
     along = next_power_of_two(ceil_div(vectors, steps))
     return SizeClass(False, vector, ceil_div(vectors, along), along, max(_THREADS // along, 1))
 
 
-def _staged(lines: Lines, is_ragged: bool) -> SizeClass:
-    vector = 16 // lines.itemsize
-    vectors = ceil_div(lines.length + is_ragged * (vector - 1), vector)
-    size, steps = 16 * vectors * lines.arrays, _STAGED_BYTES // (16 * _THREADS * lines.arrays)
-    cluster = min(next_power_of_two(ceil_div(size, _STAGED_BYTES)), _MAX_CLUSTER) if lines.has_clusters else 1
-    if size <= _MAX_STAGED_BYTES:
-        cluster = 1
-    if size <= cluster * _MAX_STAGED_BYTES:
-        along = min(next_power_of_two(ceil_div(vectors, steps)), _THREADS)
+def _staged(lines: Lines) -> SizeClass:
+    vector, vectors = 16 // lines.itemsize, lines.vectors
+    cluster = min(next_power_of_two(ceil_div(lines.bytes, _STAGED_BYTES)), _MAX_CLUSTER) if lines.has_clusters else 1
+    if lines.bytes <= cluster * _STAGED_BYTES:
+        along = min(next_power_of_two(ceil_div(lines.bytes * _THREADS, _PART_BYTES)), _THREADS)
         steps = ceil_div(vectors, cluster * along)
-        return SizeClass(False, vector, steps, along, _THREADS // along, cluster, lines.arrays, is_ragged)
-    if cluster > 1 and lines.arrays == 2 and not is_ragged and lines.length <= cluster * _MAX_THREADS * _MAX_VALUES:
+        return SizeClass(False, vector, steps, along, _THREADS // along, cluster, lines.arrays, lines.is_ragged)
+    if (
+        cluster > 1
+        and lines.arrays == 2
+        and not lines.is_ragged
+        and lines.length <= cluster * _MAX_THREADS * _MAX_VALUES
+    ):
         # The second array goes to registers.
         return SizeClass(False, vector, ceil_div(vectors, cluster * _MAX_THREADS), _MAX_THREADS, 1, cluster, 1)
     return cut_class(lines)
@@ -106,12 +129,10 @@ def _staged(lines: Lines, is_ragged: bool) -> SizeClass:
 
 def cut_class(lines: Lines) -> SizeClass:
     """For a pass that does not have to hold whole lines."""
-    vector, is_ragged = 16 // lines.itemsize, lines.length * lines.itemsize % 16 != 0
-    vectors = ceil_div(lines.length + is_ragged * (vector - 1), vector)
-    if 16 * vectors * lines.arrays <= _STAGED_BYTES or (is_ragged and not lines.can_be_ragged):
+    if lines.bytes <= _PART_BYTES or (lines.is_ragged and not lines.can_be_ragged):
         return size_class(dataclasses.replace(lines, has_clusters=False))
-    parts = ceil_div(16 * vectors * lines.arrays, _STAGED_BYTES)
-    return SizeClass(False, vector, ceil_div(vectors, parts * _THREADS), _THREADS, 1, 1, lines.arrays, is_ragged)
+    steps = ceil_div(lines.vectors, ceil_div(lines.bytes, _PART_BYTES) * _THREADS)
+    return SizeClass(False, 16 // lines.itemsize, steps, _THREADS, 1, 1, lines.arrays, lines.is_ragged)
 
 
 def _strided(lines: Lines) -> SizeClass:
