@@ -1,7 +1,7 @@
 """Fast, reproducible CUDA kernels for JAX."""
 
 from oajax import reference
-from oajax._ops.attention import attention_with_lse, dot_product_attention, merge_attention
+from oajax._ops.attention import attention_with_lse, dot_product_attention, merge_attention, ring_attention
 from oajax._ops.mamba3 import mamba3_mimo, mamba3_step
 from oajax._ops.moe import (
     moe_balance_loss,
@@ -45,6 +45,7 @@ __all__ = [
     "plan_for",
     "ragged_dot",
     "reference",
+    "ring_attention",
     "softmax",
     "softmax_cross_entropy",
     "status",

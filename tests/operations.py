@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 
 import jax
@@ -13,14 +14,32 @@ from mamba3_cases import random_inputs
 import oajax
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Operation:
     function: Callable  # (batched arrays, shared arrays, implementation)
     inputs: Callable  # batch size -> (batched, shared)
     residual_name: str
+    heads: tuple | None = None  # the axis of heads or rows in each array, by which the work can be shared
+    launches: tuple[int, int] = (1, 1)  # forward, and backward for the first batched array
 
     def on(self, implementation):
         return functools.partial(self.function, implementation=implementation)
+
+    def specs(self, batch_axis, head_axis):
+        def spec(first, axis):
+            entries = [first] + [None] * (axis or 0)
+            return jax.P(*entries) if axis is None else jax.P(*entries[:-1], head_axis)
+
+        sides = zip((batch_axis, None), self.heads, strict=True)
+        return tuple(
+            jax.tree.map(functools.partial(spec, first), axes, is_leaf=lambda x: x is None) for first, axes in sides
+        )
+
+
+def collectives_in(compiled):
+    return set(re.findall(r" (all-[a-z-]+?|collective-permute|reduce-scatter)(?:-start)?\(", compiled.as_text())) - {
+        "all-reduce-done"
+    }
 
 
 def gradient_of(function, argnums=(0, 1)):
@@ -40,8 +59,8 @@ def _attention(batched, shared, implementation):
 
 
 def _attention_inputs(batch):
-    qkv = [normal(seed, (batch, 20, heads, 16)) for seed, heads in enumerate((4, 2, 2))]
-    return qkv, [normal(3, (20, 20)), normal(4, (4,))]
+    qkv = [normal(seed, (batch, 20, heads, 16)) for seed, heads in enumerate((8, 4, 4))]
+    return qkv, [normal(3, (20, 20)), normal(4, (8,))]
 
 
 def _mamba3(batched, weights, implementation):
@@ -49,7 +68,7 @@ def _mamba3(batched, weights, implementation):
 
 
 def _mamba3_inputs(batch):
-    inputs = random_inputs(10, batch=(batch,), rank=2, state=8, dim=4, angles=2, dtype="float32")
+    inputs = random_inputs(10, batch=(batch,), heads=4, rank=1, state=4, dim=4, angles=2, dtype="float32")
     return [inputs[name] for name in ("z", "q", "k", "v", "log_decay", "dt", "trap_logit", "angle_rate")], inputs[
         "weights"
     ]
@@ -60,18 +79,75 @@ def _route_weights(batched, shared, implementation):
     return oajax.moe_route_weights(batched[0], indices, implementation=implementation)
 
 
+def _mamba3_step(batched, weights, implementation):
+    state = oajax.Mamba3State(*batched[8:])
+    return oajax.mamba3_step(state, *batched[1:8], weights, z=batched[0], implementation=implementation)[0]
+
+
+def _mamba3_step_inputs(batch):
+    sequence, weights = _mamba3_inputs(batch)
+    state = [normal(seed, (batch, 4, *core)) for seed, core in enumerate([(2,), (4, 4), (1, 4), (4,)])]
+    return [x[:, 0] for x in sequence] + state, weights
+
+
+def _cross_entropy(batched, shared, implementation):
+    labels = (100 * batched[0][..., 0]).astype(int) % 9
+    return oajax.softmax_cross_entropy(batched[0], labels, implementation=implementation)[..., None]
+
+
+def _experts(batched, shared, implementation):
+    """These have no batch axes of their own, so each element of the batch is a `vmap` step."""
+
+    def layer(x, weights):
+        plan = oajax.moe_plan((100 * weights).astype(int) % 4, 3, implementation=implementation)
+        rows = oajax.moe_dispatch(x, plan, implementation=implementation)
+        rows = oajax.ragged_dot(rows, *shared, plan.group_sizes, "highest", implementation=implementation)
+        return oajax.moe_combine(rows, weights, plan, implementation=implementation)
+
+    return (jax.vmap(layer) if batched[0].ndim == 3 else layer)(*batched)
+
+
+def _simple(function, residual_name, shared=(), **fields):
+    """`function` takes an array [batch, 4, 8], then the shared arrays."""
+    return Operation(
+        lambda batched, shared, implementation: function(*batched, *shared, implementation=implementation),
+        lambda batch: ([normal(0, (batch, 4, 8))], [normal(1, shape) for shape in shared]),
+        residual_name,
+        **fields,
+    )
+
+
+def _route(logits, bias, implementation):
+    return oajax.moe_route(logits, 2, selection_bias=bias / 9, implementation=implementation).weights
+
+
+_MAMBA3_HEADS = ([2, None, None, 2, 2, 2, 2, 2], oajax.Mamba3Weights(*[0] * 7))
 OPERATIONS = {
-    "attention": Operation(_attention, _attention_inputs, "oajax_attention"),
-    "mamba3": Operation(_mamba3, _mamba3_inputs, "oajax_mamba3"),
-    "softmax": Operation(
-        lambda batched, shared, implementation: oajax.softmax(batched[0], -2, implementation=implementation),
-        lambda batch: ([normal(0, (batch, 6, 4))], []),
-        "oajax_softmax",
+    "attention": Operation(_attention, _attention_inputs, "oajax_attention", ([2, 2, 2], [None, 0])),
+    "mamba3": Operation(_mamba3, _mamba3_inputs, "oajax_mamba3", _MAMBA3_HEADS),
+    "mamba3_step": Operation(
+        _mamba3_step,
+        _mamba3_step_inputs,
+        "oajax_mamba3",
+        ([1, None, None, *[1] * 9], _MAMBA3_HEADS[1]),
+        launches=(1, 2),
     ),
-    "masked_softmax": Operation(
-        lambda batched, shared, implementation: oajax.masked_softmax(*batched, *shared, implementation=implementation),
-        lambda batch: ([normal(0, (batch, 6, 8))], [normal(1, (6, 8))]),
-        "oajax_softmax",
+    "softmax": _simple(functools.partial(oajax.softmax, axis=-2), "oajax_softmax"),
+    "log_softmax": _simple(
+        functools.partial(oajax.log_softmax, where=np.ones(8, bool)), "oajax_softmax", heads=([1], [])
     ),
-    "moe_route_weights": Operation(_route_weights, lambda batch: ([np.exp(normal(0, (batch, 5, 8)))], []), "oajax_moe"),
+    "masked_softmax": _simple(oajax.masked_softmax, "oajax_softmax", [(4, 8)], heads=([1], [0])),
+    "cross_entropy": Operation(
+        _cross_entropy, lambda batch: ([normal(0, (batch, 4, 8))], []), "oajax_softmax", ([1], [])
+    ),
+    "moe_route_weights": Operation(
+        _route_weights, lambda batch: ([np.exp(normal(0, (batch, 4, 8)))], []), "oajax_moe", ([1], [])
+    ),
+    "moe_route": _simple(_route, "oajax_moe", [(8,)], heads=([1], [None])),
+    "experts": Operation(
+        _experts,
+        lambda batch: ([normal(0, (batch, 5, 4)), normal(1, (batch, 5, 2))], [normal(2, (3, 4, 4))]),
+        "oajax_moe",
+        launches=(4, 3),
+    ),
 }

@@ -1,29 +1,38 @@
 import dataclasses
 import functools
+import importlib.util
 import json
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from operations import assert_close
 
 import oajax
 from oajax._cli import bench, main
-from oajax._cli.bench import attention, mamba3, measure
-from oajax._cli.demo import loss_of
-from oajax._cli.demo.model import Model
+from oajax._cli.bench import attention, mamba3, measure, moe, softmax
+from oajax._cli.demo.layers import Common
+from oajax._cli.demo.model import byte_model
 from oajax._cli.demo.text import load_text
 
-MODEL = Model(32, 8, jnp.float32, None)
 WINDOWS = np.random.default_rng(0).integers(0, 256, (2, 65))
 
 
-def loss_and_gradient(implementation):
-    return jax.jit(
-        jax.value_and_grad(functools.partial(loss_of, dataclasses.replace(MODEL, implementation=implementation)))
-    )
+@functools.cache
+def small_model(implementation):
+    return nnx.jit(
+        lambda: byte_model(32, 8, Common(dtype=jnp.float32, implementation=implementation, rngs=nnx.Rngs(0)))
+    )()
+
+
+@jax.jit
+def loss_and_gradient(model):
+    return jax.tree.leaves(jax.value_and_grad(lambda model: model.loss(WINDOWS)[0])(model))
 
 
 def test_the_demo_learns_and_samples(tmp_path, capsys):
@@ -49,22 +58,51 @@ def test_the_default_text_is_real():
 
 
 def test_the_model_lowers_to_all_five_operations_in_both_passes():
-    text = loss_and_gradient(None).trace(MODEL.initialize(0), WINDOWS).lower(lowering_platforms=("cuda",)).as_text()
+    text = loss_and_gradient.trace(small_model(None)).lower(lowering_platforms=("cuda",)).as_text()
     calls = re.findall(r'images = "(oajax_\w+)', text)
     assert {name: calls.count(name) for name in calls} == {
         "oajax_attention_forward": 1,
         "oajax_attention_backward_query": 1,
         "oajax_mamba3_prepare": 2,
-        "oajax_softmax_forward": 3,  # one masked, and two routers
-        "oajax_softmax_backward": 3,
-        "oajax_route_weights_forward": 2,
-        "oajax_route_weights_backward": 2,
+        "oajax_softmax_forward": 3,  # masked, a router's, and the loss's
+        "oajax_softmax_backward": 2,
+        "oajax_cross_entropy_backward": 1,
+        "oajax_route_weights": 1,
+        "oajax_route": 1,
+        "oajax_route_gradient": 2,
+        "oajax_count_routes": 1,
+        "oajax_dispatch": 2,
+        "oajax_combine": 2,
+        "oajax_cut_groups": 6,
     }
 
 
 def test_the_model_on_kernels_follows_jnp():
     with jax.default_matmul_precision("highest"):
-        assert_close(*(loss_and_gradient(name)(MODEL.initialize(0), WINDOWS) for name in ("cuda", "xla")))
+        assert_close(*(loss_and_gradient(small_model(name)) for name in ("cuda", "xla")))
+
+
+def test_steps_through_the_caches_give_the_logits_of_a_whole_sequence():
+    @jax.jit
+    def both(model, tokens):
+        def step(caches, position):
+            return model.step(caches, tokens[:, position], position)[::-1]
+
+        return jax.lax.scan(step, model.start(*tokens.shape), jnp.arange(64))[1].swapaxes(0, 1), model(tokens)[0]
+
+    with jax.default_matmul_precision("highest"):
+        assert_close(*both(small_model(None), WINDOWS[:, :64]))
+
+
+def test_importing_oajax_imports_no_extra():
+    program = "import sys, oajax; print(*{'cupy', 'flax', 'optax'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == ""
+
+
+def test_a_missing_extra_comes_with_its_command(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(SystemExit, match="pip install flax optax tqdm"):
+        main(["demo"])
 
 
 def test_info(capsys):
@@ -105,3 +143,18 @@ def test_bench_writes_json(tmp_path):
     assert [(result["pass"], set(result["seconds"])) for result in report["results"]] == [
         (name, {"oajax", "xla"}) for name in ("forward", "f+b")
     ]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        *(moe.Router(name, 9, 16, 2) for name in ("moe_route", "moe_plan")),
+        *(moe.Permute(name, 9, 2, 8, experts=4) for name in ("moe_dispatch", "moe_combine")),
+        softmax.CrossEntropy(3, 1000),
+    ],
+    ids=lambda row: row.name,
+)
+def test_the_peers_compute_what_we_do(row):
+    case = row.build()
+    for name, peer in case.peers.items():
+        measure.check(*(jax.jit(function)(*case.inputs, *case.constants) for function in (case.ours, peer)), name)

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 
+import host
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -163,3 +164,12 @@ def test_default_matmul_precision_is_followed():
     assert not np.array_equal(quick, accurate)
     with jax.default_matmul_precision("highest"):
         np.testing.assert_array_equal(function(*qkv), accurate)
+
+
+def test_vmap_does_not_copy_an_unmapped_operand(host_executor):
+    queries, keys = jax.device_put((normal(0, (3, 20, 4, 16)), normal(1, (20, 4, 16))), jax.devices("cpu")[0])
+    host.take_calls()
+    attend = jax.vmap(functools.partial(oajax.dot_product_attention, implementation="cuda"), (0, None, None))
+    jax.block_until_ready(attend(queries, keys, keys))
+    ((_, shapes),) = host.take_calls()
+    assert shapes[:3] == [(3, 20, 4, 16), (1, 20, 4, 16), (1, 20, 4, 16)]

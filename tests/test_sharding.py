@@ -1,63 +1,147 @@
 """Every operation on four CPU devices. The host executor gives real kernels the local shards."""
 
-import re
+import functools
+import math
 
 import host
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from accuracy import normal, on_cpu
 from jax import NamedSharding, P
 from jax.sharding import AxisType
-from operations import OPERATIONS, assert_close, gradient_of
+from mamba3_cases import random_inputs, random_state
+from operations import OPERATIONS, assert_close, collectives_in, gradient_of
 
-pytestmark = [
-    pytest.mark.usefixtures("host_executor"),
-    pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS),
-]
+import oajax
+
+pytestmark = pytest.mark.usefixtures("host_executor")
+BY_BATCH = (P("data"), P())
+each_operation = pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
+each_kind = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 
 
-def make_mesh(kind):
-    return jax.make_mesh((4,), ("data",), (kind,), devices=jax.devices("cpu"))
+def make_mesh(*kinds):
+    shape, names = ((4,), ("data",)) if len(kinds) == 1 else ((2, 2), ("data", "model"))
+    return jax.make_mesh(shape, names, kinds, devices=jax.devices("cpu"))
 
 
-def run_sharded(function, inputs, mesh, spec):
-    """The result, the leading size of each call's first buffer, and the collectives in the program."""
-    placed = [jax.device_put(x, NamedSharding(mesh, own)) for x, own in zip(inputs, (spec, P()), strict=True)]
+def run_sharded(function, inputs, mesh, specs):
+    """The result, the shapes that the handler got, and the collectives in the program."""
+    placed = jax.tree.map(lambda spec, x: jax.device_put(x, NamedSharding(mesh, spec)), specs, inputs)
     with jax.set_mesh(mesh):
         compiled = jax.jit(function).lower(*placed).compile()
         host.take_calls()
         result = jax.device_get(compiled(*placed))
-    sizes = {shapes[0][0] for _, shapes in host.take_calls()}
-    return (result, sizes, set(re.findall(r" (all-gather|all-reduce|all-to-all)(?:-start)?\(", compiled.as_text())))
+    return result, host.take_calls(), collectives_in(compiled)
 
 
-def expected(operation, inputs, argnums=(0, 1)):
-    return jax.jit(gradient_of(operation.on("xla"), argnums))(*inputs)
+def first_sizes(calls):
+    """Of each call's first buffer. For Mamba-3 that is v, since q and k are shared by the heads of a group."""
+    return sorted({math.prod(shapes[2 * ("mamba3" in name)]) for name, shapes in calls})
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-def test_the_batch_shards_with_no_gather(operation, kind):
-    inputs = operation.inputs(8)
-    result, sizes, collectives = run_sharded(gradient_of(operation.on("cuda"), 0), inputs, make_mesh(kind), P("data"))
-    assert_close(result, expected(operation, inputs, 0))
-    assert (sizes, collectives) == ({2}, {"all-reduce"})
+@functools.cache
+def on_one_device(operation, batch):
+    """The gradients in jnp, and the sizes that the kernels get."""
+    inputs = jax.device_put(operation.inputs(batch), jax.devices("cpu")[0])
+    host.take_calls()
+    jax.block_until_ready(jax.jit(gradient_of(operation.on("cuda")))(*inputs))
+    return jax.device_get(jax.jit(gradient_of(operation.on("xla")))(*inputs)), first_sizes(host.take_calls())
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-def test_the_gradients_of_shared_weights_are_summed(operation, kind):
-    inputs = operation.inputs(8)
-    result, _, _ = run_sharded(gradient_of(operation.on("cuda")), inputs, make_mesh(kind), P("data"))
-    assert_close(result, expected(operation, inputs))
+def assert_shards(operation, mesh, specs, function=None):
+    """Each kernel gets a quarter of the work, and only sums travel."""
+    function, (expected, whole_sizes) = function or operation.on("cuda"), on_one_device(operation, 8)
+    result, calls, collectives = run_sharded(gradient_of(function), operation.inputs(8), mesh, specs)
+    assert_close(result, expected)
+    assert collectives == {"all-reduce"}
+    return [whole // size for whole, size in zip(whole_sizes, first_sizes(calls), strict=True)]
 
 
+@each_operation
+@each_kind
+def test_the_batch_shards_and_shared_weights_get_summed_gradients(operation, kind):
+    assert set(assert_shards(operation, make_mesh(kind), BY_BATCH)) == {4}
+
+
+@pytest.mark.parametrize("name", [name for name, operation in OPERATIONS.items() if operation.heads])
+@each_kind
+def test_heads_and_tokens_shard_beside_the_batch(name, kind):
+    shares = assert_shards(OPERATIONS[name], make_mesh(kind, kind), OPERATIONS[name].specs("data", "model"))
+    assert set(shares) == {4}
+
+
+@pytest.mark.parametrize("name", ["attention", "mamba3"])
+@each_kind
+def test_heads_shard_without_kernels_too(name, kind):
+    operation = OPERATIONS[name]
+    result, _, _ = run_sharded(
+        gradient_of(operation.on(None)), operation.inputs(8), make_mesh(kind, kind), operation.specs("data", "model")
+    )
+    assert_close(result, on_one_device(operation, 8)[0])
+
+
+def test_a_mesh_of_both_kinds():
+    operation = OPERATIONS["attention"]
+    assert_shards(operation, make_mesh(AxisType.Explicit, AxisType.Auto), operation.specs("data", "model"))
+
+
+@each_kind
+def test_the_hopper_tiers_and_mamba3_states_shard_by_heads(kind):
+    inputs = random_inputs(20, heads=4, groups=2, state=64, dim=64, angles=16)
+    qkv = [normal(seed, (2, 70, heads, 64), "bfloat16") for seed, heads in enumerate((4, 2, 2))]
+
+    def both(inputs, qkv):
+        y, state = oajax.mamba3_mimo(**inputs, return_state=True, implementation="cuda")
+        out = oajax.dot_product_attention(*qkv, is_causal=True, segment_ids=np.arange(70) // 40, implementation="cuda")
+        return sum(jnp.sin(x.astype(jnp.float32)).sum() for x in (y, state.ssm, state.k, out))
+
+    axes = dict.fromkeys(inputs, 2) | {"q": 3, "k": 3, "initial_state": 1}
+    inputs["initial_state"] = random_state(inputs)
+    specs = {name: P("data", *[None] * (axis - 1), "model") for name, axis in axes.items()} | {"weights": P("model")}
+    with oajax.plan_for("sm_90"):
+        result, _, collectives = run_sharded(
+            jax.grad(both, (0, 1)), (inputs, qkv), make_mesh(kind, kind), (specs, P("data", None, "model"))
+        )
+        expected = on_cpu(jax.grad(both, (0, 1)), inputs, qkv)
+    assert collectives == {"all-reduce"}
+    for ours, theirs in zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(ours.astype("f4"), theirs.astype("f4"), atol=0.01 * np.abs(theirs).max())
+
+
+@each_kind
+def test_a_large_shared_bias_is_copied_once_for_each_device(kind):
+    qkv, bias = [normal(seed, (8, 24, 2, 4)) for seed in range(3)], normal(3, (2, 24, 24))
+
+    def function(qkv, bias, implementation="cuda"):
+        return oajax.dot_product_attention(*qkv, bias, precision="highest", implementation=implementation)
+
+    result, calls, collectives = run_sharded(gradient_of(function), (qkv, bias), make_mesh(kind), BY_BATCH)
+    assert_close(result, on_cpu(gradient_of(functools.partial(function, implementation="xla")), qkv, bias))
+    assert {(math.prod(shapes[0]), math.prod(shapes[3])) for _, shapes in calls} == {(qkv[0].size // 4, bias.size)}
+    assert collectives == {"all-reduce"}
+
+
+@each_kind
+@pytest.mark.parametrize("key_heads", [1, 2])
+def test_too_few_key_heads_stay_whole(kind, key_heads):
+    qkv = [normal(seed, (2, 20, heads, 16)) for seed, heads in enumerate((4, key_heads, key_heads))]
+    function = functools.partial(oajax.dot_product_attention, precision="highest")
+    ours = gradient_of(functools.partial(function, implementation="cuda"))
+    result, _, _ = run_sharded(ours, qkv, make_mesh(kind), [P(None, None, "data"), P(), P()])
+    assert_close(result, on_cpu(gradient_of(function), *qkv))
+
+
+@each_operation
 def test_shard_map(operation):
-    inputs, mesh = operation.inputs(8), make_mesh(AxisType.Explicit)
-    mapped = jax.shard_map(operation.on("cuda"), mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"))
-    result, sizes, collectives = run_sharded(gradient_of(mapped), inputs, mesh, P("data"))
-    assert_close(result, expected(operation, inputs))
-    assert (sizes, collectives) == ({2}, {"all-reduce"})
+    mesh = make_mesh(AxisType.Explicit)
+    mapped = jax.shard_map(operation.on("cuda"), mesh=mesh, in_specs=BY_BATCH, out_specs=P("data"))
+    assert set(assert_shards(operation, mesh, BY_BATCH, mapped)) == {4}
 
 
+@each_operation
 def test_as_the_carry_of_a_scan_inside_shard_map(operation):
     inputs, mesh = operation.inputs(8), make_mesh(AxisType.Explicit)
 
@@ -73,24 +157,30 @@ def test_as_the_carry_of_a_scan_inside_shard_map(operation):
         return function
 
     mapped = jax.shard_map(twice("cuda"), mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"))
-    result, _, _ = run_sharded(gradient_of(mapped), inputs, mesh, P("data"))
+    result, _, _ = run_sharded(gradient_of(mapped), inputs, mesh, BY_BATCH)
     assert_close(result, jax.jit(gradient_of(twice("xla")))(*inputs))
 
 
+@each_operation
 def test_uneven_shards(operation):
     inputs, mesh = operation.inputs(6), make_mesh(AxisType.Auto)
 
     def function(batched, shared):
         return operation.on("cuda")(jax.lax.with_sharding_constraint(batched, P("data")), shared)
 
-    assert_close(run_sharded(gradient_of(function), inputs, mesh, P())[0], expected(operation, inputs))
+    assert_close(
+        run_sharded(gradient_of(function), inputs, mesh, P())[0], on_one_device(operation, len(inputs[0][0]))[0]
+    )
 
 
+@each_operation
 def test_sharding_an_axis_that_a_kernel_needs_whole(operation):
-    inputs, mesh = operation.inputs(2), make_mesh(AxisType.Auto)
+    inputs, mesh = operation.inputs(8), make_mesh(AxisType.Auto)
 
     def function(batched, shared):
         last = [jax.lax.with_sharding_constraint(x, P(*[None] * (np.ndim(x) - 1), "data")) for x in batched]
         return operation.on("cuda")(last, shared)
 
-    assert_close(run_sharded(gradient_of(function), inputs, mesh, P())[0], expected(operation, inputs))
+    assert_close(
+        run_sharded(gradient_of(function), inputs, mesh, P())[0], on_one_device(operation, len(inputs[0][0]))[0]
+    )

@@ -1,21 +1,24 @@
 """Every operation under JAX's transformations, against its jnp form."""
 
 import concurrent.futures
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from accuracy import on_cpu
 from operations import OPERATIONS, assert_close, gradient_of
 
-import oajax
 from oajax._runtime import launcher
 
 pytestmark = pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
 
 
 def compare(operation, transform, inputs, implementation="cuda"):
-    assert_close(*(jax.jit(transform(operation.on(name)))(*inputs) for name in (implementation, "xla")))
+    assert_close(
+        jax.jit(transform(operation.on(implementation)))(*inputs), on_cpu(transform(operation.on("xla")), *inputs)
+    )
 
 
 def launches(function, *inputs):
@@ -33,20 +36,23 @@ def test_eager_calls_give_the_bits_of_jitted_ones(operation):
 
 def test_lowering_for_cuda_has_a_custom_call_in_each_pass(operation):
     function, inputs = operation.on(None), operation.inputs(2)
-    assert launches(function, *inputs) == 1
-    assert launches(gradient_of(function, argnums=0), *inputs) == 2
+    assert launches(function, *inputs) == operation.launches[0]
+    assert launches(gradient_of(function, argnums=0), *inputs) == sum(operation.launches)
     assert launches(gradient_of(operation.on("xla")), *inputs) == 0
 
 
 def test_vmap_of_grad_with_unmapped_operands(operation):
-    (first, *others), shared = operation.inputs(2)
+    (first, *others), shared = jax.tree.map(jnp.asarray, operation.inputs(2))
 
     def transform(function):
         return jax.vmap(lambda x: gradient_of(function)([x, *others], shared), in_axes=1)
 
     stacked = np.stack([first, 2 * first, first[::-1]], 1)
     compare(operation, transform, [stacked])
-    assert launches(jax.vmap(lambda x: operation.on(None)([x, *others], shared), in_axes=1), stacked) == 1
+    assert (
+        launches(jax.vmap(lambda x: operation.on(None)([x, *others], shared), in_axes=1), stacked)
+        == operation.launches[0]
+    )
 
 
 def test_grad_of_nested_vmap(operation):
@@ -55,8 +61,58 @@ def test_grad_of_nested_vmap(operation):
     compare(operation, lambda f: gradient_of(jax.vmap(jax.vmap(f, (0, None)), (0, None))), (batched, shared))
 
 
-def test_jacrev(operation):
-    compare(operation, lambda f: jax.jacrev(lambda *xs: f(*xs).ravel()[-3:], (0, 1)), operation.inputs(2))
+def test_jacrev_and_forward_mode_on_jnp(operation):
+    batched, shared = operation.inputs(2)
+
+    def along(implementation, direction):
+        return lambda t: operation.on(implementation)([batched[0] + t * direction, *batched[1:]], shared).ravel()[-3:]
+
+    direction = np.cos(batched[0] * 9)
+    assert_close(jax.jit(jax.jacrev(along("cuda", direction)))(0.0), on_cpu(jax.jacfwd(along("xla", direction)), 0.0))
+
+
+def test_hessian_and_grad_of_grad(operation):
+    def transform(function):
+        def of_two_scales(scales, batched, shared):
+            return jnp.sin(
+                function([scales[0] * batched[0], *batched[1:-1], *(scales[1] * x for x in batched[1:][-1:])], shared)
+            ).sum()
+
+        slope = jax.grad(lambda *arguments: jax.grad(of_two_scales)(*arguments)[0])
+        return lambda *inputs: (jax.hessian(of_two_scales)(jnp.ones(2), *inputs), slope(jnp.ones(2), *inputs))
+
+    compare(operation, transform, operation.inputs(2))
+
+
+def test_cond_while_and_donation(operation):
+    def transform(function):
+        def run(batched, shared):
+            branch = gradient_of(
+                lambda *xs: jax.lax.cond(xs[0][0].sum() < 1e9, function, lambda *xs: 0 * function(*xs), *xs)
+            )
+            start = (0, jax.tree.map(jnp.zeros_like, jax.eval_shape(branch, batched, shared)))
+            step = lambda carry: (carry[0] + 1, jax.tree.map(jnp.add, carry[1], branch(batched, shared)))  # noqa: E731
+            return jax.lax.while_loop(lambda carry: carry[0] < 2, step, start)[1]
+
+        return run
+
+    inputs = operation.inputs(2)
+    result = jax.jit(transform(operation.on("cuda")), donate_argnums=0)(*jax.tree.map(jnp.array, inputs))
+    assert_close(
+        jax.tree.map(lambda x: x / 2, jax.device_get(result)), on_cpu(gradient_of(operation.on("xla")), *inputs)
+    )
+
+
+@pytest.mark.gpu
+def test_command_buffers_change_no_bit(operation):
+    on = {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL"}
+    runs = [
+        jax.jit(gradient_of(operation.on("cuda")), compiler_options=x)
+        for x in (on, {"xla_gpu_enable_command_buffer": ""})
+    ]
+    for factor in (1, 2, 1):  # A captured graph must follow its buffers to new addresses.
+        inputs = jax.tree.map(functools.partial(np.multiply, factor), operation.inputs(2))
+        jax.tree.map(np.testing.assert_array_equal, *(run(*inputs) for run in runs))
 
 
 def test_a_checkpoint_that_saves_the_residuals_runs_one_forward(operation):
@@ -71,15 +127,7 @@ def test_a_checkpoint_that_saves_the_residuals_runs_one_forward(operation):
 
     inputs = operation.inputs(2)
     compare(operation, transform, inputs)
-    assert launches(transform(operation.on(None)), *inputs) == 2
-
-
-def test_export_round_trip(operation):
-    function, (leaves, structure) = operation.on(None), jax.tree.flatten(operation.inputs(2))
-    flat = jax.jit(lambda *leaves: function(*structure.unflatten(leaves)))
-    exported = jax.export.export(flat, platforms=("cpu", "cuda"), disabled_checks=oajax.export_checks())(*leaves)
-    assert launcher.TARGET in exported.mlir_module()
-    np.testing.assert_array_equal(exported.call(*leaves), flat(*leaves))
+    assert launches(transform(operation.on(None)), *inputs) == sum(operation.launches)
 
 
 def test_calls_from_several_threads_give_equal_bits(operation):

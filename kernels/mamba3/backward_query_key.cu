@@ -53,7 +53,7 @@ struct Mamba3BackwardQueryKey {
         add_scaled(bias_sums[rank], 1, gradients[rank]);
       }
       UNROLL for (int rank = 0; rank < C::kRank; ++rank) {
-        const int64 row = (int64(token.index) * C::kRank + rank) * C::kHeads + head.index;
+        const int64 row = (int64(token.index) * C::kRank + rank) * in.heads + head.index;
         head.store_state_row(of_heads[head.batch] + row * C::kState, gradients[rank]);
       }
       store_columns<C::kAngles>(dtheta + head.scratch_index(token.index) * C::kAngles, lane_index() * Head::kPairs,

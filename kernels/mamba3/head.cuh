@@ -18,7 +18,7 @@ struct Mamba3Inputs {
   Batched<const float> q_bias, k_bias, mimo_v, skip;
   const float* token_weights;
   const Phase* phases;
-  int length, split_length;
+  int heads, groups, length, split_length;
   int splits = 1;
   // What enters a scan at its end of the sequence, [H, P, N], and from the other splits (summarize.cu).
   Batched<const float> entering;
@@ -68,17 +68,17 @@ struct Mamba3Head {
   DEVICE explicit Mamba3Head(const Mamba3Inputs<C>& in)
       : in(in),
         flat(blockIdx.x / in.splits),
-        batch(flat / C::kHeads),
+        batch(flat / in.heads),
         split(blockIdx.x % in.splits),
-        index(flat % C::kHeads),
-        group(index / (C::kHeads / C::kGroups)) {}
+        index(flat % in.heads),
+        group(C::kOneGroup ? 0 : index / (in.heads / in.groups)) {}
 
   // Within arrays [batch, H, L], [batch, H, spans], [L, H, P], [H, P, N], [splits, H] and [H, R].
   DEVICE int64 scratch_index(int token) const { return int64(flat) * in.length + token; }
   DEVICE int64 span_index(int span) const { return int64(flat) * ceil_div(in.length, C::kSpan) + span; }
-  DEVICE int64 token_offset(int token) const { return int64(token) * (C::kHeads * kDim) + index * kDim; }
+  DEVICE int64 token_offset(int token) const { return int64(token) * (in.heads * kDim) + index * kDim; }
   DEVICE int64 ssm_offset() const { return int64(index) * (kDim * kState); }
-  DEVICE int64 part_index() const { return split * C::kHeads + index; }
+  DEVICE int64 part_index() const { return split * in.heads + index; }
   DEVICE int rank_index(int rank) const { return index * kRank + rank; }
 
   DEVICE TokenWeights weights(int token) const {
@@ -155,8 +155,8 @@ struct Mamba3Head {
 
   template <bool kIsKey>
   DEVICE const T* raw_row(int token, int rank) const {
-    return (kIsKey ? in.k : in.q)[batch] + group * kState + int64(token) * (kRank * C::kGroups * kState) +
-           rank * C::kGroups * kState;
+    return (kIsKey ? in.k : in.q)[batch] + group * kState + int64(token) * (kRank * in.groups * kState) +
+           rank * in.groups * kState;
   }
 
   // Q or K: biased, then rotated.
@@ -197,7 +197,7 @@ struct Mamba3Head {
   // What rotated(), of_token() and load_dpre() will read.
   template <bool kIsKey>
   DEVICE void fetch_rotated(Lookahead ahead) const {
-    constexpr int kRuns = C::kGroups == 1 ? 1 : kRank;
+    constexpr int kRuns = C::kOneGroup ? 1 : kRank;
     UNROLL for (int run = 0; run < kRuns; ++run) ahead.fetch<kRank / kRuns * kState>(raw_row<kIsKey>(ahead.token, run));
     ahead.fetch<kAngles>(in.phases + scratch_index(ahead.token) * kAngles);
   }

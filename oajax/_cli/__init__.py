@@ -2,11 +2,10 @@
 
 import argparse
 import importlib
-import importlib.util
 import pathlib
 from collections.abc import Sequence
 
-_DEMO_PACKAGES = ("flax", "optax", "tqdm")
+from oajax._cli.extras import require_demo_extra
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -29,8 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     options = vars(parser.parse_args(arguments))
     command = options.pop("command")
-    if command == "demo" and not all(map(importlib.util.find_spec, _DEMO_PACKAGES)):
-        raise SystemExit(f"oajax: the demo needs the demo extra: pip install {' '.join(_DEMO_PACKAGES)}")
+    if command == "demo":
+        require_demo_extra("the demo")
     importlib.import_module(f"oajax._cli.{command}").run(**options)
 
 

@@ -6,6 +6,7 @@ from jax import Array
 
 from oajax._ops.sizes import vector_width
 from oajax._runtime import Buffer, Plan, ceil_div
+from oajax._runtime.expression import product
 
 
 def sum_to(gradient: Array, operand: Array) -> Array:
@@ -14,19 +15,17 @@ def sum_to(gradient: Array, operand: Array) -> Array:
     return (gradient.sum(shared, keepdims=True) if shared else gradient).astype(operand.dtype)
 
 
-def plan_sum(plan: Plan, parts: Buffer, out: Buffer, inner: int) -> None:
-    """Views `parts` as [outer, count, inner] and `out` as [outer, inner], and sums over the count."""
-    size = math.prod(out.core)
-    vector = vector_width(inner, parts.dtype.itemsize)
+def plan_sum(plan: Plan, parts: Buffer, out: Buffer, inner_axes: int) -> None:
+    """Views `parts` as [outer, count, inner] and `out` as [outer, inner], and sums over the count.
+
+    The inner part is the last `inner_axes` axes of both.
+    """
+    size, inner = product(out.dims), product(out.dims[-inner_axes:])
+    known = math.prod(extent for extent in out.dims[-inner_axes:] if isinstance(extent, int))
+    vector = vector_width(known, parts.dtype.itemsize)
     plan.launch(
         "common/sum.cu:SumParts",
         {"Part": parts.dtype, "Out": out.dtype, "kVector": vector},
-        {
-            "parts": parts,
-            "out": out,
-            "outer": plan.batch * (size // inner),
-            "count": math.prod(parts.core) // size,
-            "inner": inner,
-        },
-        blocks=ceil_div(plan.batch * (size // vector), 256),
+        {"parts": parts, "out": out, "outer": size // inner, "count": product(parts.dims) // size, "inner": inner},
+        blocks=ceil_div(size // vector, 256),
     )

@@ -1,6 +1,5 @@
 """How a dtype and a `precision` map to tensor-core arithmetic, and the tiles that feed it."""
 
-import math
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ from jax.typing import DTypeLike
 
 from oajax._runtime import Buffer, Plan
 from oajax._runtime.expression import product
-from oajax._runtime.plan import TensorMap, index_map
+from oajax._runtime.plan import TensorMap
 
 PANEL = 64
 """The columns of a `SwizzledTile` that one copy moves."""
@@ -52,20 +51,17 @@ def tile_bytes(rows: int, columns: int, dtype: DTypeLike) -> int:
 
 
 def boxed(
-    plan: Plan, buffer: Buffer, box_rows: int, view: tuple[int, ...] | None = None, steps: tuple[int, int] | None = None
+    plan: Plan, buffer: Buffer, box_rows: int, view: tuple[Any, ...] | None = None, steps: tuple[int, int] | None = None
 ) -> dict[str, Any]:
     """The members of a `BoxedArray`, which sees each batch element as `view`: [rows, heads, columns].
 
     `steps` is how many runs of columns lie between rows and between heads, if the order is not row-major.
-    A batch element may hold several row-major views. It must then not be shared, and a kernel counts them across
-    the batch. 16-bit values land in swizzled panels, and wider ones in plain rows.
+    16-bit values land in swizzled panels, and wider ones in plain rows.
     """
-    (rows, heads, columns), size, itemsize = view or buffer.core, math.prod(buffer.core), buffer.dtype.itemsize
-    arrays = 1 if steps else size // (rows * heads * columns)
+    (rows, heads, columns), itemsize = view or buffer.core_dims, buffer.dtype.itemsize
     row_step, head_step = steps or (heads, 1)
-    sizes = (columns, heads, rows, product(buffer.dims[: buffer.nbatch]) * arrays)
-    strides = (head_step * columns * itemsize, row_step * columns * itemsize, size // arrays * itemsize)
-    box_columns, swizzle = (PANEL, 128) if buffer.dtype.itemsize == 2 else (columns, 0)
+    sizes = (columns, heads, rows, product(buffer.dims[: buffer.nbatch]))
+    strides = (head_step * columns * itemsize, row_step * columns * itemsize, product(buffer.core_dims) * itemsize)
+    box_columns, swizzle = (PANEL, 128) if itemsize == 2 else (buffer.shape[-1], 0)
     tensor = TensorMap(buffer, sizes, strides, (box_columns, 1, box_rows, 1), swizzle)
-    batch = plan.batch_map(buffer) if arrays == 1 else index_map([(sizes[-1], 1)])
-    return {"map": tensor, "batch": batch, "present": True}
+    return {"map": tensor, "batch": plan.batch_map(buffer), "present": True}

@@ -1,9 +1,10 @@
 """Turns a kernel record into a JAX call: the primitive, launch plans, the compiler and the launcher."""
 
+from oajax._runtime.explicit import align
 from oajax._runtime.expression import ceil_div
 from oajax._runtime.kernel import Kernel
 from oajax._runtime.plan import Buffer, Plan
-from oajax._runtime.primitive import align, call, call_twin
+from oajax._runtime.primitive import call, call_twin
 from oajax._runtime.target import Implementation, Target, current_target
 
 __all__ = [

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from oajax._runtime.compiler import Binary
-from oajax._runtime.expression import words
-from oajax._runtime.plan import Argument, Buffer, Launch, TensorMap, Zero
+from oajax._runtime.expression import Constant, Integer, words
+from oajax._runtime.plan import Buffer, Launch, TensorMap, Zero
 
 FORMAT = 1
 """Part of the custom call's name, so that a stored program never meets a launcher that would misread it."""
@@ -39,13 +39,13 @@ def encode(steps: Sequence[Launch | Zero], binaries: Sequence[Binary]) -> dict[s
 
 
 def _launch(launch: Launch, kernel: int) -> Iterator[int]:
-    passed = [value for value in launch.arguments.values() if not isinstance(value, bool)]
+    passed = [value for value in launch.arguments.values() if not isinstance(value, bool | Constant)]
     yield from (_LAUNCH, kernel, launch.cluster, *words(launch.blocks), len(passed))
     for value in passed:
         yield from _argument(value)
 
 
-def _argument(value: Argument) -> Iterator[int]:
+def _argument(value: Buffer | TensorMap | Integer | float) -> Iterator[int]:
     if isinstance(value, Buffer):
         yield from (_POINTER, value.index)
     elif isinstance(value, TensorMap):

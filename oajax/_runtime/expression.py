@@ -1,13 +1,15 @@
 """Integers that are known only at launch.
 
 XLA partitions a program after lowering, so a plan cannot hold the sizes that a device will see.
-It holds expressions over the dimensions of the call's buffers, which the launcher evaluates.
+It holds expressions over the number of pieces that a device got of each split axis, which the launcher evaluates.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
+import operator
 from typing import TypeVar
 
 
@@ -34,6 +36,9 @@ class Expression:
     def __floordiv__(self, other: Integer) -> Expression:
         return self if other == 1 else _combine(Node.DIVIDE, self, other)
 
+    def __rfloordiv__(self, other: int) -> Expression:
+        return _combine(Node.DIVIDE, other, self)
+
     __radd__ = __add__
     __rmul__ = __mul__
 
@@ -45,8 +50,32 @@ PROCESSORS = Expression((Node.PROCESSORS,))
 """The number of streaming multiprocessors."""
 
 
-def dimension(buffer: int, axis: int) -> Expression:
-    return Expression((Node.DIMENSION, buffer, axis))
+@dataclasses.dataclass(frozen=True)
+class Extent(Expression):
+    """A device's share of an axis that is cut into pieces."""
+
+    size: int  # on all devices together
+    cut: int  # which of the call's cuts
+
+    @classmethod
+    def of(cls, size: int, cut: int, pieces: int) -> Extent:
+        # The numbers of pieces lead the dimensions of every buffer.
+        return cls((Expression((Node.DIMENSION, 0, cut)) * (size // pieces)).words, size, cut)
+
+
+@dataclasses.dataclass(frozen=True)
+class Constant:
+    """An argument that is compiled in."""
+
+    value: int
+
+
+def constant_if_known(value: Integer) -> Constant | Expression:
+    return Constant(value) if isinstance(value, int) else value
+
+
+def global_size(extent: Integer) -> int:
+    return extent.size if isinstance(extent, Extent) else operator.index(extent)  # type: ignore[arg-type]
 
 
 def minimum(left: Integer, right: Integer) -> Expression:
@@ -58,7 +87,7 @@ def ceil_div(value: _Integer, divisor: int) -> _Integer:
 
 
 def product(factors: tuple[Integer, ...]) -> Integer:
-    return factors[0] * product(factors[1:]) if factors else 1
+    return functools.reduce(operator.mul, factors, 1)
 
 
 def words(value: Integer) -> tuple[int, ...]:

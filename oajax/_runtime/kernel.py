@@ -29,3 +29,11 @@ class Kernel(abc.ABC):
     def obstacle(self, *operands: Any, **kwargs: Any) -> str | None:
         """The size limit that these operands pass, if any."""
         return None
+
+    def split_axes(self, *operands: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
+        """The core axes, such as heads, along which devices may share the work. `operands` have their core shapes.
+
+        Each is a pair of pytree prefixes, which give its place in the operands and in the results, or None. An operand
+        without it, or of size 1 there, is shared, and such a result is summed. A plan takes these sizes from `dims`.
+        """
+        return []

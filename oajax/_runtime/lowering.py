@@ -8,16 +8,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend.mlir import lower_with_sharding_in_types
 from jax.interpreters import mlir
 
 from oajax._runtime import compiler, encoding, launcher, partitioning
+from oajax._runtime.axes import SplitAxis
+from oajax._runtime.explicit import mesh_of
+from oajax._runtime.expression import Extent
+from oajax._runtime.partitioning import View
 from oajax._runtime.plan import Buffer, Launch, Plan
 from oajax._runtime.primitive import Call, call_p
 from oajax._runtime.source import C_TYPES, Source, generate
 from oajax._runtime.target import Architecture, Target
+
+Cuts = Sequence[tuple[SplitAxis, int]]
+"""The axes that XLA may cut, each with its number of pieces."""
 
 
 class FallbackWarning(UserWarning):
@@ -48,6 +53,10 @@ def setup_obstacle(target: Target) -> str | None:
 def lower_to_kernels(backend: Backend, ctx: Any, *operands: Any, call: Call) -> Any:
     if any(0 in x.shape for x in (*ctx.avals_in, *ctx.avals_out)):
         return _lower_twin(ctx, *operands, call=call)  # There is nothing to compute.
+    if mesh_of(ctx.avals_in) is not None:
+        return mlir.lower_fun(functools.partial(call.on_each_shard, functools.partial(call_p.bind, call=call)))(
+            ctx, *operands
+        )
     cause = _operand_obstacle(call, ctx.avals_in) or setup_obstacle(call.target)
     if cause is None:
         return _lower_launch(backend, ctx, operands, call)
@@ -67,23 +76,19 @@ def lower_without_gpu(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call)
     return _lower_twin(ctx, *operands, call=call)
 
 
-def make_plan(call: Call, operands: Sequence[Any], results: Sequence[Any]) -> Plan:
-    buffers = _buffers(call, operands, results)
-    plan = Plan(call.target.planned, buffers)
-    outputs = jax.tree.unflatten(jax.tree.structure(call.results(operands)), buffers[len(operands) :])
-    call.kernel.plan(plan, outputs, *call.operands.unflatten(buffers[: len(operands)]))
-    return plan
-
-
 def _lower_twin(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
     return mlir.lower_fun(call.twin)(ctx, *operands)
 
 
-def _buffers(call: Call, operands: Sequence[Any], results: Sequence[Any] = ()) -> list[Buffer]:
-    return [
-        Buffer(index, x.shape, np.dtype(x.dtype), call.nbatch, writable=index >= len(operands))
-        for index, x in enumerate((*operands, *results))
-    ]
+def _buffers(call: Call, operands: Sequence[Any], results: Sequence[Any] = (), cuts: Cuts = ()) -> list[Buffer]:
+    buffers = []
+    for index, x in enumerate((*operands, *results)):
+        dims = list(x.shape)
+        for cut, (axis, pieces) in enumerate(cuts):
+            if (place := axis.places[index]) is not None:
+                dims[place] = Extent.of(dims[place], cut, pieces)
+        buffers.append(Buffer(index, tuple(dims), np.dtype(x.dtype), call.nbatch, writable=index >= len(operands)))
+    return buffers
 
 
 def _operand_obstacle(call: Call, operands: Sequence[Any]) -> str | None:
@@ -96,36 +101,54 @@ def _operand_obstacle(call: Call, operands: Sequence[Any]) -> str | None:
 
 
 def _lower_launch(backend: Backend, ctx: Any, operands: Sequence[Any], call: Call) -> list[Any]:
-    splittable = None
-    if partitioning.is_partitioned(ctx):
-        splittable, shapes = partitioning.splittable_shapes([x.shape for x in ctx.avals_in], call.nbatch)
-        ctx, operands = _broadcast(ctx, operands, shapes)
+    count, axes, devices = len(operands), call.split_axes(ctx.avals_in), partitioning.count_devices(ctx)
+    pieces = partitioning.choose_pieces(axes, (*ctx.avals_in, *ctx.avals_out), count, devices)
+    cuts = [cut for cut in zip(axes, pieces, strict=True) if cut[1] > 1]
+    buffers = _buffers(call, ctx.avals_in, ctx.avals_out, cuts)
+    plan, cut_into = Plan(call.target.planned, buffers), tuple(number for _, number in cuts)
+    for result in buffers[count:]:
+        if View.of(result, cut_into).copies:  # Kernels write only the first, and all are summed.
+            plan.zero(result)
+    results = jax.tree.unflatten(jax.tree.structure(call.results(ctx.avals_in)), buffers[count:])
+    call.kernel.plan(plan, results, *call.operands.unflatten(buffers[:count]))
 
-    plan = make_plan(call, ctx.avals_in, ctx.avals_out)
+    # Scratch is an extra result, so that CUDA graphs can capture the call.
+    views = [View.of(buffer, cut_into) for buffer in plan.buffers]
+    seen = [jax.core.ShapedArray(view.seen_shape, x.dtype) for view, x in zip(views, plan.buffers, strict=True)]
+    layouts = [view.memory_order[::-1] for view in views]
+    rule = jax.ffi.ffi_lowering(
+        backend.target_name,
+        operand_layouts=layouts[:count],
+        result_layouts=layouts[count:],
+        operand_output_aliases={operand: result.index - count for operand, result in plan.aliases.items()},
+        extra_attributes=partitioning.attributes(views[:count], views[count:]) if devices > 1 else {},
+    )
+    attributes = encoding.encode(plan.steps, _compile(backend, plan, call.target.compiled))
+    if cuts:
+        operands = _lower_each(ctx, [view.enter for view in views[:count]], operands, ctx.avals_in, seen[:count])
+    values: Any = rule(ctx.replace(avals_in=seen[:count], avals_out=seen[count:]), *operands, **attributes)
+    kept = slice(count, len(buffers))
+    values = list(values[: len(ctx.avals_out)])
+    return _lower_each(ctx, [view.leave for view in views[kept]], values, seen[kept], ctx.avals_out) if cuts else values
+
+
+def _lower_each(ctx: Any, functions: Sequence[Any], values: Sequence[Any], before: Any, after: Any) -> list[Any]:
+    rule = mlir.lower_fun(lambda *xs: [function(x) for function, x in zip(functions, xs, strict=True)])
+    return list(rule(ctx.replace(avals_in=before, avals_out=after), *values))
+
+
+def _compile(backend: Backend, plan: Plan, architecture: Architecture) -> list[compiler.Binary]:
     sources = [generate(step) for step in plan.steps if isinstance(step, Launch)]
-    architecture = call.target.compiled
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        binaries = list(pool.map(lambda source: backend.compile(source, architecture), sources))
+        jobs = {source: pool.submit(backend.compile, source, architecture) for source in dict.fromkeys(sources)}
+    binaries = [jobs[source].result() for source in sources]
     for binary in binaries:
         if binary.shared_bytes > architecture.shared_bytes:
             raise ValueError(
                 f"{binary.name}, planned for {plan.architecture.name}, needs {binary.shared_bytes} bytes of "
                 f"shared memory, and {architecture.name} has {architecture.shared_bytes}"
             )
-
-    # Scratch is an extra result, so that CUDA graphs can capture the call.
-    results = [jax.core.ShapedArray(buffer.shape, buffer.dtype) for buffer in plan.buffers[len(operands) :]]
-    extra = {} if splittable is None else partitioning.attributes(ctx.avals_in, results, splittable)
-    aliases = {operand: result.index - len(operands) for operand, result in plan.aliases.items()}
-    rule = jax.ffi.ffi_lowering(backend.target_name, operand_output_aliases=aliases, extra_attributes=extra)
-    values = rule(ctx.replace(avals_out=results), *operands, **encoding.encode(plan.steps, binaries))
-    return [lower_with_sharding_in_types(ctx, x, aval) for x, aval in zip(values, ctx.avals_out, strict=False)]
-
-
-def _broadcast(ctx: Any, operands: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> tuple[Any, list[Any]]:
-    types = [x.update(shape=shape) for x, shape in zip(ctx.avals_in, shapes, strict=True)]
-    rule = mlir.lower_fun(lambda *xs: list(map(jnp.broadcast_to, xs, shapes)))
-    return ctx.replace(avals_in=types), rule(ctx.replace(avals_out=types), *operands)
+    return binaries
 
 
 mlir.register_lowering(call_p, lower_without_gpu)

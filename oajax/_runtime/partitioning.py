@@ -1,52 +1,110 @@
-"""Tells XLA's partitioner that a call splits along its batch axes."""
+"""Automatic partitioning, where XLA chooses the shards after lowering.
 
+XLA can cut a custom call only along leading axes that all its arrays have. So each split axis of size n is viewed as
+`[pieces, n / pieces]`, and the axes of pieces are moved to the front, with layouts that leave memory as it was. An
+array without that axis gets a copy for each piece, of which kernels use the first on their device.
+"""
+
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
+from oajax._runtime.axes import SplitAxis
+from oajax._runtime.expression import Extent
+from oajax._runtime.plan import Buffer
 
-def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether XLA may still split this call over devices."""
+
+def count_devices(ctx: mlir.LoweringRuleContext) -> int:
+    """Over how many devices XLA may still split this call."""
     context: Any = ctx.module_context.axis_context
     if hasattr(context, "manual_axes"):
-        return any(size > 1 for axis, size in context.mesh.shape.items() if axis not in context.manual_axes)
-    return context.num_devices > 1
+        return math.prod(size for axis, size in context.mesh.shape.items() if axis not in context.manual_axes)
+    return context.num_devices
 
 
-def splittable_shapes(shapes: Sequence[tuple[int, ...]], nbatch: int) -> tuple[int, list[tuple[int, ...]]]:
-    """How many leading axes may be split, and the shapes that the operands need for that.
+def choose_pieces(axes: Sequence[SplitAxis], arrays: Sequence[Any], operands: int, devices: int) -> list[int]:
+    """For each axis; 1 keeps it whole.
 
-    XLA splits those axes of every operand, and on one of size 1 all devices but the first would get
-    padding. So a shared operand is broadcast while that leaves it no larger than the largest operand.
-    From the first axis where it would, the call stays whole.
+    Copies are free along an axis that XLA does cut, and wasted along one that it does not. The first axis is taken to
+    be cut, as in data parallelism. Along the others, an array is copied only while it stays the smaller one.
     """
-    batch = tuple(max(sizes) for sizes in zip(*(shape[:nbatch] for shape in shapes), strict=True))
-    largest = max(map(math.prod, shapes))
+    sizes = [math.prod(x.shape) for x in arrays]
+    limit, pieces = max(sizes), []
+    for index, axis in enumerate(axes):
+        sharers = [array for array, place in enumerate(axis.places) if place is None]
+        count = math.gcd(axis.size, devices) if sharers else axis.size
+        # An uneven shard holds padding, which a kernel would add into a summed result.
+        if devices == 1 or (devices.bit_count() > 1 and any(array >= operands for array in sharers)):
+            count = 1
+        if index > 0:
+            fitting = (n for n in range(1, count + 1) if all(sizes[array] * n <= limit for array in sharers))
+            count = max(n for n in fitting if count % n == 0) if sharers else count
+            sizes = [size * count if array in sharers else size for array, size in enumerate(sizes)]
+        pieces.append(count)
+    return pieces
 
-    def broadcast(count: int) -> list[tuple[int, ...]]:
-        return [batch[:count] + shape[count:] for shape in shapes]
 
-    count = max(count for count in range(nbatch + 1) if max(map(math.prod, broadcast(count))) <= largest)
-    return count, broadcast(count)
+@dataclasses.dataclass(frozen=True)
+class View:
+    """An array of `shape` as XLA sees it. `places` says where in it the axes lie that are cut into `pieces`."""
+
+    shape: tuple[int, ...]
+    places: tuple[int | None, ...]
+    pieces: tuple[int, ...]
+
+    @classmethod
+    def of(cls, buffer: Buffer, pieces: tuple[int, ...]) -> "View":
+        places = {size.cut: axis for axis, size in enumerate(buffer.dims) if isinstance(size, Extent)}
+        return cls(buffer.shape, tuple(map(places.get, range(len(pieces)))), pieces)
+
+    @property
+    def copies(self) -> tuple[int, ...]:
+        return tuple(count for count, place in zip(self.pieces, self.places, strict=True) if place is None)
+
+    @property
+    def seen_shape(self) -> tuple[int, ...]:
+        cut = dict(zip(self.places, self.pieces, strict=True))
+        return (*self.pieces, *(size // cut.get(axis, 1) for axis, size in enumerate(self.shape)))
+
+    @property
+    def memory_order(self) -> list[int]:
+        """The axes of `seen_shape`, slowest first."""
+        order = [cut for cut, place in enumerate(self.places) if place is None]
+        for axis in range(len(self.shape)):
+            order += [*(cut for cut, place in enumerate(self.places) if place == axis), len(self.pieces) + axis]
+        return order
+
+    def enter(self, x: Array) -> Array:
+        in_memory = [self.seen_shape[axis] for axis in self.memory_order]
+        x = jnp.broadcast_to(x.reshape(in_memory[len(self.copies) :]), in_memory)
+        return x.transpose(np.argsort(self.memory_order).tolist())
+
+    def leave(self, x: Array) -> Array:
+        x = x.transpose(self.memory_order)
+        return (x.sum(range(len(self.copies))) if self.copies else x).reshape(self.shape)
 
 
-def attributes(operands: Sequence[Any], results: Sequence[Any], count: int) -> dict[str, Any]:
-    """The first `count` axes are common to all buffers, and every other axis stays whole."""
-    sizes = list(results[0].shape[:count])
-    whole: list[int] = []
+def attributes(operands: Sequence[View], results: Sequence[View]) -> dict[str, Any]:
+    """The axes of pieces are common to all arrays, and every other axis stays whole."""
+    sizes = list(results[0].pieces)
+    count = len(sizes)
 
-    def factors(shape: tuple[int, ...]) -> str:
-        own = range(len(sizes), len(sizes) + len(shape) - count)
-        sizes.extend(shape[count:])
-        whole.extend(own)
+    def factors(view: View) -> str:
+        own = range(len(sizes), len(sizes) + len(view.shape))
+        sizes.extend(view.seen_shape[count:])
         return f"[{', '.join(map(_factor, [*range(count), *own]))}]"
 
-    inputs, outputs = (", ".join(factors(x.shape) for x in side) for side in (operands, results))
+    inputs, outputs = (", ".join(map(factors, side)) for side in (operands, results))
     table = ", ".join(f"{_factor(index)}={size}" for index, size in enumerate(sizes))
-    replicated = f" need_replication={{{', '.join(map(_factor, whole))}}}" if whole else ""
+    whole = ", ".join(map(_factor, range(count, len(sizes))))
+    replicated = f" need_replication={{{whole}}}" if whole else ""
     rule = f"#sdy.op_sharding_rule<({inputs})->({outputs}) {{{table}}}{replicated}, custom>"
     return {
         "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(count)}),

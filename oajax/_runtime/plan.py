@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
-from oajax._runtime.expression import Integer, dimension, product
+from oajax._runtime.expression import Constant, Integer, global_size, product
 from oajax._runtime.target import Architecture
 
 MAX_RUNS = 4
@@ -20,19 +20,23 @@ MAX_RUNS = 4
 class Buffer:
     """An operand, result or scratch array in row-major order.
 
-    `shape` is global: it may choose kernels and tiles. On a device, the first `nbatch` axes may be
-    shorter, so grids and arguments take those from `dims`.
+    `dims` is what a device holds of it, for grids, arguments and scratch. `shape` is global: it may choose kernels
+    and tiles.
     """
 
     index: int
-    shape: tuple[int, ...]
+    dims: tuple[Integer, ...]
     dtype: np.dtype
     nbatch: int
     writable: bool
 
     @property
-    def dims(self) -> tuple[Integer, ...]:
-        return (*(dimension(self.index, axis) for axis in range(self.nbatch)), *self.core)
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(global_size, self.dims))
+
+    @property
+    def core_dims(self) -> tuple[Integer, ...]:
+        return self.dims[self.nbatch :]
 
     @property
     def core(self) -> tuple[int, ...]:
@@ -50,7 +54,7 @@ class TensorMap:
     swizzle_bytes: int = 0
 
 
-Argument = Buffer | TensorMap | Integer | float | bool
+Argument = Buffer | TensorMap | Integer | float | bool | Constant
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,11 +92,11 @@ class Plan:
     def global_batch(self) -> int:
         return math.prod(self._result.shape[: self._result.nbatch])
 
-    def scratch(self, core: Sequence[int], dtype: DTypeLike) -> Buffer:
-        """Uninitialised memory for each batch element. Without batch axes, partitioning would cut it short."""
+    def scratch(self, core: Sequence[Integer], dtype: DTypeLike) -> Buffer:
+        """Uninitialised memory for each batch element."""
         nbatch = self._result.nbatch
-        shape = (*self._result.shape[:nbatch], *core)
-        self.buffers.append(Buffer(len(self.buffers), shape, np.dtype(dtype), nbatch, writable=True))
+        dims = (*self._result.dims[:nbatch], *core)
+        self.buffers.append(Buffer(len(self.buffers), dims, np.dtype(dtype), nbatch, writable=True))
         return self.buffers[-1]
 
     def batched(self, buffer: Buffer | None, like: Buffer | None = None, rank: int = 0) -> dict[str, Any] | None:
@@ -132,7 +136,7 @@ class Plan:
 
         `config` becomes the struct's template argument: ints and bools are constants, and dtypes and strings
         are types. `arguments` sets its members, nested as they are. None leaves a member at its default and
-        a bool is compiled in, so an unused feature costs nothing. All else is passed at launch.
+        a bool or a `Constant` is compiled in, so an unused feature costs nothing. All else is passed at launch.
         """
         file, struct = kernel.split(":")
         members = dict(_flatten("", arguments))

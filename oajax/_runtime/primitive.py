@@ -12,6 +12,8 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
+from oajax._runtime.axes import SplitAxis, split_axes
+from oajax._runtime.explicit import align, choose_specs, mesh_of, on_each_shard
 from oajax._runtime.kernel import Kernel
 from oajax._runtime.target import Target
 
@@ -36,6 +38,26 @@ class Call:
         cores = tuple(jax.ShapeDtypeStruct(x.shape[self.nbatch :], x.dtype) for x in operands)
         return _result_types(self.kernel, self.operands, cores)
 
+    def result_shapes(self, operands: Sequence[Any]) -> Any:
+        batch = jnp.broadcast_shapes(*(x.shape[: self.nbatch] for x in operands))
+        return jax.tree.map(lambda core: jax.ShapeDtypeStruct(batch + core.shape, core.dtype), self.results(operands))
+
+    def split_axes(self, operands: Sequence[Any]) -> list[SplitAxis]:
+        return split_axes(self.kernel, self.nbatch, self.operands.unflatten(operands), self.result_shapes(operands))
+
+    def result_specs(self, operands: Sequence[Any]) -> list[jax.P]:
+        ranks = [x.ndim for x in (*operands, *jax.tree.leaves(self.result_shapes(operands)))]
+        return choose_specs(self.split_axes(operands), operands, ranks)[len(operands) :]
+
+    def on_each_shard(self, function: Callable[..., Any], *operands: Array) -> list[Array]:
+        """Under an Explicit mesh the shards are known, so `function` never sees one."""
+        types = list(map(jax.typeof, operands))
+        return (
+            function(*operands)
+            if mesh_of(types) is None
+            else on_each_shard(function, operands, self.result_specs(types))
+        )
+
     def twin(self, *operands: Array) -> list[Array]:
         def element(*leaves: Array) -> list[Array]:
             return jax.tree.leaves(self.kernel.twin(*self.operands.unflatten(leaves)))
@@ -43,46 +65,23 @@ class Call:
         function: Callable[..., list[Array]] = element
         for _ in range(self.nbatch):
             function = functools.partial(_map_sharing, function)
-        return function(*operands)
+        return self.on_each_shard(function, *operands)
 
 
 def call(kernel: Kernel, target: Target, nbatch: int, *operands: Any) -> Any:
     """Runs `kernel` on every element of the operands' first `nbatch` axes."""
-    leaves, structure = jax.tree.flatten(align(nbatch, operands))
-    record = Call(kernel, target, structure, nbatch)
-    return jax.tree.unflatten(jax.tree.structure(record.results(leaves)), call_p.bind(*leaves, call=record))
+    return _apply(kernel, target, nbatch, operands, lambda record, *leaves: call_p.bind(*leaves, call=record))
 
 
 def call_twin(kernel: Kernel, nbatch: int, *operands: Any) -> Any:
     """The same results in jnp, under ordinary autodiff."""
-    leaves, structure = jax.tree.flatten(operands)
-    record = Call(kernel, Target("xla", None), structure, nbatch)
-    return jax.tree.unflatten(jax.tree.structure(record.results(leaves)), record.twin(*leaves))
+    return _apply(kernel, Target("xla", None), nbatch, operands, Call.twin)
 
 
-def align(nbatch: int, operands: Any) -> Any:
-    """Gives all operands one batch sharding and one set of varying mesh axes.
-
-    Call it outside a `custom_vjp` too: its transpose is what sums a shared weight's gradient over devices.
-    """
-    types = [jax.typeof(x) for x in jax.tree.leaves(operands)]
-    varying = frozenset().union(*(t.manual_axis_type.varying for t in types))
-    mesh = next((t.sharding.mesh for t in types if any(t.sharding.spec)), None)
-    spec = _batch_spec(types, nbatch)
-
-    def one(x: Array) -> Array:
-        if missing := varying - jax.typeof(x).manual_axis_type.varying:
-            x = jax.lax.pcast(x, tuple(missing), to="varying")
-        if mesh is None:
-            return x
-        own = (None if size == 1 else axis for size, axis in zip(x.shape, spec, strict=False))
-        return jax.reshard(x, jax.NamedSharding(mesh, jax.P(*own)))
-
-    return jax.tree.map(one, operands)
-
-
-def _batch_spec(types: Sequence[Any], nbatch: int) -> list[Any]:
-    return [next(filter(None, (t.sharding.spec[axis] for t in types)), None) for axis in range(nbatch)]
+def _apply(kernel: Kernel, target: Target, nbatch: int, operands: Any, run: Callable[..., Any]) -> Any:
+    leaves, structure = jax.tree.flatten(align(nbatch, operands, kernel))
+    record = Call(kernel, target, structure, nbatch)
+    return jax.tree.unflatten(jax.tree.structure(record.results(leaves)), run(record, *leaves))
 
 
 def _map_sharing(function: Callable[..., list[Array]], *operands: Array) -> list[Array]:
@@ -111,11 +110,11 @@ def _run_eagerly(*operands: Array, call: Call) -> Any:
 
 @call_p.def_abstract_eval
 def _abstract_eval(*types: Any, call: Call) -> list[Any]:
-    batch = jnp.broadcast_shapes(*(t.shape[: call.nbatch] for t in types))
-    sharding = types[0].sharding.update(spec=jax.P(*_batch_spec(types, call.nbatch)))
+    results = jax.tree.leaves(call.result_shapes(types))
+    specs = [jax.P()] * len(results) if mesh_of(types) is None else call.result_specs(types)
     return [
-        types[0].update(shape=batch + core.shape, dtype=core.dtype, sharding=sharding, weak_type=False)
-        for core in jax.tree.leaves(call.results(types))
+        types[0].update(shape=x.shape, dtype=x.dtype, sharding=types[0].sharding.update(spec=spec), weak_type=False)
+        for x, spec in zip(results, specs, strict=True)
     ]
 
 
@@ -126,7 +125,7 @@ def _batch(_: Any, operands: Sequence[Array], axes: Sequence[int | None], *, cal
         return results, [None] * len(results)
     moved = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
     call = dataclasses.replace(call, nbatch=call.nbatch + 1)
-    results = call_p.bind(*align(call.nbatch, moved), call=call)
+    results = call_p.bind(*jax.tree.leaves(align(call.nbatch, call.operands.unflatten(moved), call.kernel)), call=call)
     return results, [0] * len(results)
 
 

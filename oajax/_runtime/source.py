@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from oajax._runtime.expression import Constant
 from oajax._runtime.plan import Argument, Buffer, Launch, TensorMap
 
 _PACKAGE = pathlib.Path(__file__).parents[1]
@@ -63,8 +64,8 @@ def generate(launch: Launch) -> Source:
     parameters: list[str] = []
     assignments = []
     for member, value in launch.arguments.items():
-        if isinstance(value, bool):
-            assignments.append(f"  kernel.{member} = {str(value).lower()};")
+        if isinstance(value, bool | Constant):
+            assignments.append(f"  kernel.{member} = {int(value) if isinstance(value, bool) else value.value};")
             continue
         parameter = f"a{len(parameters)}"
         parameters.append(f"{_parameter_type(value)} {parameter}")

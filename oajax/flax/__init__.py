@@ -3,7 +3,7 @@
 import importlib.util
 
 if importlib.util.find_spec("flax") is None:
-    raise ModuleNotFoundError("oajax.flax needs the flax extra: pip install flax", name="flax")
+    raise ModuleNotFoundError('oajax.flax needs the flax extra: pip install flax "jax<0.12.2"', name="flax")
 
 from oajax.flax.attention import attention_fn
 from oajax.flax.mamba3 import Mamba3

@@ -144,7 +144,13 @@ class Mamba3(nnx.Module):
         if u.ndim < len(axes.split()) or u.shape[-1] != self.d_model:
             raise ValueError(f"u must have shape [..., {axes}] with d_model = {self.d_model}, got {u.shape}")
         (heads, rank, size), tokens = self.k_bias.shape, u.shape[:-1]
-        z, v, k, q, *scalars = jnp.split(self.in_proj(u), list(itertools.accumulate(self.split_sizes[:-1])), -1)
+        dtype, inner = self.in_proj.dtype or jnp.result_type(u, self.in_proj.kernel.dtype), self.split_sizes[0]
+        # The kernels need z and v as whole arrays. Slicing the weights copies less than slicing their product.
+        z, v, rest = (
+            jnp.dot(u.astype(dtype), part)
+            for part in jnp.split(self.in_proj.kernel[...].astype(dtype), [inner, 2 * inner], -1)
+        )
+        k, q, *scalars = jnp.split(rest, list(itertools.accumulate(self.split_sizes[2:-1])), -1)
         wide = jnp.float64 if v.dtype == jnp.float64 else jnp.float32
         dt, a, trap_logit, angles = (part.astype(wide) for part in scalars)
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -94,6 +94,37 @@ def attention_with_lse(
     logits = masked_logits(query, key, scale, softcap, bias, visible, precision)
     out, shift, total = attend(logits, value, sinks, precision)
     return clear_padding(out, query_seq_lengths), jnp.swapaxes(log_sum(shift, total), -1, -2)
+
+
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    segment_ids: SegmentIds = None,
+    precision: PrecisionLike = None,
+) -> Array:
+    """The definition of `oajax.ring_attention`. It gathers all keys and values."""
+
+    def gather(x: ArrayLike, axis: int) -> Array:
+        return jax.lax.all_gather(x, axis_name, axis=jnp.ndim(x) + axis, tiled=True)
+
+    if segment_ids is not None:
+        of_queries, of_keys = segment_ids if isinstance(segment_ids, tuple | list) else (segment_ids, segment_ids)
+        segment_ids = (of_queries, gather(of_keys, -1))
+    return dot_product_attention(
+        query,
+        gather(key, -3),
+        gather(value, -3),
+        scale=scale,
+        is_causal=is_causal,
+        segment_ids=segment_ids,
+        query_offset=jax.lax.axis_index(axis_name) * jnp.shape(query)[-3],
+        precision=precision,
+    )
 
 
 def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tuple[Array, Array]:

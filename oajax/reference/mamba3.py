@@ -9,7 +9,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from oajax.reference._arrays import accumulator
+from oajax.reference._arrays import accumulator, with_rank
 
 Rotary = Literal["half", "interleaved"]
 
@@ -73,7 +73,7 @@ def mamba3_mimo(
     """The definition of `oajax.mamba3_mimo`. Its gradient stores a state per token, so keep inputs small."""
     v = jnp.asarray(v)
     tokens, weights, state = _widen(v, ((q, k, v, log_decay, dt, trap_logit, angle_rate, z), weights, initial_state))
-    state = zero_state(v.shape[:-3], tokens[6].shape[-1], weights) if state is None else state
+    state = zero_state(v.sum(-3), tokens[6].shape[-1], weights) if state is None else state
     starts = jnp.broadcast_to(False if segment_ids is None else segment_starts(segment_ids), v.shape[:-2])
 
     def step(state: Mamba3State, token: tuple[Any, Array]) -> tuple[Mamba3State, Array]:
@@ -116,7 +116,7 @@ def mamba3_step(
 
     for _ in v.shape[:-2]:
         step = jax.vmap(step)
-    y, state = step(zero_state(v.shape[:-2], token[6].shape[-1], weights) if state is None else state, token)
+    y, state = step(zero_state(v, token[6].shape[-1], weights) if state is None else state, token)
     return y.astype(v.dtype), state
 
 
@@ -139,10 +139,16 @@ def advance(
     return output_stage(mixed, v[:, None] * weights.mimo_v, z, weights, eps), Mamba3State(theta, ssm, keys, v)
 
 
-def zero_state(batch: tuple[int, ...], angles: int, weights: Mamba3Weights) -> Mamba3State:
-    (heads, rank, size), dim = weights.k_bias.shape, weights.mimo_v.shape[-1]
-    cores = ((angles,), (dim, size), (rank, size), (dim,))
-    return Mamba3State(*(jnp.zeros((*batch, heads, *core), weights.k_bias.dtype) for core in cores))
+def zero_state(v: Array, angles: int, weights: Mamba3Weights) -> Mamba3State:
+    """For one token's `v [..., H, P]`, and sharded like it."""
+    (_, rank, size), zeros = weights.k_bias.shape, jnp.zeros_like(v, weights.k_bias.dtype)
+
+    def per_head(*core: int) -> Array:
+        return zeros.sum(-1)[(..., *[None] * len(core))] + with_rank(
+            jnp.zeros(core, zeros.dtype), v.ndim - 1 + len(core)
+        )
+
+    return Mamba3State(per_head(angles), per_head(v.shape[-1], size), per_head(rank, size), zeros)
 
 
 def segment_starts(segment_ids: ArrayLike) -> Array:
@@ -161,8 +167,11 @@ def wrap_angle(theta: Array) -> Array:
 
 
 def spread_groups(x: Array, heads: int) -> Array:
-    """`[..., R, G, N]` to `[..., H, R, N]`."""
-    return jnp.repeat(jnp.swapaxes(x, -2, -3), heads // x.shape[-2], axis=-3)
+    """`[..., R, G, N]` to `[..., H, R, N]`, or for one group to `[..., 1, R, N]`."""
+    *batch, rank, groups, size = x.shape
+    heads = heads if groups > 1 else 1
+    copies = jnp.broadcast_to(jnp.swapaxes(x, -2, -3)[..., None, :, :], (*batch, groups, heads // groups, rank, size))
+    return copies.reshape(*batch, heads, rank, size)
 
 
 def rotate(x: Array, theta: Array, rotary: Rotary) -> Array:

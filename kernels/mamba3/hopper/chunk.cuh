@@ -179,7 +179,7 @@ struct ChunkWalk {
   }
 
   DEVICE RankSums<bf16> rank_sums(const Batched<bf16>& like_v, const Chunk<C>& chunk) const {
-    return {like_v[head.batch] + head.token_offset(chunk.first), C::kHeads * kChunkDim, chunk.size};
+    return {like_v[head.batch] + head.token_offset(chunk.first), head.in.heads * kChunkDim, chunk.size};
   }
 
   DEVICE PerColumn<kChunkDim> my_weights(const Batched<const float>& weight) const {
@@ -189,7 +189,7 @@ struct ChunkWalk {
   // Every warp writes its own part of a weight's gradient: [splits, warps, H, kPerHead].
   template <int kPerHead>
   DEVICE float* my_part(const Batched<float>& gradient) const {
-    return gradient[head.batch] + ((head.split * 4 + warp_index() % 4) * C::kHeads + head.index) * kPerHead;
+    return gradient[head.batch] + ((head.split * 4 + warp_index() % 4) * head.in.heads + head.index) * kPerHead;
   }
 
  private:
@@ -198,17 +198,17 @@ struct ChunkWalk {
     const auto [tiles, tokens, first, size] = (*this)[step];
     Barrier& landed = ring.loads.full[ring.loads.stage(step)];
     int bytes = sizeof(tiles.turns) + sizeof(tokens.weights);
-    auto load_if_present = [&](auto& tile, const BoxedArray& array, int batch, int index, int row) {
-      if (array) start_tile(tile, array, batch, index, row, landed), bytes += sizeof(tile);
+    auto load_if_present = [&](auto& tile, const BoxedArray& array, int index, int row) {
+      if (array) start_tile(tile, array, head.batch, index, row, landed), bytes += sizeof(tile);
     };
-    load_if_present(tiles.readers, sources.readers, head.batch, head.group, first * kChunkRank);
-    load_if_present(tiles.writers, sources.writers, head.batch, head.group, first * kChunkRank);
-    load_if_present(tiles.v, sources.v, head.batch, head.index, first);
-    load_if_present(tiles.z, sources.z, head.batch, head.index, first);
-    load_if_present(tiles.dy, sources.dy, head.batch, head.index, first);
-    load_if_present(tiles.values, sources.dpre, head.flat, 0, first * kChunkRank);
-    load_box(tiles.turns, sources.phases.map, 0, 0, first, head.flat, landed);
-    load_box(tokens.weights, sources.weights.map, 0, 0, first - 1, head.flat, landed);
+    load_if_present(tiles.readers, sources.readers, head.group, first * kChunkRank);
+    load_if_present(tiles.writers, sources.writers, head.group, first * kChunkRank);
+    load_if_present(tiles.v, sources.v, head.index, first);
+    load_if_present(tiles.z, sources.z, head.index, first);
+    load_if_present(tiles.dy, sources.dy, head.index, first);
+    load_if_present(tiles.values, sources.dpre, head.index, first * kChunkRank);
+    load_box(tiles.turns, sources.phases.map, 0, head.index, first, head.batch, landed);
+    load_box(tokens.weights, sources.weights.map, 0, head.index, first - 1, head.batch, landed);
     landed.arrive_expecting(bytes);
   }
 };

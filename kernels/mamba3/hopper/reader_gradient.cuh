@@ -28,7 +28,8 @@ struct ReaderGradient {
       // Going forward, the covalues are dpre, which the scan backward needs too.
       const bool saves = !kBackward && first_row_of_warp() == 0 && elect_one();
       const Chunk<C> chunk = walk[step];
-      if (saves) store_box(dpre.map, 0, 0, chunk.first * kChunkRank, walk.head.flat, &chunk.tiles.covalues);
+      if (saves)
+        store_box(dpre.map, 0, walk.head.index, chunk.first * kChunkRank, walk.head.batch, &chunk.tiles.covalues);
       finish(walk.head, chunk, bias_sums);
       if (saves) wait_bulk_read();
       walk.release_and_reload(step);

@@ -8,29 +8,29 @@ namespace oajax {
 
 template <typename C>
 struct Mamba3HopperSumHeads {
-  static constexpr int kThreads = kGroupThreads, kPatches = C::kState / 16, kMembers = C::kHeads / C::kGroups;
+  static constexpr int kThreads = kGroupThreads, kPatches = C::kState / 16;
   using Shared = Nothing;
 
   const bf16* of_heads;
   Batched<bf16> out;
-  int length;
+  int length, groups, members;
 
   DEVICE void run(Shared&) const {
     const uint32 chunks = ceil_div(length, kChunkTokens);
     uint32 batch = blockIdx.x;
     const int n = take_coordinate<uint32>(batch, kPatches), chunk = take_coordinate(batch, chunks);
     const int64 head_stride = int64(chunks) * (kGroupRows * C::kState);
-    const bf16* first = of_heads + int64(batch) * kMembers * head_stride;
+    const bf16* first = of_heads + int64(batch) * members * head_stride;
     first += ((int64(chunk) * kPatches + n) * kThreads + threadIdx.x) * 8;
-    const int group = take_coordinate<uint32>(batch, C::kGroups);
+    const int group = take_coordinate<uint32>(batch, groups);
 
     Floats<8> sums{};
-    _Pragma("unroll 8") for (int head = 0; head < kMembers; ++head) {
+    _Pragma("unroll 8") for (int head = 0; head < members; ++head) {
       add_scaled(sums, 1, load_vector<8>(first + head * head_stride));
     }
     UNROLL for (int i = 0; i < 8; i += 2) {
       const int64 row = int64(chunk) * kGroupRows + first_row_of_warp() + Patch::row(i);
-      bf16* to = out[batch] + (row * C::kGroups + group) * C::kState + 16 * n + Patch::column(i);
+      bf16* to = out[batch] + (row * groups + group) * C::kState + 16 * n + Patch::column(i);
       if (row / kChunkRank < length) store_vector<2>(to, {sums[i], sums[i + 1]});
     }
   }

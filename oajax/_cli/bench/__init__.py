@@ -1,5 +1,7 @@
 """`oajax bench`: times oajax and its peers in turns, in one run."""
 
+import dataclasses
+import importlib
 import json
 import os
 import pathlib
@@ -12,10 +14,29 @@ from oajax._cli.bench import attention, mamba3, moe, softmax
 from oajax._cli.bench.case import normal
 from oajax._cli.bench.measure import WrongResult, measure_case
 from oajax._cli.bench.timing import time_in_turns
+from oajax._cli.extras import require_demo_extra
 from oajax._cli.info import versions
 
 FORMAT = 1
-ROWS: list[Any] = [*attention.ROWS, *mamba3.ROWS, *moe.ROWS, *softmax.ROWS]
+
+
+@dataclasses.dataclass(frozen=True)
+class WholeModel:
+    """model.py measures it. That needs the demo extra, which the other rows do not."""
+
+    batch: int = 4
+    length: int = 4096
+    width: int = 1024
+    vocabulary: int = 50257
+    blocks: int = 8
+    experts: int = 32
+
+    @property
+    def name(self) -> str:
+        return f"model {self.batch}x{self.length} bfloat16"
+
+
+ROWS: list[Any] = [*attention.ROWS, *mamba3.ROWS, *moe.ROWS, *softmax.ROWS, WholeModel()]
 ONLY_BY_NAME: list[Any] = softmax.SWEEP
 
 
@@ -47,13 +68,20 @@ def run(rows: list[str], names_only: bool, json_path: pathlib.Path | None) -> No
     }
     for row in chosen:
         try:
-            passes = measure_case(row.build())
+            passes = _measure(row)
         except WrongResult as error:
             raise SystemExit(f"oajax: {row.name}, {error}") from None
         print(row.name, *(describe(result, copy_rate) for result in passes), sep="\n", flush=True)
         results += [{"row": row.name, **result} for result in passes]
         if json_path:  # after every row, so that an interrupted run keeps what it measured
             json_path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+
+
+def _measure(row: Any) -> list[dict[str, Any]]:
+    if isinstance(row, WholeModel):
+        require_demo_extra("the model's row")
+        return importlib.import_module("oajax._cli.bench.model").measure(row)
+    return measure_case(row.build())
 
 
 def describe(result: dict[str, Any], copy_rate: float) -> str:
@@ -66,6 +94,9 @@ def describe(result: dict[str, Any], copy_rate: float) -> str:
         rate = f"{result['bytes'] / ours / copy_rate:.0%} of copy"
     ratios = "  ".join(f"{seconds / ours:5.2f}x {name}" for name, seconds in peers.items())
     clock = "  (device time)" * (result["clock"] == "device")
+    if "peak_bytes" in result:
+        clock += "".join(f"  {who} {size / 2**30:.1f} GiB" for who, size in result["peak_bytes"].items())
+        clock += f"  two runs end {'equal' if result['is_repeatable'] else 'DIFFERENT'}"
     return f"  {result['pass']:8}{ours * 1e3:8.3f} ms {rate:>13}  {ratios}{clock}"
 
 

@@ -57,20 +57,23 @@ def measure_case(case: Case) -> list[dict[str, Any]]:
         peer, index = next(iter(case.peers)), name == "f+b"
         judge = Contender(case, case.judge, name == "f+b") if case.judge else calls[peer]
         check(calls["oajax"](), judge(), f"{name}, against {'jnp in float32' if case.judge else peer}")
-        seconds, clock = time_in_turns(dict(calls))
-        results.append(
-            {
-                "pass": name,
-                "clock": clock,
-                "seconds": seconds,
-                "temporary_bytes": {
-                    who: call.compiled.memory_analysis().temp_size_in_bytes for who, call in calls.items()
-                },
-                "flops": case.flops and case.flops[index],
-                "bytes": case.bytes and case.bytes[index],
-            }
-        )
+        rates = {"flops": case.flops and case.flops[index], "bytes": case.bytes and case.bytes[index]}
+        results.append(time_pass(name, calls) | rates)
     return results
+
+
+def time_pass(name: str, calls: dict[str, Any]) -> dict[str, Any]:
+    """Times callables that each have a `compiled` program."""
+    seconds, clock = time_in_turns(calls)
+    temporaries = {who: call.compiled.memory_analysis().temp_size_in_bytes for who, call in calls.items()}
+    return {
+        "pass": name,
+        "clock": clock,
+        "seconds": seconds,
+        "temporary_bytes": temporaries,
+        "flops": None,
+        "bytes": None,
+    }
 
 
 def check(ours: Any, theirs: Any, label: str) -> None:

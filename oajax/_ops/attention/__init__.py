@@ -1,5 +1,6 @@
 """Flash attention."""
 
 from oajax._ops.attention.api import attention_with_lse, dot_product_attention, merge_attention
+from oajax._ops.attention.ring import ring_attention
 
-__all__ = ["attention_with_lse", "dot_product_attention", "merge_attention"]
+__all__ = ["attention_with_lse", "dot_product_attention", "merge_attention", "ring_attention"]

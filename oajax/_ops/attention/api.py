@@ -12,6 +12,7 @@ from oajax import reference
 from oajax._ops import checks
 from oajax._ops.attention.arguments import Inputs, Options, check_arguments
 from oajax._ops.attention.gradients import attend
+from oajax._ops.attention.kernels import Forward
 from oajax._ops.attention.twins import plain_attention
 from oajax._runtime import Implementation, align, current_target
 from oajax.reference.attention import SegmentIds, Window
@@ -158,4 +159,4 @@ def _attention(
     target = current_target("cuda" if implementation == "cudnn" else implementation)
     if implementation == "xla":
         return plain_attention(options, inputs)
-    return attend(options, target, differentiable_lse, align(inputs.query.ndim - 3, inputs))
+    return attend(options, target, differentiable_lse, *align(inputs.query.ndim - 3, (inputs,), Forward(options)))

@@ -38,7 +38,7 @@ def _backward(
 
     dbias = dscale = dsinks = None
     if inputs.bias is not None:
-        # From the first axis along which the bias is shared, the kernel has to see whole axes to sum over them.
+        # From the first axis along which the bias is shared, the kernel sums over core axes.
         own = next((axis for axis in range(nbatch) if inputs.bias.shape[axis] != out.shape[axis]), nbatch)
         dbias = call(BiasGradient(options), target, own, inputs, terms, dout, dlse)
     if inputs.scale is not None:

@@ -115,7 +115,7 @@ def _plan_five_products(problem: Problem, buffers: dict[str, Any]) -> None:
     _launch(problem, "finish_query.cu:AttentionFinishQuery", config, arguments, heads * row_tiles)
     if problem.group > 1:
         for name, buffer in of_heads.items():
-            plan_sum(plan, buffer, buffers[name], buffer.shape[-1])
+            plan_sum(plan, buffer, buffers[name], inner_axes=1)
 
 
 def _plan_one_by_one(problem: Problem, buffers: dict[str, Any]) -> None:
@@ -168,7 +168,7 @@ def _launch(problem: Problem, kernel: str, config: dict[str, Any], arguments: di
     problem.plan.launch(f"attention/hopper/{kernel}", problem.config | config, arguments, blocks=blocks)
 
 
-def _zeroed(problem: Problem, core: tuple[int, ...], dtype: Any) -> Buffer:
+def _zeroed(problem: Problem, core: tuple[Integer, ...], dtype: Any) -> Buffer:
     buffer = problem.plan.scratch(core, dtype)
     problem.plan.zero(buffer)
     return buffer

@@ -1,5 +1,6 @@
 """Launch plans of the portable tier, for compute capability 8.0 and later."""
 
+import itertools
 import math
 from typing import Any
 
@@ -10,7 +11,7 @@ from oajax._ops.attention.problem import Problem
 from oajax._ops.attention.tiles import Tiles, choose
 from oajax._ops.sums import plan_sum
 from oajax._runtime import Buffer, ceil_div
-from oajax._runtime.expression import Integer, product
+from oajax._runtime.expression import Integer, global_size, product
 from oajax._runtime.plan import adjacent_axes, index_map
 
 # Work is split until it has this many warps, a few for each scheduler of a large card. It is a constant, not the
@@ -23,10 +24,12 @@ _MERGE_WARPS = 8
 def plan_forward(problem: Problem, out: Buffer, statistics: Buffer) -> None:
     plan, tiles = problem.plan, choose(problem, tile_tables.FORWARD, with_dout=False)
     row_tiles = ceil_div(problem.rows, tiles.owned)
-    warps = plan.global_batch * problem.key_heads * row_tiles * tiles.warps
+    warps = plan.global_batch * global_size(problem.key_heads) * row_tiles * tiles.warps
     splits = max(min(_ENOUGH_WARPS // warps, problem.keys // _MIN_SPLIT_KEYS), 1)
     written = (
-        (out, statistics) if splits == 1 else [plan.scratch((splits, *x.core), jnp.float32) for x in (out, statistics)]
+        (out, statistics)
+        if splits == 1
+        else [plan.scratch((splits, *x.core_dims), jnp.float32) for x in (out, statistics)]
     )
     _launch(
         problem,
@@ -81,10 +84,12 @@ def plan_backward(problem: Problem, buffers: dict[str, Buffer | None]) -> None:
 
 def plan_bias_gradient(problem: Problem, dbias: Buffer, terms: Buffer, dout: Buffer) -> None:
     plan, tiles, rank = problem.plan, choose(problem, tile_tables.BIAS), problem.batch_rank
-    own_heads, own_queries, own_keys = dbias.shape[-3:]
-    shares_queries, shares_keys = own_queries < problem.queries, own_keys < problem.keys
+    shares_heads, shares_queries, shares_keys = (
+        own < whole
+        for own, whole in zip(dbias.shape[-3:], (problem.global_heads, problem.queries, problem.keys), strict=True)
+    )
     counts = {
-        "heads": (problem.heads, own_heads < problem.heads),
+        "heads": (problem.heads, shares_heads),
         "row_tiles": (ceil_div(problem.queries, tiles.owned), shares_queries),
         "key_tiles": (ceil_div(problem.keys, tiles.streamed), shares_keys),
     }
@@ -93,13 +98,13 @@ def plan_bias_gradient(problem: Problem, dbias: Buffer, terms: Buffer, dout: Buf
     is_shared = [dbias.shape[axis] != terms.shape[axis] for axis in range(rank)]
     runs = sorted(adjacent_axes(terms.shape, is_shared), key=lambda run: run[0])
     to_batch = index_map([(product(terms.dims[run]), product(terms.dims[run.stop : rank])) for _, run in runs])
-    shared_batches = math.prod(terms.shape[:rank]) // math.prod(dbias.shape[:rank])
+    shared_batches = tuple(itertools.compress(terms.dims, is_shared))
 
-    owners = math.prod(dbias.core[:-3]) * math.prod(axis["own"] for axis in axes.values())
-    visits = shared_batches * math.prod(axis["shared"] for axis in axes.values())
-    splits = max(min(4 * _ENOUGH_WARPS // (plan.global_batch * owners * tiles.warps), visits // 4), 1)
+    owners = (*dbias.dims[:-3], *(axis["own"] for axis in axes.values()))
+    visits = math.prod(map(global_size, (*shared_batches, *(axis["shared"] for axis in axes.values()))))
+    splits = max(min(4 * _ENOUGH_WARPS // (math.prod(map(global_size, owners)) * tiles.warps), visits // 4), 1)
     count = splits * (tiles.owned if shares_queries else 1) * (tiles.streamed if shares_keys else 1)
-    parts = dbias if count == 1 else plan.scratch((*dbias.core[:-3], count, *dbias.core[-3:]), jnp.float32)
+    parts = dbias if count == 1 else plan.scratch((*dbias.core_dims[:-3], count, *dbias.dims[-3:]), jnp.float32)
     _launch(
         problem,
         "backward_bias.cu:AttentionBackwardBias",
@@ -110,16 +115,16 @@ def plan_bias_gradient(problem: Problem, dbias: Buffer, terms: Buffer, dout: Buf
             "row_terms": problem.batched(terms),
             "parts": parts,
             "to_batch": to_batch,
-            "shared_batches": shared_batches,
+            "shared_batches": product(shared_batches),
             "splits": splits,
             "shares_queries": shares_queries,
             "shares_keys": shares_keys,
             **axes,
         },
-        blocks=plan.batch * (owners * splits),
+        blocks=product(owners) * splits,
     )
     if count > 1:
-        plan_sum(plan, parts, dbias, own_heads * own_queries * own_keys)
+        plan_sum(plan, parts, dbias, inner_axes=3)
 
 
 def _launch(

@@ -22,9 +22,13 @@ class Problem:
         """`whole` is a buffer that shares none of the batch axes before its last `core_rank` axes."""
         self.plan, self.options, self.inputs = plan, options, inputs
         self.whole, self.batch_rank = whole, len(whole.shape) - core_rank
-        self.queries, self.heads, self.dim = inputs.query.shape[-3:]
-        self.keys, self.key_heads, self.value_dim = inputs.value.shape[-3:]
-        self.group = self.heads // self.key_heads
+        self.queries, self.global_heads, self.dim = inputs.query.shape[-3:]
+        self.keys, global_key_heads, self.value_dim = inputs.value.shape[-3:]
+        self.heads, self.key_heads, self.group = (
+            inputs.query.dims[-2],
+            inputs.key.dims[-2],
+            self.global_heads // global_key_heads,
+        )
         self.rows = self.queries * self.group
         self.dtype = inputs.query.dtype
         self.math = math_type(self.dtype, options.precision)
@@ -106,7 +110,7 @@ class Problem:
             return None
         length, batches = ids.shape[-1], product(self.whole.dims[: self.batch_rank])
         groups = ceil_div(length, _ID_GROUP)
-        ranges = self.plan.scratch((*self.whole.shape[self.whole.nbatch : self.batch_rank], groups, 2), ids.dtype)
+        ranges = self.plan.scratch((*self.whole.dims[self.whole.nbatch : self.batch_rank], groups, 2), ids.dtype)
         self.plan.launch(
             "attention/id_ranges.cu:AttentionIdRanges",
             {"Id": ids.dtype, "kWarps": _ID_WARPS},

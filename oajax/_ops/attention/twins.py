@@ -48,6 +48,22 @@ def backward(
     return dquery, dkey, dvalue, jnp.concatenate([statistics, delta[..., None], dscale[..., None]], -1)
 
 
+def cotangents_of_part(
+    options: Options, part: Inputs, out: Array, statistics: Array, dout: Array
+) -> tuple[Array, Array]:
+    """Those of the output and the log-sum-exp on some of the keys, from the results on all of them."""
+    own_out, own = forward(options, part)
+    rate = (options.logit_unit(part) or 1) * math.log2(math.e)
+    log_share = (own[..., 0] - statistics[..., 0]) * rate + own[..., 1] - statistics[..., 1]
+    share = unpack_rows(jnp.exp2(jnp.where(own[..., 1] == jnp.inf, -jnp.inf, log_share)))
+    out, own_out, weighted = (
+        out.astype(share.dtype),
+        own_out.astype(share.dtype),
+        share[..., None] * dout.astype(share.dtype),
+    )
+    return weighted.astype(dout.dtype), pack_rows((weighted * (own_out - out)).sum(-1), part)
+
+
 def bias_gradient(options: Options, inputs: Inputs, dout: Array, dlse: Array | None) -> Array:
     (_, lse), pull = jax.vjp(lambda bias: plain_attention(options, inputs._replace(bias=bias)), inputs.bias)
     return pull((dout, jnp.zeros_like(lse) if dlse is None else unpack_rows(dlse)))[0]

@@ -69,7 +69,7 @@ def mamba3_mimo(
     if initial_state is not None:
         initial_state = check_state("initial_state", initial_state, batch, inputs)
     if length == 0:
-        y, state = inputs.v, initial_state or zero_state(batch, count_angles(inputs), inputs.weights)
+        y, state = inputs.v, initial_state or zero_state(inputs.v.sum(-3), count_angles(inputs), inputs.weights)
     else:
         y, state = run_sequence(options, target, inputs, starts, initial_state)
     return (y, state) if return_state else y
@@ -105,7 +105,7 @@ def mamba3_step(
     inputs, options = check_arguments(given, rotary, eps, "highest", length="")
     batch = inputs.v.shape[:-2]
     if state is None:
-        state = zero_state(batch, count_angles(inputs), inputs.weights)
+        state = zero_state(inputs.v, count_angles(inputs), inputs.weights)
     state = check_state("state", state, batch, inputs)
     if implementation == "xla":
         return reference.mamba3_step(

@@ -27,7 +27,7 @@ def run_sequence(
 
 def run_step(options: Options, target: Target, inputs: Inputs, state: Mamba3State) -> tuple[Array, Mamba3State]:
     nbatch = inputs.v.ndim - 2
-    return _step(options, target, *align(nbatch, (_share_weights(inputs, nbatch), state)))
+    return _step(options, target, *align(nbatch, (_share_weights(inputs, nbatch), state), Step(options)))
 
 
 def _share_weights(inputs: Inputs, nbatch: int) -> Inputs:
@@ -45,7 +45,7 @@ def _with_states(
     if target.implementation == "xla":
         y, ssm = call_twin(Forward(options), nbatch, inputs)
     else:
-        y, ssm = _scan(options, target, align(nbatch, inputs))
+        y, ssm = _scan(options, target, *align(nbatch, (inputs,), Forward(options)))
     return y, None if ssm is None else states.leave(options, inputs, starts, initial, ssm)
 
 

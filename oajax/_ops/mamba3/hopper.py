@@ -1,5 +1,6 @@
 """The scans of the Hopper tier. kernels/mamba3/hopper/chunk.cuh explains them."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from oajax._ops.mamba3.arguments import Inputs, Options, count_angles
 from oajax._ops.mamba3.scans import Scans, batched, output_stage_arguments
 from oajax._ops.tensor_cores import boxed
 from oajax._runtime import Buffer, Plan, ceil_div
+from oajax._runtime.expression import constant_if_known
 
 _RANK, _DIM, _TOKENS = 4, 64, 16
 
@@ -86,24 +88,33 @@ class HopperScans(Scans):
 
     def _sources(self, **buffers: Buffer | None) -> dict[str, Any]:
         """The members of `ChunkSources`."""
-        plan, (length, _, groups, state) = self.plan, self.inputs.q.core
-        assert self.phases is not None
-        sources = {
-            "phases": boxed(plan, self.phases, _TOKENS, (length, 1, self.angles)),
-            "weights": boxed(plan, self.token_weights, 1 + _TOKENS, (length, 1, 4)),
-        }
+        length, _, groups, state = self.inputs.q.core_dims
         factors = (length * _RANK, groups, state)
-        views = {"readers": factors, "writers": factors, "dpre": (length * _RANK, 1, _DIM)}
-        for name, buffer in buffers.items():
+        sources = {}
+        for name, buffer in {"phases": self.phases, "weights": self.token_weights, **buffers}.items():
             if buffer is not None:
-                sources[name] = boxed(plan, buffer, _TOKENS * (_RANK if name in views else 1), views.get(name))
+                rows = _TOKENS * (_RANK if name in ("readers", "writers", "dpre") else 1) + (name == "weights")
+                if buffer.writable:  # Scratch is [H, L, ...].
+                    length_of_head = math.prod(buffer.core[1:-1])
+                    sources[name] = boxed(
+                        self.plan, buffer, rows, (length_of_head, self.heads, buffer.core[-1]), (1, length_of_head)
+                    )
+                else:
+                    sources[name] = boxed(self.plan, buffer, rows, factors if name in ("readers", "writers") else None)
         return sources
 
     def _sum_heads(self, of_heads: Buffer, gradient: Buffer) -> None:
-        patches = of_heads.core[1] * self.config["kGroups"] * self.config["kState"] // 16
+        groups = gradient.dims[-2]
+        patches = groups * (of_heads.core[1] * self.config["kState"] // 16)
         self.plan.launch(
             "mamba3/hopper/sum_heads.cu:Mamba3HopperSumHeads",
             self.config,
-            {"of_heads": of_heads, "out": self.plan.batched(gradient), "length": self.length},
+            {
+                "of_heads": of_heads,
+                "out": self.plan.batched(gradient),
+                "length": self.length,
+                "groups": constant_if_known(groups),
+                "members": constant_if_known(self.heads // groups),
+            },
             blocks=self.plan.batch * patches,
         )

@@ -17,6 +17,8 @@ from oajax._runtime import Buffer, Kernel, Plan
 from oajax.reference import Mamba3State
 
 MAX_RANK, MAX_STATE, MAX_DIM, MAX_LENGTH = 8, 256, 128, 2**30
+# Where each input has its heads or groups, in a sequence and in a step.
+_HEADS, _STEP_HEADS = Inputs(2, 2, 1, 1, 1, 1, 1, 1, 0, 0), Inputs(1, 1, 0, 0, 0, 0, 0, 0, 0, 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,9 @@ class Forward(_Pass):
     def twin(self, inputs: Inputs) -> tuple[Array, Array | None]:
         return chunked_mamba3(self.options, inputs)
 
+    def split_axes(self, *_: Any) -> list[tuple[Any, Any]]:
+        return [((_HEADS,), (1, 0))]
+
     def plan(self, plan: Plan, results: tuple[Buffer, Buffer | None], inputs: Inputs) -> None:
         plan_forward(plan, self.options, inputs, *results)
 
@@ -53,6 +58,9 @@ class Backward(_Pass):
             shape = (*inputs.dt.shape, inputs.angle_rate.shape[-1])
             inputs = inputs._replace(angle_rate=jnp.broadcast_to(inputs.angle_rate, shape))
         return jax.vjp(functools.partial(chunked_mamba3, self.options), inputs)[1](cotangents)[0]
+
+    def split_axes(self, *_: Any) -> list[tuple[Any, Any]]:
+        return [((_HEADS, (1, 0)), _HEADS)]
 
     def plan(self, plan: Plan, gradients: Inputs, inputs: Inputs, cotangents: tuple[Buffer, Buffer | None]) -> None:
         plan_backward(plan, self.options, inputs, gradients, *cotangents)
@@ -76,6 +84,9 @@ class Step(_Pass):
             eps=self.options.eps,
         )
         return y, after._replace(theta=state.theta) if inputs.angle_rate is None else after
+
+    def split_axes(self, *_: Any) -> list[tuple[Any, Any]]:
+        return [((_STEP_HEADS, 0), 0)]
 
     def plan(self, plan: Plan, results: tuple[Buffer, Any], inputs: Inputs, state: Any) -> None:
         plan_step(plan, self.options, inputs, state, *results)

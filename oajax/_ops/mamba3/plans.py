@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import jax.numpy as jnp
-
 from oajax._ops.mamba3 import hopper
 from oajax._ops.mamba3.arguments import Inputs, Options
 from oajax._ops.mamba3.portable import PortableScans
@@ -41,12 +39,12 @@ def plan_backward(
     )
     between_scans = {
         "dpre": scans.per_token(scans.config["kRank"], padded_dim, dtype=scans.stored),
-        "checkpoints": plan.scratch((heads, spans, padded_dim, scans.config["kPaddedState"]), scans.stored),
+        "checkpoints": scans.per_head(spans, padded_dim, scans.config["kPaddedState"], dtype=scans.stored),
     }
     for_tokens = {
         "incoming": scans.per_token(),
         "dweights": scans.per_token(2),
-        "anchors": plan.scratch((heads, spans, padded_dim // 16, 1 + angles), jnp.float32),
+        "anchors": scans.per_head(spans, padded_dim // 16, 1 + angles),
         "dtheta_query": scans.per_token(angles) if angles else None,
         "dtheta_key": scans.per_token(angles) if angles else None,
     }
@@ -81,6 +79,6 @@ def plan_step(plan: Plan, options: Options, inputs: Inputs, before: Any, y: Buff
             "after": batched(plan, after, "theta ssm k v"),
             "y": plan.batched(y),
         },
-        blocks=plan.batch * inputs.v.core[0],
+        blocks=plan.batch * inputs.v.dims[-2],
         blocks_per_processor=4,
     )

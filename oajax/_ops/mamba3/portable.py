@@ -56,7 +56,9 @@ class PortableScans(Scans):
         )
 
         length, rank, groups, state = self.inputs.q.core
-        of_heads = plan.scratch((length, rank, self.heads, state), self.stored) if self.heads > groups else None
+        of_heads = (
+            plan.scratch((length, rank, self.heads, state), self.stored) if self.inputs.v.core[1] > groups else None
+        )
         for entry, gradient, dbias, dtheta in (
             (forward, gradients.q, weights.q_bias, scratch["dtheta_query"]),
             (backward, gradients.k, weights.k_bias, scratch["dtheta_key"]),
@@ -75,7 +77,7 @@ class PortableScans(Scans):
                 kIsKey=entry is backward,
             )
             if of_heads:
-                plan_sum(plan, of_heads, gradient, state)
+                plan_sum(plan, of_heads, gradient, inner_axes=1)
 
     def summarize(self, summaries: Buffer, dpre: Buffer | None) -> None:
         self.launch(

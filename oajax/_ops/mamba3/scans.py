@@ -1,7 +1,6 @@
 """What all of one call's scans share, on either tier."""
 
 import abc
-import math
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from oajax._ops.sizes import next_power_of_two, round_up
 from oajax._ops.sums import plan_sum
 from oajax._ops.tensor_cores import math_type
 from oajax._runtime import Buffer, Plan, ceil_div
+from oajax._runtime.expression import constant_if_known
 
 SPAN = 32  # tokens between saved states; whole chunks
 _MAX_SPLITS, _MIN_SPLIT_LENGTH = 16, 256  # Each block adds up the summaries before it, so there are few.
@@ -19,14 +19,13 @@ _PREPARE_WARPS, _PREPARE_BLOCKS, _MAX_STRETCHES = 16, 256, 32
 
 def size_config(options: Options, inputs: Inputs) -> dict[str, Any]:
     """What `Mamba3Head` needs. A lane holds at least one rotary pair, and one head channel."""
-    (rank, groups, state), (heads, dim) = inputs.q.core[-3:], inputs.v.core[-2:]
+    (rank, groups, state), dim = inputs.q.core[-3:], inputs.v.core[-1]
     # A state can pass float16's range. TF32 has the same digits, and float32's range.
     arithmetic = "tf32" if inputs.v.dtype == jnp.float16 else math_type(inputs.v.dtype, options.precision)
     return {
         "T": inputs.v.dtype,
         "Math": arithmetic,
-        "kHeads": heads,
-        "kGroups": groups,
+        "kOneGroup": groups == 1,
         "kRank": rank,
         "kState": state,
         "kPaddedState": max(next_power_of_two(state), 64),
@@ -43,11 +42,12 @@ def batched(plan: Plan, buffers: Any, names: str, prefix: str = "") -> dict[str,
 
 
 def head_arguments(plan: Plan, inputs: Inputs) -> dict[str, Any]:
-    return batched(plan, inputs, "q k v") | batched(plan, inputs.weights, "q_bias k_bias mimo_v skip")
+    counts = {"heads": constant_if_known(inputs.v.dims[-2]), "groups": constant_if_known(inputs.q.dims[-2])}
+    return counts | batched(plan, inputs, "q k v") | batched(plan, inputs.weights, "q_bias k_bias mimo_v skip")
 
 
 def token_arguments(plan: Plan, inputs: Inputs) -> dict[str, Any]:
-    angle_heads = 1 if inputs.angle_rate is None else inputs.angle_rate.shape[-2]
+    angle_heads = 1 if inputs.angle_rate is None else inputs.angle_rate.dims[-2]
     return batched(plan, inputs, "log_decay dt trap_logit angle_rate") | {"angle_heads": angle_heads}
 
 
@@ -66,11 +66,10 @@ class Scans(abc.ABC):
 
     def __init__(self, plan: Plan, options: Options, inputs: Inputs) -> None:
         self.plan, self.options, self.inputs, self.config = plan, options, inputs, size_config(options, inputs)
-        (self.length, self.heads, _), self.angles = inputs.v.core, count_angles(inputs)
+        self.length, self.heads, self.angles = inputs.v.core[0], inputs.v.dims[-2], count_angles(inputs)
+        self.global_scans = plan.global_batch * inputs.v.core[1]
         self.stored = jnp.dtype(jnp.bfloat16 if self.config["Math"] == "bf16" else jnp.float32)
-        wanted = min(
-            self.enough_blocks // (plan.global_batch * self.heads), _MAX_SPLITS, self.length // _MIN_SPLIT_LENGTH
-        )
+        wanted = min(self.enough_blocks // self.global_scans, _MAX_SPLITS, self.length // _MIN_SPLIT_LENGTH)
         self.split_length = round_up(ceil_div(self.length, max(wanted, 1)), SPAN)
         self.splits = ceil_div(self.length, self.split_length)
         self._parts: list[tuple[Buffer, Buffer]] = []
@@ -104,9 +103,7 @@ class Scans(abc.ABC):
         """What scans start from: forward, or with `dpre` backward. Plans the summaries of the splits."""
         summaries = None
         if self.splits > 1:
-            summaries = self.plan.scratch(
-                (self.heads, self.splits, self.config["kDim"], self.config["kState"]), jnp.float32
-            )
+            summaries = self.per_head(self.splits, self.config["kDim"], self.config["kState"])
             self.summarize(summaries, dpre)
         return {"entering": self.plan.batched(ssm), "summaries": summaries}
 
@@ -115,7 +112,7 @@ class Scans(abc.ABC):
         count = self.splits * self.parts_per_split
         if gradient is None or count == 1:
             return self.plan.batched(gradient)
-        self._parts.append((self.plan.scratch((count, *gradient.core), jnp.float32), gradient))
+        self._parts.append((self.plan.scratch((count, *gradient.core_dims), jnp.float32), gradient))
         return self.plan.batched(self._parts[-1][0])
 
     def weight_gradients(self, gradients: Any, names: str) -> dict[str, Any]:
@@ -140,10 +137,10 @@ class Scans(abc.ABC):
         )
         while self._parts:
             parts, gradient = self._parts.pop()
-            plan_sum(self.plan, parts, gradient, math.prod(gradient.core))
+            plan_sum(self.plan, parts, gradient, len(gradient.core))
 
     def _plan_running_sums(self) -> None:
-        wanted = min(ceil_div(_PREPARE_BLOCKS, self.plan.global_batch * self.heads), _MAX_STRETCHES)
+        wanted = min(ceil_div(_PREPARE_BLOCKS, self.global_scans), _MAX_STRETCHES)
         stretch_length = round_up(ceil_div(self.length, wanted), 32 * _PREPARE_WARPS)
         stretches = ceil_div(self.length, stretch_length)
         arguments = self.tokens | {"phases": self.phases, "stretch_length": stretch_length}

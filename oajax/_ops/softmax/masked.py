@@ -52,7 +52,7 @@ def masked_softmax(
     if not isinstance(factor, float):
         scores, factor = scores.astype(accumulator(dtype)) * factor.astype(accumulator(dtype)), 1.0
     kernel = Forward(factor, is_causal)
-    return _masked_softmax(kernel, target, *align(scores.ndim - 2, (scores, mask))).astype(dtype)
+    return _masked_softmax(kernel, target, *align(scores.ndim - 2, (scores, mask), kernel)).astype(dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +65,9 @@ class Forward(Kernel):
 
     def twin(self, scores: Array, mask: Array | None) -> Array:
         return reference.masked_softmax(scores, mask, scale=self.scale, is_causal=self.is_causal)
+
+    def split_axes(self, *_: Any) -> list[tuple[Any, Any]]:
+        return [] if self.is_causal else [(0, 0)]  # A causal row has to know its index.
 
     def plan(self, plan: Plan, y: Buffer, scores: Buffer, mask: Buffer | None) -> None:
         arguments = {
@@ -96,6 +99,9 @@ class Backward(Kernel):
     def twin(self, y: Array, dy: Array) -> tuple[Array, Array | None]:
         dlogits, dots = logit_gradient(y, dy, (1,), zero_is_hidden=True)
         return (self.scale * dlogits).astype(y.dtype), dots if self.with_dots else None
+
+    def split_axes(self, *_: Any) -> list[tuple[Any, Any]]:
+        return [] if self.is_causal else [(0, 0)]
 
     def plan(self, plan: Plan, results: tuple[Buffer, Buffer | None], y: Buffer, dy: Buffer) -> None:
         dscores, dots = results

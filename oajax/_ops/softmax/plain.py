@@ -109,7 +109,7 @@ class Forward(Kernel):
             arguments |= {
                 "mask_line_stride": 1 if inner > 1 else None,
                 "mask_position_stride": inner if positions > 1 else None,
-                "mask_has_vectors": (inner if lines.lines > 1 else positions) > 1,
+                "mask_has_vectors": (inner if lines.lines != 1 else positions) > 1,
             }
         lines.run(FORWARD, {"kLog": self.log}, arguments)
 

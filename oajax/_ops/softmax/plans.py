@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from oajax._ops.softmax import size_classes
 from oajax._runtime import Buffer, Plan, ceil_div
+from oajax._runtime.expression import global_size, product
 
 RESIDUAL_NAME = "oajax_softmax"
 FORWARD, BACKWARD = "softmax/forward.cu:SoftmaxForward", "softmax/backward.cu:SoftmaxBackward"
@@ -29,10 +30,10 @@ class LinePlan:
         whole: bool = True,
     ) -> None:
         self.plan, self.dtype, self.length = plan, arrays[0].dtype, length
-        self.lines = math.prod(arrays[0].core) // length
+        self.lines = math.prod(arrays[0].core) // length if inner else product(arrays[0].core_dims[:-1])
         lines = size_classes.Lines(
             length,
-            self.lines if inner else 1,
+            global_size(self.lines) if inner else 1,
             self.dtype.itemsize,
             len(arrays),
             can_stage,
@@ -64,7 +65,7 @@ class LinePlan:
 
     def launch(self, kernel: str, phase: int, config: dict[str, Any], arguments: dict[str, Any]) -> None:
         chosen, counts = self.size_class, {"lines": self.lines, "parts": self.parts}
-        shape = {"batches": self.plan.batch, "length": self.length} | {name: n for name, n in counts.items() if n > 1}
+        shape = {"batches": self.plan.batch, "length": self.length} | {name: n for name, n in counts.items() if n != 1}
         self.plan.launch(
             kernel,
             {"T": self.dtype, "kPhase": phase, "kLog": False, "Mask": "bool", **chosen.config, **config},

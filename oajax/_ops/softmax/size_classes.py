@@ -92,7 +92,9 @@ def size_class(lines: Lines) -> SizeClass:
 def _packed(lines: Lines) -> SizeClass:
     along = next_power_of_two(ceil_div(lines.length, _PACKED_VALUES))
     steps = ceil_div(lines.length, along)
-    return SizeClass(True, next_power_of_two(_PACKED_VALUES // steps + 1) // 2, steps, along, _THREADS // along, packed=True)
+    return SizeClass(
+        True, next_power_of_two(_PACKED_VALUES // steps + 1) // 2, steps, along, _THREADS // along, packed=True
+    )
 
 
 def _in_registers(lines: Lines) -> SizeClass:

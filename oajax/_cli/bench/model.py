@@ -1,0 +1,78 @@
+"""A training step of a whole model, built from the demo's layers."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax import Array
+
+from oajax._cli.bench.measure import check, time_pass
+from oajax._cli.demo.layers import Attention, Common, Mamba3Mixer
+from oajax._cli.demo.model import Model
+from oajax._cli.demo.training import REPRODUCIBLE_XLA, training_step
+from oajax.flax import MoE
+
+_REPEATED_STEPS = 100
+
+
+class _CudnnAttention(Attention):
+    def attend(self, q: Array, k: Array, v: Array) -> Array:
+        return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+
+
+def build(row: Any, stock: bool) -> Model:
+    """Stock JAX is cuDNN's attention and our jnp forms: chunked Mamba-3, and experts as padded batched products."""
+    common = Common(
+        dtype=jnp.bfloat16, implementation="xla" if stock else "cuda", rngs=nnx.Rngs(jax.random.key(0, impl="rbg"))
+    )
+
+    def block(index: int) -> tuple[Any, MoE]:
+        attention = _CudnnAttention if stock else Attention
+        mixer = attention(row.width, 128, common) if index % 4 == 3 else Mamba3Mixer(row.width, **common)
+        return mixer, MoE(row.width, row.width, row.experts, 4, **common)
+
+    return Model(row.vocabulary, row.width, [block(index) for index in range(row.blocks)], common)
+
+
+def measure(row: Any) -> list[dict[str, Any]]:
+    optimizer = optax.adamw(1e-4)
+    windows = jnp.asarray(
+        np.random.default_rng(0).integers(row.vocabulary, size=(row.batch, row.length + 1)), jnp.int32
+    )
+
+    def start() -> Any:
+        parameters = nnx.state(build(row, stock=False))
+        return parameters, optimizer.init(parameters)
+
+    def compile_step(stock: bool) -> Any:
+        graph = nnx.graphdef(nnx.eval_shape(lambda: build(row, stock)))
+        step: Any = training_step(graph, optimizer, None if stock else REPRODUCIBLE_XLA)
+        return step.lower(jax.eval_shape(start), windows).compile()
+
+    steps = {"oajax": compile_step(stock=False), "stock": compile_step(stock=True)}
+    check(steps["oajax"](start(), windows)[1], steps["stock"](start(), windows)[1], "the first loss, against stock")
+
+    def trained() -> Any:
+        state = start()
+        for _ in range(_REPEATED_STEPS):
+            state, _ = steps["oajax"](state, windows)
+        return state[0]
+
+    is_repeatable = all(jax.tree.leaves(jax.tree.map(jnp.array_equal, trained(), trained())))
+    shared = [start()]  # Two states would not fit beside the peer's temporaries.
+
+    class Step:
+        def __init__(self, compiled: Any) -> None:
+            self.compiled = compiled
+
+        def __call__(self) -> Array:
+            shared[0], loss = self.compiled(shared[0], windows)
+            return loss
+
+    result = time_pass("step", {who: Step(step) for who, step in steps.items()})
+    memory = {who: step.memory_analysis() for who, step in steps.items()}
+    peaks = {who: use.argument_size_in_bytes + use.temp_size_in_bytes for who, use in memory.items()}
+    return [result | {"peak_bytes": peaks, "is_repeatable": is_repeatable}]

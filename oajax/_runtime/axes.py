@@ -1,0 +1,48 @@
+"""The axes along which a call can be cut: its batch axes, and the core axes that its record names."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from oajax._runtime.kernel import Kernel
+
+
+@dataclasses.dataclass(frozen=True)
+class SplitAxis:
+    """`places` has an entry for each operand and then each result. It is None where one lacks the axis or has size 1.
+
+    Such an operand is shared by all pieces, and such a result is their sum.
+    """
+
+    places: tuple[int | None, ...]
+    size: int  # the most pieces into which every array divides
+
+
+def split_axes(kernel: Kernel | None, nbatch: int, operands: Any, results: Any = None) -> list[SplitAxis]:
+    """`operands` and `results` are pytrees of anything with a shape."""
+    shapes = [x.shape for x in jax.tree.leaves((operands, results))]
+    candidates: list[Sequence[int | None]] = [[axis] * len(shapes) for axis in range(nbatch)]
+    if kernel is not None:
+        cores = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[nbatch:], x.dtype), operands)
+        for of_operands, of_results in kernel.split_axes(*cores):
+            places = _spread(of_operands, operands) + ([] if results is None else _spread(of_results, results))
+            candidates.append([None if place is None else nbatch + place for place in places])
+
+    axes = []
+    for candidate in candidates:
+        sizes = [1 if place is None else shape[place] for place, shape in zip(candidate, shapes, strict=True)]
+        if own := [size for size in sizes if size != 1]:
+            kept = tuple(None if size == 1 else place for place, size in zip(candidate, sizes, strict=True))
+            axes.append(SplitAxis(kept, math.gcd(*own) if all(isinstance(size, int) for size in own) else 1))
+    return axes
+
+
+def _spread(prefix: Any, tree: Any) -> list[int | None]:
+    """The entry of `prefix` for each leaf of `tree`."""
+    structure: Any
+    places, structure = jax.tree.flatten(prefix, is_leaf=lambda place: place is None)
+    subtrees = structure.flatten_up_to(tree)
+    return [place for place, subtree in zip(places, subtrees, strict=True) for _ in jax.tree.leaves(subtree)]

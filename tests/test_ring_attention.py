@@ -1,0 +1,105 @@
+"""Ring attention on four CPU devices, with real kernels on the host executor."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from accuracy import assert_accurate, normal, on_cpu, with_gradients
+from jax import P
+from operations import assert_close, collectives_in, gradient_of
+
+import oajax
+from oajax import reference
+
+pytestmark = pytest.mark.usefixtures("host_executor")
+IDS = np.repeat([3, 1, 3, 0], [5, 30, 1, 12])[None]
+
+
+def on_ring(devices, implementation="cuda", ids=None, **options):
+    """A function of whole arrays: query, key, value and perhaps the scale."""
+    mesh = jax.make_mesh((devices,), ("ring",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:devices])
+    ring = functools.partial(oajax.ring_attention, axis_name="ring", implementation=implementation, **options)
+    mapped = jax.shard_map(
+        lambda qkv, ids, scale: ring(*qkv, segment_ids=ids, scale=scale),
+        mesh=mesh,
+        in_specs=(P(None, "ring"), P(None, "ring"), P()),
+        out_specs=P(None, "ring"),
+    )
+    return lambda q, k, v, scale=None: mapped((q, k, v), ids, scale)
+
+
+def random_qkv(length, dim=16, dtype="float32"):
+    return tuple(normal(seed, (1, length, heads, dim), dtype) for seed, heads in enumerate((4, 2, 2)))
+
+
+@pytest.mark.parametrize(
+    ("implementation", "is_causal", "ids"),
+    [("cuda", True, IDS), ("cuda", False, None), (None, True, IDS), ("xla", True, IDS)],
+)
+def test_it_equals_attention_on_the_whole_sequence(implementation, is_causal, ids):
+    options, inputs = {"is_causal": is_causal, "precision": "highest"}, (*random_qkv(48), np.float32(0.4))
+
+    def whole(q, k, v, scale):
+        return reference.dot_product_attention(q, k, v, scale=scale, segment_ids=ids, **options)
+
+    ours = jax.jit(gradient_of(on_ring(4, implementation, ids, **options), range(4)))(*inputs)
+    assert_close(ours, on_cpu(gradient_of(whole, range(4)), *inputs))
+
+
+def test_bfloat16_on_the_hopper_tier():
+    with oajax.plan_for("sm_90"):
+        whole = functools.partial(reference.dot_product_attention, is_causal=True)
+        assert_accurate(on_ring(2, is_causal=True), whole, random_qkv(140, 64, "bfloat16"))
+
+
+def test_huge_logits_keep_the_count_of_keys():
+    q, k, v = random_qkv(8)
+    out, (_, _, dv) = jax.jit(with_gradients(on_ring(4, precision="highest")))(
+        (0 * q + 2**15, 0 * k + 2**15, v), 0 * q + 1
+    )
+    assert_close((out[:, :, ::2], dv), (np.broadcast_to(v.mean(1, keepdims=True), v.shape), np.full_like(v, 2)))
+
+
+def test_second_derivatives():
+    def curvature(implementation):
+        first = gradient_of(on_ring(2, implementation, is_causal=True, precision="highest"), 1)
+        return jax.jit(gradient_of(lambda *qkv: first(*qkv)[1], range(3)))(*random_qkv(8))
+
+    assert_close(curvature("cuda"), curvature("xla"))
+
+
+def test_memory_per_device_does_not_grow_with_the_ring():
+    def compiled(devices):
+        qkv = random_qkv(256 * devices)
+        sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:devices], "ring"), P(None, "ring"))
+        return (
+            jax.jit(with_gradients(on_ring(devices, is_causal=True)))
+            .lower(*jax.device_put((qkv, qkv[0]), sharding))
+            .compile()
+        )
+
+    three, four = compiled(3), compiled(4)
+    assert four.memory_analysis().temp_size_in_bytes <= three.memory_analysis().temp_size_in_bytes + 1024
+    assert collectives_in(four) == {"collective-permute"}
+
+
+def test_the_next_shard_leaves_without_waiting_for_the_kernel():
+    def equations(jaxpr):
+        for equation in jaxpr.eqns:
+            yield equation
+            for inner in equation.params.values():
+                if hasattr(inner, "eqns"):
+                    yield from equations(inner)
+
+    traced = jax.make_jaxpr(with_gradients(on_ring(4)))(random_qkv(8), random_qkv(8)[0])
+    loops = [equation.params["jaxpr"].jaxpr for equation in equations(traced) if equation.primitive.name == "scan"]
+    assert len(loops) == 2
+    for body in loops:
+        sent = [x for equation in body.eqns if equation.primitive.name == "ppermute" for x in equation.invars]
+        assert len(sent) >= 2 and set(sent) <= set(body.invars)
+
+
+def test_outside_shard_map():
+    with pytest.raises(ValueError, match="axis_name must be an axis of an enclosing shard_map, got 'ring'"):
+        oajax.ring_attention(*random_qkv(4), axis_name="ring")
