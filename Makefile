@@ -19,7 +19,7 @@ endif
 
 WORKERS ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$((n < 12 ? n : 12)))
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow test-newest test-wheel lint
 .DEFAULT_GOAL := demo
 
 demo: $(INSTALLED)-demo
@@ -27,6 +27,25 @@ demo: $(INSTALLED)-demo
 
 test: $(INSTALLED)-dev
 	$(RUN) -m pytest -n $(WORKERS) $(ARGS)
+
+# The notebooks, and NVRTC for every architecture.
+test-slow: $(INSTALLED)-dev
+	$(RUN) -m pytest -m slow $(ARGS)
+
+# The transformation and sharding tests on the newest JAX, which needs a newer Python and which Flax does not follow.
+NEWER_PYTHON ?= PYENV_VERSION=3.12 python3.12
+test-newest:
+	$(NEWER_PYTHON) -m venv --clear build/newest
+	build/newest/bin/pip install --quiet . cupy-cuda13x "nvidia-cuda-nvrtc<14" filelock flatbuffers hypothesis pytest-xdist
+	build/newest/bin/python -m pytest -n $(WORKERS) $(ARGS) \
+		$(addprefix tests/test_,transformations.py sharding.py ring_attention.py other_processes.py)
+
+# Builds the sdist and a wheel from it, installs that alone, and runs the demo from another folder.
+test-wheel: $(INSTALLED)-dev
+	rm -rf dist && $(RUN) -m build
+	python3 -m venv --clear build/wheel
+	build/wheel/bin/pip install --quiet "$$(ls dist/*.whl)[demo]"
+	cd build/wheel && test -f lib/*/site-packages/oajax/kernels/common/ptx.cuh && bin/oajax demo --steps 10
 
 lint: $(INSTALLED)-dev
 	$(RUN) -m ruff check .

@@ -22,6 +22,7 @@ hypothesis.settings.load_profile("seeded")
 ON_GPU = jax.default_backend() == "gpu"
 if not ON_GPU:
     host.install()
+    jax.config.update("jax_disable_most_optimizations", True)  # Compiling is most of a small test's time.
 
 
 @pytest.fixture

@@ -23,6 +23,13 @@ def attention(queries, keys, dim, dtype, *extra, **options):
 
 
 IDS = np.zeros((2, 512), int)
+
+
+def experts(x, matrices):
+    plan = oajax.moe_plan(IDS[:, :8], len(matrices))
+    return oajax.moe_combine(oajax.ragged_dot(oajax.moe_dispatch(x, plan), matrices, plan.group_sizes), x[:, :8], plan)
+
+
 VARIANTS = {
     "attention": attention(512, 512, 128, "bfloat16", is_causal=True, segment_ids=IDS),
     "attention, dim 64": attention(512, 512, 64, "float16", softcap=30.0, query_seq_lengths=IDS[:, 0]),
@@ -30,17 +37,29 @@ VARIANTS = {
     "attention, decoding": attention(1, 4096, 72, "float16", softcap=30.0, sinks=np.ones(4)),
     "attention, widest": attention(512, 512, 256, "float32", Shaped((512, 512), "float32")),
     "attention, highest": attention(20, 20, 16, "float32", precision="highest"),
-    "mamba3": (bind(oajax.mamba3_mimo), random_inputs(64, state=128, dim=64, angles=32)),
+    "mamba3": (bind(oajax.mamba3_mimo), random_inputs(600, state=128, dim=64, angles=64)),
     "mamba3, widest": (bind(oajax.mamba3_mimo), random_inputs(64, rank=1, state=256, dim=128, dtype="float32")),
     "mamba3, split": (bind(oajax.mamba3_mimo, return_state=True), random_inputs(600, rank=1, dtype="float16")),
     "mamba3_step": (bind(oajax.mamba3_step, state=None), random_inputs(2, batch=(), rank=1)),
     "softmax, cut": (oajax.softmax, Shaped((4, 100_000), "float16")),
     "softmax, inner": (functools.partial(oajax.softmax, axis=1), Shaped((4, 1024, 64), "float32")),
     "masked_softmax": (oajax.masked_softmax, Shaped((4, 32, 32), "bfloat16"), Shaped((32, 32), "float32")),
+    "softmax, cluster": (
+        functools.partial(oajax.log_softmax, where=np.ones(50257, bool)),
+        Shaped((4, 50257), "float32"),
+    ),
+    "softmax, packed": (oajax.softmax, Shaped((4, 33), "bfloat16")),
+    "cross-entropy": (functools.partial(oajax.softmax_cross_entropy, labels=IDS[0]), Shaped((512, 50257), "bfloat16")),
+    "router": (
+        lambda x: oajax.moe_route(x, 8, groups=1024, top_groups=9, normalize=False)[0],
+        Shaped((9, 1024), "float32"),
+    ),
+    "experts": (experts, Shaped((2, 256), "bfloat16"), Shaped((16384, 256, 256), "bfloat16")),
     "route weights": (lambda p: oajax.moe_route_weights(p, jnp.zeros((9, 8), int)), Shaped((9, 128), "float32")),
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", SHARED_BYTES)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_variant(variant, architecture, monkeypatch):

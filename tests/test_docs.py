@@ -2,9 +2,12 @@
 
 import pathlib
 import re
+import types
 
 import jax
 import pytest
+
+import oajax.flax
 
 ROOT = pathlib.Path(__file__).parents[1]
 EXAMPLES = {
@@ -21,8 +24,21 @@ def test_examples(page):
         exec("\n".join(EXAMPLES[page]), {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebook(path):
-    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
-    notebook = nbclient.NotebookClient(nbformat.read(path, as_version=4)).execute()
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(path, as_version=4)
+    assert all(cell.outputs for cell in notebook.cells if "plt.show" in cell.source), "it should be saved with outputs"
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": path.parent}}).execute()
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
+
+
+def test_every_public_name_has_a_docstring_and_a_definition():
+    for module in (oajax, oajax.flax):
+        for name in module.__all__:
+            assert len(getattr(module, name).__doc__) > 40, name
+    operations = {name for name in oajax.__all__ if getattr(oajax, name).__class__ is types.FunctionType}
+    assert operations - set(oajax.reference.__all__) == {"export_checks", "plan_for", "status"}

@@ -96,7 +96,7 @@ def test_a_step_and_its_gradients(sizes, rotary):
 
 def test_a_donated_state_is_updated_in_place():
     inputs = random_inputs(1, state=128, dim=64)
-    state = jax.device_put(random_state(inputs))
+    state = jax.tree.map(lambda x: jnp.asarray(x) + 0, random_state(inputs))  # NumPy's memory cannot be donated.
     compiled = jax.jit(step, donate_argnums=0).lower(state, **tokens(inputs, 0)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < state.ssm.nbytes
     address = state.ssm.unsafe_buffer_pointer()

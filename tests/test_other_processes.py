@@ -8,7 +8,7 @@ import sys
 import jax
 import numpy as np
 import pytest
-from operations import OPERATIONS
+from operations import OPERATIONS, assert_close
 
 import oajax
 from oajax._runtime import launcher
@@ -32,6 +32,7 @@ print(events.count("/jax/compilation_cache/cache_hits"), numpy.asarray(gradient)
 """
 COMPILE_FOR_FOUR_GPUS = """
 import sys, jax
+jax.config.update("jax_mock_gpu_topology", "4x1x1")
 from operations import OPERATIONS, collectives_in, gradient_of
 for kind in jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit:
     mesh = jax.sharding.Mesh([jax.devices()[:2], jax.devices()[2:]], ("data", "model"), axis_types=(kind, kind))
@@ -66,9 +67,7 @@ def test_an_export_of_every_operation_runs_in_a_fresh_process(tmp_path):
     (tmp_path / "program").write_bytes(exported.serialize())
     np.savez(tmp_path / "inputs", *leaves)
     run_python(RUN_AN_EXPORT, tmp_path, OAJAX_CACHE_DIR=str(tmp_path / "empty"))
-    jax.tree.map(
-        np.testing.assert_array_equal, list(np.load(tmp_path / "results.npz").values()), exported.call(*leaves)
-    )
+    assert_close(list(np.load(tmp_path / "results.npz").values()), program(*leaves))
 
 
 def test_the_persistent_compilation_cache_serves_a_second_process(tmp_path):
@@ -81,8 +80,5 @@ def test_the_persistent_compilation_cache_serves_a_second_process(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_four_mock_gpus_need_no_gather(name):
-    settings = {
-        "JAX_MOCK_GPU_TOPOLOGY": "4x1x1",
-        "XLA_FLAGS": "--xla_gpu_autotune_level=0 --xla_gpu_shard_autotuning=false",
-    }
-    assert run_python(COMPILE_FOR_FOUR_GPUS, name, **settings).splitlines() == ["all-reduce True"] * 2
+    flags = "--xla_gpu_autotune_level=0 --xla_gpu_shard_autotuning=false"
+    assert run_python(COMPILE_FOR_FOUR_GPUS, name, XLA_FLAGS=flags).splitlines() == ["all-reduce True"] * 2

@@ -28,7 +28,34 @@ def ragged_attention(queries, keys, dim, dtype="bfloat16", *extra):
     return functools.partial(attention, **options, segment_ids=ids), (*qkv, *extra)
 
 
+def experts(x, logits, matrices):
+    weights, indices = oajax.moe_route(logits, 3, groups=4, top_groups=3, implementation="cuda")
+    plan = oajax.moe_plan(indices - 1, len(matrices), implementation="cuda")
+    rows = oajax.ragged_dot(
+        oajax.moe_dispatch(x, plan, implementation="cuda"), matrices, plan.group_sizes, implementation="cuda"
+    )
+    return oajax.moe_combine(rows, weights, plan, implementation="cuda")
+
+
+def expert_inputs(tokens, width, dtype="bfloat16"):
+    return normal(0, (tokens, width), dtype), normal(1, (tokens, 8)), normal(2, (8, width, width), dtype)
+
+
+def cross_entropy(logits):
+    return oajax.softmax_cross_entropy(logits, np.arange(len(logits)) * 99 - 1, implementation="cuda")
+
+
+softmax = functools.partial(oajax.softmax, implementation="cuda")
 SMALL = {
+    "experts": (experts, expert_inputs(101, 136)),
+    "experts, float32": (experts, expert_inputs(37, 21, "float32")),
+    "cross-entropy": (cross_entropy, (normal(0, (3, 20001)),)),
+    "softmax, ragged": (softmax, (normal(0, (3, 20001)),)),
+    "softmax, packed": (softmax, (normal(0, (300, 33), "bfloat16"),)),
+    "mamba3, hopper": (
+        bind(oajax.mamba3_mimo, implementation="cuda"),
+        (random_inputs(70, state=128, dim=64, angles=32),),
+    ),
     "attention, dim 64": ragged_attention(150, 270, 64),
     "attention, dim 128": ragged_attention(150, 270, 128),
     "attention, dim 256": ragged_attention(150, 270, 256),
@@ -84,9 +111,15 @@ def test_mamba3():
 
 
 @pytest.mark.gpu
-def test_softmax_on_cut_lines():
-    x = jax.random.normal(jax.random.key(0), (64, 200_000))
-    assert_repeatable(functools.partial(oajax.softmax, implementation="cuda"), (x,))
+@pytest.mark.parametrize("function", [softmax, cross_entropy])
+@pytest.mark.parametrize("length", [50_257, 600_000])
+def test_softmax_on_long_lines(function, length):
+    assert_repeatable(function, (jax.random.normal(jax.random.key(0), (64, length)),))
+
+
+@pytest.mark.gpu
+def test_experts():
+    assert_repeatable(experts, expert_inputs(8192, 1024))
 
 
 @pytest.mark.gpu

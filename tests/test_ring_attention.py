@@ -103,3 +103,14 @@ def test_the_next_shard_leaves_without_waiting_for_the_kernel():
 def test_outside_shard_map():
     with pytest.raises(ValueError, match="axis_name must be an axis of an enclosing shard_map, got 'ring'"):
         oajax.ring_attention(*random_qkv(4), axis_name="ring")
+
+
+@pytest.mark.gpu
+def test_a_ring_of_one_gpu():
+    ring = functools.partial(oajax.ring_attention, axis_name="ring", is_causal=True, implementation="cuda")
+    mapped = jax.shard_map(
+        ring, mesh=jax.sharding.Mesh(jax.devices()[:1], "ring"), in_specs=P(None, "ring"), out_specs=P(None, "ring")
+    )
+    assert_accurate(
+        mapped, functools.partial(reference.dot_product_attention, is_causal=True), random_qkv(300, 64, "bfloat16")
+    )

@@ -184,3 +184,12 @@ def test_sharding_an_axis_that_a_kernel_needs_whole(operation):
     assert_close(
         run_sharded(gradient_of(function), inputs, mesh, P())[0], on_one_device(operation, len(inputs[0][0]))[0]
     )
+
+
+@pytest.mark.parametrize("implementation", ["cuda", "xla"])
+def test_eager_calls_on_an_explicit_mesh(implementation):
+    operation, mesh = OPERATIONS["masked_softmax"], make_mesh(AxisType.Explicit)
+    (scores,), shared = operation.inputs(8)
+    result = operation.on(implementation)([jax.device_put(scores, NamedSharding(mesh, P("data")))], shared)
+    assert result.sharding.spec[0] == "data"
+    assert_close(result, operation.on("xla")([scores], shared))

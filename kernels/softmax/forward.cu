@@ -1,7 +1,7 @@
 // y = softmax(scale x + mask) along one axis, or with kLog its logarithm. slice.cuh divides the work.
 //
 // What a bool mask hides is 0, or -inf, whatever the rest of its line. A line of -inf is NaN as in JAX, unless
-// `empty_is_zero`. Staged values keep their dtype, so they take no scale and no float mask.
+// `is_masked_softmax`. Staged values keep their dtype, so they take no scale and no float mask.
 #include "softmax/summary.cuh"
 
 namespace oajax {
@@ -23,7 +23,7 @@ struct SoftmaxForward {
   Batched<T> y;
   Batched<const Mask> mask;
   int64 mask_line_stride = 0, mask_position_stride = 0;
-  bool mask_has_vectors = false, empty_is_zero = false;
+  bool mask_has_vectors = false, is_masked_softmax = false;
   float scale = 1;
   float* summaries = nullptr;
 
@@ -31,8 +31,8 @@ struct SoftmaxForward {
     shared.reduction.begin();
     const Mine slice(shape);
     Held<C, 0> logits(shared.x, slice, x);
-    if (C::kStaged || !(mask || empty_is_zero)) logits.settle(slice, -kInfinity);
-    if (mask || empty_is_zero) apply_mask(slice, logits);
+    if (C::kStaged || !(mask || is_masked_softmax)) logits.settle(slice, -kInfinity);
+    if (mask || is_masked_softmax) apply_mask(slice, logits);
     const auto lines = shared.reduction.of_exponentials(slice, summaries, logits);
     if constexpr (C::kPhase == kMeasure) return;
 
@@ -40,7 +40,7 @@ struct SoftmaxForward {
     bool has_nan = false;
     UNROLL for (int line = 0; line < Mine::kLines; ++line) {
       const float total = lines[line].total;
-      normalizer[line] = C::kLog ? logf(total) : empty_is_zero && total == 0 ? 0 : fast_reciprocal(total);
+      normalizer[line] = C::kLog ? logf(total) : is_masked_softmax && total == 0 ? 0 : fast_reciprocal(total);
       has_nan |= !(total > 0);
     }
     logits.write(slice, y, [&](int step) {
@@ -49,7 +49,7 @@ struct SoftmaxForward {
         values[i] = C::kLog ? values[i] - lines[line].shift() - normalizer[line]
                             : lines[line].exp(values[i]) * normalizer[line];
       });
-      if (mask && !empty_is_zero && has_nan) {
+      if (mask && !is_masked_softmax && has_nan) {
         const Vector kept = load_mask(slice, step);
         Mine::for_each_value([&](int i, int) { values[i] = kept[i] ? values[i] : C::kLog ? -kInfinity : 0; });
       }

@@ -23,7 +23,15 @@ def align(nbatch: int, operands: Any, kernel: Kernel | None = None) -> Any:
     types = list(map(jax.typeof, leaves))
     if (mesh := mesh_of(types)) is not None:
         specs = choose_specs(split_axes(kernel, nbatch, operands), types, [x.ndim for x in types])
-        leaves = [jax.reshard(x, jax.NamedSharding(mesh, spec)) for x, spec in zip(leaves, specs, strict=True)]
+        # In an eager call, an operand that is on no mesh yet needs the devices, which only the others can name.
+        placed = (x.sharding.mesh for x, t in zip(leaves, types, strict=True) if mesh_of([t]) and _is_concrete(x))
+        devices = next(placed, None)
+        leaves = [
+            jax.device_put(x, jax.NamedSharding(devices, spec))
+            if devices and _is_concrete(x)
+            else jax.reshard(x, jax.NamedSharding(mesh, spec))
+            for x, spec in zip(leaves, specs, strict=True)
+        ]
     return jax.tree.unflatten(structure, leaves)
 
 
@@ -67,3 +75,7 @@ def on_each_shard(
 
 def _names(spec: Any) -> set[str]:
     return set(jax.tree.leaves(list(spec)))
+
+
+def _is_concrete(x: Array) -> bool:
+    return not isinstance(x, jax.core.Tracer)

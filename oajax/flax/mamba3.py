@@ -145,11 +145,10 @@ class Mamba3(nnx.Module):
             raise ValueError(f"u must have shape [..., {axes}] with d_model = {self.d_model}, got {u.shape}")
         (heads, rank, size), tokens = self.k_bias.shape, u.shape[:-1]
         dtype, inner = self.in_proj.dtype or jnp.result_type(u, self.in_proj.kernel.dtype), self.split_sizes[0]
-        # The kernels need z and v as whole arrays. Slicing the weights copies less than slicing their product.
-        z, v, rest = (
-            jnp.dot(u.astype(dtype), part)
-            for part in jnp.split(self.in_proj.kernel[...].astype(dtype), [inner, 2 * inner], -1)
-        )
+        # The kernels need z and v as whole arrays, and slicing the weights copies less than slicing their product.
+        # The barrier keeps XLA from merging the three products again.
+        parts = jnp.split(self.in_proj.kernel[...].astype(dtype), [inner, 2 * inner], -1)
+        z, v, rest = map(jnp.dot, jax.lax.optimization_barrier((u.astype(dtype),) * 3), parts)
         k, q, *scalars = jnp.split(rest, list(itertools.accumulate(self.split_sizes[2:-1])), -1)
         wide = jnp.float64 if v.dtype == jnp.float64 else jnp.float32
         dt, a, trap_logit, angles = (part.astype(wide) for part in scalars)

@@ -1,7 +1,7 @@
 // The gradients that a scan forward in time gives: those of the output stage and of q. See chunk.cuh.
 //
-// One reader finds pre again, and from it dpre and dz; the other follows it with dQ. The carrier saves the state
-// after each span, for the anchors of ../backward_tokens.cu.
+// One reader finds pre again, and from it dpre and dz; the other follows it with dQ, and saves dpre. The carrier saves
+// the state after each span, for the anchors of ../backward_tokens.cu.
 #include "mamba3/hopper/carrier.cuh"
 #include "mamba3/hopper/output_weights.cuh"
 #include "mamba3/hopper/reader_gradient.cuh"

@@ -37,7 +37,7 @@ class Mamba3Mixer(Mamba3):
 
 
 class Attention(nnx.Module):
-    """Causal attention. Separate projections give the kernels whole arrays, where slices of one would be copied."""
+    """Causal attention, with a cache of keys and values."""
 
     def __init__(self, width: int, head_dim: int, common: Common) -> None:
         self.heads, self.implementation = width // head_dim, common["implementation"]

@@ -36,7 +36,9 @@ class HopperScans(Scans):
             self.entry(self.inputs.initial_ssm),
             {
                 **output_stage_arguments(self.plan, self.options, self.inputs),
-                "sources": self._sources(readers=self.inputs.q, writers=self.inputs.k, **self._like_v("v z")),
+                "sources": self._sources(
+                    readers=self.inputs.q, writers=self.inputs.k, v=self.inputs.v, z=self.inputs.z
+                ),
                 "y": self.plan.batched(y),
                 "final_ssm": self.plan.batched(final_ssm),
             },
@@ -56,9 +58,9 @@ class HopperScans(Scans):
             {
                 **output_stage_arguments(plan, self.options, inputs),
                 **self.weight_gradients(weights, "mimo_o mimo_z norm"),
-                "sources": self._sources(readers=inputs.q, writers=inputs.k, dy=dy, **self._like_v("v z")),
+                "sources": self._sources(readers=inputs.q, writers=inputs.k, v=inputs.v, z=inputs.z, dy=dy),
                 "query": readers(weights.q_bias, scratch["dtheta_query"], scratch["incoming"])
-                | {"dpre": self._sources(dpre=dpre)["dpre"]},
+                | {"dpre": self._boxed_scratch(dpre, _TOKENS * _RANK)},
                 "dz": plan.batched(gradients.z),
                 "checkpoints": scratch["checkpoints"],
             },
@@ -83,25 +85,27 @@ class HopperScans(Scans):
         arguments = {"sources": sources, "summaries": summaries}
         self.launch("hopper/summarize.cu:Mamba3HopperSummarize", {}, arguments, kBackward=dpre is not None)
 
-    def _like_v(self, names: str) -> dict[str, Buffer | None]:
-        return {name: getattr(self.inputs, name) for name in names.split()}
-
-    def _sources(self, **buffers: Buffer | None) -> dict[str, Any]:
+    def _sources(self, dpre: Buffer | None = None, **inputs: Buffer | None) -> dict[str, Any]:
         """The members of `ChunkSources`."""
         length, _, groups, state = self.inputs.q.core_dims
-        factors = (length * _RANK, groups, state)
-        sources = {}
-        for name, buffer in {"phases": self.phases, "weights": self.token_weights, **buffers}.items():
-            if buffer is not None:
-                rows = _TOKENS * (_RANK if name in ("readers", "writers", "dpre") else 1) + (name == "weights")
-                if buffer.writable:  # Scratch is [H, L, ...].
-                    length_of_head = math.prod(buffer.core[1:-1])
-                    sources[name] = boxed(
-                        self.plan, buffer, rows, (length_of_head, self.heads, buffer.core[-1]), (1, length_of_head)
-                    )
-                else:
-                    sources[name] = boxed(self.plan, buffer, rows, factors if name in ("readers", "writers") else None)
+        sources = {
+            "phases": self._boxed_scratch(self.phases, _TOKENS),
+            "weights": self._boxed_scratch(self.token_weights, 1 + _TOKENS),
+            "dpre": self._boxed_scratch(dpre, _TOKENS * _RANK),
+        }
+        for name, buffer in inputs.items():
+            if buffer and name in ("readers", "writers"):
+                sources[name] = boxed(self.plan, buffer, _TOKENS * _RANK, (length * _RANK, groups, state))
+            elif buffer:
+                sources[name] = boxed(self.plan, buffer, _TOKENS)
         return sources
+
+    def _boxed_scratch(self, buffer: Buffer | None, box_rows: int) -> dict[str, Any] | None:
+        """It is `[H, rows..., columns]`."""
+        if buffer is None:
+            return None
+        rows = math.prod(buffer.core[1:-1])
+        return boxed(self.plan, buffer, box_rows, (rows, self.heads, buffer.core[-1]), steps=(1, rows))
 
     def _sum_heads(self, of_heads: Buffer, gradient: Buffer) -> None:
         groups = gradient.dims[-2]

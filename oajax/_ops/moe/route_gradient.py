@@ -15,7 +15,7 @@ from oajax.reference.moe import Score, renormalize
 
 RESIDUAL_NAME = "oajax_moe"
 SCORE_TYPES = {"softmax": "SoftmaxScore", "sigmoid": "SigmoidScore", None: "GivenScore"}
-_THREADS = 256
+_THREADS, _LEAST_TOKENS = 128, 8  # The rows of 8 tokens start on 16 bytes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,9 +66,10 @@ def launch_on_routes(
     """Launches a `RoutedTokens`, whose `dense` array is `[E]` for each token."""
     (experts,), (slots,) = dense.core, indices.core
     lanes = min(next_power_of_two(slots), 32)
+    threads = max(_THREADS, _LEAST_TOKENS * lanes)
     plan.launch(
         f"moe/{kernel}",
-        {"T": dense.dtype, "kThreads": _THREADS, "kLanes": lanes, "kOneSlotPerLane": slots <= lanes, **config},
+        {"T": dense.dtype, "kThreads": threads, "kLanes": lanes, "kOneSlotPerLane": slots <= lanes, **config},
         {"indices": plan.batched(indices), "tokens": plan.batch, "experts": experts, "slots": slots, **arguments},
-        blocks=ceil_div(plan.batch, _THREADS // lanes),
+        blocks=ceil_div(plan.batch, threads // lanes),
     )

@@ -75,7 +75,7 @@ class Forward(Kernel):
             "y": plan.batched(y),
             "scale": self.scale,
             "shape.causal": self.is_causal,
-            "empty_is_zero": True,
+            "is_masked_softmax": True,
         }
         if mask is not None:
             rows, columns = mask.core

@@ -1,16 +1,6 @@
 """How many threads share a softmax line, and where they hold it. kernels/softmax/slice.cuh explains the terms.
 
-| A line of | Goes to | Held in |
-|---|---|---|
-| up to 32 vectors | part of a warp | registers |
-| up to 1,024 values | a warp | registers |
-| up to 8,192 values | a block | registers |
-| up to 64 KiB | a block | shared memory |
-| up to 1 MiB, on Hopper | a cluster | shared memory |
-| more | several blocks, which read it twice | shared memory |
-
-The bytes are those of all of a pass's inputs. A ragged line, which is no whole number of vectors, passes through
-shared memory at any length.
+docs/softmax.md has the classes as a table.
 """
 
 import dataclasses
