@@ -168,13 +168,17 @@ struct ChunkWalk {
 
   DEVICE void release(int step) const { ring.loads.release(step); }
 
+  // Called by one warp: refills a chunk's stage once all have released it.
+  DEVICE void reload(int step) const {
+    if (step + kChunkStages >= steps) return;
+    ring.loads.wait_free(step + kChunkStages);
+    if (elect_one()) load(step + kChunkStages);
+  }
+
   // For the warpgroup that is done last: a producer warp of its own would cost the others their registers.
   DEVICE void release_and_reload(int step) const {
     release(step);
-    if (first_row_of_warp() == 0 && step + kChunkStages < steps) {
-      ring.loads.wait_free(step + kChunkStages);
-      if (elect_one()) load(step + kChunkStages);
-    }
+    if (first_row_of_warp() == 0) reload(step);
     __syncwarp();
   }
 

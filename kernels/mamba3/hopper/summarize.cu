@@ -1,11 +1,11 @@
-// ../summarize.cu on Hopper: a carrier with no readers.
+// ../summarize.cu on Hopper: a carrier with no readers, and one more warp that loads for it.
 #include "mamba3/hopper/carrier.cuh"
 
 namespace oajax {
 
 template <typename C>
 struct Mamba3HopperSummarize {
-  static constexpr int kThreads = kGroupThreads;
+  static constexpr int kThreads = kGroupThreads + kWarpSize;
   using Shared = ChunkRing<C>;
 
   Mamba3Inputs<C> in;
@@ -17,8 +17,12 @@ struct Mamba3HopperSummarize {
     if (head.split == (C::kBackward ? 0 : in.splits - 1)) return;  // No split comes after it.
     const ChunkWalk<C, C::kBackward> walk{ring, sources, head};
     walk.begin(1);
+    if (warpgroup_index() == 1) {
+      for (int step = 0; step < walk.steps; ++step) walk.reload(step);
+      return;
+    }
     Carrier<C, C::kBackward, false> carrier{walk};
-    for (int step = 0; step < walk.steps; ++step) carrier.advance(step), walk.release_and_reload(step);
+    for (int step = 0; step < walk.steps; ++step) carrier.advance(step), walk.release(step);
     carrier.store_state(summaries + int64(blockIdx.x) * (C::kDim * C::kState));
   }
 };
