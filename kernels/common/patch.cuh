@@ -33,16 +33,15 @@ struct Operand {
 };
 
 // Tensor cores cut a float to TF32. Adding half a unit first makes that a rounding, and keeps inf and NaN.
+DEVICE float add_half_unit(float x) { return fmaf(__uint_as_float(__float_as_uint(x) & 0xff800000), 0x1p-11f, x); }
+
 template <>
 struct Operand<tf32> {
   uint32 word[8];
 
   Operand() = default;
   DEVICE explicit Operand(const Patch& patch) {
-    UNROLL for (int i = 0; i < 8; ++i) {
-      const float power_of_two = __uint_as_float(__float_as_uint(patch.value[i]) & 0xff800000);
-      word[i] = __float_as_uint(fmaf(power_of_two, 0x1p-11f, patch.value[i]));
-    }
+    UNROLL for (int i = 0; i < 8; ++i) word[i] = __float_as_uint(add_half_unit(patch.value[i]));
   }
 };
 
@@ -133,6 +132,24 @@ DEVICE Operand<Math> load_operand(const Tile& tile, int row, int column) {
   } else {
     return Operand<Math>(load_patch<kTransposed>(tile, row, column));
   }
+}
+
+// A tile that only products read. Whoever stores a value rounds it, instead of every warp that loads it.
+template <typename Math, int kRows, int kColumns>
+struct FactorTile : SharedTile<Storage<Math>, kRows, kColumns> {
+  template <int kSize>
+  static DEVICE Floats<kSize> to_store(Floats<kSize> values) {
+    UNROLL for (int i = 0; i < kSize; ++i) values[i] = kSame<Math, tf32> ? add_half_unit(values[i]) : values[i];
+    return values;
+  }
+};
+
+template <typename Math, Side kSide, bool kTransposed = false, int kRows, int kColumns>
+DEVICE Operand<tf32> load_operand(const FactorTile<tf32, kRows, kColumns>& tile, int row, int column) {
+  const Patch patch = load_patch<kTransposed>(tile, row, column);
+  Operand<tf32> operand;
+  UNROLL for (int i = 0; i < 8; ++i) operand.word[i] = __float_as_uint(patch.value[i]);
+  return operand;
 }
 
 template <typename Tile>

@@ -38,9 +38,9 @@ struct ChunkScan {
   using ValueRow = Floats<kValueWidth / kWarpSize>;
 
   struct Shared {
-    SharedTile<Storage<Math>, kRows, kKeyWidth> readers, writers;
+    FactorTile<Math, kRows, kKeyWidth> readers, writers;
     SharedTile<Storage<Math>, kRows, kValueWidth> values;
-    SharedTile<Storage<Math>, kRows, kRows> scores;
+    FactorTile<Math, kRows, kRows> scores;
     alignas(16) float earlier[kRows][kValueWidth + 4];
     alignas(16) float own_scores[kRows][kRowsPerToken];
     DecaySum decay[kTokens];
@@ -91,12 +91,12 @@ struct ChunkScan {
   }
 
   DEVICE void put(Token token, int rank, const KeyRow& writer, const ValueRow& value) {
-    store_vector(my_part(shared.writers, token.first_row + rank), writer);
+    store_vector(my_part(shared.writers, token.first_row + rank), shared.writers.to_store(writer));
     store_vector(my_part(shared.values, token.first_row + rank), value);
   }
 
   DEVICE void put(Token token, int rank, const KeyRow& reader, const KeyRow& writer, const ValueRow& value) {
-    store_vector(my_part(shared.readers, token.first_row + rank), reader);
+    store_vector(my_part(shared.readers, token.first_row + rank), shared.readers.to_store(reader));
     put(token, rank, writer, value);
   }
 
@@ -217,7 +217,7 @@ struct ChunkScan {
         const float weight = shared.decay[to].decay_since(shared.decay[from]) * shared.source[writer];
         scores.value[i] = from < to ? scores.value[i] * weight : 0;
       }
-      store_patch(shared.scores, row, column, scores);
+      store_patch(shared.scores, row, column, {shared.scores.to_store(scores.value)});
     }
   }
 
