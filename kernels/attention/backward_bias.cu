@@ -20,14 +20,7 @@ struct AttentionBackwardBias {
   using Tile = Tiles<C>;
   static constexpr int kThreads = Tile::kThreads, kWarpRows = C::kRows / C::kWarps;
   using Scores = WarpTile<kWarpRows, C::kKeys>;
-
-  struct Shared {
-    typename Tile::Query query;
-    typename Tile::Output dout;
-    typename Tile::Key key;
-    typename Tile::Value value;
-    typename Tile::Bias bias;
-  };
+  using Shared = typename Tile::OneOfEach;
 
   Problem<C> problem;
   Batched<const T> dout;

@@ -17,14 +17,7 @@ struct AttentionBackwardQuery {
   using Outputs = WarpTile<kWarpRows, Tile::kValueDim>;
   using Queries = WarpTile<kWarpRows, Tile::kDim>;
   using PerRow = typename Scores::PerRow;
-
-  struct Shared {
-    typename Tile::Query query;
-    typename Tile::Output dout;
-    typename Tile::Key key;
-    typename Tile::Value value;
-    typename Tile::Bias bias;
-  };
+  using Shared = typename Tile::OneOfEach;
 
   Problem<C> problem;
   Schedule schedule;

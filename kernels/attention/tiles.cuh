@@ -20,6 +20,14 @@ struct Tiles {
   using Value = SharedTile<T, kKeys, kValueDim>;
   using Bias = Select<C::kHasBias, SharedTile<typename C::Bias, kRows, kKeys>, Nothing>;
 
+  struct OneOfEach {
+    Query query;
+    Output dout;
+    Key key;
+    Value value;
+    Bias bias;
+  };
+
   template <int kPacked>
   static DEVICE void load_query(Query& tile, const Head& head, Rows<kPacked> rows) {
     load_rows<kThreads, C::kHeadDim>(tile, rows.count_before(head.visibility.queries),
