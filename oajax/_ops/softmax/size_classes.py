@@ -16,7 +16,7 @@ _MAX_CLUSTER = 16
 # 64 KiB, so that a ragged line of 64 KiB fits. Blocks that need not hold a whole line take half.
 _STAGED_BYTES = 72 * 1024
 _PART_BYTES = _STAGED_BYTES // 2
-_LONGEST_PACKED, _PACKED_VALUES = 384, 24  # In shorter lines, too many vectors are cut by an end.
+_LONGEST_PACKED, _PACKED_VALUES = 256, 24  # In shorter lines, too many vectors are cut by an end.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +96,7 @@ def _in_registers(lines: Lines) -> SizeClass:
             return SizeClass(False, vector, ceil_div(vectors, cluster * _THREADS), _THREADS, 1, cluster)
         return SizeClass(False, vector, most_steps, _THREADS, 1)
     # Short lines share a warp, and need no shared memory. Two loads in flight per thread cover the latency.
-    steps = min(max(next_power_of_two(vectors) // 32, 2), most_steps)
+    steps = 1 if vectors < 4 else min(max(next_power_of_two(vectors) // 32, 2), most_steps)
     along = next_power_of_two(ceil_div(vectors, steps))
     return SizeClass(False, vector, ceil_div(vectors, along), along, max(_THREADS // along, 1))
 
