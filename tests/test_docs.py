@@ -1,4 +1,4 @@
-"""The notebooks and the Python examples in the docs run."""
+"""The notebooks and the Python examples in the docs run, and their links lead somewhere."""
 
 import pathlib
 import re
@@ -10,9 +10,10 @@ import pytest
 import oajax.flax
 
 ROOT = pathlib.Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
     page.name: examples
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in PAGES
     if (examples := re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
 }
 
@@ -22,6 +23,15 @@ def test_examples(page):
     assert "assert " in "".join(EXAMPLES[page]), "a page's examples should check a result"
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         exec("\n".join(EXAMPLES[page]), {})
+
+
+def test_links():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
+            assert (page.parent / path).exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(encoding="utf-8"), re.MULTILINE)
+                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, anchor)
 
 
 @pytest.mark.slow
