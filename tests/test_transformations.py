@@ -42,7 +42,7 @@ def test_lowering_for_cuda_has_a_custom_call_in_each_pass(operation):
 
 
 def test_vmap_of_grad_with_unmapped_operands(operation):
-    (first, *others), shared = jax.tree.map(jnp.asarray, operation.inputs(2))
+    (first, *others), shared = operation.inputs(2)
 
     def transform(function):
         return jax.vmap(lambda x: gradient_of(function)([x, *others], shared), in_axes=1)
@@ -53,6 +53,12 @@ def test_vmap_of_grad_with_unmapped_operands(operation):
         launches(jax.vmap(lambda x: operation.on(None)([x, *others], shared), in_axes=1), stacked)
         == operation.launches[0]
     )
+
+
+def test_vmap_over_numpy_constants_under_jit(operation):
+    batched, shared = operation.inputs(6)
+    batched = [x.reshape(3, 2, *x.shape[1:]) for x in batched]
+    compare(operation, lambda f: lambda: jax.vmap(jax.vmap(f, (0, None)), (0, None))(batched, shared), ())
 
 
 def test_grad_of_nested_vmap(operation):

@@ -23,7 +23,14 @@ def array(name: str, value: Any, *kinds: str) -> Array:
     if not any(jnp.issubdtype(value.dtype, _KINDS[kind]) for kind in kinds):
         article = "an" if kinds[0] == "integer" else "a"
         raise TypeError(f"{name} must have {article} {' or '.join(kinds)} dtype, got {value.dtype}")
-    return value
+    return jax.device_put(value) if _maps_over_numpy(value) else value
+
+
+def _maps_over_numpy(x: Any) -> bool:
+    """`vmap` wraps a NumPy array unconverted, and under `jit` JAX's `custom_vjp` then fails an assertion."""
+    while isinstance(x, jax.core.Tracer):
+        x = getattr(x, "val", None)
+    return isinstance(x, np.ndarray)
 
 
 def rank(name: str, x: Array, axes: str) -> None:
