@@ -12,12 +12,6 @@ from jax.test_util import check_grads
 
 import oajax
 
-
-@pytest.fixture(params=["portable_tier", "hopper_tier"])
-def both_tiers(request):
-    request.getfixturevalue(request.param)
-
-
 ARITHMETIC = [("bfloat16", None), ("float16", None), ("float32", None), ("float32", "highest")]
 
 
@@ -29,7 +23,7 @@ def test_dtypes(dtype, precision, is_causal):
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (17, 17), (127, 127), (129, 129), (1, 129), (127, 17)])
-@pytest.mark.usefixtures("both_tiers")
+@pytest.mark.usefixtures("each_tier")
 def test_ragged_lengths(queries, keys):
     check_attention(random_qkv(queries, keys, dim=64), is_causal=queries == keys)
 
@@ -41,7 +35,7 @@ def test_a_long_ragged_length():
 @pytest.mark.parametrize(
     ("dim", "value_dim"), [(1, 3), (8, 8), (48, 48), (72, 72), (80, 80), (96, 96), (128, 128), (256, 256), (192, 128)]
 )
-@pytest.mark.usefixtures("both_tiers")
+@pytest.mark.usefixtures("each_tier")
 def test_head_dims(dim, value_dim):
     check_attention(random_qkv(140, 140, 1, dim=dim, value_dim=value_dim, batch=(1,)), is_causal=True)
 
@@ -54,13 +48,13 @@ def test_the_widest_float32_heads_fit_a_consumer_card(precision):
 
 
 @pytest.mark.parametrize(("heads", "key_heads"), [(6, 2), (5, 1)])
-@pytest.mark.usefixtures("both_tiers")
+@pytest.mark.usefixtures("each_tier")
 def test_grouped_heads(heads, key_heads):
     check_attention(random_qkv(70, 90, heads, key_heads, 64, batch=(2, 2)), is_causal=True, query_offset=20)
 
 
 @pytest.mark.parametrize("scale", [0.05, 0.0, -0.3])
-@pytest.mark.usefixtures("both_tiers")
+@pytest.mark.usefixtures("each_tier")
 def test_any_static_scale(scale):
     check_attention(random_qkv(70, 70, dim=64), scale=scale, is_causal=True)
 
@@ -214,14 +208,14 @@ def test_gradients_against_differences():
     )
 
 
-@pytest.mark.usefixtures("both_tiers")
+@pytest.mark.usefixtures("each_tier")
 def test_logits_that_keep_rising_along_the_keys():
     q, k, v = random_qkv(130, 700, 1, dim=64, batch=(), dtype="float16")
     q[..., 0], k[..., 0] = 8, np.linspace(-60, 60, 700)[:, None]
     check_attention((q, k, v), with_lse=True)
 
 
-@pytest.mark.usefixtures("both_tiers")
+@pytest.mark.usefixtures("each_tier")
 @pytest.mark.parametrize("key_heads", [4, 16])
 def test_memory_is_linear_in_length(key_heads):
     query = jax.ShapeDtypeStruct((1, 131072, 16, 128), jnp.bfloat16)

@@ -135,3 +135,9 @@ def test_bad_arguments(changes, error, message):
         changes = {"weights": arguments["weights"]._replace(**changes)}
     with pytest.raises(error, match=message):
         mamba3(**arguments | changes)
+
+
+def test_the_reference_refuses_a_gate_without_its_weight():
+    inputs = random_inputs(2, options=())
+    with pytest.raises(ValueError, match="mimo_z is needed with z"):
+        reference.mamba3_mimo(**inputs | {"z": inputs["v"]})

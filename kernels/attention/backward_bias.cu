@@ -2,8 +2,7 @@
 //
 // A block owns one tile of the bias and visits, in a fixed order, every batch element, head and tile that
 // reads it. The gradient is thus never expanded. `splits` blocks share a long visit. The result is [own
-// batch, parts, own N, own T, own S], where the parts are the splits and the tile's extent along a shared T
-// or S.
+// batch, parts, own N, own T, own S], where the parts are the splits and the tile's extent along a shared T or S.
 #include "attention/tiles.cuh"
 
 namespace oajax {

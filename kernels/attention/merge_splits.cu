@@ -1,5 +1,4 @@
-// Joins the results of blocks that shared a row's keys: out = Σ_s share_s out_s, with shares from the
-// statistics.
+// Joins the results of blocks that shared a row's keys: out = Σ_s share_s out_s, with shares from the statistics.
 //
 // A block owns a row. Its warps take every kWarps-th split, and their lanes the columns.
 #include "attention/online_softmax.cuh"

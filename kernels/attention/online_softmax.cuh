@@ -84,8 +84,7 @@ struct OnlineSoftmax {
     return shrink;
   }
 
-  // Returns the factors that normalise the weighted sums, and calls report(slot, statistics) on one lane a
-  // row.
+  // Returns the factors that normalise the weighted sums, and calls report(slot, statistics) on one lane a row.
   template <typename Report>
   DEVICE PerRow finish(Report report) const {
     PerRow factors;

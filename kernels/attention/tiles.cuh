@@ -60,8 +60,7 @@ struct Tiles {
     }
   }
 
-  // KeyHead::to_logits for a warp that holds rows, or with kByKey keys, from `first` on within the block's
-  // tile.
+  // KeyHead::to_logits for a warp that holds rows, or with kByKey keys, from `first` on within the block's tile.
   template <bool kByKey, typename Tile, int kPacked>
   static DEVICE void to_logits(Tile& dots, Tile& gradient, const Bias& bias, const Head& head, Rows<kPacked> rows,
                                int first_key, int first) {

@@ -1,5 +1,4 @@
-// Which query sees which key. Every attention kernel asks here, both about single pairs and about whole
-// tiles.
+// Which query sees which key. Every attention kernel asks here, both about single pairs and about whole tiles.
 #pragma once
 
 #include "common/batched.cuh"

@@ -100,8 +100,7 @@ struct TileLoader {
   }
 };
 
-// The next unit of work, for a whole warp. Units are handed out in order, and only to blocks that are
-// running.
+// The next unit of work, for a whole warp. Units are handed out in order, and only to blocks that are running.
 DEVICE uint32 take_ticket(uint32* counter) {
   return __shfl_sync(kAllLanes, lane_index() == 0 ? atomicAdd(counter, 1u) : 0, 0);
 }

@@ -30,8 +30,7 @@ struct alignas(1024) SwizzledTile {
     return panels[corner_column / kPanelColumns][corner_row] + (down * kPanelColumns + column);
   }
 
-  // Of the operand that starts there. Groups of 8 rows lie 1024 bytes apart, and mode 1 is the 128-byte
-  // swizzle.
+  // Of the operand that starts there. Groups of 8 rows lie 1024 bytes apart, and mode 1 is the 128-byte swizzle.
   DEVICE uint64 descriptor(int row, int column) const {
     const uint32 offset =
         column / kPanelColumns * sizeof(panels[0]) + row * sizeof(panels[0][0]) + column % kPanelColumns * sizeof(T);

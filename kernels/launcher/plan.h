@@ -65,8 +65,7 @@ struct alignas(128) Argument {
   char bytes[128];
 };
 
-// A Device has Processors(), Zero(buffer), Encode(layout, argument) and Launch(kernel, blocks, cluster,
-// arguments).
+// A Device has Processors(), Zero(buffer), Encode(layout, argument) and Launch(kernel, blocks, cluster, arguments).
 template <typename Device>
 class PlanRunner {
  public:

@@ -112,16 +112,14 @@ def ring_attention(
     def gather(x: ArrayLike, axis: int) -> Array:
         return jax.lax.all_gather(x, axis_name, axis=jnp.ndim(x) + axis, tiled=True)
 
-    if segment_ids is not None:
-        of_queries, of_keys = segment_ids if isinstance(segment_ids, tuple | list) else (segment_ids, segment_ids)
-        segment_ids = (of_queries, gather(of_keys, -1))
+    ids = id_pair(segment_ids)
     return dot_product_attention(
         query,
         gather(key, -3),
         gather(value, -3),
         scale=scale,
         is_causal=is_causal,
-        segment_ids=segment_ids,
+        segment_ids=None if ids is None else (ids[0], gather(ids[1], -1)),
         query_offset=jax.lax.axis_index(axis_name) * jnp.shape(query)[-3],
         precision=precision,
     )
@@ -240,7 +238,8 @@ def log_sum(shift: Array, total: Array) -> Array:
 
 def _per_sequence(values: ArrayLike, rank: int) -> Array:
     values = clip_to_int32(values)
-    return with_rank(values.reshape(*values.shape[: (rank > 3) * values.ndim], 1, 1, 1), rank)
+    batch = values.shape if rank > 3 else ()  # Without batch axes, JAX's lengths have shape (1,).
+    return with_rank(values.reshape(*batch, 1, 1, 1), rank)
 
 
 def _add_within(offset: ArrayLike, bound: int, limit: int) -> ArrayLike:

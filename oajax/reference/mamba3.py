@@ -196,6 +196,7 @@ def output_stage(mixed: Array, values: Array, z: Array | None, weights: Mamba3We
     if weights.norm is not None:
         mixed *= jax.lax.rsqrt(jnp.mean(mixed**2, -1, keepdims=True) + eps) * weights.norm[:, None]
     if z is not None:
-        assert weights.mimo_z is not None, "weights.mimo_z is needed with z"
+        if weights.mimo_z is None:
+            raise ValueError("weights.mimo_z is needed with z")
         mixed *= jax.nn.silu(z[:, None] * weights.mimo_z)
     return (weights.mimo_o * mixed).sum(-2)

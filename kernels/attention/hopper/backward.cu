@@ -1,5 +1,4 @@
-// dq, dk and dv on Hopper, with five products per tile and the same bits on every run. problem.cuh has the
-// shapes.
+// dq, dk and dv on Hopper, with five products per tile and the same bits on every run. problem.cuh has the shapes.
 //
 // Blocks are persistent, and take tiles of 128 keys by ticket (backward_order.cuh). A producer warp streams
 // the rows that see them. Two consumer warpgroups own 64 keys each, and keep their dk and dv in registers:
@@ -7,8 +6,7 @@
 //   pᵀ from k qᵀ      dlogitsᵀ = pᵀ (v doutᵀ - delta)      dv += pᵀ dout      dk += dlogitsᵀ q
 //
 // They swap dlogits through shared memory, and each computes half of the tile's dlogits k. Two adder warps
-// take turns to add that to the sums of dq (query_sums.cuh), so waiting for another block never stops the
-// tensor cores.
+// take turns to add that to the sums of dq (query_sums.cuh), so waiting for another block never stops the tensor cores.
 //
 // Each query head gets its own dk and dv, which the plan then sums over the group. If a block took the whole
 // group, blocks would drift so far apart that a tile of rows left L2 between its uses.

@@ -3,13 +3,10 @@
 // Key tiles add in the order of their tickets. A block thus waits only for blocks that are already running,
 // however few are resident. What is left to choose is an order in which it seldom has to:
 //
-// - Falling: a head's last key tile goes first, and each walks its rows downwards from the diagonal. A key
-// tile
+// - Falling: a head's last key tile goes first, and each walks its rows downwards from the diagonal. A key tile
 //   reaches a row tile some steps after its predecessor, even if both start at once, and one head at a time
-//   is in L2. But under a causal mask the longest tiles come last, and would leave most of the GPU idle at
-//   the end.
-// - Rising: the first key tile goes first, and all walk upwards from the last row. The longest go first, but
-// each
+//   is in L2. But under a causal mask the longest tiles come last, and would leave most of the GPU idle at the end.
+// - Rising: the first key tile goes first, and all walk upwards from the last row. The longest go first, but each
 //   must start after its predecessor, so a wave of heads is interleaved to space their tickets.
 //
 // Causal problems fall through all heads but the last wave, which rises.

@@ -1,13 +1,11 @@
-// One of dq, dk and dv on Hopper, for heads so wide that a single sum fills the registers. problem.cuh has
-// the shapes.
+// One of dq, dk and dv on Hopper, for heads so wide that a single sum fills the registers. problem.cuh has the shapes.
 //
 //            a block owns     and streams     and adds
 //   dq       q, dout          k, v            dlogits k
 //   dk       k, v             q, dout         dlogitsᵀ q
 //   dv       k                q, dout         pᵀ dout
 //
-// A block owns 128 rows or keys, 64 for each consumer warpgroup, so no sum crosses blocks. A producer warp
-// loads.
+// A block owns 128 rows or keys, 64 for each consumer warpgroup, so no sum crosses blocks. A producer warp loads.
 #include "attention/hopper/backward_order.cuh"
 #include "attention/walks.cuh"
 #include "common/pipeline.cuh"
