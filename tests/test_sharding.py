@@ -134,6 +134,17 @@ def test_too_few_key_heads_stay_whole(kind, key_heads):
     assert_close(result, on_cpu(gradient_of(function), *qkv))
 
 
+@pytest.mark.parametrize("batch", [6, 4], ids=["even", "uneven"])
+def test_a_gradient_that_a_kernel_sums_is_right_on_three_devices(batch):
+    operation, mesh = OPERATIONS["attention"], jax.sharding.Mesh(jax.devices("cpu")[:3], "data")
+
+    def function(batched, shared):
+        return operation.on("cuda")(jax.lax.with_sharding_constraint(batched, P("data")), shared)
+
+    result, _, _ = run_sharded(gradient_of(function), operation.inputs(batch), mesh, P())
+    assert_close(result, on_one_device(operation, batch)[0])
+
+
 @each_operation
 def test_shard_map(operation):
     mesh = make_mesh(AxisType.Explicit)
