@@ -51,6 +51,7 @@ SMALL = {
     "experts, float32": (experts, expert_inputs(37, 21, "float32")),
     "cross-entropy": (cross_entropy, (normal(0, (3, 20001)),)),
     "softmax, ragged": (softmax, (normal(0, (3, 20001)),)),
+    "softmax, ragged in registers": (softmax, (normal(0, (3, 150001)),)),
     "softmax, packed": (softmax, (normal(0, (300, 33), "bfloat16"),)),
     "mamba3, hopper": (
         bind(oajax.mamba3_mimo, implementation="cuda"),

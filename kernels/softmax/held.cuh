@@ -15,31 +15,46 @@ struct WritesDirectly {
   }
 };
 
-// As floats in registers. Vectors with nothing visible are not read.
+// As floats in registers. Vectors with nothing visible are not read, and those that an end of the line cuts are
+// read value by value.
 template <typename C>
 struct InRegisters : WritesDirectly<C> {
   using Mine = Slice<C>;
   using Shared = Nothing;
-  static_assert(!C::kRagged);
 
+  const typename C::T* first;
   typename Mine::Vector vectors[C::kSteps];
 
-  DEVICE InRegisters(Shared&, const Mine& slice, const Batched<const typename C::T>& array) {
+  DEVICE InRegisters(Shared&, const Mine& slice, const Batched<const typename C::T>& array)
+      : first(array[slice.batch] + slice.offset) {
     UNROLL for (int step = 0; step < C::kSteps; ++step) {
-      const auto* from = array[slice.batch] + slice.offset + step * Mine::kStep * slice.stride;
-      vectors[step] = stream_vector<C::kVector>(from, step * Mine::kStep < slice.visible);
+      const bool wanted = C::kRagged ? slice.is_whole(step) : step * Mine::kStep < slice.visible;
+      vectors[step] = stream_vector<C::kVector>(first + step * Mine::kStep * slice.stride, wanted);
     }
   }
 
   DEVICE void settle(const Mine& slice, float filler) {
+    if (C::kRagged) load_cut_vectors(slice);
     if (filler == 0) return;
     UNROLL for (int step = 0; step < C::kSteps; ++step) {
-      Mine::for_each_value([&](int i, int) { vectors[step][i] = slice.is_whole(step) ? vectors[step][i] : filler; });
+      Mine::for_each_value([&](int i, int) {
+        vectors[step][i] = slice.is_inside(step, C::kRagged ? i : 0) ? vectors[step][i] : filler;
+      });
     }
   }
 
   DEVICE typename Mine::Vector operator[](int step) const { return vectors[step]; }
   DEVICE void set(int step, const typename Mine::Vector& values) { vectors[step] = values; }
+
+ private:
+  DEVICE void load_cut_vectors(const Mine& slice) {
+    UNROLL for (int step = 0; step < C::kSteps; ++step) {
+      if (slice.is_whole(step) || step * Mine::kStep >= slice.stored) continue;
+      Mine::for_each_value([&](int i, int) {
+        if (slice.is_inside(step, i)) vectors[step][i] = widen(first[Mine::distance(step, i)]);
+      });
+    }
+  }
 };
 
 // In shared memory, in their own dtype, where a processor holds several times as many. A thread reads only what it

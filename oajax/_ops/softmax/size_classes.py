@@ -108,14 +108,10 @@ def _staged(lines: Lines) -> SizeClass:
         along = min(next_power_of_two(ceil_div(lines.bytes * _THREADS, _PART_BYTES)), _THREADS)
         steps = ceil_div(vectors, cluster * along)
         return SizeClass(False, vector, steps, along, _THREADS // along, cluster, lines.arrays, lines.is_ragged)
-    if (
-        cluster > 1
-        and lines.arrays == 2
-        and not lines.is_ragged
-        and lines.length <= cluster * _MAX_THREADS * _MAX_VALUES
-    ):
-        # The second array goes to registers.
-        return SizeClass(False, vector, ceil_div(vectors, cluster * _MAX_THREADS), _MAX_THREADS, 1, cluster, 1)
+    if cluster > 1 and lines.arrays == 2 and lines.itemsize == 4 and lines.bytes <= 2 * cluster * _STAGED_BYTES:
+        # The second array goes to registers, where 16-bit values would take twice the room.
+        steps = ceil_div(vectors, cluster * _MAX_THREADS)
+        return SizeClass(False, vector, steps, _MAX_THREADS, 1, cluster, 1, lines.is_ragged)
     return cut_class(lines)
 
 
