@@ -11,7 +11,7 @@ from mamba3_cases import bind, check_mamba3, mamba3, random_inputs, random_state
 
 pytestmark = pytest.mark.usefixtures("hopper_tier")
 hopper_inputs = functools.partial(random_inputs, state=128, dim=64, angles=32, batch=(1,))
-# Where a token sees only itself, the norm undoes its γ, and all that is left of that gradient is rounding.
+# Where a token sees only itself, the norm makes gradients cancel. test_mamba3.py has a test of that.
 NO_NORM = ("z", "skip")
 
 

@@ -1,7 +1,8 @@
 // The gradient of the output stage (output_stage.cuh): dpre, dz, and each split's part of those of its weights.
 //
 // It runs the forward scan again, so that nothing but the inputs is saved. For backward_tokens.cu it also
-// leaves dpre · earlier of each token, and the state after each span.
+// leaves dpre · earlier and dγ = dpre · own of each token, and the state after each span. The norm makes the terms of
+// dγ and dskip cancel, so they are summed here, before dpre is rounded.
 #include "mamba3/readout.cuh"
 
 namespace oajax {
@@ -17,7 +18,7 @@ struct Mamba3BackwardOutput : Readout<C> {
   Batched<typename C::T> dz;
   Batched<float> dmimo_o, dmimo_z, dnorm, dskip;
   Stored *dpre, *checkpoints;
-  float* incoming;
+  float *incoming, *dgamma;
 
   struct WeightSums {
     Row mimo_o[C::kRank], mimo_z[C::kRank], norm, skip;
@@ -57,7 +58,7 @@ struct Mamba3BackwardOutput : Readout<C> {
     const Row z = this->z ? head.of_token(this->z, token.index) : Row{}, norm_weights = this->norm_weights(head);
     const Row d = token.exists ? head.of_token(dy, token.index) : Row{};
     Row gate_gradient{};
-    float through_earlier = 0;
+    float through_earlier = 0, through_own = 0;
     UNROLL for (int rank = 0; rank < C::kRank; ++rank) {
       Row unit = Base::before_norm(scan, head, token, rank), gradient;
       const Row mimo_o = head.of_rank(this->mimo_o, rank), mimo_z = this->z ? head.of_rank(this->mimo_z, rank) : Row{};
@@ -76,12 +77,14 @@ struct Mamba3BackwardOutput : Readout<C> {
       if (this->norm) add_scaled(gradient, -Base::mean_product(gradient, unit), unit);
       sums.skip[0] += dot(gradient, scan.value(token, rank));
       through_earlier += dot(gradient, scan.earlier(token, rank));
+      through_own += dot(gradient, scan.own(token, rank));
       if (token.exists) store_vector(dpre + head.dpre_offset(token.index, rank), gradient);
     }
-    through_earlier = reduce_lanes<Sum>(through_earlier);
+    through_earlier = reduce_lanes<Sum>(through_earlier), through_own = reduce_lanes<Sum>(through_own);
     if (!token.exists) return;
     if (dz) head.store_head_row(dz[head.batch] + head.token_offset(token.index), gate_gradient);
-    if (lane_index() == 0) incoming[head.scratch_index(token.index)] = through_earlier;
+    const int64 index = head.scratch_index(token.index);
+    if (lane_index() == 0) incoming[index] = through_earlier, dgamma[index] = through_own;
   }
 };
 

@@ -23,7 +23,7 @@ struct Mamba3BackwardTokens {
   using Shared = Nothing;
 
   Batched<const float> log_decay, dt, trap_logit, angle_rate;
-  const float *token_weights, *incoming, *dweights, *anchors, *dtheta_query, *dtheta_key;
+  const float *token_weights, *incoming, *dgamma, *donward, *anchors, *dtheta_query, *dtheta_key;
   Batched<float> dlog_decay, ddt, dtrap_logit, dangle_rate;
   int64 batches;
   int length, heads, angle_heads;
@@ -65,8 +65,8 @@ struct Mamba3BackwardTokens {
 
     const int mine = lesser(first + lane_index(), end - 1);
     const int64 own = flat_head * length + mine, index = int64(mine) * heads + head;
-    const float my_step = dt[batch][index], donward = dweights[2 * own];
-    const float my_balance = incoming[own] - view_as<const TokenWeights>(token_weights + 4 * own).onward * donward;
+    const float my_step = dt[batch][index], ds = donward[own];
+    const float my_balance = incoming[own] - view_as<const TokenWeights>(token_weights + 4 * own).onward * ds;
     const int nothing_crosses = (mine == 0 && !has_initial_state) || log_decay[batch][index] <= kLowestLogDecay;
     float my_decay = 0, through_angles = 0;
 
@@ -100,10 +100,10 @@ struct Mamba3BackwardTokens {
 
     if (first + lane_index() >= end) return;
     const float trap = trap_logit[batch][index], present = sigmoid(trap), past = sigmoid(-trap);
-    const float dgamma = donward + dweights[2 * own + 1], ddelta = mine ? dweights[2 * own - 2] : 0;
+    const float through_gamma = ds + dgamma[own], through_delta = mine ? donward[own - 1] : 0;
     dlog_decay[batch][index] = my_decay;
-    ddt[batch][index] = present * dgamma + past * ddelta + through_angles;
-    dtrap_logit[batch][index] = my_step * (dgamma - ddelta) * present * past;
+    ddt[batch][index] = present * through_gamma + past * through_delta + through_angles;
+    dtrap_logit[batch][index] = my_step * (through_gamma - through_delta) * present * past;
   }
 };
 

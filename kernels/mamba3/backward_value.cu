@@ -1,6 +1,6 @@
 // dV = s earlier + γ own + skip dpre, from the backward scan of scan.cuh, and from it dv and dmimo_v.
 //
-// For backward_tokens.cu it also leaves the gradients of each token's s and γ, and the products of the
+// For backward_tokens.cu it also leaves the gradient of each token's s, and the products of the
 // state's gradient with the saved state after each span.
 #include "mamba3/scan.cuh"
 
@@ -18,8 +18,8 @@ struct Mamba3BackwardValue {
   const Storage<typename C::Math>*dpre, *checkpoints;
   Batched<typename C::T> dv;
   Batched<float> dmimo_v, dinitial_ssm;
-  float* dweights;  // [batch, H, L, 2]: onward and own
-  float* anchors;   // [batch, H, spans, warps, 1 + A]: this warp's part of the decay's, then of each angle's
+  float* donward;  // [batch, H, L]
+  float* anchors;  // [batch, H, spans, warps, 1 + A]: this warp's part of the decay's, then of each angle's
 
   DEVICE void run(Shared& shared) const {
     const Head head(in);
@@ -37,7 +37,7 @@ struct Mamba3BackwardValue {
       const TokenWeights weights = head.weights(token.index);
       const Row v = token.exists ? head.of_token(in.v, token.index) : Row{};
       Row sum{};
-      float donward = 0, down = 0;
+      float through_later = 0;
       UNROLL for (int rank = 0; rank < C::kRank; ++rank) {
         const Row later = scan.earlier(token, rank), own = scan.own(token, rank), direct = scan.value(token, rank);
         const Row mimo_v = head.of_rank(in.mimo_v, rank);
@@ -45,14 +45,13 @@ struct Mamba3BackwardValue {
           const float gradient = weights.onward * later[i] + weights.own * own[i] + head.skip() * direct[i];
           sum[i] += gradient * mimo_v[i];
           weight_sums[rank][i] += gradient * v[i];
-          donward += v[i] * mimo_v[i] * later[i];
-          down += v[i] * mimo_v[i] * own[i];
+          through_later += v[i] * mimo_v[i] * later[i];
         }
       }
-      const Floats<2> totals{reduce_lanes<Sum>(donward), reduce_lanes<Sum>(down)};
+      through_later = reduce_lanes<Sum>(through_later);
       if (!token.exists) return;
       head.store_head_row(dv[head.batch] + head.token_offset(token.index), sum);
-      if (lane_index() == 0) store_vector(dweights + 2 * head.scratch_index(token.index), totals);
+      if (lane_index() == 0) donward[head.scratch_index(token.index)] = through_later;
     };
     scan.run([&](Lookahead ahead) { head.fetch_factors(ahead, dpre); }, load, finish,
              [&](int span) { anchor(head, scan.state, span); });

@@ -1,7 +1,7 @@
-// The gradients that a scan backward in time gives: those of k, v, skip and the initial state. See chunk.cuh.
+// The gradients that a scan backward in time gives: those of k, v and the initial state. See chunk.cuh.
 //
-// One reader finds dV and the other dK, side by side. For ../backward_tokens.cu the first also leaves the gradient
-// of each token's γ, and the products of the state's gradient with the saved state after each span.
+// One reader finds dV and the other dK, side by side. For ../backward_tokens.cu the first also leaves the products
+// of the state's gradient with the saved state after each span.
 #include "mamba3/hopper/carrier.cuh"
 #include "mamba3/hopper/reader_gradient.cuh"
 
@@ -18,8 +18,8 @@ struct Mamba3HopperBackwardKeyValue {
   ReaderGradient<C, true> key;
   const bf16* checkpoints;
   Batched<bf16> dv;
-  Batched<float> dmimo_v, dskip, dinitial_ssm;
-  float *dweights, *anchors;  // as in ../backward_value.cu
+  Batched<float> dmimo_v, dinitial_ssm;
+  float* anchors;  // as in ../backward_value.cu
 
   DEVICE void run(Shared& ring) const {
     const Mamba3Head<C> head(in);
@@ -47,50 +47,30 @@ struct Mamba3HopperBackwardKeyValue {
     const PerColumn<kChunkDim> mimo_v = walk.my_weights(in.mimo_v);
     const float skip = head.skip();
     PerColumn<kChunkDim> weight_sums{};
-    float skip_sum = 0;
     for (int step = 0; step < walk.steps; ++step) {
       const Chunk<C> chunk = walk[step];
       walk.ring.factors.wait(step);
       HeadTile gradient;
-      const OwnScores scores = read_out<true>(gradient, chunk.tiles.readers, chunk, skip);
+      read_out<true>(gradient, chunk.tiles.readers, chunk, skip);
       const bool ends_span = chunk.ends_span(in.length);
       const bf16* checkpoint = checkpoints + head.checkpoint_offset(chunk.first / C::kSpan, 0);
       Words<16> saved[kPatches];
-      UNROLL for (int n = 0; n < kPatches; ++n)
+      UNROLL for (int n = 0; n < kPatches; ++n) {
         saved[n] = stream_words<16>(checkpoint + n * kGroupThreads * 8, ends_span);
+      }
       const auto of_values = walk.rank_sums(dv, chunk);
       UNROLL for (int n = 0; n < kChunkDim / 16; ++n) {
         const Patch v = load_patch(chunk.tiles.v, first_row_of_warp(), 16 * n);
         Patch& x = gradient.patch[0][n];
-        UNROLL for (int i = 0; i < 8; ++i)
+        UNROLL for (int i = 0; i < 8; ++i) {
           weight_sums.at(n, i) += x.value[i] * v.value[i], x.value[i] *= mimo_v.at(n, i);
+        }
         of_values.store(n, x);
       }
-      skip_sum += finish_own(head, chunk, scores);
       if (ends_span) anchor(head, chunk, saved);
       walk.release(step);
     }
     weight_sums.store_sum(walk.template my_part<kChunkRank * kChunkDim>(dmimo_v) + my_rank() * kChunkDim);
-    skip_sum = reduce_lanes<Sum>(skip_sum);
-    if (dskip && lane_index() == 0) *walk.template my_part<1>(dskip) = skip_sum;
-  }
-
-  // dγ = Σ (K · Q)(V · dpre) over a token's own pairs. Returns this lane's part of dskip = Σ V · dpre.
-  DEVICE float finish_own(const Mamba3Head<C>& head, const Chunk<C>& chunk, const OwnScores& scores) const {
-    Patch coscores{};
-    UNROLL for (int n = 0; n < kChunkDim / 16; ++n) {
-      multiply_add(coscores, load_my_operand(chunk.tiles.covalues, n),
-                   load_operand<bf16, Side::kRight>(chunk.tiles.values, first_row_of_warp(), 16 * n));
-    }
-    Floats<2> products{};
-    float trace = 0;
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const float coscore = coscores.value[OwnScores::in_patch(i)];
-      products[i / 2] += scores.values[i] * coscore;
-      trace += OwnScores::is_diagonal(i) ? coscore : 0;
-    }
-    store_token_sums(head, chunk, products, dweights + 1, 2);
-    return trace;
   }
 
   // All that crosses a boundary is <F, M>. A further decay there scales M, and a further rotation turns F.

@@ -1,7 +1,7 @@
-// The gradients that a scan forward in time gives: those of the output stage and of q. See chunk.cuh.
+// The gradients that a scan forward in time gives: those of the output stage, of skip and of q. See chunk.cuh.
 //
-// One reader finds pre again, and from it dpre and dz; the other follows it with dQ, and saves dpre. The carrier saves
-// the state after each span, for the anchors of ../backward_tokens.cu.
+// One reader finds pre again, and from it dpre, dz and dγ; the other follows it with dQ, and saves dpre. The carrier
+// saves the state after each span, for the anchors of ../backward_tokens.cu.
 #include "mamba3/hopper/carrier.cuh"
 #include "mamba3/hopper/output_weights.cuh"
 #include "mamba3/hopper/reader_gradient.cuh"
@@ -19,7 +19,8 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
   ChunkSources sources;
   ReaderGradient<C, false> query;
   Batched<bf16> dz;
-  Batched<float> dmimo_o, dmimo_z, dnorm;
+  Batched<float> dmimo_o, dmimo_z, dnorm, dskip;
+  float* dgamma;
   bf16* checkpoints;
 
   DEVICE void run(Shared& ring) const {
@@ -53,11 +54,13 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
     const Weights weights(*this, walk);
     const float skip = head.skip();
     typename Weights::Row dout{}, dspread{};
+    float skip_sum = 0;
     for (int step = 0; step < walk.steps; ++step) {
       const Chunk<C> chunk = walk[step];
       walk.ring.factors.wait(step);
       HeadTile pre, gradient;
-      read_out<false>(pre, chunk.tiles.readers, chunk, skip);
+      const OwnScores scores = read_out<false>(pre, chunk.tiles.readers, chunk, skip);
+      if (this->norm) add_rounding_of_own(pre, scores, chunk, skip);
       const Floats<2> inverse = weights.inverse_rms(pre, chunk);
       const auto of_gates = walk.rank_sums(dz, chunk);
 
@@ -86,8 +89,13 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
         store_my_operand(chunk.tiles.covalues, n, Operand<bf16>(gradient.patch[0][n]));
       }
       fence_async_shared();
-      walk.ring.covalues.send(step), walk.release(step);
+      walk.ring.covalues.send(step);
+      skip_sum += finish_own(head, chunk, scores, gradient);
+      walk.release(step);
     }
+
+    skip_sum = reduce_lanes<Sum>(skip_sum);
+    if (dskip && lane_index() == 0) *walk.template my_part<1>(dskip) = skip_sum;
 
     constexpr int kPerHead = kChunkRank * kChunkDim;
     if (dmimo_z) dspread.store_sum(walk.template my_part<kPerHead>(dmimo_z) + my_rank() * kChunkDim);
@@ -97,6 +105,40 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
       dout = Weights::times(dout, weights.norm(head));
     }
     dout.store_sum(walk.template my_part<kPerHead>(dmimo_o) + my_rank() * kChunkDim);
+  }
+
+  // The norm makes dpre orthogonal to pre, so the terms of dγ and dskip cancel as far as a token sees only itself. For
+  // what is left to be right, the own scores and dpre each enter their product as two parts of bfloat16.
+  static DEVICE void add_rounding_of_own(HeadTile& pre, const OwnScores& scores, const Chunk<C>& chunk, float skip) {
+    const Operand<bf16> rest = rounded_off(scores.weighted(chunk.tokens, skip));
+    UNROLL for (int n = 0; n < kChunkDim / 16; ++n) add_own(pre.patch[0][n], n, rest, chunk.tiles.values);
+  }
+
+  // dγ = Σ (Q · K)(dpre · V) over a token's own pairs. Returns this lane's part of dskip = Σ dpre · V.
+  DEVICE float finish_own(const Mamba3Head<C>& head, const Chunk<C>& chunk, const OwnScores& scores,
+                          const HeadTile& dpre) const {
+    Patch coscores{};
+    UNROLL for (int n = 0; n < kChunkDim / 16; ++n) {
+      const auto values = load_operand<bf16, Side::kRight>(chunk.tiles.values, first_row_of_warp(), 16 * n);
+      multiply_add(coscores, Operand<bf16>(dpre.patch[0][n]), values);
+      if (this->norm) multiply_add(coscores, rounded_off(dpre.patch[0][n]), values);
+    }
+    Floats<2> products{};
+    float trace = 0;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const float coscore = coscores.value[OwnScores::in_patch(i)];
+      products[i / 2] += scores.values[i] * coscore;
+      trace += OwnScores::is_diagonal(i) ? coscore : 0;
+    }
+    store_token_sums(head, chunk, products, dgamma);
+    return trace;
+  }
+
+  // What the operand of a patch leaves out of it.
+  static DEVICE Operand<bf16> rounded_off(Patch patch) {
+    const Operand<bf16> rounded(patch);
+    UNROLL for (int i = 0; i < 8; ++i) patch.value[i] -= unpack<bf16>(rounded.pair[i / 2], i % 2);
+    return Operand<bf16>(patch);
   }
 };
 

@@ -131,13 +131,13 @@ struct Chunk {
   DEVICE bool ends_span(int length) const { return (first + size) % C::kSpan == 0 || first + size == length; }
 };
 
-// Completes a sum over each token's ranks and columns, into scratch [batch, H, L] whose values lie `stride` apart.
+// Completes a sum over each token's ranks and columns, into scratch [batch, H, L].
 template <typename C>
-DEVICE void store_token_sums(const Mamba3Head<C>& head, const Chunk<C>& chunk, Floats<2> parts, float* to, int stride) {
+DEVICE void store_token_sums(const Mamba3Head<C>& head, const Chunk<C>& chunk, Floats<2> parts, float* to) {
   UNROLL for (int half = 0; half < 2; ++half) {
     const float total = reduce_lanes<Sum, 4 * kChunkRank>(parts[half]);
     if (lane_index() % 16 == 0 && my_token(half) < chunk.size) {
-      to[head.scratch_index(chunk.first + my_token(half)) * stride] = total;
+      to[head.scratch_index(chunk.first + my_token(half))] = total;
     }
   }
 }

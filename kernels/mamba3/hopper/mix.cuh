@@ -13,12 +13,12 @@ struct OwnScores {
   static DEVICE bool is_diagonal(int index) { return Patch::row(index % 2) == Patch::column(index % 2); }
 
   // γ scores + skip I
-  DEVICE Operand<bf16> weighted(const ChunkTokens& tokens, float skip) const {
+  DEVICE Patch weighted(const ChunkTokens& tokens, float skip) const {
     Patch patch{};
     UNROLL for (int i = 0; i < 4; ++i) {
       patch.value[in_patch(i)] = tokens.mine(i / 2).own * values[i] + (is_diagonal(i) ? skip : 0);
     }
-    return Operand<bf16>(patch);
+    return patch;
   }
 };
 
@@ -73,7 +73,7 @@ template <bool kBackward, typename Readers, typename C>
 DEVICE OwnScores read_out(HeadTile& result, Readers& readers, const Chunk<C>& chunk, float skip) {
   const OwnScores own = mix<false>(result, readers, chunk);
   if (kBackward) result.scale_rows({chunk.tokens.mine(0).onward, chunk.tokens.mine(1).onward});
-  const Operand<bf16> weighted = own.weighted(chunk.tokens, skip);
+  const Operand<bf16> weighted(own.weighted(chunk.tokens, skip));
   UNROLL for (int n = 0; n < kChunkDim / 16; ++n) add_own(result.patch[0][n], n, weighted, chunk.tiles.values);
   return own;
 }

@@ -19,7 +19,7 @@ struct ReaderGradient {
   bf16* of_heads;  // in the order of the registers; see sum_heads.cu
   BoxedArray dpre;
   Batched<float> dbias;
-  float *dtheta, *along;  // [batch, H, L, A], and [batch, H, L] or going backward every second of [batch, H, L, 2]
+  float *dtheta, *along;  // [batch, H, L, A], and [batch, H, L]
 
   DEVICE void run(const ChunkWalk<C, kBackward>& walk) const {
     PerColumn<C::kState> bias_sums{};
@@ -41,7 +41,7 @@ struct ReaderGradient {
   DEVICE void finish(const Mamba3Head<C>& head, const Chunk<C>& chunk, PerColumn<C::kState>& bias_sums) const {
     const ChunkTiles<C>& tiles = chunk.tiles;
     WarpTile<16, C::kState> gradient;
-    const Operand<bf16> own = mix<true>(gradient, tiles.covalues, chunk).weighted(chunk.tokens, 0);
+    const Operand<bf16> own(mix<true>(gradient, tiles.covalues, chunk).weighted(chunk.tokens, 0));
     const Floats<2> onward{chunk.tokens.mine(0).onward, chunk.tokens.mine(1).onward};
     const int64 tile = int64(head.flat) * ceil_div(head.in.length, kChunkTokens) + chunk.first / kChunkTokens;
     bf16* shares = of_heads + (tile * kPatches * kGroupThreads + threadIdx.x % kGroupThreads) * 8;
@@ -67,7 +67,7 @@ struct ReaderGradient {
         store_vector(shares + patches[side] * kGroupThreads * 8, g[side].value);
       }
     }
-    store_token_sums(head, chunk, products, along, 1 + kBackward);
+    store_token_sums(head, chunk, products, along);
   }
 
   static DEVICE Patch torque(const Patch (&g)[2], const Patch (&x)[2]) {

@@ -57,12 +57,12 @@ class HopperScans(Scans):
             self.entry(inputs.initial_ssm),
             {
                 **output_stage_arguments(plan, self.options, inputs),
-                **self.weight_gradients(weights, "mimo_o mimo_z norm"),
+                **self.weight_gradients(weights, "mimo_o mimo_z norm skip"),
                 "sources": self._sources(readers=inputs.q, writers=inputs.k, v=inputs.v, z=inputs.z, dy=dy),
                 "query": readers(weights.q_bias, scratch["dtheta_query"], scratch["incoming"])
                 | {"dpre": self._boxed_scratch(dpre, _TOKENS * _RANK)},
                 "dz": plan.batched(gradients.z),
-                "checkpoints": scratch["checkpoints"],
+                **{name: scratch[name] for name in ("checkpoints", "dgamma")},
             },
         )
         self._sum_heads(of_heads, gradients.q)
@@ -71,10 +71,10 @@ class HopperScans(Scans):
             self.entry(dfinal_ssm, dpre),
             {
                 **batched(plan, gradients, "v initial_ssm", "d"),
-                **self.weight_gradients(weights, "mimo_v skip"),
-                **{name: scratch[name] for name in ("checkpoints", "dweights", "anchors")},
+                **self.weight_gradients(weights, "mimo_v"),
+                **{name: scratch[name] for name in ("checkpoints", "anchors")},
                 "sources": self._sources(readers=inputs.k, writers=inputs.q, v=inputs.v, dpre=dpre),
-                "key": readers(weights.k_bias, scratch["dtheta_key"], scratch["dweights"]),
+                "key": readers(weights.k_bias, scratch["dtheta_key"], scratch["donward"]),
             },
         )
         self._sum_heads(of_heads, gradients.k)

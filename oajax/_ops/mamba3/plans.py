@@ -43,7 +43,8 @@ def plan_backward(
     }
     for_tokens = {
         "incoming": scans.per_token(),
-        "dweights": scans.per_token(2),
+        "dgamma": scans.per_token(),
+        "donward": scans.per_token(),
         "anchors": scans.per_head(spans, padded_dim // 16, 1 + angles),
         "dtheta_query": scans.per_token(angles) if angles else None,
         "dtheta_key": scans.per_token(angles) if angles else None,

@@ -39,7 +39,7 @@ class PortableScans(Scans):
             {
                 **output_stage_arguments(plan, self.options, self.inputs),
                 **self.weight_gradients(weights, "mimo_o mimo_z norm skip"),
-                **{name: scratch[name] for name in ("dpre", "checkpoints", "incoming")},
+                **{name: scratch[name] for name in ("dpre", "checkpoints", "incoming", "dgamma")},
                 "dy": plan.batched(dy),
                 "dz": plan.batched(gradients.z),
             },
@@ -51,7 +51,7 @@ class PortableScans(Scans):
             {
                 **batched(plan, gradients, "v initial_ssm", "d"),
                 **self.weight_gradients(weights, "mimo_v"),
-                **{name: scratch[name] for name in ("dpre", "checkpoints", "dweights", "anchors")},
+                **{name: scratch[name] for name in ("dpre", "checkpoints", "donward", "anchors")},
             },
         )
 
