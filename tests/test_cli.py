@@ -15,7 +15,7 @@ from operations import assert_close
 
 import oajax
 from oajax._cli import bench, main
-from oajax._cli.bench import attention, mamba3, measure, moe, softmax
+from oajax._cli.bench import attention, mamba3, measure, model, moe, softmax
 from oajax._cli.demo.layers import Common
 from oajax._cli.demo.model import byte_model
 from oajax._cli.demo.text import load_text
@@ -134,6 +134,12 @@ def test_bench_checks_and_reports_each_pass(row, monkeypatch):
     results = measure.measure_case(case := row.build())
     assert [result["pass"] for result in results] == ["forward", "f+b"][: 1 + case.backward]
     assert "1.00x xla" in bench.describe(results[0], copy_rate=1e12)
+
+
+def test_bench_says_when_the_model_does_not_fit():
+    model.require_room(74 * 2**30, {"bytes_limit": 75 * 2**30})
+    with pytest.raises(SystemExit, match=r"needs 74\.0 GiB, and JAX may use 59\.0 GiB.*MEM_FRACTION"):
+        model.require_room(74 * 2**30, {"bytes_limit": 59 * 2**30})
 
 
 @pytest.mark.gpu

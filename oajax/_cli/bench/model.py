@@ -37,6 +37,16 @@ def build(row: Any, stock: bool) -> Model:
     return Model(row.vocabulary, row.width, [block(index) for index in range(row.blocks)], common)
 
 
+def require_room(needed: int, memory_stats: dict[str, int] | None) -> None:
+    """An allocator without a pool reports no limit."""
+    limit = (memory_stats or {}).get("bytes_limit")
+    if limit and needed > limit:
+        raise SystemExit(
+            f"oajax: the model's row needs {needed / 2**30:.1f} GiB, and JAX may use {limit / 2**30:.1f} GiB. "
+            "On a card of 80 GB, run it alone: XLA_PYTHON_CLIENT_MEM_FRACTION=0.98 oajax bench model"
+        )
+
+
 def measure(row: Any) -> list[dict[str, Any]]:
     optimizer = optax.adamw(1e-4)
     windows = jnp.asarray(
@@ -53,6 +63,9 @@ def measure(row: Any) -> list[dict[str, Any]]:
         return step.lower(jax.eval_shape(start), windows).compile()
 
     steps = {"oajax": compile_step(stock=False), "stock": compile_step(stock=True)}
+    memory = {who: step.memory_analysis() for who, step in steps.items()}
+    peaks = {who: use.argument_size_in_bytes + use.temp_size_in_bytes for who, use in memory.items()}
+    require_room(max(peaks.values()), jax.local_devices()[0].memory_stats())
     check(steps["oajax"](start(), windows)[1], steps["stock"](start(), windows)[1], "the first loss, against stock")
 
     def trained() -> Any:
@@ -73,6 +86,4 @@ def measure(row: Any) -> list[dict[str, Any]]:
             return loss
 
     result = time_pass("step", {who: Step(step) for who, step in steps.items()})
-    memory = {who: step.memory_analysis() for who, step in steps.items()}
-    peaks = {who: use.argument_size_in_bytes + use.temp_size_in_bytes for who, use in memory.items()}
     return [result | {"peak_bytes": peaks, "is_repeatable": is_repeatable}]
