@@ -36,6 +36,11 @@ def on_cpu(function, *arguments):
         return jax.device_get(jax.jit(function, compiler_options=QUICK_TO_COMPILE)(*jax.device_get(arguments)))
 
 
+def in_float64(function, *arguments):
+    with jax.enable_x64():
+        return on_cpu(function, *jax.tree.map(lambda x: np.asarray(x, "f8"), arguments))
+
+
 def assert_accurate(kernel, reference, inputs, *, plain=None, tf32=False, term_scales=None):
     """Checks the output and every gradient of `kernel(*inputs)`; returns them and their true values.
 
@@ -47,8 +52,7 @@ def assert_accurate(kernel, reference, inputs, *, plain=None, tf32=False, term_s
     ours = jax.device_get(jax.jit(with_gradients(kernel))(inputs, cotangent))
     with rounded_products() if tf32 else contextlib.nullcontext():
         baseline = on_cpu(with_gradients(plain or reference), inputs, cotangent)
-    with jax.enable_x64():
-        exact = on_cpu(with_gradients(reference), *jax.tree.map(lambda x: np.asarray(x, "f8"), (inputs, cotangent)))
+    exact = in_float64(with_gradients(reference), inputs, cotangent)
 
     leaves = zip(jax.tree.leaves_with_path(ours), jax.tree.leaves(baseline), jax.tree.leaves(exact), strict=True)
     coarsest = max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(shapes))

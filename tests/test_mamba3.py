@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from accuracy import cotangent_like, with_gradients
+from accuracy import cotangent_like, in_float64, with_gradients
 from jax.test_util import check_grads
 from mamba3_cases import bind, check_mamba3, mamba3, random_inputs
 
@@ -81,14 +81,13 @@ def test_rounding_errors_do_not_gather_along_the_sequence():
 @pytest.mark.parametrize("length", [1, 40])
 def test_gradients_that_the_norm_cancels_where_a_token_sees_only_itself(length):
     """They are far smaller than their terms. At L = 1, jnp in bfloat16 errs by 13% on these inputs."""
-    ours, plain = (jax.jit(with_gradients(bind(function))) for function in (mamba3, reference.mamba3_mimo))
+    ours, definition = jax.jit(with_gradients(bind(mamba3))), with_gradients(bind(reference.mamba3_mimo))
     for seed in range(12):
         inputs = random_inputs(length, state=128, dim=64, angles=32, batch=(1,), seed=seed)
         inputs["log_decay"] -= 12
         cotangent = cotangent_like(inputs["v"])
         _, (got,) = jax.device_get(ours((inputs,), cotangent))
-        with jax.enable_x64():
-            _, (exact,) = jax.device_get(plain(*jax.tree.map(lambda x: x.astype("f8"), ((inputs,), cotangent))))
+        _, (exact,) = in_float64(definition, (inputs,), cotangent)
         for x, truth in zip(*((g["dt"], g["trap_logit"], g["weights"].skip) for g in (got, exact)), strict=True):
             np.testing.assert_allclose(x, truth, rtol=0, atol=0.04 * np.abs(truth).max(), err_msg=f"seed {seed}")
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from accuracy import assert_accurate, on_cpu, with_gradients
+from accuracy import assert_accurate, in_float64, on_cpu, with_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.test_util import check_grads
@@ -107,10 +107,7 @@ def test_angles_stay_accurate_over_100_000_tokens():
     inputs = random_inputs(100_000, batch=(1,), heads=1, rank=1, state=4, dim=2, angles=2, dtype="float32", options=())
     inputs["angle_rate"] = np.abs(inputs["angle_rate"])
     y, state = jax.jit(bind(mamba3, return_state=True, precision="highest"))(inputs)
-    with jax.enable_x64():
-        true_y, true_state = on_cpu(
-            bind(reference.mamba3_mimo, return_state=True), jax.tree.map(lambda x: x.astype("f8"), inputs)
-        )
+    true_y, true_state = in_float64(bind(reference.mamba3_mimo, return_state=True), inputs)
     # The angles pass 9,000, where neighbouring floats are 1e-3 apart.
     np.testing.assert_allclose(y, true_y, atol=2e-6 * np.abs(true_y).max())
     np.testing.assert_allclose(np.exp(1j * np.asarray(state.theta)), np.exp(1j * true_state.theta), atol=5e-4)

@@ -51,6 +51,16 @@ def on_one_device(operation, batch):
     return jax.device_get(jax.jit(gradient_of(operation.on("xla")))(*inputs)), first_sizes(host.take_calls())
 
 
+def assert_right_with_a_split_batch(operation, batch, mesh):
+    """A constraint splits it, since `device_put` refuses uneven shards."""
+
+    def function(batched, shared):
+        return operation.on("cuda")(jax.lax.with_sharding_constraint(batched, P("data")), shared)
+
+    result, _, _ = run_sharded(gradient_of(function), operation.inputs(batch), mesh, P())
+    assert_close(result, on_one_device(operation, batch)[0])
+
+
 def assert_shards(operation, mesh, specs, function=None):
     """Each kernel gets a quarter of the work, and only sums travel."""
     function, (expected, whole_sizes) = function or operation.on("cuda"), on_one_device(operation, 8)
@@ -136,13 +146,7 @@ def test_too_few_key_heads_stay_whole(kind, key_heads):
 
 @pytest.mark.parametrize("batch", [6, 4], ids=["even", "uneven"])
 def test_a_gradient_that_a_kernel_sums_is_right_on_three_devices(batch):
-    operation, mesh = OPERATIONS["attention"], jax.sharding.Mesh(jax.devices("cpu")[:3], "data")
-
-    def function(batched, shared):
-        return operation.on("cuda")(jax.lax.with_sharding_constraint(batched, P("data")), shared)
-
-    result, _, _ = run_sharded(gradient_of(function), operation.inputs(batch), mesh, P())
-    assert_close(result, on_one_device(operation, batch)[0])
+    assert_right_with_a_split_batch(OPERATIONS["attention"], batch, jax.sharding.Mesh(jax.devices("cpu")[:3], "data"))
 
 
 @each_operation
@@ -174,14 +178,7 @@ def test_as_the_carry_of_a_scan_inside_shard_map(operation):
 
 @each_operation
 def test_uneven_shards(operation):
-    inputs, mesh = operation.inputs(6), make_mesh(AxisType.Auto)
-
-    def function(batched, shared):
-        return operation.on("cuda")(jax.lax.with_sharding_constraint(batched, P("data")), shared)
-
-    assert_close(
-        run_sharded(gradient_of(function), inputs, mesh, P())[0], on_one_device(operation, len(inputs[0][0]))[0]
-    )
+    assert_right_with_a_split_batch(operation, 6, make_mesh(AxisType.Auto))
 
 
 @each_operation
