@@ -33,12 +33,15 @@ test-slow: $(INSTALLED)-dev
 	$(RUN) -m pytest -m slow $(ARGS)
 
 # The transformation and sharding tests on the newest JAX, which needs a newer Python and which Flax does not follow.
+# Its CUDA plugin then compiles for an H100, which takes no GPU.
 NEWER_PYTHON ?= PYENV_VERSION=3.12 python3.12
 test-newest:
 	$(NEWER_PYTHON) -m venv --clear build/newest
 	build/newest/bin/pip install --quiet . cupy-cuda13x "nvidia-cuda-nvrtc<14" filelock flatbuffers hypothesis pytest-xdist
 	build/newest/bin/python -m pytest -n $(WORKERS) $(ARGS) \
 		$(addprefix tests/test_,transformations.py sharding.py ring_attention.py other_processes.py)
+	build/newest/bin/pip install --quiet jax-cuda13-plugin
+	JAX_PLATFORMS=cpu build/newest/bin/python -m pytest tests/test_ahead_of_time.py
 
 # Builds the sdist and a wheel from it, installs that alone, and runs the demo from another folder.
 test-wheel: $(INSTALLED)-dev

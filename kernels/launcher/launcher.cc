@@ -46,17 +46,37 @@ class Gpu {
                  /*fill with zeros*/ 0);
   }
 
+  // Clusters of more than 8 blocks are not portable: a slice of a GPU, for one, may have no room for them.
+  bool Fits(const Kernel& kernel, unsigned cluster) {
+    static std::mutex mutex;
+    static std::map<std::pair<Handle, unsigned>, bool> answers;
+    const std::pair question{Function(kernel), cluster};
+    std::lock_guard lock(mutex);
+    if (const auto known = answers.find(question); known != answers.end()) return known->second;
+    driver::LaunchAttribute attribute;
+    const driver::LaunchConfig config = Configure(kernel, cluster, cluster, attribute);
+    int largest;
+    OAJAX_DRIVER(cuOccupancyMaxPotentialClusterSize, &largest, question.first, &config);
+    return answers[question] = int(cluster) <= largest;
+  }
+
   void Launch(const Kernel& kernel, unsigned blocks, unsigned cluster, void** arguments) {
-    driver::LaunchAttribute attribute{driver::kClusterDimension, {cluster, 1, 1}};
-    const driver::LaunchConfig config{
-        {blocks, 1, 1}, {unsigned(kernel.threads), 1, 1}, unsigned(kernel.shared_bytes), stream_, &attribute,
-        cluster > 1};
-    if (cluster > driver::kPortableCluster)
-      OAJAX_DRIVER(cuFuncSetAttribute, Function(kernel), driver::kAllowLargeClusters, 1);
+    driver::LaunchAttribute attribute;
+    const driver::LaunchConfig config = Configure(kernel, blocks, cluster, attribute);
     OAJAX_DRIVER(cuLaunchKernelEx, &config, Function(kernel), arguments, nullptr);
   }
 
  private:
+  // The result points to `attribute`.
+  driver::LaunchConfig Configure(const Kernel& kernel, unsigned blocks, unsigned cluster,
+                                 driver::LaunchAttribute& attribute) {
+    if (cluster > driver::kPortableCluster)
+      OAJAX_DRIVER(cuFuncSetAttribute, Function(kernel), driver::kAllowLargeClusters, 1);
+    attribute = {driver::kClusterDimension, {cluster, 1, 1}};
+    const unsigned threads = kernel.threads, shared_bytes = kernel.shared_bytes;
+    return {{blocks, 1, 1}, {threads, 1, 1}, shared_bytes, stream_, &attribute, cluster > 1};
+  }
+
   static Handle Load(const Kernel& kernel) {
     const std::string aligned_image(kernel.image);
     Handle library, entry, function;
@@ -86,11 +106,13 @@ ffi::Error Initialize(Handle stream, ffi::RemainingArgs, ffi::RemainingRets, Wor
   });
 }
 
-ffi::Error Execute(Handle stream, ffi::RemainingArgs operands, ffi::RemainingRets results, Words steps, Words table,
+ffi::Error Execute(Handle stream, ffi::RemainingArgs operands, ffi::RemainingRets results, Words plan, Words table,
                    std::string_view images) {
   return ReportErrors([&] {
     Gpu gpu(stream);
-    PlanRunner(gpu, CollectBuffers(operands, results)).Run(steps, {table, images});
+    const Kernels kernels{table, images};
+    const std::vector<Buffer> buffers = CollectBuffers(operands, results);
+    PlanRunner(gpu, buffers).Run(CheckedSteps(plan, kernels, buffers, operands.size()), kernels);
   });
 }
 
@@ -115,6 +137,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(oajax_initialize, oajax::Initialize,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(oajax_execute, oajax::Execute, oajax::Signature<xla::ffi::ExecutionStage::kExecute>(),
                               {xla::ffi::Traits::kCmdBufferCompatible});
 
+extern "C" void oajax_reads_format_2() {}
 extern "C" int oajax_ffi_major() { return XLA_FFI_API_MAJOR; }
 extern "C" int oajax_ffi_minor() { return XLA_FFI_API_MINOR; }
 

@@ -1,9 +1,13 @@
 // Evaluates a launch plan against the buffers of one call. oajax/_runtime/encoding.py writes the format:
 //
-//   step       = kZero buffer | kLaunch kernel cluster blocks:expression count argument...
+//   plan       = kAliases count (operand result)... step...
+//   step       = kZero buffer | launch | kIfItFits launch_words otherwise_words launch step...
+//   launch     = kLaunch kernel cluster blocks:expression count argument...
 //   argument   = kPointer buffer | kScalar expression
 //              | kTensorMap buffer type swizzle rank size:expression... stride:expression... box...
 //   expression = kConstant value | kDimension buffer axis | kProcessors | operator expression expression
+//
+// Stored exports may hold format 1, which has neither kAliases nor kIfItFits.
 #pragma once
 
 #include <algorithm>
@@ -14,30 +18,10 @@
 #include <string_view>
 #include <vector>
 
+#include "buffers.h"
 #include "tensor_layout.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace oajax {
-
-using Words = xla::ffi::Span<const int64_t>;
-
-struct Buffer {
-  void* data;
-  size_t bytes;
-  Words dimensions;
-};
-
-// Operands first, then results and scratch.
-inline std::vector<Buffer> CollectBuffers(xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results) {
-  std::vector<Buffer> buffers;
-  buffers.reserve(operands.size() + results.size());
-  auto add = [&](xla::ffi::AnyBuffer buffer) {
-    buffers.push_back({buffer.untyped_data(), buffer.size_bytes(), buffer.dimensions()});
-  };
-  for (size_t i = 0; i < operands.size(); ++i) add(*operands.get<xla::ffi::AnyBuffer>(i));
-  for (size_t i = 0; i < results.size(); ++i) add(**results.get<xla::ffi::AnyBuffer>(i));
-  return buffers;
-}
 
 struct Kernel {
   int64_t digest;
@@ -65,7 +49,29 @@ struct alignas(128) Argument {
   char bytes[128];
 };
 
-// A Device has Processors(), Zero(buffer), Encode(layout, argument) and Launch(kernel, blocks, cluster, arguments).
+enum Step { kZero, kLaunch, kAliases, kIfItFits };
+
+// Returns the plan's steps, if the buffers overlap only as it declares.
+inline Words CheckedSteps(Words plan, Kernels kernels, const std::vector<Buffer>& buffers, size_t operands) {
+  const bool declares = plan[0] == kAliases;
+  const size_t first_step = declares ? 2 + 2 * plan[1] : 0;
+  try {
+    RefuseOverlap(buffers, operands, [&](int64_t operand, int64_t result) {
+      // Format 1 had one call that works in place, and did not say so.
+      if (!declares) return std::string_view(kernels[0].name) == "oajax_mamba3_step";
+      for (size_t pair = 2; pair < first_step; pair += 2) {
+        if (plan[pair] == operand && plan[pair + 1] == result) return true;
+      }
+      return false;
+    });
+  } catch (const std::exception& error) {
+    throw std::runtime_error(std::string("kernel ") + kernels[0].name + ": " + error.what());
+  }
+  return Words(plan.begin() + first_step, plan.size() - first_step);
+}
+
+// A Device has Processors(), Zero(buffer), Encode(layout, argument), Fits(kernel, cluster) and
+// Launch(kernel, blocks, cluster, arguments).
 template <typename Device>
 class PlanRunner {
  public:
@@ -73,16 +79,14 @@ class PlanRunner {
 
   void Run(Words steps, Kernels kernels) {
     for (word_ = steps.begin(); word_ != steps.end();) {
-      if (Next() == kZero) {
-        device_.Zero(NextBuffer());
-      } else {
-        Launch(kernels[Next()]);
-      }
+      const int64_t step = Next();
+      if (step == kZero) device_.Zero(NextBuffer());
+      if (step == kLaunch) Launch(kernels[Next()]);
+      if (step == kIfItFits) LaunchIfItFits(kernels);
     }
   }
 
  private:
-  enum Step { kZero, kLaunch };
   enum Kind { kPointer, kScalar, kTensorMap };
   enum Node { kConstant, kDimension, kProcessors, kAdd, kMultiply, kDivide, kMinimum };
 
@@ -105,6 +109,17 @@ class PlanRunner {
     } catch (const std::exception& error) {
       throw std::runtime_error(std::string("kernel ") + kernel.name + ": " + error.what());
     }
+  }
+
+  // Leaves the steps that replace the launch to Run, or skips them.
+  void LaunchIfItFits(Kernels kernels) {
+    const int64_t launch_words = Next(), otherwise_words = Next();
+    const int64_t* otherwise = word_ + launch_words;
+    Next();  // kLaunch
+    const Kernel kernel = kernels[Next()];
+    const bool fits = device_.Fits(kernel, /*cluster=*/*word_);
+    if (fits) Launch(kernel);
+    word_ = fits ? otherwise + otherwise_words : otherwise;
   }
 
   void Fill(Argument& argument) {

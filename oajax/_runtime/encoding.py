@@ -9,24 +9,21 @@ import numpy as np
 
 from oajax._runtime.compiler import Binary
 from oajax._runtime.expression import Constant, Integer, words
-from oajax._runtime.plan import Buffer, Launch, TensorMap, Zero
+from oajax._runtime.plan import Buffer, Launch, Plan, Step, TensorMap, Zero
 
-FORMAT = 1
+FORMAT = 2
 """Part of the custom call's name, so that a stored program never meets a launcher that would misread it."""
 
-_ZERO, _LAUNCH = range(2)
+_ZERO, _LAUNCH, _ALIASES, _IF_IT_FITS = range(4)
 _POINTER, _SCALAR, _TENSOR_MAP = range(3)
 _TENSOR_MAP_TYPES = {"uint32": 2, "float16": 6, "float32": 7, "bfloat16": 9}  # CUtensorMapDataType
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle
 
 
-def encode(steps: Sequence[Launch | Zero], binaries: Sequence[Binary]) -> dict[str, Any]:
-    """`binaries` has one entry for each launch among the steps."""
+def encode(plan: Plan, binaries: Sequence[Binary]) -> dict[str, Any]:
+    """`binaries` has one entry for each of `launches_in(plan.steps)`."""
     distinct = list(dict.fromkeys(binaries))
-    indices = map(distinct.index, binaries)
-    program: list[int] = []
-    for step in steps:
-        program += (_ZERO, step.buffer.index) if isinstance(step, Zero) else _launch(step, next(indices))
+    program = [*_aliases(plan), *_steps(plan.steps, map(distinct.index, binaries))]
 
     table, images = [], b""
     for binary in distinct:
@@ -36,6 +33,23 @@ def encode(steps: Sequence[Launch | Zero], binaries: Sequence[Binary]) -> dict[s
         table += [digest, *offsets, len(binary.image), binary.threads, binary.shared_bytes]
         images += b"".join(parts)
     return {"steps": np.array(program, np.int64), "kernels": np.array(table, np.int64), "images": images}
+
+
+def _aliases(plan: Plan) -> Iterator[int]:
+    yield from (_ALIASES, len(plan.aliases))
+    for operand, result in plan.aliases.items():
+        yield from (operand, result.index)
+
+
+def _steps(steps: Sequence[Step], kernels: Iterator[int]) -> Iterator[int]:
+    for step in steps:
+        if isinstance(step, Zero):
+            yield from (_ZERO, step.buffer.index)
+        elif isinstance(step, Launch):
+            yield from _launch(step, next(kernels))
+        else:
+            launch, otherwise = list(_launch(step.launch, next(kernels))), list(_steps(step.otherwise, kernels))
+            yield from (_IF_IT_FITS, len(launch), len(otherwise), *launch, *otherwise)
 
 
 def _launch(launch: Launch, kernel: int) -> Iterator[int]:

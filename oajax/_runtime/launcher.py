@@ -10,7 +10,9 @@ import jax
 
 from oajax._runtime.encoding import FORMAT
 
-TARGET = f"oajax_launch_v{FORMAT}"
+TARGETS = tuple(f"oajax_launch_v{version}" for version in range(1, FORMAT + 1))
+"""The launcher runs every format so far, for the sake of stored exports."""
+TARGET = TARGETS[-1]
 
 
 def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
@@ -18,7 +20,7 @@ def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
 
     The export holds its kernels, for one GPU architecture. Import oajax before running it.
     """
-    return (jax.export.DisabledSafetyCheck.custom_call(TARGET),)
+    return tuple(map(jax.export.DisabledSafetyCheck.custom_call, TARGETS))
 
 
 @functools.cache
@@ -34,9 +36,12 @@ def register() -> str | None:
     built, running = (library.oajax_ffi_major(), library.oajax_ffi_minor()), _jaxlib_ffi_version()
     if built > running:  # Registering it would stop the whole CUDA back end from starting.
         return f"oajax's launcher was built for FFI version {built}, but jaxlib has {running}: reinstall oajax"
+    if not hasattr(library, f"oajax_reads_format_{FORMAT}"):
+        return "oajax's launcher is older than its Python code: run `pip install .` in its source folder"
     stages = {stage: jax.ffi.pycapsule(library[f"oajax_{stage}"]) for stage in ("initialize", "execute")}
-    jax.ffi.register_ffi_target(TARGET, stages, platform="CUDA")
-    jax.ffi.register_ffi_target_as_batch_partitionable(TARGET)
+    for target in TARGETS:
+        jax.ffi.register_ffi_target(target, stages, platform="CUDA")
+        jax.ffi.register_ffi_target_as_batch_partitionable(target)
     return None
 
 

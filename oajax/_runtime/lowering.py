@@ -16,7 +16,7 @@ from oajax._runtime.axes import SplitAxis
 from oajax._runtime.explicit import mesh_of
 from oajax._runtime.expression import Extent
 from oajax._runtime.partitioning import View
-from oajax._runtime.plan import Buffer, Launch, Plan
+from oajax._runtime.plan import Buffer, Plan, launches_in
 from oajax._runtime.primitive import Call, call_p
 from oajax._runtime.source import C_TYPES, Source, generate
 from oajax._runtime.target import Architecture, Target
@@ -57,6 +57,8 @@ def lower_to_kernels(backend: Backend, ctx: Any, *operands: Any, call: Call) -> 
         return mlir.lower_fun(functools.partial(call.on_each_shard, functools.partial(call_p.bind, call=call)))(
             ctx, *operands
         )
+    client = ctx.module_context.backend  # None in an export
+    call = dataclasses.replace(call, target=call.target.on(client.devices() if client else ()))
     cause = _operand_obstacle(call, ctx.avals_in) or setup_obstacle(call.target)
     if cause is None:
         return _lower_launch(backend, ctx, operands, call)
@@ -123,13 +125,25 @@ def _lower_launch(backend: Backend, ctx: Any, operands: Sequence[Any], call: Cal
         operand_output_aliases={operand: result.index - count for operand, result in plan.aliases.items()},
         extra_attributes=partitioning.attributes(views[:count], views[count:]) if devices > 1 else {},
     )
-    attributes = encoding.encode(plan.steps, _compile(backend, plan, call.target.compiled))
+    attributes = encoding.encode(plan, _compile(backend, plan, call.target.compiled))
     if cuts:
         operands = _lower_each(ctx, [view.enter for view in views[:count]], operands, ctx.avals_in, seen[:count])
     values: Any = rule(ctx.replace(avals_in=seen[:count], avals_out=seen[count:]), *operands, **attributes)
     kept = slice(count, len(buffers))
-    values = list(values[: len(ctx.avals_out)])
+    guards = [_guard(result, buffers[:count], plan) for result in buffers[kept]]
+    values = _lower_each(ctx, guards, values[: len(guards)], seen[kept], seen[kept])
     return _lower_each(ctx, [view.leave for view in views[kept]], values, seen[kept], ctx.avals_out) if cuts else values
+
+
+def _guard(result: Buffer, operands: Sequence[Buffer], plan: Plan) -> Callable[[Any], Any]:
+    """Keeps XLA from putting a result on top of an operand.
+
+    It fuses `x.at[i].set(op(x[i]))` into one call that reads and writes the same slice of x. A barrier on the result
+    prevents that, at the cost of a copy where the result goes straight into a slice. A barrier on the operands would
+    copy each layer's weights or cache out of a stack instead.
+    """
+    could_be_one_array = any(operand.dtype.itemsize == result.dtype.itemsize for operand in operands)
+    return jax.lax.optimization_barrier if could_be_one_array and result not in plan.aliases.values() else lambda x: x
 
 
 def _lower_each(ctx: Any, functions: Sequence[Any], values: Sequence[Any], before: Any, after: Any) -> list[Any]:
@@ -138,7 +152,7 @@ def _lower_each(ctx: Any, functions: Sequence[Any], values: Sequence[Any], befor
 
 
 def _compile(backend: Backend, plan: Plan, architecture: Architecture) -> list[compiler.Binary]:
-    sources = [generate(step) for step in plan.steps if isinstance(step, Launch)]
+    sources = [generate(launch) for launch in launches_in(plan.steps)]
     with concurrent.futures.ThreadPoolExecutor() as pool:
         jobs = {source: pool.submit(backend.compile, source, architecture) for source in dict.fromkeys(sources)}
     binaries = [jobs[source].result() for source in sources]

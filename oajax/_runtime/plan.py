@@ -1,5 +1,6 @@
 """Launch plans: which kernels run for one call, on which grids, with which arguments and scratch."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -73,13 +74,32 @@ class Zero:
     buffer: Buffer
 
 
+@dataclasses.dataclass(frozen=True)
+class IfItFits:
+    """A launch whose clusters a device may refuse, and what that device runs in its place."""
+
+    launch: Launch
+    otherwise: tuple["Step", ...]
+
+
+Step = Launch | Zero | IfItFits
+
+
+def launches_in(steps: Sequence[Step]) -> Iterator[Launch]:
+    for step in steps:
+        if isinstance(step, IfItFits):
+            yield from launches_in((step.launch, *step.otherwise))
+        elif isinstance(step, Launch):
+            yield step
+
+
 class Plan:
     """Collects the steps of one call."""
 
     def __init__(self, architecture: Architecture, buffers: Sequence[Buffer]) -> None:
         self.architecture = architecture
         self.buffers = list(buffers)
-        self.steps: list[Launch | Zero] = []
+        self.steps: list[Step] = []
         self.aliases: dict[int, Buffer] = {}
         self._result = buffers[-1]
 
@@ -121,6 +141,15 @@ class Plan:
 
     def zero(self, buffer: Buffer) -> None:
         self.steps.append(Zero(buffer))
+
+    @contextlib.contextmanager
+    def where_refused(self) -> Iterator[None]:
+        """Steps added within replace the last launch, on a device that has no room for one of its clusters."""
+        *earlier, launch = self.steps
+        assert isinstance(launch, Launch)
+        self.steps = []
+        yield
+        self.steps = [*earlier, IfItFits(launch, tuple(self.steps))]
 
     def launch(
         self,

@@ -104,8 +104,13 @@ def _jitted(call: Call) -> Callable[..., Any]:
 
 @call_p.def_impl
 def _run_eagerly(*operands: Array, call: Call) -> Any:
-    with jax.disable_jit(False):
-        return _jitted(call)(*operands)
+    # On finding a NaN, `jit` looks for its source by running each primitive eagerly, which would come back here.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = _jitted(call)(*operands)
+    for kind, switch, is_invalid in (("nan", jax.debug_nans, jnp.isnan), ("inf", jax.debug_infs, jnp.isinf)):
+        if switch.value and any(is_invalid(x).any() for x in results):
+            raise FloatingPointError(f"invalid value ({kind}) encountered in oajax's {call.kernel.name}")
+    return results
 
 
 @call_p.def_abstract_eval

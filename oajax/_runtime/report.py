@@ -35,7 +35,8 @@ class Status:
 
 def status() -> Status:
     """Whether the kernels would run here, and if not, why. A single call can still pass a size limit."""
-    target, device = current_target(None), jax.local_devices()[0]
+    device = jax.local_devices()[0]
+    target = current_target(None).on([device])
     if "cuda" in device.client.platform_version.lower():
         obstacle = setup_obstacle(target)
     else:

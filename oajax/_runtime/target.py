@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import os
 import re
-from typing import Literal
+from collections.abc import Iterable
+from typing import Any, Literal
 
 import jax
 
@@ -42,14 +43,28 @@ class Target:
 
     implementation: Implementation
     requested: Architecture | None
+    card: Architecture | None = None  # that the program is compiled for, which only lowering knows
+
+    def on(self, devices: Iterable[Any]) -> "Target":
+        """For a program that is compiled for `devices`, or for the local GPUs if none of those is an NVIDIA GPU."""
+        cards = _architectures(devices) or local_architectures()
+        if len(cards) <= 1:
+            return dataclasses.replace(self, card=next(iter(cards), None))
+        if self.requested in cards:
+            return dataclasses.replace(self, card=self.requested)
+        # JAX does not tell a lowering on which of its devices the program will run.
+        raise ValueError(
+            f"oajax compiles for one GPU architecture, and JAX sees {' and '.join(sorted(x.name for x in cards))}. "
+            "Hide the others with CUDA_VISIBLE_DEVICES, or name the one that runs this program with oajax.plan_for."
+        )
 
     @property
     def planned(self) -> Architecture:
-        return self.requested or local_architecture() or Architecture(80)
+        return self.requested or self.card or Architecture(80)
 
     @property
     def compiled(self) -> Architecture:
-        return local_architecture() or self.planned
+        return self.card or self.planned
 
 
 _requested = jax.make_user_context(os.environ.get("OAJAX_PLAN_FOR") or None)
@@ -58,8 +73,8 @@ _requested = jax.make_user_context(os.environ.get("OAJAX_PLAN_FOR") or None)
 def plan_for(architecture: str) -> contextlib.AbstractContextManager[None]:
     """Within this context, ops choose their kernels and tiles as for `architecture`, such as "sm_89".
 
-    Kernels are still compiled for the local GPU if there is one, so a large card can run what a small
-    one would. The environment variable `OAJAX_PLAN_FOR` sets the default.
+    Kernels are still compiled for the GPU that will run them if there is one, so a large card can run
+    what a small one would. The environment variable `OAJAX_PLAN_FOR` sets the default.
     """
     return _requested(Architecture.parse(architecture).name)
 
@@ -71,9 +86,13 @@ def current_target(implementation: Implementation) -> Target:
 
 
 @functools.cache
-def local_architecture() -> Architecture | None:
+def local_architectures() -> frozenset[Architecture]:
     try:
-        device = jax.local_devices(backend="cuda")[0]
+        return _architectures(jax.local_devices(backend="cuda"))
     except RuntimeError:  # JAX's way to say that it has no such back end
-        return None
-    return Architecture(int(device.compute_capability.replace(".", "")))
+        return frozenset()
+
+
+def _architectures(devices: Iterable[Any]) -> frozenset[Architecture]:
+    capabilities = (str(getattr(device, "compute_capability", "")).replace(".", "") for device in devices)
+    return frozenset(Architecture(int(digits)) for digits in capabilities if digits.isdecimal())

@@ -15,12 +15,14 @@ namespace ffi = xla::ffi;
 
 std::mutex mutex;
 std::string call_log;
+unsigned largest_cluster = 16;
 
 struct HostDevice {
   const std::deque<host::GuardedMemory>& memory;
 
-  // Few, so that a persistent block gets several tiles even on a small problem.
-  int Processors() { return 3; }
+  int Processors() { return host::kProcessors; }
+
+  bool Fits(const oajax::Kernel&, unsigned cluster) { return cluster <= largest_cluster; }
 
   void Zero(const oajax::Buffer& buffer) { std::memset(buffer.data, 0, buffer.bytes); }
 
@@ -30,6 +32,7 @@ struct HostDevice {
   }
 
   void Launch(const oajax::Kernel& kernel, unsigned blocks, unsigned cluster, void** arguments) {
+    if (!Fits(kernel, cluster)) throw std::runtime_error("the device has no room for this cluster");
     void* library = dlopen(std::string(kernel.image).c_str(), RTLD_NOW);
     if (!library) throw std::runtime_error(dlerror());
     const auto entry = reinterpret_cast<host::Entry>(dlsym(library, kernel.symbol));
@@ -48,20 +51,24 @@ void Log(const oajax::Kernel& first, const std::vector<oajax::Buffer>& buffers) 
   call_log += '\n';
 }
 
-ffi::Error Execute(ffi::RemainingArgs operands, ffi::RemainingRets results, oajax::Words steps, oajax::Words table,
+ffi::Error Execute(ffi::RemainingArgs operands, ffi::RemainingRets results, oajax::Words plan, oajax::Words table,
                    std::string_view images) {
   return oajax::ReportErrors([&] {
     std::lock_guard lock(mutex);
     const oajax::Kernels kernels{table, images};
     const std::vector<oajax::Buffer> buffers = oajax::CollectBuffers(operands, results);
+    const oajax::Words steps = oajax::CheckedSteps(plan, kernels, buffers, operands.size());
     Log(kernels[0], buffers);
     std::vector<oajax::Buffer> copies = buffers;
     std::deque<host::GuardedMemory> memory;
-    for (size_t i = 0; i < buffers.size(); ++i) {
-      copies[i].data = memory.emplace_back(buffers[i].bytes).data();
-      if (i >= operands.size()) continue;
+    for (size_t i = 0; i < buffers.size(); ++i) copies[i].data = memory.emplace_back(buffers[i].bytes).data();
+    for (size_t i = 0; i < operands.size(); ++i) {
+      // A result that lies on its operand does so here too.
+      for (size_t result = operands.size(); result < buffers.size(); ++result) {
+        if (buffers[result].Overlaps(buffers[i])) copies[i].data = copies[result].data;
+      }
       std::memcpy(copies[i].data, buffers[i].data, buffers[i].bytes);
-      memory.back().ForbidWrites();
+      memory[i].ForbidWrites();
     }
     HostDevice device{memory};
     oajax::PlanRunner(device, copies).Run(steps, kernels);
@@ -88,3 +95,6 @@ extern "C" const char* oajax_host_take_log() {
   taken.swap(call_log);
   return taken.c_str();
 }
+
+extern "C" void oajax_host_seed(unsigned seed) { host::Seed(seed); }
+extern "C" void oajax_host_limit_clusters(unsigned blocks) { largest_cluster = blocks; }

@@ -12,6 +12,7 @@ _THREADS = 256
 # The backward pass holds two arrays, and 512 threads get 128 registers each.
 _MAX_THREADS, _MAX_VALUES = 512, 32
 _MAX_CLUSTER = 16
+PORTABLE_CLUSTER = 8  # A device with clusters may refuse larger ones.
 # Shared memory for a block. With three on a processor, some load while others reduce or store. It is a little over
 # 64 KiB, so that a ragged line of 64 KiB fits. Blocks that need not hold a whole line take half.
 _STAGED_BYTES = 72 * 1024

@@ -1,0 +1,66 @@
+"""Compiles for an H100 that is not there, and prints what tests/test_ahead_of_time.py checks.
+
+It needs JAX's CUDA plugin, but no GPU and no driver.
+"""
+
+import json
+import re
+
+import jax
+from accuracy import with_gradients
+from jax.experimental import topologies
+from operations import OPERATIONS
+
+from oajax._runtime import compiler
+
+H100 = """
+gpu_device_info {
+  threads_per_block_limit: 1024  threads_per_warp: 32  threads_per_core_limit: 2048
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448  shared_memory_per_core: 233472
+  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  memory_bandwidth: 3352320000000  l2_cache_size: 52428800  device_memory_size: 84978434048
+  registers_per_core_limit: 65536  registers_per_block_limit: 65536
+  cuda_compute_capability { major: 9 }
+}
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+"""
+
+
+def calls_that_write_into_a_slice(text):
+    """XLA has fused such a call with the update, and hands the kernel the slice itself."""
+    fusions = [body for body in text.split("\n\n") if "ENTRY" not in body and "oajax_launch" in body]
+    return sum("dynamic-update-slice(" in body and "fusion(" not in body for body in fusions)
+
+
+def in_place(operation):
+    """Puts the result, or else the gradient, where the first operand was in a stack."""
+
+    def program(stack, batched, shared):
+        def function(x):
+            return operation.on("cuda")([x, *batched], shared)
+
+        out, (gradient,) = with_gradients(function)((stack[1],), function(stack[0]))
+        return stack.at[1].set(out if out.shape == gradient.shape else gradient)
+
+    (first, *batched), shared = operation.inputs(2)
+    return program, (jax.ShapeDtypeStruct((2, *first.shape), first.dtype), batched, shared)
+
+
+def lower(function, inputs, device):
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    return jax.jit(function).lower(
+        *jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), inputs)
+    )
+
+
+if __name__ == "__main__":
+    compiler._load_nvrtc()  # The plugin would load NVRTC without its built-ins.
+    (device,) = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
+    texts = {name: lower(*in_place(operation), device).compile().as_text() for name, operation in OPERATIONS.items()}
+    report = {
+        "fused": {name: calls_that_write_into_a_slice(text) for name, text in texts.items()},
+        "architectures": sorted({found for text in texts.values() for found in re.findall(r"-arch (sm_\w+)", text)}),
+    }
+    print(json.dumps(report))
