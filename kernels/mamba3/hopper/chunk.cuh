@@ -166,7 +166,11 @@ struct ChunkWalk {
     return {ring.tiles[stage], ring.tokens[stage], first, lesser(kChunkTokens, head.in.length - first)};
   }
 
-  DEVICE void release(int step) const { ring.loads.release(step); }
+  // Without the fence, the next copy could overtake a load from the stage that is still in flight.
+  DEVICE void release(int step) const {
+    fence_async_shared();
+    ring.loads.release(step);
+  }
 
   // Called by one warp: refills a chunk's stage once all have released it.
   DEVICE void reload(int step) const {
