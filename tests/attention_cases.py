@@ -18,13 +18,22 @@ def random_qkv(queries, keys, heads=2, key_heads=None, dim=32, value_dim=None, b
     return tuple(normal(seed, (*batch, *shape), dtype) for seed, shape in enumerate(shapes))
 
 
+def with_shared_parts(q, k, v, key_part=30):
+    """As in a trained model, all keys of a head share a large offset, and so do its values."""
+
+    def offset(x, seed, size):
+        return (x.astype("f4") + normal(seed, (*x.shape[:-3], 1, *x.shape[-2:]), scale=size)).astype(x.dtype)
+
+    return q, offset(k, 7, key_part), offset(v, 8, 10)
+
+
 def ramp(queries, keys):
     """q = k = 0 and v[j] = j + 1, so that each output is the mean of the visible values."""
     values = np.broadcast_to(np.arange(1, keys + 1, dtype="f4")[None, :, None, None], (1, keys, 1, 8))
     return np.zeros((1, queries, 1, 8), "f4"), np.zeros((1, keys, 1, 8), "f4"), values.copy()
 
 
-def check_attention(qkv, differentiable=None, *, with_lse=False, term_scales=None, **options):
+def check_attention(qkv, differentiable=None, *, with_lse=False, cotangent=None, **options):
     """The accuracy rule on the output, and on the gradients of q, k, v and the `differentiable` keywords."""
 
     def bind(function):
@@ -34,6 +43,4 @@ def check_attention(qkv, differentiable=None, *, with_lse=False, term_scales=Non
     theirs = reference.attention_with_lse if with_lse else reference.dot_product_attention
     tf32 = qkv[0].dtype == np.float32 and options.get("precision") != "highest"
     inputs = (*qkv, differentiable or {})
-    # These two gradients sum a term of either sign from every row and channel.
-    sums = {"scale": qkv[0].size ** 0.5, "sinks": (qkv[0][..., 0, :].size) ** 0.5}
-    return assert_accurate(bind(ours), bind(theirs), inputs, tf32=tf32, term_scales=sums | (term_scales or {}))[0]
+    return assert_accurate(bind(ours), bind(theirs), inputs, tf32=tf32, cotangent=cotangent)[0]

@@ -36,6 +36,8 @@ def run(qkv, **options):
         (4, 4, {"query_seq_lengths": np.array([2])}, [2.5, 2.5, 0, 0]),
         (4, 4, {"local_window_size": (1, 0)}, [1, 1.5, 2.5, 3.5]),
         (4, 4, {"local_window_size": (2, -1)}, [0, 1, 1.5, 2.5]),
+        (4, 4, {"local_window_size": (1, None)}, [2.5, 2.5, 3, 3.5]),
+        (4, 4, {"local_window_size": (None, 1)}, [1.5, 2, 2.5, 2.5]),
         (4, 4, {"local_window_size": (-1, 2**70)}, [3, 3.5, 4, 0]),
         (6, 6, {"is_causal": True, "segment_ids": np.array([[1, 1, 1, 2, 2, 3]])}, [1, 1.5, 2, 4, 4.5, 6]),
     ],
@@ -76,6 +78,30 @@ def test_any_int32_is_a_safe_length_or_offset(implementation):
         ((INT32.max, INT32.min, 9), [0, 0]),
     ]:
         np.testing.assert_allclose(rows(*(np.array([x], "i4") for x in arguments)), expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_traced_window_is_the_static_one(is_causal, implementation):
+    def rows(left, right, offset, implementation=implementation):
+        options = {"local_window_size": (left, right), "query_offset": offset, "is_causal": is_causal}
+        return attention(*ramp(3, 5), implementation=implementation, **options)
+
+    traced = jax.jit(rows)
+    for sides in [(1, 0, 0), (2, -1, 1), (0, 2, -1), (INT32.max, INT32.max, INT32.max), (INT32.max, INT32.max, -9)]:
+        np.testing.assert_allclose(traced(*sides), rows(*sides, "xla"), rtol=1e-3)
+    assert not np.any(traced(INT32.min, 0, INT32.max)) and not np.any(traced(0, INT32.min, INT32.min))
+    one_number = jax.jit(lambda size: attention(*ramp(3, 5), local_window_size=size, implementation=implementation))
+    np.testing.assert_allclose(one_number(1)[0, :, 0, 0], [1.5, 2, 3], rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "options", [{"local_window_size": (-1, -1)}, {"local_window_size": (-1, 5), "is_causal": True}]
+)
+def test_a_window_that_hides_every_key_draws_a_warning(options):
+    with pytest.warns(UserWarning, match="local_window_size=.* hides every key") as warned:
+        assert not np.any(attention(*ramp(2, 2), **options))
+    assert warned[0].filename == __file__
 
 
 def test_ids_that_differ_only_in_their_high_bits():
@@ -174,6 +200,7 @@ def test_cudnn_is_another_name_for_cuda():
         ({"query_seq_lengths": np.ones(3, int)}, ValueError, "query_seq_lengths must broadcast"),
         ({"key_value_seq_lengths": np.ones(2)}, TypeError, "key_value_seq_lengths must have an integer"),
         ({"local_window_size": (1, 2, 3)}, TypeError, "local_window_size must be"),
+        ({"local_window_size": (1.0, None)}, TypeError, "local_window_size must be"),
         ({"segment_ids": np.ones((2, 4), int)}, ValueError, "segment_ids must be a pair"),
         ({"segment_ids": (np.ones((2, 4), int),) * 2}, ValueError, r"segment_ids must have shape \[..., S\]"),
         ({"query_offset": 1.5}, TypeError, "query_offset must have an integer"),

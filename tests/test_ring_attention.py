@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from accuracy import assert_accurate, normal, on_cpu, with_gradients
+from attention_cases import with_shared_parts
 from jax import P
 from operations import assert_close, collectives_in, gradient_of
 
@@ -51,6 +52,13 @@ def test_bfloat16_on_the_hopper_tier():
     with oajax.plan_for("sm_90"):
         whole = functools.partial(reference.dot_product_attention, is_causal=True)
         assert_accurate(on_ring(2, is_causal=True), whole, random_qkv(140, 64, "bfloat16"))
+
+
+@pytest.mark.parametrize(("architecture", "dtype"), [("sm_89", "float16"), ("sm_90", "bfloat16")])
+def test_keys_and_values_that_share_a_large_part(architecture, dtype):
+    whole = functools.partial(reference.dot_product_attention, is_causal=True)
+    with oajax.plan_for(architecture):
+        assert_accurate(on_ring(2, is_causal=True), whole, with_shared_parts(*random_qkv(140, 64, dtype)))
 
 
 def test_huge_logits_keep_the_count_of_keys():

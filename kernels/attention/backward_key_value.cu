@@ -48,6 +48,7 @@ struct AttentionBackwardKeyValue {
 
     WarpTile<kWarpKeys, Tile::kDim> key_sums{};
     WarpTile<kWarpKeys, Tile::kValueDim> value_sums{};
+    const float gain = head.gain();
     while (!walk.done()) {
       const auto rows = walk.rows();
       await_tiles();
@@ -55,7 +56,7 @@ struct AttentionBackwardKeyValue {
       Tile::load_bias(shared.bias, head, rows, first_key);
       Scores dlogits{};
       if constexpr (C::kForKeys) dlogits = dot_rows<Math, kWarpKeys, true>(shared.value, first, shared.dout);
-      dlogits.for_each([&](float& dp, int, int row) { dp -= shared.terms[row].delta; });
+      dlogits.for_each([&](float& dp, int, int row) { dp = (dp - shared.terms[row].delta) * gain; });
       await_tiles();
       Scores weights = dot_rows<Math, kWarpKeys, true>(shared.key, first, shared.query);
       Tile::template to_logits<true>(weights, dlogits, shared.bias, head, rows, first_key, first);
@@ -72,7 +73,7 @@ struct AttentionBackwardKeyValue {
 
     const int stored_keys = head.keys() - first_key;
     if constexpr (C::kForKeys) {
-      key_sums.for_each([&](float& sum, int, int) { sum *= head.scale; });
+      key_sums.scale(head.gradient_scale());
       Tile::template write<C::kHeadDim>(shared.key, key_sums, stored_keys,
                                         head.template key_rows<C::kHeadDim>(dkey[head.batch], first_key));
     }

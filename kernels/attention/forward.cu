@@ -5,6 +5,7 @@
 //
 // When there are too few rows to fill the GPU, `splits` blocks share the keys. Each writes a float result of
 // its own, and merge_splits.cu joins them.
+#include "attention/remainders.cuh"
 #include "attention/tiles.cuh"
 
 namespace oajax {
@@ -31,6 +32,8 @@ struct AttentionForward {
   uint32 splits = 1;
   Batched<typename C::Out> out;  // [splits, T, N, Hv]
   Batched<float> statistics;     // [splits, K, T G]
+  Batched<int> anchors;          // the same
+  Batched<uint32> remainders;    // [T, N]
 
   DEVICE void run(Shared& shared) const {
     uint32 block = blockIdx.x, flat_head, rank;
@@ -50,31 +53,39 @@ struct AttentionForward {
     load_keys();
 
     WarpTile<kWarpRows, Tile::kValueDim> sums{};
-    OnlineSoftmax<Scores> softmax(head.rate());
-    if (problem.sinks && split == 0) {
-      UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
-        softmax.start_with_sink(slot, problem.sinks[head.batch][rows.head(first + Scores::row_of(slot))]);
-      }
-    }
-
+    OnlineSoftmax<Scores, C::kFindsAnchors> softmax(head.rate());
     while (!walk.done()) {
       await_tiles();
-      Tile::load_value(shared.in.value, head, walk.first_key());
+      const int first_key = walk.first_key();
+      Tile::load_value(shared.in.value, head, first_key);
       Scores scores = dot_rows<Math, kWarpRows>(shared.in.query, first, shared.in.key), no_gradient{};
-      Tile::template to_logits<false>(scores, no_gradient, shared.in.bias, head, rows, walk.first_key(), first);
+      Tile::template to_logits<false>(scores, no_gradient, shared.in.bias, head, rows, first_key, first);
       await_tiles();
       walk.advance();
       load_keys();
-      softmax.absorb(scores).apply_to(sums);
+      softmax.absorb(scores, first_key).apply_to(sums);
       add_product<Math>(sums, scores, shared.in.value);
     }
 
     const int stored_rows = rows.count_before(head.queries());
     const int64 earlier_rows = split * (int64(problem.key_heads) * head.queries() * C::kGroup);
-    auto* mine = &view_as<RowStatistics>(statistics[head.batch]) + earlier_rows + head.row_index(rows.first);
-    sums.scale_rows(softmax.finish([&](int slot, RowStatistics of_row) {
-      if (const int row = first + Scores::row_of(slot); row < stored_rows) mine[row] = of_row;
-    }));
+    typename Scores::PerRow normalizers;
+    UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
+      const int row = first + Scores::row_of(slot);
+      const FinishedRow finished = softmax.finish(slot, split == 0 ? head.sink(rows.head(row)) : nullptr);
+      normalizers[slot] = finished.normalizer;
+      if (row >= stored_rows || lane_index() % 4) continue;
+      const int64 index = earlier_rows + head.row_index(rows.first + row);
+      view_as<RowStatistics>(statistics[head.batch] + 2 * index) = finished.statistics;
+      if (anchors) anchors[head.batch][index] = finished.anchor;
+    }
+    sums.scale_rows(normalizers);
+    UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
+      using Low = Remainders<typename C::Out, C::kValueDim>;
+      if (const int row = first + Scores::row_of(slot); remainders && row < stored_rows) {
+        Low::store(head.template query_rows<Low::kWords>(remainders[head.batch], rows)(row), sums, slot);
+      }
+    }
     Tile::template write<C::kValueDim>(
         shared.out, sums, stored_rows,
         head.template query_rows<C::kValueDim>(out[head.batch] + earlier_rows * C::kValueDim, rows));

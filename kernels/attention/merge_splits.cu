@@ -2,6 +2,7 @@
 //
 // A block owns a row. Its warps take every kWarps-th split, and their lanes the columns.
 #include "attention/online_softmax.cuh"
+#include "attention/remainders.cuh"
 #include "common/batched.cuh"
 
 namespace oajax {
@@ -11,14 +12,17 @@ struct AttentionMergeSplits {
   static constexpr int kThreads = C::kWarps * kWarpSize, kWidth = C::kValueDim;
   static constexpr int kPerLane = next_power_of_two(ceil_div(kWidth, kWarpSize));
   struct Shared {
-    ThreadReduction<kThreads, kThreads, 1, 1> peaks, totals;
+    ThreadReduction<kThreads, kThreads, 1, 1> peaks, totals, anchored_peaks, anchored_splits;
     ThreadReduction<kThreads, C::kWarps, kWarpSize, kPerLane> columns;
   };
 
   const float* split_outs;        // [batch, splits, T, N, Hv]
   const float* split_statistics;  // [batch, splits, K, T G]
+  const int* split_anchors;       // the same
   typename C::Out* out;
   float* statistics;
+  int* anchors;
+  uint32* remainders;
   uint32 splits, queries, key_heads;
   float rate;
 
@@ -28,8 +32,8 @@ struct AttentionMergeSplits {
     const uint32 member = take_coordinate<uint32>(index, C::kGroup), query = take_coordinate(index, queries);
     const uint32 key_head = take_coordinate(index, key_heads);
     const int64 batch = index, out_row = (int64(query) * key_heads + key_head) * C::kGroup + member;
-    const RowStatistics* parts =
-        &view_as<const RowStatistics>(split_statistics) + batch * (splits - 1) * rows + blockIdx.x;
+    const int64 first_part = batch * (splits - 1) * rows + blockIdx.x;
+    const RowStatistics* parts = &view_as<const RowStatistics>(split_statistics) + first_part;
 
     Floats<1> peak{-kInfinity}, total{};
     for (uint32 split = threadIdx.x; split < splits; split += kThreads) {
@@ -50,12 +54,36 @@ struct AttentionMergeSplits {
       UNROLL for (int i = 0; i < kPerLane; ++i) sums[i] += share * values[i];
     }
     shared.columns.template reduce<Sum>(sums);
-    if (warp_index() == 0)
-      store_columns<kWidth>(out + (batch * rows + out_row) * kWidth, lane_index() * kPerLane, sums);
+    if (warp_index() == 0) write(batch * rows + out_row, sums);
     if (threadIdx.x == 0) {
       view_as<RowStatistics>(statistics + 2 * int64(blockIdx.x)) =
-          total[0] == 0 ? RowStatistics{0, kInfinity} : RowStatistics{peak[0], log2f(total[0])};
+          total[0] == 0 ? RowStatistics::empty() : RowStatistics{peak[0], log2f(total[0])};
     }
+    if constexpr (C::kFindsAnchors) choose_anchor(shared, parts, split_anchors + first_part, rows);
+  }
+
+  DEVICE void write(int64 row, const Floats<kPerLane>& sums) const {
+    using Low = Remainders<typename C::Out, kWidth>;
+    const int first = lane_index() * kPerLane;
+    store_columns<kWidth>(out + row * kWidth, first, sums);
+    UNROLL for (int i = 0; i < kPerLane && C::kHasRemainders; ++i) {
+      auto* bytes = reinterpret_cast<unsigned char*>(remainders + row * Low::kWords + Low::word_of(first + i));
+      if (first + i < 16 * Low::kPatches) bytes[Low::byte_of(first + i)] = Low::encode(sums[i], 0);
+    }
+  }
+
+  // That of the split with the highest shift, among those that have one.
+  DEVICE void choose_anchor(Shared& shared, const RowStatistics* parts, const int* candidates, int64 stride) const {
+    Floats<1> peak{-kInfinity}, chosen{0};
+    for (uint32 split = threadIdx.x; split < splits; split += kThreads) {
+      if (candidates[split * stride] >= 0) peak[0] = fmaxf(peak[0], parts[split * stride].shift);
+    }
+    shared.anchored_peaks.template reduce<Max>(peak);
+    for (uint32 split = threadIdx.x; split < splits; split += kThreads) {
+      if (candidates[split * stride] >= 0 && parts[split * stride].shift == peak[0]) chosen[0] = split;
+    }
+    shared.anchored_splits.template reduce<Max>(chosen);
+    if (threadIdx.x == 0) anchors[blockIdx.x] = candidates[int(chosen[0]) * stride];
   }
 };
 

@@ -6,11 +6,13 @@
 namespace oajax {
 
 // p = 2^((logit - shift) rate - log_total). A lone log-sum-exp would lose log_total beside a huge shift.
-// A row that sees no key has shift 0 and an infinite log_total, so that every p is 0.
+// A row that sees no key has a log_total that makes every p 0. It is finite, for the sake of jax.debug_infs.
 struct alignas(8) RowStatistics {
+  static constexpr float kEmpty = 0x1p100f;
   float shift, log_total;
 
-  DEVICE bool is_empty() const { return log_total == kInfinity; }
+  static DEVICE RowStatistics empty() { return {0, kEmpty}; }
+  DEVICE bool is_empty() const { return log_total == kEmpty; }
   DEVICE float probability(float logit, float rate) const { return fast_exp2(fmaf(logit - shift, rate, -log_total)); }
 };
 
@@ -19,6 +21,9 @@ struct alignas(16) RowTerms {
   RowStatistics statistics;
   float delta, dscale;
 };
+
+// logit x rate - shift x rate is one instruction, but the rounding of a huge second product would swamp it.
+DEVICE bool is_huge_exponent(float shift_times_rate) { return !(fabsf(shift_times_rate) < 64); }
 
 // The factors by which a row's earlier weights shrink when its shift rises.
 template <int kSlots>
@@ -32,50 +37,68 @@ struct Shrink {
   }
 };
 
+struct FinishedRow {
+  float normalizer;  // of its weighted sum
+  RowStatistics statistics;
+  int anchor;
+};
+
 // Any shift near a row's peak gives the same softmax. So it is raised only when a logit passes it by kSlack
 // powers of two, and most tiles need neither a reduction across lanes nor a rescaling of the sums.
-template <typename Tile>
+//
+// The key that raised it last is the row's anchor (centring.cuh), or -1 if there is none.
+template <typename Tile, bool kFindsAnchors>
 struct OnlineSoftmax {
   using PerRow = typename Tile::PerRow;
-  static constexpr float kSlack = 8;  // float16 weights have room for 2^8
-  // logit x rate - shift x rate is one instruction, but the rounding of a huge second product would swamp it.
-  static constexpr float kHugeExponent = 64;
+  // Small, so that a key that outweighs all others is the anchor. Its weight is then 1, which no rounding changes.
+  // With less, some warp would hold the others up in most tiles.
+  static constexpr float kSlack = 4;
 
-  float rate;    // from logits to powers of two
-  PerRow peak;   // the shift, or -inf before the row's first visible key
-  PerRow total;  // of this lane's columns
+  float rate;                       // from logits to powers of two
+  PerRow peak;                      // the shift, or -inf before the row's first visible key
+  PerRow total;                     // of this lane's columns
+  Array<int, Tile::kSlots> anchor;  // if it is among this lane's columns
 
   DEVICE explicit OnlineSoftmax(float rate) : rate(rate) {
-    UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) peak[slot] = -kInfinity, total[slot] = 0;
-  }
-
-  // A sink is a first logit that has no value.
-  DEVICE void start_with_sink(int slot, float sink) {
-    peak[slot] = sink;
-    total[slot] = lane_index() % 4 == 0 && sink != -kInfinity;
+    UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
+      peak[slot] = -kInfinity;
+      total[slot] = 0;
+      anchor[slot] = -1;
+    }
   }
 
   // Turns logits into weights.
-  DEVICE Shrink<Tile::kSlots> absorb(Tile& logits) {
+  DEVICE Shrink<Tile::kSlots> absorb(Tile& logits, int first_key) {
     PerRow highest = peak, offset;
     logits.for_each([&](float logit, int slot, int) { highest[slot] = fmaxf(highest[slot], logit); });
+    auto is_huge = [&](int slot) { return is_huge_exponent(offset[slot]); };
+    auto must_rise = [&](int slot) { return (highest[slot] - peak[slot]) * rate > kSlack; };
     bool is_unusual = false;
     UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
       offset[slot] = __fmul_rn(peak[slot], -rate);
-      is_unusual |= !(fabsf(offset[slot]) < kHugeExponent) | (fmaf(highest[slot], rate, offset[slot]) > kSlack);
+      is_unusual |= is_huge(slot) | must_rise(slot);
     }
 
+    // The whole warp takes this branch, but it leaves a usual row as it is. No row's bits depend on another row.
     Shrink<Tile::kSlots> shrink{__any_sync(kAllLanes, is_unusual) != 0};
     if (shrink.is_needed) {
-      PerRow shift;
+      PerRow subtracted;
+      bool has_risen[Tile::kSlots];
       UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
         highest[slot] = reduce_quad<Max>(highest[slot]);
-        shift[slot] = highest[slot] == -kInfinity ? 0 : highest[slot];
-        shrink.factors[slot] = fast_exp2((peak[slot] - shift[slot]) * rate);
-        total[slot] *= shrink.factors[slot];
+        const bool rises = must_rise(slot), subtracts_first = rises || is_huge(slot);
+        shrink.factors[slot] = rises ? fast_exp2((peak[slot] - highest[slot]) * rate) : 1;
+        total[slot] = __fmul_rn(total[slot], shrink.factors[slot]);
+        has_risen[slot] = rises;
+        peak[slot] = rises ? highest[slot] : peak[slot];
+        subtracted[slot] = subtracts_first && peak[slot] != -kInfinity ? peak[slot] : 0;
+        offset[slot] = subtracts_first ? 0 : offset[slot];
       }
-      logits.for_each([&](float& logit, int slot, int) { logit -= shift[slot]; });
-      peak = highest, offset = {};
+      logits.for_each([&](float& logit, int slot, int) { logit -= subtracted[slot]; });
+      UNROLL for (int slot = 0; slot < Tile::kSlots && kFindsAnchors; ++slot) {
+        const int column = logits.find_zero(slot);
+        if (has_risen[slot]) anchor[slot] = column < 0 ? -1 : first_key + column;
+      }
     }
     logits.for_each([&](float& value, int slot, int) {
       value = fast_exp2(fmaf(value, rate, offset[slot]));
@@ -84,17 +107,17 @@ struct OnlineSoftmax {
     return shrink;
   }
 
-  // Returns the factors that normalise the weighted sums, and calls report(slot, statistics) on one lane a row.
-  template <typename Report>
-  DEVICE PerRow finish(Report report) const {
-    PerRow factors;
-    UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
-      const float sum = reduce_quad<Sum>(total[slot]);
-      factors[slot] = sum == 0 ? 0 : fast_reciprocal(sum);
-      if (lane_index() % 4 == 0)
-        report(slot, sum == 0 ? RowStatistics{0, kInfinity} : RowStatistics{peak[slot], log2f(sum)});
+  // A sink is a last logit that has no value. All lanes of a row get the same result.
+  DEVICE FinishedRow finish(int slot, const float* sink) const {
+    float shift = peak[slot], sum = reduce_quad<Sum>(total[slot]), shrink = 1;
+    if (sink && *sink != -kInfinity) {
+      shift = fmaxf(shift, *sink);
+      shrink = fast_exp2((peak[slot] - shift) * rate);
+      sum = fmaf(sum, shrink, fast_exp2((*sink - shift) * rate));
     }
-    return factors;
+    const int found = kFindsAnchors ? reduce_lanes<Greatest, 4>(anchor[slot]) : -1;
+    if (sum == 0) return {0, RowStatistics::empty(), -1};
+    return {shrink * fast_reciprocal(sum), {shift, log2f(sum)}, found};
   }
 };
 

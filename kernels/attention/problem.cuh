@@ -41,6 +41,7 @@ struct Problem {
   PairArray<typename C::Bias> bias;
   Masking<typename C::Id> masking;
   Batched<const float> traced_scale, sinks;
+  Batched<const float> gains;  // [K]: powers of two that keep dlogits within float16's range
   float scale = 1, softcap = 1;
   bool has_softcap = false;
   int key_heads;
@@ -70,6 +71,18 @@ struct KeyHead {
   // With kRawLogits, the scale is positive and nothing else touches the logits. They are then left as dot
   // products, and the scale joins the multiplication that the exponential needs anyway.
   DEVICE float rate() const { return C::kRawLogits ? scale * kLog2e : kLog2e; }
+
+  DEVICE float gain() const { return problem.gains ? problem.gains[batch][index] : 1; }
+  // From a sum of dlogits times keys or queries to a gradient.
+  DEVICE float gradient_scale() const { return scale / gain(); }
+
+  // The slope of the soft cap, from a logit without a bias. It is 0 for a hidden one.
+  DEVICE float slope_at(float logit) const {
+    const float cap = problem.softcap, inverse = 1 / cap;
+    return fmaxf((cap - logit) * inverse * ((cap + logit) * inverse), 0);
+  }
+
+  DEVICE const float* sink(int head) const { return problem.sinks ? problem.sinks[batch] + head : nullptr; }
 
   DEVICE int queries() const { return problem.masking.queries; }
   DEVICE int keys() const { return problem.masking.keys; }

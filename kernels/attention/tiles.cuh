@@ -1,6 +1,6 @@
 // The portable tier's tiles: kRows rows by kKeys keys, with head dims padded to 16.
 //
-// Rows and keys past a length are loaded as zeros, because a weight of 0 would not hide a NaN there.
+// Rows past a length, and keys that are not in use, are loaded as zeros: a weight of 0 would not hide a NaN there.
 #pragma once
 
 #include "attention/walks.cuh"
@@ -41,13 +41,18 @@ struct Tiles {
   }
 
   static DEVICE void load_key(Key& tile, const Head& head, int first) {
-    load_rows<kThreads, C::kHeadDim>(tile, head.visibility.keys - first,
-                                     head.template key_rows<C::kHeadDim>(head.problem.key[head.batch], first));
+    load_keys_in_use<C::kHeadDim>(tile, head, head.problem.key, first);
   }
 
   static DEVICE void load_value(Value& tile, const Head& head, int first) {
-    load_rows<kThreads, C::kValueDim>(tile, head.visibility.keys - first,
-                                      head.template key_rows<C::kValueDim>(head.problem.value[head.batch], first));
+    load_keys_in_use<C::kValueDim>(tile, head, head.problem.value, first);
+  }
+
+  template <int kWidth, typename Tile>
+  static DEVICE void load_keys_in_use(Tile& tile, const Head& head, const Batched<const T>& array, int first) {
+    const Span used = head.visibility.keys_in_use();
+    load_rows<kThreads, kWidth>(tile, used.end - first, head.template key_rows<kWidth>(array[head.batch], first),
+                                used.first ? used.first - first : 0);
   }
 
   template <int kPacked>

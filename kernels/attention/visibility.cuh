@@ -6,10 +6,6 @@
 
 namespace oajax {
 
-struct Span {
-  int first, end;
-};
-
 // A bias or mask over [N, T, S]. A shared axis has stride 0.
 template <typename T>
 struct PairArray {
@@ -51,9 +47,10 @@ struct SegmentIds {
 template <typename Id>
 struct Masking {
   int queries, keys;
-  Batched<const int> query_length, key_length, query_offset;
+  Batched<const int> query_length, key_length, lowest_offset, highest_offset;
   bool has_lowest = false, has_highest = false;
-  int64 lowest = 0, highest = 0;  // the bounds on key - query, before the offset
+  int64 lowest = 0, highest = 0;  // the bounds on key - query, before their offsets
+  bool has_garbage = false;       // whether the lengths or the bounds may leave a query or key unused
   SegmentIds<Id> query_segments, key_segments;
   PairArray<bool> mask;
 };
@@ -68,9 +65,11 @@ struct Visibility {
   DEVICE Visibility(const Masking<Id>& m, int64 batch) : masking(m), batch(batch) {
     queries = m.query_length ? clamp(*m.query_length[batch], 0, m.queries) : m.queries;
     keys = m.key_length ? clamp(*m.key_length[batch], 0, m.keys) : m.keys;
-    const int64 offset = m.query_offset ? *m.query_offset[batch] : 0;
-    lowest = m.has_lowest ? clamp<int64>(m.lowest + offset, -m.queries, m.keys) : -m.queries;
-    highest = m.has_highest ? clamp<int64>(m.highest + offset, -m.queries, m.keys) : m.keys;
+    auto shifted = [&](int64 bound, const Batched<const int>& offset) {
+      return clamp<int64>(bound + (offset ? *offset[batch] : 0), -m.queries, m.keys);
+    };
+    lowest = m.has_lowest ? shifted(m.lowest, m.lowest_offset) : -m.queries;
+    highest = m.has_highest ? shifted(m.highest, m.highest_offset) : m.keys;
     if (m.has_lowest && m.has_highest && lowest > highest) keys = 0;  // The spans below assume a band.
   }
 
@@ -80,6 +79,13 @@ struct Visibility {
     const int end = lesser(some.end, queries);
     if (some.first >= end) return {0, 0};
     return {greater(some.first + lowest, 0), lesser(end + highest, keys)};
+  }
+
+  // The others may hold anything, as the stale entries of a cache do.
+  DEVICE Span keys_in_use() const {
+    if (!masking.has_garbage) return {0, keys};
+    const Span seen = keys_seen_by({0, queries});
+    return {masking.has_lowest ? seen.first : 0, seen.end};
   }
 
   DEVICE Span queries_that_see(Span some) const {

@@ -138,11 +138,13 @@ DEVICE void pin(uint32& x) { asm volatile("" : "+r"(x)::"memory"); }
                    "+f"(c[i + 4]), "+f"(c[i + 5]), "+f"(c[i + 6]), "+f"(c[i + 7])
 #define OAJAX_SUMS_32 OAJAX_8(0), OAJAX_8(8)
 #define OAJAX_SUMS_64 OAJAX_SUMS_32, OAJAX_8(16), OAJAX_8(24)
+#define OAJAX_SUMS_72 OAJAX_SUMS_64, "+f"(c[32]), "+f"(c[33]), "+f"(c[34]), "+f"(c[35])
 #define OAJAX_SUMS_128 OAJAX_SUMS_64, OAJAX_8(32), OAJAX_8(40), OAJAX_8(48), OAJAX_8(56)
 #define OAJAX_SUMS_256 OAJAX_SUMS_128, OAJAX_8(64), OAJAX_8(72), OAJAX_8(80), OAJAX_8(88), \
                                        OAJAX_8(96), OAJAX_8(104), OAJAX_8(112), OAJAX_8(120)
 #define OAJAX_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define OAJAX_NAMES_64 OAJAX_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define OAJAX_NAMES_72 OAJAX_NAMES_64 ",%32,%33,%34,%35"
 #define OAJAX_NAMES_128 OAJAX_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
                                        ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define OAJAX_NAMES_256 OAJAX_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
@@ -160,9 +162,10 @@ DEVICE void pin(uint32& x) { asm volatile("" : "+r"(x)::"memory"); }
 // Starts c[64 x kColumns] (+)= a[64 x 16] b[kColumns x 16]ᵀ across a warpgroup, from two descriptors.
 template <typename T, int kColumns, bool kTransposeA, bool kTransposeB>
 DEVICE void wgmma(float* c, uint64 a, uint64 b, bool accumulate) {
-  static_assert(kColumns == 32 || kColumns == 64 || kColumns == 128 || kColumns == 256);
+  static_assert(kColumns == 32 || kColumns == 64 || kColumns == 72 || kColumns == 128 || kColumns == 256);
   OAJAX_WGMMA(32, "%16", "%19, %17, p, 1, 1, %20, %18", "l"(a), "n"(int(kTransposeA)));
   OAJAX_WGMMA(64, "%32", "%35, %33, p, 1, 1, %36, %34", "l"(a), "n"(int(kTransposeA)));
+  OAJAX_WGMMA(72, "%36", "%39, %37, p, 1, 1, %40, %38", "l"(a), "n"(int(kTransposeA)));
   OAJAX_WGMMA(128, "%64", "%67, %65, p, 1, 1, %68, %66", "l"(a), "n"(int(kTransposeA)));
   OAJAX_WGMMA(256, "%128", "%131, %129, p, 1, 1, %132, %130", "l"(a), "n"(int(kTransposeA)));
 }

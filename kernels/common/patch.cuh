@@ -17,6 +17,7 @@ struct Patch {
   Floats<8> value;
 
   static DEVICE constexpr int half(int index) { return index / 2 % 2; }
+  static DEVICE constexpr int index(int half, int i) { return i / 2 * 4 + 2 * half + i % 2; }  // of value i in a row
   static DEVICE int row(int index) { return lane_index() / 4 + 8 * half(index); }
   static DEVICE int column(int index) { return lane_index() % 4 * 2 + 8 * (index / 4) + index % 2; }
 };
@@ -32,8 +33,11 @@ struct Operand {
   }
 };
 
+DEVICE float cut_to_tf32(float x) { return __uint_as_float(__float_as_uint(x) & 0xffffe000); }
+
 // Tensor cores cut a float to TF32. Adding half a unit first makes that a rounding, and keeps inf and NaN.
-DEVICE float add_half_unit(float x) { return fmaf(__uint_as_float(__float_as_uint(x) & 0xff800000), 0x1p-11f, x); }
+// The addition rounds towards zero, so that no finite value becomes infinite.
+DEVICE float add_half_unit(float x) { return __fmaf_rz(__uint_as_float(__float_as_uint(x) & 0xff800000), 0x1p-11f, x); }
 
 template <>
 struct Operand<tf32> {
@@ -52,7 +56,8 @@ struct Operand<tf32x3> {
   Operand() = default;
   DEVICE explicit Operand(const Patch& patch) {
     UNROLL for (int i = 0; i < 8; ++i) {
-      high[i] = (__float_as_uint(patch.value[i]) + 0x1000) & 0xffffe000;
+      // About half a unit more, in one instruction. `low` makes up for any rounding that this gets wrong.
+      high[i] = __float_as_uint(cut_to_tf32(__fmul_rz(patch.value[i], 1 + 0x1.6p-12f)));
       low[i] = __float_as_uint(patch.value[i] - __uint_as_float(high[i]));
     }
   }

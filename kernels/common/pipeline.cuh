@@ -65,9 +65,10 @@ DEVICE void start_tile(Tile& tile, const BoxedArray& array, int batch, int head,
   }
 }
 
-// Which rows of a BoxedArray to load. Those from `valid_rows` on may hold anything, even NaN, and become 0.
+// Which rows of a BoxedArray to load. Those outside `valid` may hold anything, even NaN, and become 0.
 struct RowBox {
-  int batch, head, first, valid_rows;
+  int batch, head, first;
+  Span valid = {0, 1 << 30};
 };
 
 // Used by a whole warp.
@@ -79,8 +80,8 @@ struct TileLoader {
   // Makes one arrival at `full`.
   template <typename Tile>
   DEVICE void load(Tile& tile, const BoxedArray& array, RowBox box, Barrier& full) {
-    // The hardware gives zeros only past the array's end, so a tile that a length cuts makes a stop here.
-    const bool is_cut = has_garbage && box.valid_rows < Tile::kRows;
+    // The hardware gives zeros only past the array's end, so a tile with garbage makes a stop here.
+    const bool is_cut = has_garbage && (box.valid.first > box.first || box.valid.end < box.first + Tile::kRows);
     __syncwarp();
     if (lane_index() == 0) {
       Barrier& barrier = is_cut ? landed : full;
@@ -90,9 +91,11 @@ struct TileLoader {
     if (!is_cut) return;
     landed.wait(parity);
     parity ^= 1;
-    _Pragma("unroll 1") for (int row = greater(box.valid_rows, 0); row < Tile::kRows; ++row) {
-      UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel)
-        view_as<uint32>(tile.panels[panel][row] + 2 * lane_index()) = 0;
+    _Pragma("unroll 1") for (int row = lane_index() / 8; row < Tile::kRows; row += 4) {
+      if (box.first + row >= box.valid.first && box.first + row < box.valid.end) continue;
+      UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel) {
+        store_words(tile.panels[panel][row] + lane_index() % 8 * 8, Words<16>{});
+      }
     }
     fence_async_shared();
     __syncwarp();

@@ -18,6 +18,10 @@ struct Max {
   static DEVICE float combine(float a, float b) { return fmaxf(a, b); }
 };
 
+struct Greatest {
+  static DEVICE int combine(int a, int b) { return greater(a, b); }
+};
+
 // Over kCount lanes that lie kStride apart.
 template <typename Operator, int kCount = kWarpSize, int kStride = 1, typename Value>
 DEVICE Value reduce_lanes(Value value) {

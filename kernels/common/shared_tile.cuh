@@ -31,37 +31,39 @@ struct alignas(16) SharedTile {
 // address(row, column) must advance by a constant every kPeriod rows: a thread then keeps one column, and
 // steps both pointers instead of computing them.
 template <int kThreads, int kRun, int kPeriod, typename Tile, typename Address, typename Visit>
-DEVICE void for_each_run(Tile& tile, int rows, int columns, Address address, Visit visit) {
+DEVICE void for_each_run(Tile& tile, Span rows, int columns, Address address, Visit visit) {
   constexpr int kPerRow = Tile::kColumns / kRun, kRuns = Tile::kRows * kPerRow, kStep = kThreads / kPerRow;
   if constexpr (kThreads % kPerRow == 0 && kRuns % kThreads == 0 && kRuns <= 32 * kThreads && kStep % kPeriod == 0 &&
                 kStep % 4 == 0) {
     const int row = threadIdx.x / kPerRow, column = threadIdx.x % kPerRow * kRun;
-    const int rows_left = column < columns ? rows - row : 0;
+    const int rows_left = column < columns ? rows.end - row : 0;
     const int64 stride = address(kStep, 0) - address(0, 0);
     auto* memory = address(row, column);
     UNROLL for (int step = 0; step < Tile::kRows; step += kStep, memory += stride) {
-      visit(tile.row(row) + column + Tile::offset(step), memory, step < rows_left);
+      visit(tile.row(row) + column + Tile::offset(step), memory,
+            step < rows_left && (!rows.first || row + step >= rows.first));
     }
   } else {
     _Pragma("unroll 4") for (uint32 run = threadIdx.x; run < kRuns; run += kThreads) {
       const int row = run / kPerRow, column = run % kPerRow * kRun;
-      visit(tile.row(row) + column, address(row, column), row < rows && column < columns);
+      visit(tile.row(row) + column, address(row, column), row >= rows.first && row < rows.end && column < columns);
     }
   }
 }
 
-// Starts filling `tile` from address(row, column), with zeros outside `rows` x `columns`.
+// Starts filling `tile` from address(row, column), with zeros outside `rows` x `columns` and above `first_row`.
 // Runs of kRun values must be contiguous and aligned. Finish with await_tiles().
 template <int kThreads, int kRun, int kPeriod, typename Tile, typename Address>
-DEVICE void fill_tile(Tile& tile, int rows, int columns, Address address) {
+DEVICE void fill_tile(Tile& tile, int rows, int columns, Address address, int first_row = 0) {
   using T = typename Tile::Element;
-  for_each_run<kThreads, kRun, kPeriod>(tile, rows, columns, address, [](T* to, const T* from, bool valid) {
-    if constexpr (kRun * sizeof(T) >= 4) {
-      copy_async<kRun * sizeof(T)>(to, from, valid);
-    } else {
-      *to = valid ? *from : T{};
-    }
-  });
+  for_each_run<kThreads, kRun, kPeriod>(tile, {first_row, rows}, columns, address,
+                                        [](T* to, const T* from, bool valid) {
+                                          if constexpr (kRun * sizeof(T) >= 4) {
+                                            copy_async<kRun * sizeof(T)>(to, from, valid);
+                                          } else {
+                                            *to = valid ? *from : T{};
+                                          }
+                                        });
 }
 
 // Makes every started fill visible to the block, and frees the tiles that were read before it.
@@ -89,15 +91,15 @@ struct RowsInMemory {
 
 // Fills `tile` from up to `rows` rows of kWidth values.
 template <int kThreads, int kWidth, typename Tile, typename Memory>
-DEVICE void load_rows(Tile& tile, int rows, Memory memory) {
-  fill_tile<kThreads, kRunOf<typename Tile::Element, kWidth>, Memory::kPeriod>(tile, rows, kWidth, memory);
+DEVICE void load_rows(Tile& tile, int rows, Memory memory, int first_row = 0) {
+  fill_tile<kThreads, kRunOf<typename Tile::Element, kWidth>, Memory::kPeriod>(tile, rows, kWidth, memory, first_row);
 }
 
 template <int kThreads, int kWidth, typename Tile, typename Memory>
 DEVICE void store_rows(const Tile& tile, int rows, Memory memory) {
   using T = typename Tile::Element;
   constexpr int kRun = kRunOf<T, kWidth>;
-  for_each_run<kThreads, kRun, Memory::kPeriod>(tile, rows, kWidth, memory, [](const T* from, T* to, bool valid) {
+  for_each_run<kThreads, kRun, Memory::kPeriod>(tile, {0, rows}, kWidth, memory, [](const T* from, T* to, bool valid) {
     if constexpr (kRun == 1) {
       if (valid) *to = *from;
     } else {

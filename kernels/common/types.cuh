@@ -49,6 +49,10 @@ struct Array {
   DEVICE const T& operator[](int index) const { return items[index]; }
 };
 
+struct Span {
+  int first, end;
+};
+
 template <int kBytes>
 struct alignas(kBytes < 16 ? kBytes : 16) Words {
   uint32 word[kBytes / 4];

@@ -22,8 +22,8 @@ struct WarpTile {
   }
 
   // Calls visit(value, other's value, slot, column).
-  template <typename Visit>
-  DEVICE void zip(WarpTile& other, Visit visit) {
+  template <typename Other, typename Visit>
+  DEVICE void zip(Other&& other, Visit visit) {
     UNROLL for (int m = 0; m < kDown; ++m) {
       UNROLL for (int n = 0; n < kAcross; ++n) {
         UNROLL for (int i = 0; i < 8; ++i) {
@@ -31,6 +31,23 @@ struct WarpTile {
         }
       }
     }
+  }
+
+  // In a row with no positive value, the first of this lane's columns that holds +0, or -1. The bits of all other
+  // values are huge as integers, and Hopper adds and takes the minimum in one instruction.
+  DEVICE int find_zero(int slot) const {
+    uint32 least = ~0u;
+    UNROLL for (int n = 0; n < kAcross; ++n) {
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const uint32 bits = __float_as_uint(patch[slot / 2][n].value[Patch::index(slot % 2, i)]);
+        least = lesser(least, bits + (16 * n + i / 2 * 8 + i % 2));
+      }
+    }
+    return least < 16 * kAcross ? least + Patch::column(0) : -1;
+  }
+
+  DEVICE void scale(float factor) {
+    for_each([&](float& value, int, int) { value *= factor; });
   }
 
   DEVICE void scale_rows(const PerRow& factors) {

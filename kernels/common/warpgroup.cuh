@@ -31,10 +31,10 @@ struct alignas(1024) SwizzledTile {
   }
 
   // Of the operand that starts there. Groups of 8 rows lie 1024 bytes apart, and mode 1 is the 128-byte swizzle.
-  DEVICE uint64 descriptor(int row, int column) const {
+  DEVICE uint64 descriptor(int row, int column, uint32 to_next_panel = sizeof(panels[0])) const {
     const uint32 offset =
         column / kPanelColumns * sizeof(panels[0]) + row * sizeof(panels[0][0]) + column % kPanelColumns * sizeof(T);
-    const uint32 low = shared_address(this) / 16 + offset / 16 + (uint32(sizeof(panels[0])) / 16 << 16);
+    const uint32 low = shared_address(this) / 16 + offset / 16 + (to_next_panel / 16 << 16);
     return uint64(1024 / 16 | 1 << 30) << 32 | low;
   }
 };
@@ -139,15 +139,39 @@ DEVICE void start_add_product(WarpTile<16, B::kColumns>& c, PackedTile<T, B::kRo
   wgmma_commit();
 }
 
-// Starts c = the dot products of one panel of columns of `a` with one of `b`.
-template <typename A, typename B>
-DEVICE void start_dot_columns(WarpTile<16, kPanelColumns>& c, const A& a, int a_panel, const B& b, int b_panel) {
+// A panel of a product, with eight more columns that each hold the row's sum of the left factor.
+struct PanelAndSums {
+  WarpTile<16, kPanelColumns> panel;
+  Floats<4> sums;
+
+  DEVICE float sum(int slot) const { return sums[2 * slot]; }
+};
+
+DEVICE void pin(PanelAndSums& c) {
+  pin(c.panel);
+  UNROLL for (int i = 0; i < 4; ++i) pin(c.sums[i]);
+}
+
+template <typename T>
+struct Ones : SwizzledTile<T, 16, kPanelColumns> {
+  // Called by the whole block, before a proxy fence.
+  DEVICE void fill() {
+    const uint32 two = pack_pair<T>(1, 1);
+    if (threadIdx.x < sizeof(*this) / 16)
+      store_words(this->panels[0][0] + 8 * threadIdx.x, Words<16>{two, two, two, two});
+  }
+};
+
+// Starts c = the dot products of one panel of columns of `a` with one of `b`. `ones` stands in for the next panel of
+// `b`, and must lie after it. The sums then cost an eighth more, where a product of their own would read `a` again.
+template <typename A, typename B, typename T>
+DEVICE void start_dot_columns(PanelAndSums& c, const A& a, int a_panel, const B& b, int b_panel, const Ones<T>& ones) {
   static_assert(A::kRows == B::kRows);
   wgmma_fence();
   UNROLL for (int k = 0; k < A::kRows; k += 16) {
-    wgmma<typename A::Element, kPanelColumns, true, true>(c.patch[0][0].value.items,
-                                                          a.descriptor(k, a_panel * kPanelColumns),
-                                                          b.descriptor(k, b_panel * kPanelColumns), k > 0);
+    const int to_ones = (ones.panels[0][0] - b.panels[b_panel][k]) * sizeof(T);
+    wgmma<T, kPanelColumns + 8, true, true>(c.panel.patch[0][0].value.items, a.descriptor(k, a_panel * kPanelColumns),
+                                            b.descriptor(k, b_panel * kPanelColumns, to_ones), k > 0);
   }
   wgmma_commit();
 }

@@ -62,8 +62,15 @@ def broadcastable(name: str, x: Array, axes: str, full: Sequence[int]) -> Array:
     return jax.lax.broadcast_to_rank(x, len(full))
 
 
+def indexable(name: str, size: Any) -> None:
+    """For an axis whose positions become int32 indices. A symbolic size passes."""
+    if isinstance(size, int) and size >= 2**31:
+        raise ValueError(f"{name} must be below 2^31, because indices are int32, got {size}")
+
+
 def routes(expert_indices: Any, dense: Array) -> Array:
     """`expert_indices [..., K]` for the tokens of `dense [..., E]`."""
+    indexable("E", dense.shape[-1])
     indices = array("expert_indices", expert_indices, "integer")
     rank("expert_indices", indices, "K")
     shape("expert_indices", indices, "..., K", (*dense.shape[:-1], indices.shape[-1]))

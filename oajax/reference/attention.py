@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -14,8 +15,13 @@ from jax.typing import ArrayLike
 from oajax.reference._arrays import accumulator, clip_to_int32, with_rank
 from oajax.reference.softmaxes import shifted_exponentials
 
-Window = int | tuple[int, int] | None
+_INT32_MAX = 2**31 - 1
+
+Window = ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None
 SegmentIds = ArrayLike | tuple[ArrayLike, ArrayLike] | None
+Lengths = tuple[ArrayLike | None, ArrayLike | None]
+Diagonal = tuple[int | None, Array | None]
+"""A bound on `key - query`, as a static part and an array to add to it. Without the static part there is no bound."""
 
 
 def dot_product_attention(
@@ -78,18 +84,10 @@ def attention_with_lse(
 ) -> tuple[Array, Array]:
     """The definition of `oajax.attention_with_lse`."""
     query, key, value = jnp.asarray(query), jnp.asarray(key), jnp.asarray(value)
-    visible = visibility(
-        query.shape[:-3],
-        query.shape[-3],
-        key.shape[-3],
-        mask,
-        (query_seq_lengths, key_value_seq_lengths),
-        id_pair(segment_ids),
-        query_offset,
-        diagonals(is_causal, local_window_size),
-    )
+    lengths, band = (query_seq_lengths, key_value_seq_lengths), diagonals(is_causal, local_window_size, query_offset)
+    visible = visibility(query.shape[:-3], query.shape[-3], key.shape[-3], mask, lengths, id_pair(segment_ids), band)
     query = clear_padding(query, query_seq_lengths)
-    key, value = (clear_padding(x, key_value_seq_lengths) for x in (key, value))
+    key, value = (clear_unused_keys(x, query.shape[-3], lengths, band) for x in (key, value))
     scale = default_scale(query.shape[-1]) if scale is None else scale
     logits = masked_logits(query, key, scale, softcap, bias, visible, precision)
     out, shift, total = attend(logits, value, sinks, precision)
@@ -145,12 +143,28 @@ def id_pair(segment_ids: SegmentIds) -> tuple[Array, Array] | None:
     return jnp.asarray(query_ids), jnp.asarray(key_ids)
 
 
-def diagonals(is_causal: bool, window: Window) -> tuple[int | None, int | None]:
-    """The lowest and highest visible `key position - query position`. None is no bound."""
-    if window is None:
-        return None, 0 if is_causal else None
-    left, right = map(int, window if isinstance(window, tuple | list) else (window, window))
-    return -left, min(right, 0) if is_causal else right
+def diagonals(is_causal: bool, window: Window, query_offset: ArrayLike) -> tuple[Diagonal, Diagonal]:
+    """The lowest and the highest visible `key - query`."""
+    right: Any
+    left, right = window if isinstance(window, tuple | list) else (window, window)
+    if is_causal and (right is None or isinstance(right, numbers.Integral)):
+        right = min(int(right or 0), 0)
+    elif is_causal:
+        right = jnp.minimum(clip_to_int32(right), 0)
+
+    def diagonal(sign: int, side: Any) -> Diagonal:
+        if side is None:
+            return None, None
+        terms: list[tuple[int, Any]] = [(sign, side), (1, query_offset)]
+        static = sum(factor * int(x) for factor, x in terms if isinstance(x, numbers.Integral))
+        arrays = [
+            factor * jnp.maximum(clip_to_int32(x), -_INT32_MAX)
+            for factor, x in terms
+            if not isinstance(x, numbers.Integral)
+        ]
+        return static, functools.reduce(_add_saturating, arrays) if arrays else None
+
+    return diagonal(-1, left), diagonal(1, right)
 
 
 def visibility(
@@ -158,10 +172,9 @@ def visibility(
     queries: int,
     keys: int,
     mask: ArrayLike | None,
-    lengths: tuple[ArrayLike | None, ArrayLike | None],
+    lengths: Lengths,
     ids: tuple[Array, Array] | None,
-    offset: ArrayLike,
-    bounds: tuple[int | None, int | None],
+    band: tuple[Diagonal, Diagonal],
 ) -> Array | None:
     """Which query sees which key, broadcastable to `[..., N, T, S]`. None if all do."""
     rank = len(batch) + 3
@@ -171,10 +184,9 @@ def visibility(
     for position, length in zip((row, column), lengths, strict=True):
         if length is not None:
             conditions.append(position < _per_sequence(length, rank))
-    for compare, bound in zip((jnp.greater_equal, jnp.less_equal), bounds, strict=True):
+    for compare, (bound, offset) in zip((jnp.greater_equal, jnp.less_equal), band, strict=True):
         if bound is not None:
-            diagonal = _add_within(offset, bound, queries + keys)
-            conditions.append(compare(column - row, _per_sequence(diagonal, rank)))
+            conditions.append(compare(column - row, _per_sequence(_add_within(offset, bound, queries + keys), rank)))
     if ids is not None:
         conditions.append(
             with_rank(ids[0][..., :, None], rank - 1)[..., None, :, :]
@@ -189,6 +201,32 @@ def clear_padding(x: Array, lengths: ArrayLike | None) -> Array:
         return x
     position = with_rank(jnp.arange(x.shape[-3], dtype=jnp.int32)[:, None, None], x.ndim)
     return jnp.where(position < _per_sequence(lengths, x.ndim), x, 0)
+
+
+def clear_unused_keys(x: Array, queries: int, lengths: Lengths, band: tuple[Diagonal, Diagonal]) -> Array:
+    """Zeroes the keys of `x [..., S, K, H]` that the lengths and the band hide from every query."""
+    if not has_garbage(queries, x.shape[-3], lengths, band):
+        return x
+    reach = queries + x.shape[-3]
+    lowest, highest = (
+        _per_sequence(unbounded if bound is None else _add_within(offset, bound, reach), x.ndim)
+        for (bound, offset), unbounded in zip(band, (-reach, reach), strict=True)
+    )
+    rows = queries if lengths[0] is None else jnp.clip(_per_sequence(lengths[0], x.ndim), 0, queries)
+    position = with_rank(jnp.arange(x.shape[-3], dtype=jnp.int32)[:, None, None], x.ndim)
+    is_seen = (position >= lowest) & (position - rows < highest) & (lowest <= highest) & (rows > 0)
+    return clear_padding(jnp.where(is_seen, x, 0), lengths[1])
+
+
+def has_garbage(queries: int, keys: int, lengths: Lengths, band: tuple[Diagonal, Diagonal]) -> bool:
+    """Whether a query may be past its length, or a key hidden from every query."""
+    (lowest, _), (highest, _) = band
+    if any(length is not None for length in lengths) or any(a is not None and b is not None for a, b in band):
+        return True
+    if not (isinstance(queries, int) and isinstance(keys, int)):  # symbolic sizes
+        return lowest is not None or highest is not None
+    first, last = -queries if lowest is None else lowest, keys if highest is None else highest
+    return first > min(last, 0) or queries + last < keys
 
 
 def masked_logits(
@@ -242,10 +280,14 @@ def _per_sequence(values: ArrayLike, rank: int) -> Array:
     return with_rank(values.reshape(*batch, 1, 1, 1), rank)
 
 
-def _add_within(offset: ArrayLike, bound: int, limit: int) -> ArrayLike:
+def _add_saturating(a: Array, b: Array) -> Array:
+    return a + jnp.clip(b, -_INT32_MAX - jnp.minimum(a, 0), _INT32_MAX - jnp.maximum(a, 0))
+
+
+def _add_within(offset: Array | None, bound: int, limit: int) -> ArrayLike:
     """`offset + bound` clipped to ±limit, without overflow for any offset or bound."""
-    if isinstance(offset, int):
-        return min(max(offset + bound, -limit), limit)
+    if offset is None:
+        return min(max(bound, -limit), limit)
     int32 = jnp.iinfo(jnp.int32)
     low, high = (min(max(edge - bound, int32.min), int32.max) for edge in (-limit, limit))
     return jnp.clip(clip_to_int32(offset), low, high) - low + min(max(low + bound, -limit), limit)

@@ -7,11 +7,14 @@
 //
 // They swap dlogits through shared memory, and each computes half of the tile's dlogits k. Two adder warps
 // take turns to add that to the sums of dq (query_sums.cuh), so waiting for another block never stops the tensor cores.
+// One more warp rounds the sums that are complete (finish_query.cuh), and the consumers help it at the end.
 //
 // Each query head gets its own dk and dv, which the plan then sums over the group. If a block took the whole
 // group, blocks would drift so far apart that a tile of rows left L2 between its uses.
 #include "attention/hopper/backward_order.cuh"
-#include "attention/hopper/query_sums.cuh"
+#include "attention/hopper/column_terms.cuh"
+#include "attention/hopper/drifts.cuh"
+#include "attention/hopper/finish_query.cuh"
 
 namespace oajax {
 
@@ -20,10 +23,13 @@ struct AttentionHopperBackward {
   using T = typename C::Math;
   using Sums = QuerySums<C>;
   static constexpr int kWarps = 8, kConsumers = kWarps * kWarpSize, kThreads = 3 * kGroupThreads, kStages = 2,
-                       kAdders = 2;
+                       kAdders = 2, kPartBuffers = 3;
   static constexpr int kRows = C::kRows, kKeys = 2 * kGroupRows, kDim = C::kPaddedDim;
+  static constexpr int kConsumerRegisters = (3 * 168 - C::kProducerRegisters) / 2;  // Each thread starts with 168.
   using Scores = WarpTile<16, kRows>;
   using Gradient = WarpTile<16, kDim>;
+  using Corrections = typename QueryFinisher<C>::Corrections;
+  using Drift = Drifts<kWarps, kRows>;
 
   struct Addition {
     int tile;  // of the sums; or kNoTile, or kStop
@@ -41,46 +47,59 @@ struct AttentionHopperBackward {
     SwizzledTile<T, kKeys, kDim> key, value;
     SwizzledTile<T, kRows, kDim> query[kStages], dout[kStages];
     SwizzledTile<T, kKeys, kRows> dlogits[2];
-    float dquery[C::kQueryBuffers][Sums::kTileSize];
-    RowTerms terms[kStages][kRows];
+    Ones<T> ones;
+    Sums dquery[kPartBuffers];
+    ColumnTerms<kRows> terms[kStages];
+    Drift drifts[2];
+    Corrections corrections;
     Step step[kStages];
-    Addition addition[kAdders];
+    Addition addition[kPartBuffers];
     Ring<1> keys;
     Ring<kStages> rows;
-    Ring<kAdders> additions;
+    Ring<kPartBuffers> additions;
     Barrier swapped[2], landed;
   };
 
   Problem<C> problem;
   BackwardOrder order;
   BoxedArray query, key, value, dout;
-  const TensorMap* row_terms;  // [batch K, T, G, 4]
-  Batched<T> dkey, dvalue;     // [S, N, H] and [S, N, Hv]
+  const TensorMap* column_terms;  // [batch N, row tiles, 3, kRows]
+  Batched<T> dkey, dvalue;        // [S, N, H] and [S, N, Hv]
   float* query_sums;
   int* flags;
   uint32* tickets;
+  QueryFinisher<C> finisher;
 
   DEVICE void run(Shared& shared) const {
     if (threadIdx.x == 0) {
-      shared.keys.initialize(2, kConsumers), shared.rows.initialize(3, kConsumers),
-          shared.additions.initialize(kConsumers, 1);
-      shared.swapped[0].initialize(kConsumers), shared.swapped[1].initialize(kConsumers), shared.landed.initialize(1);
-      fence_async_shared();
+      shared.keys.initialize(2, kConsumers);
+      shared.rows.initialize(3, kConsumers);
+      shared.additions.initialize(kGroupThreads, 1);
+      for (Barrier& swapped : shared.swapped) swapped.initialize(kConsumers);
+      shared.landed.initialize(1);
     }
+    shared.ones.fill();
+    fence_async_shared();
     __syncthreads();
     if (const int group = warpgroup_index(); group == 2) {
-      give_up_registers<40>();
+      give_up_registers<C::kProducerRegisters>();
       const int role = warp_index() - kWarps;
-      if (role == kAdders) produce(shared);
-      if (role < kAdders && lane_index() == 0) add_in_order(shared, role);
+      if (role == kAdders) {
+        produce(shared);
+      } else if (role > kAdders) {
+        finisher.template run<kKeys, 1>(problem, order, shared.corrections);
+      } else if (lane_index() == 0) {
+        add_in_order(shared, role);
+      }
     } else {
-      claim_registers<232>();
+      claim_registers<kConsumerRegisters>();
       consume(shared, group);
+      finisher.template run<kKeys, 4>(problem, order, (&view_as<Corrections>(shared.dlogits))[warp_index()]);
     }
   }
 
   DEVICE void produce(Shared& shared) const {
-    TileLoader loader{shared.landed, problem.masking.query_length || problem.masking.key_length};
+    TileLoader loader{shared.landed, problem.masking.has_garbage};
     uint32 use = 0;
     for (uint32 ticket, tile_use = 0; (ticket = take_ticket(tickets)) < order.heads * order.tiles; ++tile_use) {
       const KeyTile keys = order.locate(ticket);
@@ -106,13 +125,13 @@ struct AttentionHopperBackward {
         if (lane_index() == 0) {
           shared.step[stage] = {addition, batch, query_head, first, opens, walk.tile < 0, masked};
           full.arrive_expecting(sizeof(shared.terms[0]));
-          load_box(shared.terms[stage], row_terms, 0, member, first, flat_key_head, full);
+          load_box(&shared.terms[stage], column_terms, 0, 0, first / kRows, keys.flat_head, full);
         }
-        const RowBox rows{batch, query_head, first, head.visibility.queries - first};
+        const RowBox rows{batch, query_head, first, {0, head.visibility.queries}};
         loader.load(shared.query[stage], query, rows, full);
         loader.load(shared.dout[stage], dout, rows, full);
         if (opens) {
-          const RowBox own{batch, head.index, first_key, head.visibility.keys - first_key};
+          const RowBox own{batch, head.index, first_key, head.visibility.keys_in_use()};
           shared.keys.wait_free(tile_use);
           loader.load(shared.key, key, own, shared.keys.full[0]);
           loader.load(shared.value, value, own, shared.keys.full[0]);
@@ -140,19 +159,20 @@ struct AttentionHopperBackward {
       Scores weights, dlogits;
       start_dot_rows(weights, shared.key, group * kGroupRows, shared.query[stage]);
       start_dot_rows(dlogits, shared.value, group * kGroupRows, shared.dout[stage]);
-      differentiate(weights, dlogits, step, shared.terms[stage]);
+      differentiate(weights, dlogits, step, shared.terms[stage], shared.drifts[use % 2]);
 
       PackedTile<T, kRows> packed_weights, packed_dlogits;
       packed_weights.pack(weights), packed_dlogits.pack(dlogits);
       packed_dlogits.store(shared.dlogits[use % 2], 16 * warp_index());
       signal(shared.swapped[use % 2]);
 
-      typename Sums::Part dquery;
+      PanelAndSums dquery;
       turns.take();
       start_add_product(value_sums, packed_weights, shared.dout[stage]);
       start_add_product(key_sums, packed_dlogits, shared.query[stage]);
       shared.swapped[use % 2].wait(use / 2 % 2);
-      start_dot_columns(dquery, shared.dlogits[use % 2], Sums::row_panel(group), shared.key, Sums::column_panel(group));
+      start_dot_columns(dquery, shared.dlogits[use % 2], Sums::row_panel(group), shared.key, Sums::column_panel(group),
+                        shared.ones);
       turns.pass();
 
       const Step kept = step;
@@ -160,7 +180,11 @@ struct AttentionHopperBackward {
       shared.rows.release(use);
       finish_products<0>(dquery);
       if (kept.closes) shared.keys.release(tile_use++);
-      hand_over(shared, use, kept.addition, [&](float* buffer) { Sums::store(buffer, dquery); });
+      UNROLL for (int slot = 0; slot < 2 && problem.has_softcap; ++slot) {
+        const int row = Sums::row_panel(group) * kGroupRows + first_row_of_warp() + Scores::row_of(slot);
+        dquery.sums[2 * slot] -= shared.drifts[use % 2].total(row);
+      }
+      hand_over(shared, Sums::kParts * use + group, kept.addition, dquery);
 
       if (kept.closes) {
         // Both warpgroups have finished with the other buffer of dlogits.
@@ -169,30 +193,50 @@ struct AttentionHopperBackward {
         key_sums = {}, value_sums = {};
       }
     }
-    for (int adder = 0; adder < kAdders; ++adder) {
-      shared.additions.wait_free(use + adder);
-      if (threadIdx.x == 0) shared.addition[shared.additions.stage(use + adder)].tile = kStop;
-      signal(shared.additions.full[shared.additions.stage(use + adder)]);
-    }
     turns.end();
+    named_barrier_sync(3, kConsumers);  // The stops come after both warpgroups' last parts.
+    for (int adder = 0; adder < kAdders && group == 0; ++adder) {
+      hand_over(shared, Sums::kParts * (use + adder), {kStop}, {});
+    }
   }
 
-  // From the two products in flight to pᵀ and dlogitsᵀ. The exponentials overlap the second.
-  DEVICE void differentiate(Scores& weights, Scores& dlogits, const Step& step, const RowTerms* terms) const {
+  // From the two products in flight to pᵀ and dlogitsᵀ. The exponentials, or the soft cap, overlap the second.
+  DEVICE void differentiate(Scores& weights, Scores& dlogits, const Step& step, const ColumnTerms<kRows>& terms,
+                            Drift& drifts) const {
     const KeyHead<C> head(problem, step.batch, uint32(step.head) / C::kGroup);
     const int first_key = step.addition.key_tile * kKeys + 16 * warp_index();
-    auto subtract_delta = [&] {
-      finish_products<0>(dlogits);
-      dlogits.for_each([&](float& dp, int, int row) { dp -= terms[row].delta; });
-    };
+    const float gain = head.gain();
+    const bool subtracts = terms.any_subtracts();
+    Scores unused{};
     finish_products<1>(weights);
-    if (problem.has_softcap) subtract_delta();
-    head.to_logits(weights, weights, dlogits, Rows<1>{step.first_query, step.head}, step.masked,
+    head.to_logits(weights, unused, unused, Rows<1>{step.first_query, step.head}, step.masked,
                    [&](int slot, int row) { return RowAndKey{row, first_key + Scores::row_of(slot)}; });
-    weights.for_each([&](float& p, int, int row) { p = terms[row].statistics.probability(p, head.rate()); });
+    if (!problem.has_softcap) {
+      if (subtracts) weights.zip(terms.subtracted.tile(), [](float& x, float shift, int, int) { x -= shift; });
+      weights.zip(terms.offset.tile(),
+                  [&](float& x, float offset, int, int) { x = fast_exp2(fmaf(x, head.rate(), offset)); });
+    }
     pin(weights);
-    if (!problem.has_softcap) subtract_delta();
-    dlogits.zip(weights, [](float& d, float p, int, int) { d *= p; });
+    finish_products<0>(dlogits);
+    dlogits.zip(terms.delta.tile(), [&](float& d, float delta, int, int) { d = (d - delta) * gain; });
+    if (!problem.has_softcap) {
+      dlogits.zip(weights, [](float& d, float p, int, int) { d *= p; });
+      return;
+    }
+
+    typename Drift::OfLane drift{};
+    UNROLL for (int n = 0; n < Scores::kAcross; ++n) {
+      const Patch shifts = terms.subtracted.patch(n), offsets = terms.offset.patch(n);
+      UNROLL for (int i = 0; i < 8; ++i) {
+        float &p = weights.patch[0][n].value[i], &d = dlogits.patch[0][n].value[i];
+        const float slope = head.slope_at(p);
+        p = fast_exp2(fmaf(p - shifts.value[i], head.rate(), offsets.value[i]));
+        d *= p;
+        drift[Drift::place(n, i)] += d * (slope - head.slope_at(shifts.value[i]));
+        d *= slope;
+      }
+    }
+    drifts.store(drift);
   }
 
   // Publishes this thread's stores to shared memory.
@@ -201,33 +245,35 @@ struct AttentionHopperBackward {
     barrier.arrive();
   }
 
-  template <typename Fill>
-  static DEVICE void hand_over(Shared& shared, uint32 use, Addition addition, Fill fill) {
-    shared.additions.wait_free(use + kAdders - C::kQueryBuffers);
-    fill(shared.dquery[use % C::kQueryBuffers]);
-    if (threadIdx.x == 0) shared.addition[shared.additions.stage(use)] = addition;
-    signal(shared.additions.full[shared.additions.stage(use)]);
+  // The warpgroups' parts pass through one ring, and `part` counts both.
+  static DEVICE void hand_over(Shared& shared, uint32 part, Addition addition, const PanelAndSums& dquery) {
+    const int stage = shared.additions.stage(part);
+    shared.additions.wait_free(part);
+    shared.dquery[stage].store(dquery);
+    if (threadIdx.x % kGroupThreads == 0) shared.addition[stage] = addition;
+    signal(shared.additions.full[stage]);
   }
 
   DEVICE void add_in_order(Shared& shared, int adder) const {
-    for (uint32 use = adder;; use += kAdders) {
-      shared.additions.wait_full(use);
-      const Addition addition = shared.addition[adder];
+    for (uint32 first = Sums::kParts * adder;; first += Sums::kParts * kAdders) {
+      shared.additions.wait_full(first);
+      const Addition addition = shared.addition[shared.additions.stage(first)];
       if (addition.tile == kStop) return;
-      if (addition.tile != kNoTile) {
-        const bool is_first = addition.predecessor < 0;
-        if (!is_first) wait_until_equal(flags + addition.tile, addition.predecessor + 1);
-        fence_async_global();
-        store_bulk(query_sums + int64(addition.tile) * Sums::kTileSize, shared.dquery[use % C::kQueryBuffers],
-                   sizeof(shared.dquery[0]), !is_first);
-        wait_bulk_read();
+      const bool has_tile = addition.tile != kNoTile, adds = addition.predecessor >= 0;
+      if (has_tile && adds) wait_until_equal(flags + addition.tile, addition.predecessor + 1);
+      fence_async_global();
+      for (int part = 0; part < Sums::kParts; ++part) {
+        shared.additions.wait_full(first + part);
+        if (has_tile) {
+          float* sums = query_sums + (int64(addition.tile) * Sums::kParts + part) * (sizeof(Sums) / sizeof(float));
+          store_bulk(sums, &shared.dquery[shared.additions.stage(first + part)], sizeof(Sums), adds);
+          wait_bulk_read();
+        }
+        shared.additions.release(first + part);
       }
-      shared.additions.release(use);
-      if (addition.tile != kNoTile) {
-        wait_bulk_written();
-        fence_async_global();
-        publish(flags + addition.tile, addition.key_tile + 1);
-      }
+      wait_bulk_written();
+      fence_async_global();
+      if (has_tile) publish(flags + addition.tile, addition.key_tile + 1);
     }
   }
 
@@ -236,7 +282,7 @@ struct AttentionHopperBackward {
     const Rows<1> mine{step.addition.key_tile * kKeys + 16 * warp_index(), step.head};
     const auto keys = head.template query_rows<C::kHeadDim>(dkey[step.batch], mine);
     const auto values = head.template query_rows<C::kValueDim>(dvalue[step.batch], mine);
-    key_sums.for_each([&](float& sum, int, int) { sum *= head.scale; });
+    key_sums.scale(head.gradient_scale());
     write_rows(staging, key_sums, keys(0), keys.stride, head.keys() - mine.first, C::kHeadDim);
     write_rows(staging, value_sums, values(0), values.stride, head.keys() - mine.first, C::kValueDim);
   }

@@ -25,41 +25,44 @@ struct BackwardOrder {
   uint32 heads, tiles, wave;
   bool may_fall;
 
+  DEVICE int direction(uint32 flat_head) const { return flat_head < falling_heads() ? -1 : +1; }
+
   DEVICE KeyTile locate(uint32 ticket) const {
-    const uint32 falling = may_fall ? heads - lesser(heads, wave) : 0;
+    const uint32 falling = falling_heads();
     if (ticket < falling * tiles) return {ticket / tiles, int(tiles - 1 - ticket % tiles), -1};
     uint32 head, tile;
     Schedule{heads - falling, tiles, wave}.locate(ticket - falling * tiles, head, tile);
     return {falling + head, int(tile), +1};
   }
+
+ private:
+  DEVICE uint32 falling_heads() const { return may_fall ? heads - lesser(heads, wave) : 0; }
 };
 
-// The row tiles that see a key tile, against the direction of the key tiles. Used by a whole warp.
+// Which key tiles of a head add to which row tiles. Used by a whole warp. -1 stands for no tile.
 template <typename C, int kRows, int kKeys>
-struct OrderedRowWalk {
+struct Contributions {
   const KeyHead<C>& head;
-  KeyTile keys;
-  Span tiles;
-  int tile;  // -1 when done
+  int direction;
 
-  DEVICE OrderedRowWalk(const KeyHead<C>& head, KeyTile keys) : head(head), keys(keys) {
-    tiles = tiles_over<kRows>(head.visibility.queries_that_see(span<kKeys>(keys.index)));
-    tile = keys.direction > 0 ? tiles.end : tiles.first - 1;
-    advance();
+  DEVICE Span row_tiles(int key_tile) const {
+    return tiles_over<kRows>(head.visibility.queries_that_see(span<kKeys>(key_tile)));
   }
 
-  DEVICE void advance() {
-    tile = next_related(tiles, tile, head.visibility.key_ids(span<kKeys>(keys.index)),
+  // Against the direction of the key tiles.
+  DEVICE int next_row_tile(int key_tile, Span within, int from) const {
+    return next_related(within, from, head.visibility.key_ids(span<kKeys>(key_tile)),
                         [&](int rows) { return head.visibility.query_ids(span<kRows>(rows)); });
   }
 
-  // The key tile that adds to the current row tile just before this one, or -1.
-  DEVICE int predecessor() const {
-    const Span rows = span<kRows>(tile);
-    return next_related(tiles_over<kKeys>(head.visibility.keys_seen_by(rows)), keys.index,
-                        head.visibility.query_ids(rows),
-                        [&](int other) { return head.visibility.key_ids(span<kKeys>(other)); });
+  DEVICE int key_tile_before(int row_tile, int from) const {
+    return next_related(key_tiles(row_tile), from, head.visibility.query_ids(span<kRows>(row_tile)),
+                        [&](int keys) { return head.visibility.key_ids(span<kKeys>(keys)); });
   }
+
+  DEVICE int last_key_tile(int row_tile) const { return key_tile_before(row_tile, beyond(key_tiles(row_tile))); }
+
+  DEVICE int beyond(Span tiles) const { return direction > 0 ? tiles.end : tiles.first - 1; }
 
  private:
   template <int kSize>
@@ -67,13 +70,39 @@ struct OrderedRowWalk {
     return {tile * kSize, (tile + 1) * kSize};
   }
 
+  DEVICE Span key_tiles(int row_tile) const {
+    return tiles_over<kKeys>(head.visibility.keys_seen_by(span<kRows>(row_tile)));
+  }
+
   template <typename IdsOf>
   DEVICE int next_related(Span within, int from, IdRange<typename C::Id> own, IdsOf ids_of) const {
-    const int left = keys.direction > 0 ? from - within.first : within.end - 1 - from;
-    auto after = [&](int skipped) { return from - (skipped + 1) * keys.direction; };
+    const int left = direction > 0 ? from - within.first : within.end - 1 - from;
+    auto after = [&](int skipped) { return from - (skipped + 1) * direction; };
     const int skipped = head.visibility.skip_unrelated(0, left, own, [&](int n) { return ids_of(after(n)); });
     return skipped < left ? after(skipped) : -1;
   }
+};
+
+// The row tiles that see a key tile.
+template <typename C, int kRows, int kKeys>
+struct OrderedRowWalk {
+  Contributions<C, kRows, kKeys> contributions;
+  int key_tile;
+  Span tiles;
+  int tile;  // -1 when done
+
+  DEVICE OrderedRowWalk(const KeyHead<C>& head, KeyTile keys)
+      : contributions{head, keys.direction},
+        key_tile(keys.index),
+        tiles(contributions.row_tiles(key_tile)),
+        tile(contributions.beyond(tiles)) {
+    advance();
+  }
+
+  DEVICE void advance() { tile = contributions.next_row_tile(key_tile, tiles, tile); }
+
+  // The key tile that adds to the current row tile just before this one.
+  DEVICE int predecessor() const { return contributions.key_tile_before(tile, key_tile); }
 };
 
 }  // namespace oajax

@@ -6,6 +6,7 @@
 //   dv       k                q, dout         pᵀ dout
 //
 // A block owns 128 rows or keys, 64 for each consumer warpgroup, so no sum crosses blocks. A producer warp loads.
+#include "attention/centring.cuh"
 #include "attention/hopper/backward_order.cuh"
 #include "attention/walks.cuh"
 #include "common/pipeline.cuh"
@@ -44,6 +45,7 @@ struct AttentionHopperBackwardWide {
   BoxedArray query, key, value, dout;
   const TensorMap* boxed_terms;  // [batch K, T, G, 4]
   Batched<const float> row_terms;
+  Centring<C> centring;
   Batched<T> gradient;
 
   DEVICE void run(Shared& shared) const {
@@ -86,11 +88,10 @@ struct AttentionHopperBackwardWide {
   }
 
   DEVICE void produce(Shared& shared, const KeyHead<C>& head, Rows<1> own, int flat_head) const {
-    TileLoader loader{shared.landed, problem.masking.query_length || problem.masking.key_length};
+    TileLoader loader{shared.landed, problem.masking.has_garbage};
     auto load = [&](auto& tiles, bool of_keys, bool with_outer, Rows<1> rows, int first_key, Barrier& full) {
-      const RowBox box =
-          of_keys ? RowBox{int(head.batch), head.index, first_key, head.visibility.keys - first_key}
-                  : RowBox{int(head.batch), rows.first_head, rows.first, head.visibility.queries - rows.first};
+      const RowBox box = of_keys ? RowBox{int(head.batch), head.index, first_key, head.visibility.keys_in_use()}
+                                 : RowBox{int(head.batch), rows.first_head, rows.first, {0, head.visibility.queries}};
       loader.load(tiles.logit, of_keys ? key : query, box, full);
       if (with_outer) loader.load(tiles.outer, of_keys ? value : dout, box, full);
     };
@@ -120,13 +121,15 @@ struct AttentionHopperBackwardWide {
     }
 
     WarpTile<16, kNeedsDlogits ? C::kPaddedDim : C::kPaddedValueDim> sums{};
+    typename Scores::PerRow row_sums{};  // of centring.cuh, over this lane's columns
+    const float gain = head.gain();
     uint32 use = 0;
     shared.owned_full.wait(0);
     for_each_step(head, own, [&](Rows<1> rows, int first_key) {
       const int stage = shared.stream.stage(use);
       const auto& streamed = shared.streamed[stage];
       auto terms = [&](int slot, int column) { return kOwnsKeys ? shared.terms[stage][column] : own_terms[slot]; };
-      Scores weights, dlogits{};
+      Scores weights, dlogits{}, unused{};
       shared.stream.wait_full(use);
       turns.take();
       start_dot_rows(weights, shared.owned.logit, group * kGroupRows, streamed.logit);
@@ -137,16 +140,25 @@ struct AttentionHopperBackwardWide {
       finish_products<0>(weights);
 
       if constexpr (kNeedsDlogits) pin(dlogits);
-      dlogits.for_each([&](float& dp, int slot, int column) { dp -= terms(slot, column).delta; });
-      head.to_logits(weights, weights, dlogits, rows, masked, [&](int slot, int column) {
+      head.to_logits(weights, unused, unused, rows, masked, [&](int slot, int column) {
         const int mine = first + Scores::row_of(slot);
         return kOwnsKeys ? RowAndKey{column, first_key + mine} : RowAndKey{mine, first_key + column};
       });
-      weights.zip(dlogits, [&](float& p, float d, int slot, int column) {
-        p = terms(slot, column).statistics.probability(p, head.rate()) * (kNeedsDlogits ? d : 1);
+      weights.zip(dlogits, [&](float& x, float dp, int slot, int column) {
+        const RowTerms row = terms(slot, column);
+        const float logit = x;
+        x = row.statistics.probability(logit, head.rate());
+        if (kNeedsDlogits) x *= (dp - row.delta) * gain;
+        if (kNeedsDlogits && problem.has_softcap) {
+          row_sums[slot] -= x * (head.slope_at(logit) - head.slope_at(row.statistics.shift));
+          x *= head.slope_at(logit);
+        }
       });
       PackedTile<T, kStreamed> packed;
       packed.pack(weights);
+      UNROLL for (int i = 0; i < 8 * Scores::kAcross && !kOwnsKeys; ++i) {
+        row_sums[Patch::half(i)] += unpack<T>(packed.patch[i / 8].pair[i % 8 / 2], i % 2);
+      }
       if constexpr (kNeedsDlogits) {
         start_add_product(sums, packed, streamed.logit);
       } else {
@@ -157,7 +169,12 @@ struct AttentionHopperBackwardWide {
     });
     turns.end();
 
-    if constexpr (kNeedsDlogits) sums.for_each([&](float& sum, int, int) { sum *= head.scale; });
+    if constexpr (!kOwnsKeys) {
+      const RowTerms* terms = &view_as<const RowTerms>(row_terms[head.batch]);
+      UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) row_sums[slot] = reduce_quad<Sum>(row_sums[slot]);
+      centring.apply(sums, row_sums, head, terms, own, first);
+    }
+    if constexpr (kNeedsDlogits) sums.scale(head.gradient_scale());
     const Rows<1> mine{own.first + first, own.first_head};
     const auto memory = kOwnsKeys ? head.template key_rows<kWidth>(gradient[head.batch], mine.first)
                                   : head.template query_rows<kWidth>(gradient[head.batch], mine);

@@ -4,6 +4,7 @@
 // walks their key tiles and loads them. To the consumer warpgroups, which own 64 rows each, all that is one
 // stream of steps: each starts the next q kᵀ and the last p v together, and computes exponentials while those
 // run. The end of a row tile therefore leaves no gap on the tensor cores.
+#include "attention/remainders.cuh"
 #include "attention/walks.cuh"
 #include "common/pipeline.cuh"
 
@@ -16,7 +17,7 @@ struct AttentionHopperForward {
                        kRows = 2 * kGroupRows, kKeys = C::kKeys;
   using Scores = WarpTile<16, kKeys>;
   using Sums = WarpTile<16, C::kPaddedValueDim>;
-  using Softmax = OnlineSoftmax<Scores>;
+  using Softmax = OnlineSoftmax<Scores, C::kFindsAnchors>;
 
   struct RowTile {
     int batch, head, first;
@@ -47,6 +48,8 @@ struct AttentionHopperForward {
   BoxedArray query, key, value;
   Batched<T> out;
   Batched<float> statistics;
+  Batched<int> anchors;
+  Batched<uint32> remainders;
   uint32* tickets;
 
   DEVICE void run(Shared& shared) const {
@@ -69,7 +72,7 @@ struct AttentionHopperForward {
   DEVICE KeyHead<C> head_of(RowTile rows) const { return {problem, rows.batch, int(uint32(rows.head) / C::kGroup)}; }
 
   DEVICE void produce(Shared& shared) const {
-    TileLoader loader{shared.landed, bool(problem.masking.key_length)};
+    TileLoader loader{shared.landed, problem.masking.has_garbage};
     uint32 use = 0, tile_use = 0;
     for (uint32 ticket = blockIdx.x; ticket < schedule.heads * schedule.tiles; ++tile_use) {
       uint32 batch, rank;
@@ -83,7 +86,7 @@ struct AttentionHopperForward {
       // Rows past a length are masked whole, so their garbage goes nowhere.
       shared.queries.wait_free(tile_use);
       const int query_stage = shared.queries.stage(tile_use);
-      loader.load(shared.query[query_stage], query, {rows.batch, rows.head, rows.first, kRows},
+      loader.load(shared.query[query_stage], query, {rows.batch, rows.head, rows.first},
                   shared.queries.full[query_stage]);
 
       // Rows that see no key take one step too, in which everything is masked.
@@ -94,10 +97,10 @@ struct AttentionHopperForward {
         shared.keys.wait_free(use);
         const int flags = opens * Step::kOpens | walk.done() * Step::kCloses | masked * Step::kMasked;
         if (lane_index() == 0) shared.step[stage] = {rows, first_key | flags};
-        loader.load(shared.key[stage], key, {rows.batch, head.index, first_key, kKeys}, shared.keys.full[stage]);
+        loader.load(shared.key[stage], key, {rows.batch, head.index, first_key}, shared.keys.full[stage]);
         if (opens) ticket = gridDim.x + take_ticket(tickets);
         shared.values.wait_free(use);
-        loader.load(shared.value[stage], value, {rows.batch, head.index, first_key, head.visibility.keys - first_key},
+        loader.load(shared.value[stage], value, {rows.batch, head.index, first_key, head.visibility.keys_in_use()},
                     shared.values.full[stage]);
       }
     }
@@ -178,14 +181,7 @@ struct AttentionHopperForward {
     turns.end();
   }
 
-  DEVICE Softmax open(RowTile rows) const {
-    Softmax softmax(head_of(rows).rate());
-    if (problem.sinks) {
-      UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot)
-        softmax.start_with_sink(slot, problem.sinks[rows.batch][rows.head]);
-    }
-    return softmax;
-  }
+  DEVICE Softmax open(RowTile rows) const { return Softmax(head_of(rows).rate()); }
 
   DEVICE auto absorb(Softmax& softmax, Scores& scores, const Step& step) const {
     Scores unused{};
@@ -194,22 +190,34 @@ struct AttentionHopperForward {
                                    return RowAndKey{16 * warp_index() + Scores::row_of(slot),
                                                     step.first_key() + column};
                                  });
-    return softmax.absorb(scores);
+    return softmax.absorb(scores, step.first_key());
   }
 
   DEVICE typename Sums::PerRow close(const Softmax& softmax, RowTile rows) const {
     const KeyHead<C> head = head_of(rows);
-    return softmax.finish([&](int slot, RowStatistics of_row) {
+    typename Sums::PerRow normalizers;
+    UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
+      const FinishedRow finished = softmax.finish(slot, head.sink(rows.head));
+      normalizers[slot] = finished.normalizer;
       const int query = rows.first + 16 * warp_index() + Scores::row_of(slot);
-      if (query < head.queries())
-        view_as<RowStatistics>(statistics[rows.batch] + 2 * head.row_index(query, rows.head)) = of_row;
-    });
+      if (query >= head.queries() || lane_index() % 4) continue;
+      const int64 index = head.row_index(query, rows.head);
+      view_as<RowStatistics>(statistics[rows.batch] + 2 * index) = finished.statistics;
+      if (anchors) anchors[rows.batch][index] = finished.anchor;
+    }
+    return normalizers;
   }
 
   DEVICE void write(Shared& shared, Sums& sums, const typename Sums::PerRow& normalizers, RowTile rows) const {
     const Rows<1> mine{rows.first + 16 * warp_index(), rows.head};
     const auto memory = head_of(rows).template query_rows<C::kValueDim>(out[rows.batch], mine);
     sums.scale_rows(normalizers);
+    UNROLL for (int slot = 0; slot < Sums::kSlots; ++slot) {
+      using Low = Remainders<T, C::kValueDim>;
+      if (const int row = Sums::row_of(slot); remainders && mine.query(row) < problem.masking.queries) {
+        Low::store(head_of(rows).template query_rows<Low::kWords>(remainders[rows.batch], mine)(row), sums, slot);
+      }
+    }
     write_rows(shared.staging[warp_index()], sums, memory(0), memory.stride, problem.masking.queries - mine.first,
                C::kValueDim);
   }

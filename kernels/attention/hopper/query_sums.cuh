@@ -1,8 +1,9 @@
 // Float sums of dq, to which many blocks add in a fixed order.
 //
-// A tile is kRows x kPaddedDim, two panels of 64 x 64 in the order of the registers that produce them. Its
-// flag holds 1 + the last key tile that added to it. The first to come stores instead of adding, so the sums
-// need no clearing, and a flag of 0 means that the tile is 0.
+// A tile of kRows x kPaddedDim is two parts, one for each consumer warpgroup. A part is 64 x 64 values, thread by
+// thread as they were computed, and then its rows' sums of dlogits (centring.cuh). A tile's flag holds 1 + the last key
+// tile that added to it. The first to come stores instead of adding, so the sums need no clearing, and a flag of 0
+// means that the tile is 0.
 #pragma once
 
 #include "attention/problem.cuh"
@@ -11,29 +12,37 @@
 namespace oajax {
 
 template <typename C>
-struct QuerySums {
-  static constexpr int kThreads = 2 * kGroupThreads, kTileSize = C::kRows * C::kPaddedDim;
-  using Part = WarpTile<16, kPanelColumns>;
-  static_assert(kTileSize == 2 * kGroupRows * kPanelColumns);
+struct alignas(128) QuerySums {
+  static constexpr int kParts = 2;
+  static_assert(C::kRows * C::kPaddedDim == kParts * kGroupRows * kPanelColumns);
+
+  float values[kGroupThreads][8][4];  // A thread's share of run i of 8 columns lies at i ^ (thread % 8).
+  float row_sums[kGroupRows];
 
   // The two warpgroups divide a tile by rows or by columns.
   static DEVICE int row_panel(int group) { return C::kRows == kGroupRows ? 0 : group; }
   static DEVICE int column_panel(int group) { return C::kRows == kGroupRows ? group : 0; }
 
-  static DEVICE void store(float* tile, const Part& part) {
-    UNROLL for (int i = 0; i < 8; ++i) {
-      const float* four = &part.patch[0][i / 2].value[i % 2 * 4];
-      store_vector<4>(tile + 4 * (i * kThreads + threadIdx.x), {four[0], four[1], four[2], four[3]});
+  DEVICE void store(const PanelAndSums& part) {
+    const int thread = threadIdx.x % kGroupThreads;
+    UNROLL for (int run = 0; run < 8; ++run) {
+      const float* four = &part.panel.patch[0][run / 2].value[run % 2 * 4];
+      store_vector<4>(values[thread][run ^ thread % 8], {four[0], four[1], four[2], four[3]});
     }
+    if (thread % 4 == 0) store_vector<2>(row_sums + thread / 4 * 2, {part.sum(0), part.sum(1)});
   }
 
-  static DEVICE Part load(const float* tile) {
-    Part part;
-    UNROLL for (int i = 0; i < 8; ++i) {
-      const auto four = load_vector<4>(tile + 4 * (i * kThreads + threadIdx.x));
-      UNROLL for (int j = 0; j < 4; ++j) part.patch[0][i / 2].value[i % 2 * 4 + j] = four[j];
+  static DEVICE int row_of(int quad, int slot) { return quad / 8 * 16 + quad % 8 + 8 * slot; }
+
+  // Eight columns of the two rows that one quad of threads computed.
+  DEVICE Array<Floats<8>, 2> load(int quad, int run) const {
+    Array<Floats<8>, 2> rows;
+    UNROLL for (int lane = 0; lane < 4; ++lane) {
+      const int thread = 4 * quad + lane;
+      const auto four = load_vector<4>(values[thread][run ^ thread % 8]);
+      UNROLL for (int i = 0; i < 4; ++i) rows[i / 2][2 * lane + i % 2] = four[i];
     }
-    return part;
+    return rows;
   }
 };
 

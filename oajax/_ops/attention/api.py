@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from oajax import reference
 from oajax._ops import checks
 from oajax._ops.attention.arguments import Inputs, Options, check_arguments
-from oajax._ops.attention.gradients import attend
+from oajax._ops.attention.gradients import LseUse, attend
 from oajax._ops.attention.kernels import Forward
 from oajax._ops.attention.twins import plain_attention
 from oajax._runtime import Implementation, align, current_target
@@ -56,7 +56,8 @@ def dot_product_attention(
         is_causal: A query sees the keys up to its own position.
         query_seq_lengths: Integers `[...]`. Later rows see no key.
         key_value_seq_lengths: Integers `[...]`. What lies past either length never matters, even NaN.
-        local_window_size: `(left, right)`, or one int for both. Either side may be negative.
+        local_window_size: `(left, right)`, or one int for both. A side may be negative, traced, or None for no
+            bound. Keys and values that the window and `is_causal` hide from every query never matter, even NaN.
         return_residual: Also return the log-sum-exp `[..., T, N]` as JAX does: in the input's dtype, with no
             gradient. `attention_with_lse` gives a differentiable one.
         segment_ids: Integers `[..., T]` when T = S, or a pair for queries and keys. Equal ids see each other.
@@ -84,10 +85,10 @@ def dot_product_attention(
         sinks,
         precision,
     )
-    out, lse = _attention(inputs, options, implementation, differentiable_lse=False)
-    if checks.flag("return_residual", return_residual):
-        return out, jax.lax.stop_gradient(lse).astype(out.dtype)
-    return out
+    if not checks.flag("return_residual", return_residual):
+        return _attention(inputs, options, implementation, lse_use=None)[0]
+    out, lse = _attention(inputs, options, implementation, lse_use="constant")
+    return out, jax.lax.stop_gradient(lse).astype(out.dtype)
 
 
 def attention_with_lse(
@@ -129,7 +130,7 @@ def attention_with_lse(
         sinks,
         precision,
     )
-    return _attention(inputs, options, implementation, differentiable_lse=True)
+    return _attention(inputs, options, implementation, lse_use="differentiable")
 
 
 def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tuple[Array, Array]:
@@ -154,9 +155,9 @@ def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tup
 
 
 def _attention(
-    inputs: Inputs, options: Options, implementation: AttentionImplementation, *, differentiable_lse: bool
-) -> tuple[Array, Array]:
+    inputs: Inputs, options: Options, implementation: AttentionImplementation, *, lse_use: LseUse
+) -> tuple[Array, Any]:
     target = current_target("cuda" if implementation == "cudnn" else implementation)
     if implementation == "xla":
         return plain_attention(options, inputs)
-    return attend(options, target, differentiable_lse, *align(inputs.query.ndim - 3, (inputs,), Forward(options)))
+    return attend(options, target, lse_use, *align(inputs.query.ndim - 3, (inputs,), Forward(options)))

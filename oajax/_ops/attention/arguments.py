@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jax.lax import Precision, PrecisionLike
 from oajax._ops import checks
 from oajax._ops.tensor_cores import resolve_precision
 from oajax.reference._arrays import accumulator, clip_to_int32
-from oajax.reference.attention import default_scale, diagonals
+from oajax.reference.attention import Diagonal, default_scale, diagonals
 
 
 class Inputs(NamedTuple):
@@ -21,23 +22,47 @@ class Inputs(NamedTuple):
     query: Any  # [T, N, H]
     key: Any  # [S, K, H]
     value: Any  # [S, K, Hv]
-    bias: Any  # [N, T, S], each may be 1
-    mask: Any  # the same
-    scale: Any  # []
-    sinks: Any  # [N]
-    query_length: Any  # []
-    key_length: Any  # []
-    query_offset: Any  # []
-    query_ids: Any  # [T]
-    key_ids: Any  # [S]
+    bias: Any = None  # [N, T, S], each may be 1
+    mask: Any = None  # the same
+    scale: Any = None  # []
+    sinks: Any = None  # [N]
+    query_length: Any = None  # []
+    key_length: Any = None  # []
+    lowest_offset: Any = None  # [], added to the first of `Options.diagonals`
+    highest_offset: Any = None  # [], and to the second
+    query_ids: Any = None  # [T]
+    key_ids: Any = None  # [S]
+
+    @property
+    def lengths(self) -> tuple[Any, Any]:
+        return self.query_length, self.key_length
+
+
+class Outputs(NamedTuple):
+    """What the forward pass gives, and the backward pass takes."""
+
+    out: Any  # [T, N, Hv]
+    statistics: Any  # [K, T, G, 2]: `RowStatistics` of kernels/attention/online_softmax.cuh
+    remainders: Any = None  # [T, N, words] beside a 16-bit `out`: see remainders.py
+    anchors: Any = None  # [K, T, G]: see kernels/attention/centring.cuh
+    centres: Any = None  # [T, N, H], in place of the anchors if the outputs cover more keys than the inputs
+
+
+class Cotangents(NamedTuple):
+    out: Any  # [T, N, Hv]
+    lse: Any = None  # [K, T, G]
+    gains: Any = None  # [K], for float16: see gradients.py
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     scale: float | None  # None if it is an input
-    diagonals: tuple[int | None, int | None]  # the lowest and highest visible key - query, before an offset input
+    diagonals: tuple[int | None, int | None]  # the lowest and highest visible key - query, before the offset inputs
     softcap: float | None
     precision: Precision
+
+    def band(self, inputs: Inputs) -> tuple[Diagonal, Diagonal]:
+        return (self.diagonals[0], inputs.lowest_offset), (self.diagonals[1], inputs.highest_offset)
 
     def logit_unit(self, inputs: Inputs) -> float | None:
         """The scale, if the kernels can leave logits as dot products and apply it in the exponent."""
@@ -75,10 +100,10 @@ def check_arguments(
 
     scale = default_scale(dim) if scale is None else checks.scalar("scale", scale)
     scale_input = None if isinstance(scale, float) else scale.astype(wide).reshape((1,) * len(batch))
-    lowest, highest = diagonals(checks.flag("is_causal", is_causal), _check_window(window))
-    if isinstance(query_offset, numbers.Integral):
-        lowest, highest = (None if bound is None else bound + int(query_offset) for bound in (lowest, highest))
-        query_offset = None
+    if not isinstance(query_offset, numbers.Integral):
+        query_offset = _check_per_sequence("query_offset", 0 if query_offset is None else query_offset, batch)
+    sides = _check_window(window, checks.flag("is_causal", is_causal), batch)
+    (lowest, lowest_offset), (highest, highest_offset) = diagonals(is_causal, sides, query_offset)
 
     inputs = Inputs(
         query,
@@ -90,7 +115,8 @@ def check_arguments(
         sinks,
         _check_per_sequence("query_seq_lengths", lengths[0], batch),
         _check_per_sequence("key_value_seq_lengths", lengths[1], batch),
-        _check_per_sequence("query_offset", query_offset, batch),
+        lowest_offset,
+        highest_offset,
         *_check_segment_ids(segment_ids, batch, queries, keys),
     )
     return inputs, Options(
@@ -108,17 +134,29 @@ def _check_qkv(query: Any, key: Any, value: Any) -> tuple[Array, Array, Array]:
     checks.shape("value", value, "..., S, K, Hv", (*key.shape[:-1], value.shape[-1]))
     checks.same_dtype("key", key, "query", query)
     checks.same_dtype("value", value, "query", query)
+    checks.indexable("T + S", query.shape[-3] + key.shape[-3])
     heads, key_heads = query.shape[-2], key.shape[-2]
     if heads % key_heads if key_heads else heads:
         raise ValueError(f"query's heads must be a multiple of key's, got N = {heads} and K = {key_heads}")
     return query, key, value
 
 
-def _check_window(window: Any) -> Any:
-    sides = window if isinstance(window, tuple | list) else (window, window)
-    if window is not None and (len(sides) != 2 or not all(isinstance(side, numbers.Integral) for side in sides)):
-        raise TypeError(f"local_window_size must be an int or a pair of ints, got {window!r}")
-    return window
+def _check_window(window: Any, is_causal: bool, batch: tuple[int, ...]) -> tuple[Any, Any]:
+    def check_side(side: Any) -> Any:
+        if side is None or isinstance(side, numbers.Integral):
+            return side
+        if getattr(side, "shape", None) != () or not jnp.issubdtype(side.dtype, jnp.integer):
+            raise TypeError(f"local_window_size must be an int or a pair, each an int or None, got {window!r}")
+        return _check_per_sequence("local_window_size", side, batch)
+
+    left, right = map(check_side, window if isinstance(window, tuple | list) and len(window) == 2 else (window, window))
+    reaches = [int(right)] if isinstance(right, numbers.Integral) else []
+    if isinstance(left, numbers.Integral) and any(int(left) + reach < 0 for reach in reaches + [0] * is_causal):
+        warnings.warn(
+            f"local_window_size={window!r} hides every key, so the result is 0. None is an unbounded side.",
+            stacklevel=4,
+        )
+    return left, right
 
 
 def _check_per_sequence(name: str, values: Any, batch: tuple[int, ...]) -> Array | None:

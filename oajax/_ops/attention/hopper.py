@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from oajax._ops.attention.arguments import Outputs
 from oajax._ops.attention.problem import Problem
 from oajax._ops.sizes import round_up
 from oajax._ops.sums import plan_sum
@@ -14,7 +15,7 @@ from oajax._runtime.expression import PROCESSORS, Integer, minimum
 from oajax._runtime.plan import TensorMap
 
 _GROUP_ROWS, _BACKWARD_KEYS = 64, 128
-_ROW_TERM_THREADS, _ROW_TERM_LANES = 256, 8
+_ROW_TERM_THREADS = 256
 # Key tiles in a wave of heads: about two for each processor under a causal mask, so that a tile starts well after
 # its predecessor. Equal tiles fall into step by themselves, and half as many keep more of their rows in L2.
 _WAVE_TILES = 256
@@ -43,11 +44,13 @@ def serves(problem: Problem) -> bool:
     )
 
 
-def plan_forward(problem: Problem, out: Buffer, statistics: Buffer) -> None:
+def plan_forward(problem: Problem, outputs: Outputs) -> None:
     dim, value_dim = round_up(problem.dim, PANEL), round_up(problem.value_dim, PANEL)
     tiles = next(tiles for limit, tiles in FORWARD.items() if dim + max(dim, value_dim) <= limit)
     rows = 2 * _GROUP_ROWS
     schedule = problem.schedule(ceil_div(problem.queries, rows), problem.keys, problem.group)
+    tickets = problem.plan.scratch((1,), jnp.uint32)
+    problem.plan.zero(tickets)
     _launch(
         problem,
         "forward.cu:AttentionHopperForward",
@@ -57,13 +60,13 @@ def plan_forward(problem: Problem, out: Buffer, statistics: Buffer) -> None:
             "kKeys": tiles.keys,
             "kStages": tiles.stages,
             "kQueryStages": tiles.query_stages,
+            "kFindsAnchors": outputs.anchors is not None,
         },
         {
             **_boxed_qkv(problem, rows, tiles.keys),
             "schedule": schedule,
-            "out": problem.batched(out),
-            "statistics": problem.batched(statistics),
-            "tickets": _zeroed(problem, (1,), jnp.uint32),
+            **problem.all_batched(outputs._asdict()),
+            "tickets": tickets,
         },
         minimum(PROCESSORS, schedule["heads"] * schedule["tiles"]),
     )
@@ -78,41 +81,57 @@ def _plan_five_products(problem: Problem, buffers: dict[str, Any]) -> None:
     plan, dim = problem.plan, round_up(max(problem.dim, problem.value_dim), PANEL)
     rows = 2 * _GROUP_ROWS * PANEL // dim
     row_tiles, key_tiles = ceil_div(problem.queries, rows), ceil_div(problem.keys, _BACKWARD_KEYS)
-    config = {"kPaddedDim": dim, "kRows": rows, "kQueryBuffers": dim // PANEL}
     sums = {
-        "query_sums": plan.scratch((problem.heads, row_tiles, rows * dim), jnp.float32),
-        "flags": _zeroed(problem, (problem.heads, row_tiles), jnp.int32),
+        "query_sums": plan.scratch((problem.heads, row_tiles, 2, _GROUP_ROWS * (PANEL + 1)), jnp.float32),
+        "flags": plan.scratch((problem.heads, row_tiles), jnp.int32),
+        "tickets": plan.scratch((2,), jnp.uint32),
     }
-    tickets, heads = _zeroed(problem, (1,), jnp.uint32), plan.batch * problem.heads
+    heads = plan.batch * problem.heads
     is_causal = problem.options.diagonals[1] is not None
     of_heads = {name: buffers[name] for name in ("dkey", "dvalue")}
     if problem.group > 1:
         of_heads = {
             name: plan.scratch((problem.keys, problem.heads, x.shape[-1]), x.dtype) for name, x in of_heads.items()
         }
-    _plan_row_terms(problem, buffers)
+    terms = plan.scratch((problem.heads, row_tiles, 3, rows), jnp.float32)
+    tile_bytes = 12 * rows
+    # The consumers of narrow heads need all that they can get, unless segment ids make the producer the slower side.
+    producer_registers = 40 if dim == PANEL and problem.inputs.query_ids is None else 56
+    _plan_row_terms(
+        problem,
+        buffers,
+        rows,
+        column_terms=problem.batched(terms),
+        flags=sums["flags"],
+        flag_count=heads * row_tiles,
+        tickets=sums["tickets"],
+    )
     _launch(
         problem,
         "backward.cu:AttentionHopperBackward",
-        config,
+        {"kPaddedDim": dim, "kRows": rows, "kProducerRegisters": producer_registers},
         {
             **_boxed_qkv(problem, rows, _BACKWARD_KEYS),
             **sums,
             "dout": boxed(problem.plan, buffers["dout"], rows),
-            "row_terms": _boxed_terms(problem, buffers["row_terms"], rows),
+            "column_terms": TensorMap(
+                terms, (rows, 3, row_tiles, heads), (4 * rows, tile_bytes, tile_bytes * row_tiles), (rows, 3, 1, 1)
+            ),
             "order": {
                 "heads": heads,
                 "tiles": key_tiles,
                 "wave": ceil_div(_WAVE_TILES if is_causal else _WAVE_TILES // 2, key_tiles),
                 "may_fall": is_causal,
             },
-            **{name: problem.batched(buffer) for name, buffer in of_heads.items()},
-            "tickets": tickets,
+            **problem.all_batched(of_heads),
+            "finisher": {
+                **sums,
+                **problem.all_batched(buffers, "dquery", "row_terms"),
+                "centring": problem.centring(buffers),
+            },
         },
         minimum(PROCESSORS, heads * key_tiles),
     )
-    arguments = {**sums, "dquery": problem.batched(buffers["dquery"])}
-    _launch(problem, "finish_query.cu:AttentionFinishQuery", config, arguments, heads * row_tiles)
     if problem.group > 1:
         for name, buffer in of_heads.items():
             plan_sum(plan, buffer, buffers[name], inner_axes=1)
@@ -128,7 +147,7 @@ def _plan_one_by_one(problem: Problem, buffers: dict[str, Any]) -> None:
         if name == "dquery":
             rows, keys = owned, streamed
             schedule = problem.schedule(ceil_div(problem.queries, owned), problem.keys, problem.group)
-            terms: dict[str, Any] = {"row_terms": problem.batched(buffers["row_terms"])}
+            terms = {**problem.all_batched(buffers, "row_terms"), "centring": problem.centring(buffers)}
         else:
             rows, keys = streamed, owned
             schedule = problem.schedule(ceil_div(problem.keys, owned), problem.rows)
@@ -154,24 +173,19 @@ def _plan_one_by_one(problem: Problem, buffers: dict[str, Any]) -> None:
         )
 
 
-def _plan_row_terms(problem: Problem, buffers: dict[str, Any]) -> None:
-    rows = problem.plan.batch * (problem.queries * problem.heads)
-    arguments = {name: problem.batched(buffers[name]) for name in ("out", "dout", "statistics", "dlse", "row_terms")}
-    blocks = ceil_div(rows * _ROW_TERM_LANES, _ROW_TERM_THREADS)
-    _launch(
-        problem, "row_terms.cu:AttentionRowTerms", {"kThreads": _ROW_TERM_THREADS}, {**arguments, "rows": rows}, blocks
-    )
+def _plan_row_terms(problem: Problem, buffers: dict[str, Any], tile_rows: int = 16, **others: Any) -> None:
+    config = {"kThreads": _ROW_TERM_THREADS, "kLanes": 4 if problem.value_dim <= PANEL else 8, "kRows": tile_rows}
+    arguments = problem.all_batched(buffers, "out", "remainders", "dout", "statistics", "dlse", "row_terms")
+    rows = ceil_div(problem.queries, tile_rows) * tile_rows * problem.heads
+    blocks = problem.plan.batch * ceil_div(rows, _ROW_TERM_THREADS // config["kLanes"])
+    _launch(problem, "row_terms.cu:AttentionRowTerms", config, arguments | others, blocks)
 
 
-def _launch(problem: Problem, kernel: str, config: dict[str, Any], arguments: dict[str, Any], blocks: Integer) -> None:
+def _launch(
+    problem: Problem, kernel: str, config: dict[str, Any], arguments: dict[str, Any], blocks: Integer, **options: int
+) -> None:
     arguments = {"problem": problem.arguments, **arguments}
-    problem.plan.launch(f"attention/hopper/{kernel}", problem.config | config, arguments, blocks=blocks)
-
-
-def _zeroed(problem: Problem, core: tuple[Integer, ...], dtype: Any) -> Buffer:
-    buffer = problem.plan.scratch(core, dtype)
-    problem.plan.zero(buffer)
-    return buffer
+    problem.plan.launch(f"attention/hopper/{kernel}", problem.config | config, arguments, blocks=blocks, **options)
 
 
 def _boxed_qkv(problem: Problem, rows: int, keys: int) -> dict[str, Any]:

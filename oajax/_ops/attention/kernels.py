@@ -7,12 +7,13 @@ from typing import Any
 from jax import Array
 
 from oajax._ops.attention import hopper, portable, twins
-from oajax._ops.attention.arguments import Inputs, Options
+from oajax._ops.attention.arguments import Cotangents, Inputs, Options, Outputs
 from oajax._ops.attention.problem import Problem
 from oajax._runtime import Buffer, Kernel, Plan
 
 MAX_HEAD_DIM = 256
 MAX_LENGTH = 2**30 - 1024  # Kernels add two positions and a tile in 32 bits.
+_HEADS_OF_OUTPUTS = Outputs(out=1, statistics=0, remainders=1, anchors=0, centres=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,43 +31,52 @@ class _Pass(Kernel):
     def _heads(self, inputs: Inputs, others: tuple[Any, ...], results: Any) -> list[tuple[Any, Any]]:
         """The heads as a split axis, given its place in the other arrays. A key head keeps its query heads."""
         first = inputs.query.ndim - 3
-        of_inputs = Inputs(first + 1, first + 1, first + 1, first, first, None, first, *[None] * 5)
+        of_inputs = Inputs(first + 1, first + 1, first + 1, bias=first, mask=first, sinks=first)
         return [((of_inputs, *others), results)] if inputs.key.shape[-2] != 1 else []
 
 
+@dataclasses.dataclass(frozen=True)
 class Forward(_Pass):
-    name = "dot_product_attention"
+    """The anchors and the remainders are for the backward pass. Asking for them changes no bit of the other outputs."""
 
-    def twin(self, inputs: Inputs) -> tuple[Array, Array]:
-        return twins.forward(self.options, inputs)
+    name = "dot_product_attention"
+    with_anchors: bool = False
+    with_remainders: bool = False
+
+    def twin(self, inputs: Inputs) -> Outputs:
+        return twins.forward(self.options, inputs, self.with_anchors, self.with_remainders)
 
     def split_axes(self, inputs: Inputs) -> list[tuple[Any, Any]]:
-        return self._heads(inputs, (), (1, 0))
+        return self._heads(inputs, (), _HEADS_OF_OUTPUTS)
 
-    def plan(self, plan: Plan, results: tuple[Buffer, Buffer], inputs: Inputs) -> None:
-        problem = Problem(plan, self.options, inputs, results[0])
-        _tier(problem).plan_forward(problem, *results)
+    def plan(self, plan: Plan, outputs: Outputs, inputs: Inputs) -> None:
+        problem = Problem(plan, self.options, inputs, outputs.out)
+        _tier(problem).plan_forward(problem, outputs)
 
 
-@dataclasses.dataclass(frozen=True)
 class Backward(_Pass):
-    """Without `has_all_keys`, `out` and `statistics` cover more keys than `inputs`, and this gives their share."""
+    """With `outputs.centres`, the outputs cover more keys than `inputs`, and this gives the share of these.
+
+    The kernels then move a multiple of the centres between the shares of dq, which leaves their sum as it is.
+    """
 
     name = "dot_product_attention's gradient"
-    has_all_keys: bool = True
 
     def split_axes(self, inputs: Inputs, *_: Any) -> list[tuple[Any, Any]]:
-        return self._heads(inputs, (1, 0, 1, 0), (1, 1, 1, 0))
+        return self._heads(inputs, (_HEADS_OF_OUTPUTS, Cotangents(out=1, lse=0, gains=0)), (1, 1, 1, 0))
 
-    def twin(self, inputs: Inputs, out: Array, statistics: Array, dout: Array, dlse: Array | None) -> Any:
-        if not self.has_all_keys:
-            dout, dlse = twins.cotangents_of_part(self.options, inputs, out, statistics, dout)
-        return twins.backward(self.options, inputs, out, statistics, dout, dlse)
+    def twin(self, inputs: Inputs, outputs: Outputs, cotangents: Cotangents) -> Any:
+        if outputs.centres is not None:
+            cotangents = twins.cotangents_of_part(self.options, inputs, outputs, cotangents.out)
+        return twins.backward(self.options, inputs, outputs, cotangents)
 
-    def plan(self, plan: Plan, results: tuple[Buffer, ...], inputs: Inputs, *saved: Buffer | None) -> None:
-        buffers = dict(zip(("out", "statistics", "dout", "dlse"), saved, strict=True))
+    def plan(
+        self, plan: Plan, results: tuple[Buffer, ...], inputs: Inputs, outputs: Outputs, cotangents: Cotangents
+    ) -> None:
+        buffers = outputs._asdict() | {"dout": cotangents.out, "dlse": cotangents.lse}
         buffers |= zip(("dquery", "dkey", "dvalue", "row_terms"), results, strict=True)
         problem = Problem(plan, self.options, inputs, results[0])
+        problem.arguments["gains"] = problem.batched(cotangents.gains)
         _tier(problem).plan_backward(problem, buffers)
 
 

@@ -1,5 +1,6 @@
 """Launch plans of the portable tier, for compute capability 8.0 and later."""
 
+import dataclasses
 import itertools
 import math
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 
 from oajax._ops.attention import tiles as tile_tables
+from oajax._ops.attention.arguments import Outputs
 from oajax._ops.attention.problem import Problem
 from oajax._ops.attention.tiles import Tiles, choose
+from oajax._ops.sizes import round_up
 from oajax._ops.sums import plan_sum
 from oajax._runtime import Buffer, ceil_div
 from oajax._runtime.expression import Integer, global_size, product
@@ -19,40 +22,50 @@ from oajax._runtime.plan import adjacent_axes, index_map
 _ENOUGH_WARPS = 1024
 _MIN_SPLIT_KEYS = 256
 _MERGE_WARPS = 8
+ONE_TILE = 32
+"""Up to this many keys, the backward pass needs no remainders."""
 
 
-def plan_forward(problem: Problem, out: Buffer, statistics: Buffer) -> None:
+def plan_forward(problem: Problem, outputs: Outputs) -> None:
     plan, tiles = problem.plan, choose(problem, tile_tables.FORWARD, with_dout=False)
     row_tiles = ceil_div(problem.rows, tiles.owned)
     warps = plan.global_batch * global_size(problem.key_heads) * row_tiles * tiles.warps
     splits = max(min(_ENOUGH_WARPS // warps, problem.keys // _MIN_SPLIT_KEYS), 1)
-    written = (
-        (out, statistics)
-        if splits == 1
-        else [plan.scratch((splits, *x.core_dims), jnp.float32) for x in (out, statistics)]
-    )
+    written, anchoring = outputs, {"kFindsAnchors": outputs.anchors is not None}
+    if splits > 1:
+        written = Outputs(
+            out=plan.scratch((splits, *outputs.out.core_dims), jnp.float32),
+            statistics=plan.scratch((splits, *outputs.statistics.core_dims), jnp.float32),
+            anchors=outputs.anchors and plan.scratch((splits, *outputs.anchors.core_dims), jnp.int32),
+        )
     _launch(
         problem,
         "forward.cu:AttentionForward",
         tiles,
-        {"Out": written[0].dtype},
+        {"Out": written.out.dtype, **anchoring},
         {
             "schedule": problem.schedule(row_tiles, problem.keys),
             "splits": splits if splits > 1 else None,
-            "out": problem.batched(written[0]),
-            "statistics": problem.batched(written[1]),
+            **problem.all_batched(written._asdict()),
         },
         blocks=plan.batch * (problem.key_heads * row_tiles * splits),
     )
     if splits > 1:
         plan.launch(
             "attention/merge_splits.cu:AttentionMergeSplits",
-            {"Out": out.dtype, "kWarps": _MERGE_WARPS, "kGroup": problem.group, "kValueDim": problem.value_dim},
             {
-                "split_outs": written[0],
-                "split_statistics": written[1],
-                "out": out,
-                "statistics": statistics,
+                "Out": outputs.out.dtype,
+                "kWarps": _MERGE_WARPS,
+                "kGroup": problem.group,
+                "kValueDim": problem.value_dim,
+                "kHasRemainders": outputs.remainders is not None,
+                **anchoring,
+            },
+            {
+                "split_outs": written.out,
+                "split_statistics": written.statistics,
+                "split_anchors": written.anchors,
+                **outputs._asdict(),
                 "splits": splits,
                 "queries": problem.queries,
                 "key_heads": problem.key_heads,
@@ -65,21 +78,27 @@ def plan_forward(problem: Problem, out: Buffer, statistics: Buffer) -> None:
 def plan_backward(problem: Problem, buffers: dict[str, Buffer | None]) -> None:
     """Two kernels that each own their sums: seven products instead of five, but no order to enforce."""
 
-    def launch(kernel: str, tiles: Tiles, config: dict[str, Any], names: str, owns_keys: bool) -> None:
+    def launch(kernel: str, tiles: Tiles, config: dict[str, Any], arguments: dict[str, Any], owns_keys: bool) -> None:
         owned, streamed = (problem.keys, problem.rows) if owns_keys else (problem.rows, problem.keys)
         count = ceil_div(owned, tiles.owned)
-        arguments = {name: problem.batched(buffers[name]) for name in names.split()}
-        arguments["schedule"] = problem.schedule(count, streamed)
+        arguments = arguments | {"schedule": problem.schedule(count, streamed)}
         blocks = problem.plan.batch * (problem.key_heads * count)
         _launch(problem, kernel, tiles, config, arguments, blocks=blocks, owns_keys=owns_keys)
 
+    arguments = problem.all_batched(buffers, "out", "remainders", "dout", "statistics", "dlse", "dquery", "row_terms")
+    arguments["centring"] = problem.centring(buffers)
     tiles = choose(problem, tile_tables.QUERY)
-    launch("backward_query.cu:AttentionBackwardQuery", tiles, {}, "out dout statistics dlse dquery row_terms", False)
+    has_one_tile = problem.dtype.itemsize == 2 and buffers["remainders"] is None
+    if has_one_tile:
+        tiles = dataclasses.replace(tiles, streamed=round_up(problem.keys, 16))
+    launch("backward_query.cu:AttentionBackwardQuery", tiles, {"kHasOneTile": has_one_tile}, arguments, False)
+
     tiles = choose(problem, tile_tables.KEY_VALUE, owns_keys=True)
+    arguments = problem.all_batched(buffers, "dout", "row_terms", "dkey", "dvalue")
     both_fit_in_registers = problem.dim + problem.value_dim <= 320
     for for_keys, for_values in [(True, True)] if both_fit_in_registers else [(True, False), (False, True)]:
         config = {"kForKeys": for_keys, "kForValues": for_values}
-        launch("backward_key_value.cu:AttentionBackwardKeyValue", tiles, config, "dout row_terms dkey dvalue", True)
+        launch("backward_key_value.cu:AttentionBackwardKeyValue", tiles, config, arguments, True)
 
 
 def plan_bias_gradient(problem: Problem, dbias: Buffer, terms: Buffer, dout: Buffer) -> None:

@@ -1,6 +1,7 @@
 """Fills the `Problem` of kernels/attention/problem.cuh, which every attention kernel takes."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from oajax._ops.attention.arguments import Inputs, Options
@@ -8,6 +9,7 @@ from oajax._ops.sizes import vector_width
 from oajax._ops.tensor_cores import math_type
 from oajax._runtime import Buffer, Plan, ceil_div
 from oajax._runtime.expression import product
+from oajax.reference.attention import has_garbage
 
 _ID_GROUP, _ID_WARPS = 32, 8
 _FAR = 2**40  # beyond any position plus offset
@@ -37,6 +39,13 @@ class Problem:
 
     def batched(self, buffer: Buffer | None) -> dict[str, Any] | None:
         return self.plan.batched(buffer, self.whole, self.batch_rank)
+
+    def all_batched(self, buffers: Mapping[str, Buffer | None], *names: str) -> dict[str, Any]:
+        """Of the buffers with these names, or of all."""
+        return {name: self.batched(buffers[name]) for name in names or buffers}
+
+    def centring(self, buffers: Mapping[str, Buffer | None]) -> dict[str, Any]:
+        return self.all_batched(buffers, "anchors", "centres", "dlse")
 
     def schedule(self, tiles: int, streamed_rows: int, sharers: int = 1) -> dict[str, Any]:
         """For `tiles` per head, where `sharers` heads stream over the same `streamed_rows` of a key head."""
@@ -72,7 +81,9 @@ class Problem:
             "keys": self.keys,
             "query_length": self.batched(inputs.query_length),
             "key_length": self.batched(inputs.key_length),
-            "query_offset": self.batched(inputs.query_offset),
+            "lowest_offset": self.batched(inputs.lowest_offset),
+            "highest_offset": self.batched(inputs.highest_offset),
+            "has_garbage": has_garbage(self.queries, self.keys, inputs.lengths, options.band(inputs)),
             "query_segments": self._segments(inputs.query_ids),
             "key_segments": self._segments(inputs.key_ids),
             "mask": self._pair_array(inputs.mask),

@@ -8,15 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from oajax import reference
-from oajax._ops.attention.arguments import Inputs, Options, check_arguments
-from oajax._ops.attention.gradients import RESIDUAL_NAME
+from oajax._ops.attention import remainders
+from oajax._ops.attention.arguments import Cotangents, Inputs, Options, Outputs, check_arguments
+from oajax._ops.attention.gradients import float16_gains, largest_value, name_residuals
 from oajax._ops.attention.kernels import Backward, Forward
-from oajax._ops.attention.twins import unpack_rows
+from oajax._ops.attention.twins import EMPTY, unpack_rows
 from oajax._ops.sums import sum_to
 from oajax._runtime import Implementation, Target, align, call, current_target
 from oajax.reference._arrays import accumulator
@@ -57,8 +57,9 @@ def ring_attention(
     except NameError:
         raise ValueError(f"axis_name must be an axis of an enclosing shard_map, got {axis_name!r}") from None
     inputs, options = check_arguments(
-        (query, key, value), None, None, scale, is_causal, (None, None), None, segment_ids, index, None, None, precision
+        (query, key, value), None, None, scale, is_causal, (None, None), None, segment_ids, 0, None, None, precision
     )
+    inputs = inputs._replace(highest_offset=jax.lax.broadcast_to_rank(index, inputs.query.ndim - 3))
     if implementation == "xla":
         others: dict[str, Any] = {
             "scale": scale,
@@ -72,27 +73,35 @@ def ring_attention(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _ring(options: Options, target: Target, axis_name: Hashable, inputs: Inputs) -> Array:
-    """`inputs.query_offset` is this device's index."""
+    """`inputs.highest_offset` is this device's index."""
     return _forward(options, target, axis_name, inputs)[0]
 
 
 def _forward(options: Options, target: Target, axis_name: Hashable, inputs: Inputs) -> tuple[Array, Any]:
-    def attend(shard: Inputs) -> tuple[Array, Array]:
-        out, statistics = call(Forward(options), target, inputs.query.ndim - 3, shard)
-        return out.astype(statistics.dtype), statistics
+    dtype = inputs.query.dtype
+
+    def attend(shard: Inputs) -> Outputs:
+        part = call(Forward(options, with_anchors=True, with_remainders=True), target, inputs.query.ndim - 3, shard)
+        out = part.out if part.remainders is None else remainders.restore(part.out, part.remainders)
+        return Outputs(out, part.statistics, centres=_anchor_keys(shard.key, part.anchors))
 
     rate = (options.logit_unit(inputs) or 1) * math.log2(math.e)
-    out, statistics = _go_round(axis_name, inputs, attend, functools.partial(_merge, rate))
-    out, statistics = (checkpoint_name(x, RESIDUAL_NAME) for x in (out.astype(inputs.query.dtype), statistics))
-    return out, (inputs, out, statistics)
+    whole = _go_round(axis_name, inputs, attend, functools.partial(_merge, rate))
+    if dtype.itemsize == 2:
+        whole = whole._replace(out=whole.out.astype(dtype), remainders=remainders.encode(whole.out, dtype))
+    whole = name_residuals(whole)
+    return whole.out, (inputs, whole)
 
 
 def _backward(options: Options, target: Target, axis_name: Hashable, saved: Any, dout: Array) -> tuple[Inputs]:
-    inputs, out, statistics = saved
+    inputs, outputs = saved
+    cotangents = Cotangents(dout)
+    if dout.dtype == jnp.float16:
+        largest = jax.lax.pmax(largest_value(inputs.value), axis_name)
+        cotangents = Cotangents(dout, gains=float16_gains(inputs, cotangents, largest))
 
     def differentiate(shard: Inputs) -> tuple[Any, Any]:
-        kernel = Backward(options, has_all_keys=False)
-        *gradients, terms = call(kernel, target, out.ndim - 3, shard, out, statistics, dout, None)
+        *gradients, terms = call(Backward(options), target, dout.ndim - 3, shard, outputs, cotangents)
         dquery, dkey, dvalue = (x.astype(accumulator(x.dtype)) for x in gradients)
         return (dquery, None if inputs.scale is None else terms[..., 3].sum((-3, -2, -1))), (dkey, dvalue)
 
@@ -101,9 +110,8 @@ def _backward(options: Options, target: Target, axis_name: Hashable, saved: Any,
         return jax.tree.map(jnp.add, (sums[0], _pass_on(axis_name, sums[1])), parts)
 
     (dquery, dscale), travelled = _go_round(axis_name, inputs, differentiate, add)
-    nothing = Inputs._make([None] * len(inputs))
     dkey, dvalue = _pass_on(axis_name, travelled)
-    gradients = nothing._replace(query=dquery, key=dkey, value=dvalue, scale=dscale)
+    gradients = Inputs(dquery, dkey, dvalue, scale=dscale)
     return (Inputs._make(None if x is None else sum_to(x, like) for x, like in zip(gradients, inputs, strict=True)),)
 
 
@@ -115,8 +123,8 @@ def _go_round(axis_name: Hashable, inputs: Inputs, visit: Any, join: Any) -> Any
     devices, queries, keys = jax.lax.axis_size(axis_name), inputs.query.shape[-3], inputs.key.shape[-3]
 
     def at(step: Any, shard: Any) -> Any:
-        offset = inputs.query_offset * queries - (inputs.query_offset - step) % devices * keys
-        return visit(inputs._replace(key=shard[0], value=shard[1], key_ids=shard[2], query_offset=offset))
+        offset = inputs.highest_offset * queries - (inputs.highest_offset - step) % devices * keys
+        return visit(inputs._replace(key=shard[0], value=shard[1], key_ids=shard[2], highest_offset=offset))
 
     def advance(carry: Any, step: Array) -> tuple[Any, None]:
         total, shard = carry
@@ -133,13 +141,23 @@ def _pass_on(axis_name: Hashable, arrays: Any) -> Any:
     return jax.lax.ppermute(arrays, axis_name, [(device, (device + 1) % devices) for device in range(devices)])
 
 
-def _merge(rate: float, *parts: tuple[Array, Array]) -> tuple[Array, Array]:
+def _anchor_keys(key: Array, anchors: Array) -> Array:
+    """`[..., T, N, H]` from anchors `[..., K, T, G]`, and 0 for a row that has none."""
+    *batch, key_heads, queries, group = anchors.shape
+    by_key_head = jnp.moveaxis(anchors, -3, -1).reshape(*batch, queries * group, key_heads, 1)
+    found = jnp.where(by_key_head < 0, 0, jnp.take_along_axis(jax.lax.stop_gradient(key), by_key_head, -3, "clip"))
+    found = jnp.swapaxes(found.reshape(*batch, queries, group, key_heads, key.shape[-1]), -3, -2)
+    return found.reshape(*batch, queries, key_heads * group, key.shape[-1])
+
+
+def _merge(rate: float, first: Outputs, second: Outputs) -> Outputs:
     """Keeps each row's shift and log2 total apart, as the kernels do: their sum would lose the total's digits."""
-    outs, statistics = (jnp.stack(column) for column in zip(*parts, strict=True))
+    outs, statistics = jnp.stack([first.out, second.out]), jnp.stack([first.statistics, second.statistics])
     shifts, log_totals = jnp.unstack(statistics, axis=-1)
-    has_keys = log_totals != jnp.inf
+    has_keys = log_totals != EMPTY
     shift = jnp.where(has_keys.any(0), jnp.where(has_keys, shifts, -jnp.inf).max(0), 0)
     weights = jnp.exp2(jnp.where(has_keys, (shifts - shift[None]) * rate + log_totals, -jnp.inf))
     total = jnp.where(has_keys.any(0), weights.sum(0), 1)
     out = (outs * unpack_rows(weights / total[None])[..., None]).sum(0)
-    return out, jnp.stack([shift, jnp.where(has_keys.any(0), jnp.log2(total), jnp.inf)], -1)
+    centres = jnp.where(unpack_rows(weights[1] > weights[0])[..., None], second.centres, first.centres)
+    return Outputs(out, jnp.stack([shift, jnp.where(has_keys.any(0), jnp.log2(total), EMPTY)], -1), centres=centres)

@@ -6,9 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from oajax._ops.attention.arguments import Inputs, Options
+from oajax._ops.attention import remainders
+from oajax._ops.attention.arguments import Cotangents, Inputs, Options, Outputs
 from oajax.reference import attention as definition
 from oajax.reference._arrays import accumulator
+
+EMPTY = 2.0**100
+"""The log total of a row that sees no key."""
 
 
 def plain_attention(options: Options, inputs: Inputs) -> tuple[Array, Array]:
@@ -17,19 +21,26 @@ def plain_attention(options: Options, inputs: Inputs) -> tuple[Array, Array]:
     return _from_logits(options, inputs, _logits(options, inputs, scale))
 
 
-def forward(options: Options, inputs: Inputs) -> tuple[Array, Array]:
-    """The output, and `RowStatistics` as `[K, T, G, 2]`."""
+def forward(options: Options, inputs: Inputs, with_anchors: bool = False, with_remainders: bool = False) -> Outputs:
     logits = _logits(options, inputs, _scale(options, inputs))
     out, shift, total = _attend(options, inputs, logits)
-    log_total = jnp.where(total == 0, jnp.inf, jnp.log2(jnp.where(total == 0, 1, total)))
+    log_total = jnp.where(total == 0, EMPTY, jnp.log2(jnp.where(total == 0, 1, total)))
     columns = (shift / (options.logit_unit(inputs) or 1), log_total)
-    return out, jnp.stack([pack_rows(column.T, inputs) for column in columns], -1)
+    outputs = Outputs(out, jnp.stack([pack_rows(column.T, inputs) for column in columns], -1))
+    if with_anchors:
+        is_peak = (logits == logits.max(-1, keepdims=True, initial=-jnp.inf)) & (logits > -jnp.inf)
+        anchors = jnp.where(is_peak, jax.lax.broadcasted_iota(jnp.int32, logits.shape, 2), -1).max(-1, initial=-1)
+        outputs = outputs._replace(anchors=pack_rows(anchors.T, inputs))
+    if with_remainders and out.dtype.itemsize == 2:
+        outputs = outputs._replace(remainders=remainders.encode(out.astype(jnp.float32), out.dtype))
+    return outputs
 
 
 def backward(
-    options: Options, inputs: Inputs, out: Array, statistics: Array, dout: Array, dlse: Array | None
+    options: Options, inputs: Inputs, outputs: Outputs, cotangents: Cotangents
 ) -> tuple[Array, Array, Array, Array]:
     """The gradients of query, key and value, and `RowTerms` as `[K, T, G, 4]`."""
+    out, statistics, dout, dlse = outputs.out, outputs.statistics, cotangents.out, cotangents.lse
     queries, heads, _ = inputs.query.shape
     wide = accumulator(out.dtype)
     scales = jnp.full((heads, queries, 1), _scale(options, inputs), wide)
@@ -39,7 +50,7 @@ def backward(
         return _from_logits(options, varied, _logits(options, varied, scales))
 
     zeros = jnp.zeros_like(statistics[..., 0])
-    dlse = zeros if dlse is None else jnp.where(statistics[..., 1] == jnp.inf, 0, dlse)
+    dlse = zeros if dlse is None else jnp.where(statistics[..., 1] == EMPTY, 0, dlse)
     pull = jax.vjp(attention, *inputs[:3], scales + unpack_rows(zeros).T[..., None])[1]
     dquery, dkey, dvalue, dscales = pull((dout, unpack_rows(dlse)))
     products = definition.clear_padding(dout, inputs.query_length).astype(wide) * out.astype(wide)
@@ -48,20 +59,18 @@ def backward(
     return dquery, dkey, dvalue, jnp.concatenate([statistics, delta[..., None], dscale[..., None]], -1)
 
 
-def cotangents_of_part(
-    options: Options, part: Inputs, out: Array, statistics: Array, dout: Array
-) -> tuple[Array, Array]:
+def cotangents_of_part(options: Options, part: Inputs, whole: Outputs, dout: Array) -> Cotangents:
     """Those of the output and the log-sum-exp on some of the keys, from the results on all of them."""
-    own_out, own = forward(options, part)
+    (out, statistics), (own_out, own) = whole[:2], forward(options, part)[:2]
     rate = (options.logit_unit(part) or 1) * math.log2(math.e)
     log_share = (own[..., 0] - statistics[..., 0]) * rate + own[..., 1] - statistics[..., 1]
-    share = unpack_rows(jnp.exp2(jnp.where(own[..., 1] == jnp.inf, -jnp.inf, log_share)))
+    share = unpack_rows(jnp.exp2(jnp.where(own[..., 1] == EMPTY, -jnp.inf, log_share)))
     out, own_out, weighted = (
         out.astype(share.dtype),
         own_out.astype(share.dtype),
         share[..., None] * dout.astype(share.dtype),
     )
-    return weighted.astype(dout.dtype), pack_rows((weighted * (own_out - out)).sum(-1), part)
+    return Cotangents(weighted.astype(dout.dtype), pack_rows((weighted * (own_out - out)).sum(-1), part))
 
 
 def bias_gradient(options: Options, inputs: Inputs, dout: Array, dlse: Array | None) -> Array:
@@ -72,7 +81,11 @@ def bias_gradient(options: Options, inputs: Inputs, dout: Array, dlse: Array | N
 def log_sum_exp(options: Options, inputs: Inputs, statistics: Array) -> Array:
     shift, log_total = statistics[..., 0], statistics[..., 1]
     lse = shift * (options.logit_unit(inputs) or 1) + log_total * math.log(2)
-    return unpack_rows(jnp.where(log_total == jnp.inf, -jnp.inf, lse))
+    return unpack_rows(jnp.where(log_total == EMPTY, -jnp.inf, lse))
+
+
+def keys_in_use(options: Options, inputs: Inputs, keys_or_values: Array) -> Array:
+    return definition.clear_unused_keys(keys_or_values, inputs.query.shape[-3], inputs.lengths, options.band(inputs))
 
 
 def pack_rows(x: Array, inputs: Inputs) -> Array:
@@ -96,20 +109,21 @@ def _logits(options: Options, inputs: Inputs, scale: Array | float) -> Array:
         inputs.query.shape[-3],
         inputs.key.shape[-3],
         inputs.mask,
-        (inputs.query_length, inputs.key_length),
+        inputs.lengths,
         None if inputs.query_ids is None else (inputs.query_ids, inputs.key_ids),
-        0 if inputs.query_offset is None else inputs.query_offset,
-        options.diagonals,
+        options.band(inputs),
     )
     query = definition.clear_padding(inputs.query, inputs.query_length)
-    key = definition.clear_padding(inputs.key, inputs.key_length)
+    key = keys_in_use(options, inputs, inputs.key)
     return definition.masked_logits(query, key, scale, options.softcap, inputs.bias, visible, options.precision)
 
 
 def _attend(options: Options, inputs: Inputs, logits: Array) -> tuple[Array, Array, Array]:
-    value = definition.clear_padding(inputs.value, inputs.key_length)
+    value = keys_in_use(options, inputs, inputs.value)
+    if value.dtype == jnp.float16:  # A scaled loss can take `dout · value` past float16's range.
+        value = value.astype(jnp.float32)
     out, shift, total = definition.attend(logits, value, inputs.sinks, options.precision)
-    return definition.clear_padding(out, inputs.query_length), shift, total
+    return definition.clear_padding(out.astype(inputs.value.dtype), inputs.query_length), shift, total
 
 
 def _from_logits(options: Options, inputs: Inputs, logits: Array) -> tuple[Array, Array]:

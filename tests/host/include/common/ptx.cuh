@@ -3,6 +3,7 @@
 
 #include "common/types.cuh"
 #include "instructions.h"
+#include "proxies.h"
 
 namespace oajax {
 
@@ -17,6 +18,7 @@ Wide& view_as(const void* pointer) {
 template <int kBytes>
 void store_words(void* to, const Words<kBytes>& words) {
   view_as<Words<kBytes>>(to) = words;
+  host::note_store(to, kBytes, threadIdx.x);
 }
 
 template <int kBytes>

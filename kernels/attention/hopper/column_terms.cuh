@@ -1,0 +1,53 @@
+// The RowTerms of a tile of rows where warps own keys, so that a row is a column of each warp's scores.
+//
+// p = 2^((logit - subtracted) rate + offset). Usually the shift is part of the offset, and nothing is subtracted.
+#pragma once
+
+#include "attention/problem.cuh"
+
+namespace oajax {
+
+// row_terms.cu writes one for each tile, and the backward kernel copies it to shared memory as it is.
+template <int kRows>
+struct alignas(128) ColumnTerms {
+  // One value for each row. A lane's four columns of a patch are adjacent.
+  struct alignas(16) Plane {
+    float values[kRows];
+
+    DEVICE float& operator[](int row) { return values[row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2]; }
+
+    DEVICE Patch patch(int n) const {
+      const auto four = load_vector<4>(values + 16 * n + lane_index() % 4 * 4);
+      return {four[0], four[1], four[0], four[1], four[2], four[3], four[2], four[3]};
+    }
+
+    DEVICE WarpTile<16, kRows> tile() const {
+      WarpTile<16, kRows> tile;
+      UNROLL for (int n = 0; n < kRows / 16; ++n) tile.patch[0][n] = patch(n);
+      return tile;
+    }
+  };
+
+  Plane subtracted, offset, delta;
+
+  template <typename C>
+  DEVICE void set(int row, const RowTerms& terms, const KeyHead<C>& head) {
+    const auto [shift, log_total] = terms.statistics;
+    const float exponent = __fmul_rn(shift, head.rate());
+    const bool subtracts = head.problem.has_softcap || is_huge_exponent(exponent);
+    subtracted[row] = subtracts ? shift : 0;
+    offset[row] = -(subtracts ? 0 : exponent) - log_total;
+    delta[row] = terms.delta;
+  }
+
+  // Called by a whole warp.
+  DEVICE bool any_subtracts() const {
+    constexpr int kPerLane = kRows / kWarpSize;
+    const auto mine = load_vector<kPerLane>(subtracted.values + lane_index() * kPerLane);
+    bool any = false;
+    UNROLL for (int i = 0; i < kPerLane; ++i) any |= mine[i] != 0;
+    return __any_sync(kAllLanes, any);
+  }
+};
+
+}  // namespace oajax

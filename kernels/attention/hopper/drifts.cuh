@@ -1,0 +1,42 @@
+// A soft cap's drift (centring.cuh) where warps own keys, so that a row is a column of each warp's scores.
+#pragma once
+
+#include "common/warpgroup.cuh"
+
+namespace oajax {
+
+// Lives in shared memory.
+template <int kWarps, int kRows>
+struct Drifts {
+  static constexpr int kPerLane = kRows / 4;
+  using OfLane = Floats<kPerLane>;
+
+  float of_warp[kWarps][kRows];
+
+  // Where value i of patch n goes in an OfLane.
+  static DEVICE constexpr int place(int n, int i) { return 4 * n + i / 4 * 2 + i % 2; }
+
+  // Sums over the eight lanes that share columns. Every exchange halves what a lane holds.
+  DEVICE void store(OfLane sums) {
+    int first = 0;
+    UNROLL for (int bit = 16, kept = kPerLane / 2; bit >= 4; bit /= 2, kept /= 2) {
+      const bool keeps_second = lane_index() & bit;
+      UNROLL for (int i = 0; i < kept; ++i) {
+        const float mine = keeps_second ? sums[kept + i] : sums[i], theirs = keeps_second ? sums[i] : sums[kept + i];
+        sums[i] = mine + __shfl_xor_sync(kAllLanes, theirs, bit);
+      }
+      first += keeps_second * kept;
+    }
+    UNROLL for (int i = 0; i < kPerLane / 8; i += 2) {
+      store_vector<2>(of_warp[warp_index()] + 4 * (first + i) + Patch::column(0), {sums[i], sums[i + 1]});
+    }
+  }
+
+  DEVICE float total(int row) const {
+    float sum = 0;
+    UNROLL for (int warp = 0; warp < kWarps; ++warp) sum += of_warp[warp][row];
+    return sum;
+  }
+};
+
+}  // namespace oajax

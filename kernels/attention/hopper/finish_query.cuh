@@ -1,0 +1,84 @@
+// dq = scale x the float sums of query_sums.cuh, centred and rounded.
+//
+// This is bound by memory, so it runs inside the backward kernel, beside its products. Warps take parts by ticket, and
+// wait until the last key tile has added to theirs. No key tile ever waits for them.
+#pragma once
+
+#include "attention/centring.cuh"
+#include "attention/hopper/backward_order.cuh"
+#include "attention/hopper/query_sums.cuh"
+
+namespace oajax {
+
+template <typename C>
+struct QueryFinisher {
+  using T = typename C::Math;
+  using Sums = QuerySums<C>;
+  static constexpr int kRuns = kPanelColumns / 8, kQuadsAtOnce = kWarpSize / kRuns;
+  using Corrections = typename Centring<C>::Correction[kWarpSize][2];  // by quad and slot
+
+  const float* query_sums;
+  const int* flags;
+  uint32* tickets;  // The first counts key tiles, and the second parts.
+  Batched<const float> row_terms;
+  Centring<C> centring;
+  Batched<T> dquery;
+
+  // Called by a whole warp, with the registers for kRounds rounds of loads. Returns when all parts are taken.
+  template <int kKeys, int kRounds>
+  DEVICE void run(const Problem<C>& problem, const BackwardOrder& order, Corrections& shared) const {
+    const uint32 row_tiles = ceil_div(problem.masking.queries, C::kRows);
+    for (uint32 part; (part = take_ticket(tickets + 1)) < order.heads * row_tiles * Sums::kParts;) {
+      uint32 flat_head = part;
+      const int group = take_coordinate<uint32>(flat_head, Sums::kParts);
+      const int row_tile = take_coordinate(flat_head, row_tiles);
+      const KeyHead<C> head(problem, flat_head / C::kGroup);
+      const int last = Contributions<C, C::kRows, kKeys>{head, order.direction(flat_head)}.last_key_tile(row_tile);
+      wait_until_equal(flags + part / Sums::kParts, last + 1);
+
+      const int first_row = row_tile * C::kRows + Sums::row_panel(group) * kGroupRows;
+      const Rows<1> rows{first_row, int(head.index * C::kGroup + flat_head % C::kGroup)};
+      finish<kRounds>(head, (&view_as<const Sums>(query_sums))[part], last >= 0, rows, Sums::column_panel(group),
+                      shared);
+    }
+  }
+
+ private:
+  template <int kRounds>
+  DEVICE void finish(const KeyHead<C>& head, const Sums& sums, bool is_written, Rows<1> rows, int panel,
+                     Corrections& corrections) const {
+    UNROLL for (int run = 0; run < 4; ++run) prefetch(sums.values[run * kWarpSize + lane_index()]);
+
+    // Each lane looks up the corrections of one quad's rows, so that the loop waits for memory only once a round.
+    const RowTerms* terms = &view_as<const RowTerms>(row_terms[head.batch]);
+    UNROLL for (int slot = 0; slot < 2; ++slot) {
+      const float row_sum = sums.row_sums[2 * lane_index() + slot];
+      const auto correction = centring.of_row(head, terms, rows, Sums::row_of(lane_index(), slot), row_sum);
+      if (panel * kPanelColumns < C::kHeadDim) prefetch(correction.centre + panel * kPanelColumns);
+      corrections[lane_index()][slot] = correction;
+    }
+    __syncwarp();
+
+    const auto memory = head.template query_rows<C::kHeadDim>(dquery[head.batch], rows);
+    const int run = lane_index() % kRuns, column = panel * kPanelColumns + 8 * run;
+    _Pragma("unroll 1") for (int first = lane_index() / kRuns; first < kWarpSize; first += kRounds * kQuadsAtOnce) {
+      Array<Floats<8>, 2> values[kRounds];
+      UNROLL for (int round = 0; round < kRounds; ++round) {
+        const int quad = first + round * kQuadsAtOnce;
+        values[round] = sums.load(quad, run);
+        UNROLL for (int slot = 0; slot < 2; ++slot) {
+          corrections[quad][slot].template apply<8>(values[round][slot].items, column);
+        }
+      }
+      UNROLL for (int i = 0; i < 2 * kRounds; ++i) {
+        const int row = Sums::row_of(first + i / 2 * kQuadsAtOnce, i % 2);
+        Floats<8>& mine = values[i / 2][i % 2];
+        for (float& x : mine.items) x = is_written ? x * head.gradient_scale() : 0;
+        if (rows.query(row) < head.queries()) store_columns<C::kHeadDim>(memory(row), column, mine);
+      }
+    }
+    __syncwarp();
+  }
+};
+
+}  // namespace oajax
