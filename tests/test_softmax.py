@@ -2,6 +2,7 @@ import bisect
 import functools
 import itertools
 
+import host
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,8 +21,11 @@ masked_softmax = functools.partial(oajax.masked_softmax, implementation="cuda")
 
 
 def check_softmax(shape, axis, dtype="float32"):
-    x = normal(0, shape, dtype, scale=3)
-    assert_accurate(lambda x: softmax(x, axis), lambda x: reference.softmax(x, axis), (x,))
+    def with_lines_as_rows(function):
+        return lambda x: jnp.moveaxis(function(jnp.moveaxis(x, -1, axis), axis), axis, -1)
+
+    x = np.moveaxis(normal(0, shape, dtype, scale=3), axis, -1)
+    assert_accurate(with_lines_as_rows(softmax), with_lines_as_rows(reference.softmax), (x,))
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
@@ -216,3 +220,26 @@ def test_more_than_two_billion_elements():
 
     row = normal(0, (1024,), "bfloat16")
     np.testing.assert_array_equal(last_row(row), softmax(row))
+
+
+@pytest.mark.parametrize("implementation", ["cuda", None])
+def test_the_gradient_of_the_logarithm_does_not_read_its_rounded_output(implementation):
+    function = functools.partial(oajax.log_softmax, implementation=implementation)
+    x = jnp.zeros((2, 100), jnp.bfloat16)
+    assert not np.any(jax.vjp(function, x)[1](x + 1)[0])
+    x = normal(0, (70, 1000), "bfloat16", scale=4)
+    wide = lambda x: jax.nn.log_softmax(x.astype(jnp.float32)).astype(x.dtype)  # noqa: E731
+    assert_accurate(function, jax.nn.log_softmax, (x,), plain=wide, cotangent=np.ones(x.shape, "f4"))
+
+
+@pytest.mark.parametrize("largest", [8, 16])
+def test_a_device_may_refuse_clusters_of_16(largest, host_executor):
+    x = jax.device_put(normal(0, (2, 151_936)), jax.devices("cpu")[0])
+    run = jax.jit(with_gradients(functools.partial(oajax.softmax, implementation="cuda")))
+    with oajax.plan_for("sm_90"), host.clusters_of_at_most(largest):
+        ours = jax.block_until_ready(run((x,), x))
+    jax.tree.map(
+        functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-9),
+        ours,
+        with_gradients(jax.nn.softmax)((x,), x),
+    )

@@ -1,5 +1,4 @@
-// dx = scale y (dy - Σ dy y) along one axis, or with kLog dx = dy - exp(y) Σ dy, from the saved output alone.
-// slice.cuh divides the work.
+// dx = scale y (dy - Σ dy y) along one axis, from the saved output alone. slice.cuh divides the work.
 #include "softmax/summary.cuh"
 
 namespace oajax {
@@ -34,7 +33,7 @@ struct SoftmaxBackward {
     const auto lines = shared.reduction.of_terms(slice, summaries, [&](int step) {
       auto terms = cotangents[step];
       const auto of_y = outputs[step];
-      if (!C::kLog) Mine::for_each_value([&](int i, int) { terms[i] = times(of_y[i], terms[i]); });
+      Mine::for_each_value([&](int i, int) { terms[i] = times(of_y[i], terms[i]); });
       return terms;
     });
     if constexpr (C::kPhase == kMeasure) return;
@@ -42,11 +41,8 @@ struct SoftmaxBackward {
     outputs.write(slice, dx, [&](int step) {
       auto gradient = cotangents[step];
       const auto of_y = outputs[step];
-      Mine::for_each_value([&](int i, int line) {
-        const float sum = lines[line].total;
-        gradient[i] =
-            C::kLog ? gradient[i] - times(shifted_exp(of_y[i], 0), sum) : times(scale * of_y[i], gradient[i] - sum);
-      });
+      Mine::for_each_value(
+          [&](int i, int line) { gradient[i] = times(scale * of_y[i], gradient[i] - lines[line].total); });
       return gradient;
     });
     if (dots && slice.leads && slice.part == 0) dots[slice.batch][slice.line] = lines[0].total;

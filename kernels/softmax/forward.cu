@@ -2,6 +2,7 @@
 //
 // What a bool mask hides is 0, or -inf, whatever the rest of its line. A line of -inf is NaN as in JAX, unless
 // `is_masked_softmax`. Staged values keep their dtype, so they take no scale and no float mask.
+#include "softmax/mask.cuh"
 #include "softmax/summary.cuh"
 
 namespace oajax {
@@ -21,9 +22,9 @@ struct SoftmaxForward {
   LineShape shape;
   Batched<const T> x;
   Batched<T> y;
-  Batched<const Mask> mask;
-  int64 mask_line_stride = 0, mask_position_stride = 0;
-  bool mask_has_vectors = false, is_masked_softmax = false;
+  Batched<float> saved;  // each line's Summary, for the gradient of the logarithm
+  LineMask<C> mask;
+  bool is_masked_softmax = false;
   float scale = 1;
   float* summaries = nullptr;
 
@@ -42,6 +43,8 @@ struct SoftmaxForward {
       const float total = lines[line].total;
       normalizer[line] = C::kLog ? logf(total) : is_masked_softmax && total == 0 ? 0 : fast_reciprocal(total);
       has_nan |= !(total > 0);
+      if (!saved || !slice.is_first || slice.part > 0) continue;
+      if (Summary* to = summary_in(saved, slice, line)) *to = {lines[line].shift(), total};
     }
     logits.write(slice, y, [&](int step) {
       Vector values = logits[step];
@@ -50,23 +53,11 @@ struct SoftmaxForward {
                             : lines[line].exp(values[i]) * normalizer[line];
       });
       if (mask && !is_masked_softmax && has_nan) {
-        const Vector kept = load_mask(slice, step);
+        const Vector kept = mask.load(slice, step);
         Mine::for_each_value([&](int i, int) { values[i] = kept[i] ? values[i] : C::kLog ? -kInfinity : 0; });
       }
       return values;
     });
-  }
-
-  DEVICE Vector load_mask(const Mine& slice, int step) const {
-    const Mask* first = mask[slice.batch] + slice.line * mask_line_stride +
-                        (slice.position + step * Mine::kStep) * mask_position_stride;
-    const bool wanted = step * Mine::kStep < slice.visible;
-    if (mask_has_vectors && !C::kRagged) return stream_vector<C::kVector>(first, wanted);
-    Vector values{};
-    Mine::for_each_value([&](int i, int) {
-      if (C::kRagged ? slice.is_inside(step, i) : wanted) values[i] = widen(first[mask_has_vectors ? i : 0]);
-    });
-    return values;
   }
 
   DEVICE void apply_mask(const Mine& slice, Held<C, 0>& logits) const {
@@ -75,7 +66,7 @@ struct SoftmaxForward {
     UNROLL for (int first = 0; first < C::kSteps; first += kInFlight) {
       Vector masks[kInFlight] = {};
       UNROLL for (int step = first; step < lesser(first + kInFlight, C::kSteps); ++step) {
-        if (mask) masks[step - first] = load_mask(slice, step);
+        if (mask) masks[step - first] = mask.load(slice, step);
       }
       UNROLL for (int step = first; step < lesser(first + kInFlight, C::kSteps); ++step) {
         Vector values = logits[step];

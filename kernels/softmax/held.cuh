@@ -148,12 +148,13 @@ struct Packed {
     store_run<Mine::kThreads>(array.data + first, shared.values, size);
   }
 
+  static DEVICE uint64 flat_line(int i) { return uint64(blockIdx.x) * kBlockLines + line_in_block(i); }
+
  private:
+  static DEVICE int line_in_block(int i) { return i * C::kAcross + threadIdx.x % C::kAcross; }
   static DEVICE int position(int step) { return C::kAlong * step + threadIdx.x / C::kAcross; }
   DEVICE bool exists(int step) const { return step < C::kSteps - 1 || position(step) < length; }
-  DEVICE T& mine(int step, int i) const {
-    return shared.values[(i * C::kAcross + threadIdx.x % C::kAcross) * length + position(step)];
-  }
+  DEVICE T& mine(int step, int i) const { return shared.values[line_in_block(i) * length + position(step)]; }
 };
 
 // The first kStaged of a kernel's arrays are staged.

@@ -38,6 +38,7 @@ struct Slice {
   int part;
   int early;            // positions from `position` on that lie before the line
   int stored, visible;  // positions from `position` on that exist, and that matter
+  bool is_first;        // among the threads that share its lines in this block
   bool exists, leads;   // whether this thread has lines, and whether it reports for them
 
   DEVICE explicit Slice(const LineShape& shape) : shape(shape) {
@@ -47,7 +48,9 @@ struct Slice {
     uint32 block = C::kPhase == kFinish ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
     part = take_coordinate(block, C::kCluster > 1 ? uint32(C::kCluster) : shape.parts);
     uint64 index = flat_line = (uint64(block) * C::kAcross + across) * kLines;
-    exists = index < shape.batches * shape.lines, leads = exists && along == 0;
+    is_first = along == 0;
+    exists = index < shape.batches * shape.lines;
+    leads = exists && is_first;
     line = take_coordinate(index, shape.lines);
     batch = index;
     position = int64(part) * kStep * kSteps + along * (kVector / kLines);

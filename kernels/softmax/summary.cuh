@@ -21,6 +21,16 @@ DEVICE Summary join_lanes(Summary mine) {
   return {whole.peak, reduce_lanes<Sum>(mine.total_under(whole))};
 }
 
+// The entry for one of this thread's lines in an array of summaries, or null if it has no such line.
+template <typename C, typename Float>
+DEVICE Summary* summary_in(const Batched<Float>& array, const Slice<C>& slice, int line) {
+  if constexpr (C::kPacked) {
+    const uint64 flat = Packed<C>::flat_line(line);
+    return flat < slice.shape.batches * slice.shape.lines ? &view_as<Summary>(array.data) + flat : nullptr;
+  }
+  return slice.exists ? &view_as<Summary>(array[slice.batch]) + slice.line + line : nullptr;
+}
+
 // Lives in shared memory.
 template <typename C>
 struct LineReduction {

@@ -34,6 +34,7 @@ def softmax_cross_entropy(logits: ArrayLike, labels: ArrayLike, *, implementatio
     target = current_target(implementation)
     logits, labels = checks.array("logits", logits, "float"), checks.array("labels", labels, "integer")
     checks.rank("logits", logits, "V")
+    checks.indexable("the number of classes V", logits.shape[-1])
     checks.shape("labels", labels, "...", logits.shape[:-1])
     if implementation == "xla":
         return reference.softmax_cross_entropy(logits, labels)

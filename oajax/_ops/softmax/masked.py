@@ -79,11 +79,11 @@ class Forward(Kernel):
         }
         if mask is not None:
             rows, columns = mask.core
-            arguments |= {
-                "mask": plan.batched(mask),
-                "mask_line_stride": columns if rows > 1 else 0,
-                "mask_position_stride": 1 if columns > 1 else None,
-                "mask_has_vectors": columns > 1,
+            arguments["mask"] = {
+                "array": plan.batched(mask),
+                "line_stride": columns if rows > 1 else 0,
+                "position_stride": 1 if columns > 1 else None,
+                "has_vectors": columns > 1,
             }
         lines = LinePlan(plan, [scores], y.core[1], inner=False, can_stage=False)
         lines.run(FORWARD, {} if mask is None else {"Mask": mask.dtype}, arguments)
@@ -118,17 +118,25 @@ def _masked_softmax(kernel: Forward, target: Target, scores: Array, mask: Array 
 
 def _forward(kernel: Forward, target: Target, scores: Array, mask: Array | None) -> tuple[Array, Any]:
     y = checkpoint_name(call(kernel, target, scores.ndim - 2, scores, mask), RESIDUAL_NAME)
-    return y, (y, None if mask is None or mask.dtype == jnp.bool_ else mask)
+    if mask is None or mask.dtype == jnp.bool_:
+        return y, (y, None, None)
+    # The rounded output would spoil the gradient of a mask that has more bits.
+    return y, (y, mask, scores if jnp.finfo(mask.dtype).eps < jnp.finfo(y.dtype).eps else None)
 
 
 def _backward(kernel: Forward, target: Target, saved: Any, dy: Array) -> tuple[Array, Array | None]:
-    y, mask = saved
-    backward = Backward(kernel.scale, kernel.is_causal, with_dots=mask is not None)
+    y, mask, scores = saved
+    backward = Backward(kernel.scale, kernel.is_causal, with_dots=mask is not None and scores is None)
     dscores, dots = call(backward, target, y.ndim - 2, y, dy)
     if mask is None:
         return dscores, None
-    # XLA fuses this into the sum, so the gradient of a broadcast mask is never expanded either.
-    return dscores, sum_to(jnp.where(y == 0, 0, y.astype(dots.dtype) * (dy.astype(dots.dtype) - dots)), mask)
+    # XLA fuses these into the sum, so the gradient of a broadcast mask is never expanded either.
+    if scores is None:
+        dlogits = jnp.where(y == 0, 0, y.astype(dots.dtype) * (dy.astype(dots.dtype) - dots))
+    else:
+        precise = kernel.twin(scores.astype(accumulator(scores.dtype)), mask)
+        dlogits = logit_gradient(precise, dy, (y.ndim - 1,), zero_is_hidden=True)[0]
+    return dscores, sum_to(dlogits, mask)
 
 
 _masked_softmax.defvjp(_forward, _backward)

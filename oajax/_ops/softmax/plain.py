@@ -17,7 +17,7 @@ from oajax._ops import checks
 from oajax._ops.softmax.plans import BACKWARD, FORWARD, RESIDUAL_NAME, LinePlan
 from oajax._runtime import Buffer, Implementation, Kernel, Plan, Target, align, call, current_target
 from oajax.reference._arrays import accumulator, as_inexact
-from oajax.reference.softmaxes import Axis
+from oajax.reference.softmaxes import Axis, shifted_exponentials
 
 
 def softmax(
@@ -46,7 +46,8 @@ def log_softmax(
 ) -> Array:
     """`x - log Σ exp(x)`, like `jax.nn.log_softmax`, in the shape of `x`.
 
-    The arguments are those of `softmax`. Entries outside `where` are -inf.
+    The arguments are those of `softmax`. Entries outside `where` are -inf. The backward pass keeps `x`, and two
+    numbers for each row.
     """
     return _along_axes(True, x, axis, where, implementation)
 
@@ -65,7 +66,8 @@ def _along_axes(log: bool, x: ArrayLike, axis: Axis, where: ArrayLike | None, im
     x = jnp.moveaxis(x, axes, adjacent)
     if where is not None:
         where = _whole_or_shared(jnp.moveaxis(where, axes, adjacent), x.shape, first, first + len(axes))
-    return jnp.moveaxis(_softmax(Forward(len(axes), log), target, first, *align(first, (x, where))), adjacent, axes)
+    y = (_log_softmax if log else _softmax)(len(axes), target, first, *align(first, (x, where)))
+    return jnp.moveaxis(y, adjacent, axes)
 
 
 def _check_axes(axis: Any, x: Array) -> tuple[int, ...]:
@@ -91,55 +93,75 @@ def _whole_or_shared(where: Array, shape: tuple[int, ...], first: int, end: int)
 
 
 @dataclasses.dataclass(frozen=True)
-class Forward(Kernel):
+class _AlongAxes(Kernel):
     """Along the first `axes` core axes."""
 
-    name = "softmax"
     axes: int
-    log: bool
 
-    def twin(self, x: Array, where: Array | None) -> Array:
-        return (reference.log_softmax if self.log else reference.softmax)(x, tuple(range(self.axes)), where)
-
-    def plan(self, plan: Plan, y: Buffer, x: Buffer, where: Buffer | None) -> None:
-        lines = LinePlan(plan, [x], math.prod(x.core[: self.axes]), inner=True, can_pack=where is None)
-        arguments: dict[str, Any] = {"x": plan.batched(x), "y": plan.batched(y), "mask": plan.batched(where)}
+    def _run(
+        self, plan: Plan, kernel: str, log: bool, arrays: list[Buffer], where: Buffer | None, arguments: dict[str, Any]
+    ) -> None:
+        lines = LinePlan(plan, arrays, math.prod(arrays[0].core[: self.axes]), inner=True, can_pack=where is None)
         if where is not None:
             positions, inner = math.prod(where.core[: self.axes]), math.prod(where.core[self.axes :])
-            arguments |= {
-                "mask_line_stride": 1 if inner > 1 else None,
-                "mask_position_stride": inner if positions > 1 else None,
-                "mask_has_vectors": (inner if lines.lines != 1 else positions) > 1,
+            arguments["mask"] = {
+                "array": plan.batched(where),
+                "line_stride": 1 if inner > 1 else None,
+                "position_stride": inner if positions > 1 else None,
+                "has_vectors": (inner if lines.lines != 1 else positions) > 1,
             }
-        lines.run(FORWARD, {"kLog": self.log}, arguments)
+        lines.run(kernel, {"kLog": log}, arguments)
 
 
 @dataclasses.dataclass(frozen=True)
-class Backward(Kernel):
-    name = "softmax's gradient"
-    axes: int
+class Forward(_AlongAxes):
+    """With `saves`, it also gives each line's `Summary` of kernels/softmax/summary.cuh."""
+
+    name = "softmax"
     log: bool
+    saves: bool = False
+
+    def twin(self, x: Array, where: Array | None) -> tuple[Array, Array | None]:
+        y = (reference.log_softmax if self.log else reference.softmax)(x, tuple(range(self.axes)), where)
+        if not self.saves:
+            return y, None
+        logits = (x if where is None else jnp.where(where, x, -jnp.inf)).astype(accumulator(x.dtype))
+        lines = logits.reshape(math.prod(x.shape[: self.axes]), *x.shape[self.axes :])
+        return y, jnp.concatenate(shifted_exponentials(jnp.moveaxis(lines, 0, -1))[1:], -1)
+
+    def plan(self, plan: Plan, results: tuple[Buffer, Buffer | None], x: Buffer, where: Buffer | None) -> None:
+        arguments = {"x": plan.batched(x), "y": plan.batched(results[0]), "saved": plan.batched(results[1])}
+        self._run(plan, FORWARD, self.log, [x], where, arguments)
+
+
+@dataclasses.dataclass(frozen=True)
+class Backward(_AlongAxes):
+    name = "softmax's gradient"
     zero_is_hidden: bool
 
     def twin(self, y: Array, dy: Array) -> Array:
-        axes = tuple(range(self.axes))
-        if not self.log:
-            return logit_gradient(y, dy, axes, self.zero_is_hidden)[0].astype(y.dtype)
-        wide = dy.astype(accumulator(y.dtype))
-        return (
-            wide - _times(jnp.exp(y.astype(wide.dtype)), wide.sum(axes, keepdims=True), self.zero_is_hidden)
-        ).astype(y.dtype)
+        return logit_gradient(y, dy, tuple(range(self.axes)), self.zero_is_hidden)[0].astype(y.dtype)
 
     def plan(self, plan: Plan, dx: Buffer, y: Buffer, dy: Buffer) -> None:
-        arguments = {
-            "y": plan.batched(y),
-            "dy": plan.batched(dy),
-            "dx": plan.batched(dx),
-            "zero_is_hidden": self.zero_is_hidden,
-        }
-        LinePlan(plan, [y, dy], math.prod(y.core[: self.axes]), inner=True, can_pack=True).run(
-            BACKWARD, {"kLog": self.log}, arguments
-        )
+        arguments = {"y": plan.batched(y), "dy": plan.batched(dy), "dx": plan.batched(dx)}
+        self._run(plan, BACKWARD, False, [y, dy], None, {**arguments, "zero_is_hidden": self.zero_is_hidden})
+
+
+class LogBackward(_AlongAxes):
+    name = "log_softmax's gradient"
+
+    def twin(self, x: Array, where: Array | None, saved: Array, dy: Array) -> Array:
+        shift, total = (jax.lax.broadcast_to_rank(column, x.ndim) for column in jnp.unstack(saved, axis=-1))
+        logits, cotangents = x.astype(saved.dtype), dy.astype(saved.dtype)
+        if where is not None:
+            logits, cotangents = jnp.where(where, logits, -jnp.inf), jnp.where(where, cotangents, 0)
+            total = jnp.where(where, total, 1)
+        dx = cotangents - jnp.exp(logits - shift) * (cotangents.sum(tuple(range(self.axes)), keepdims=True) / total)
+        return (dx if where is None else jnp.where(where, dx, 0)).astype(x.dtype)
+
+    def plan(self, plan: Plan, dx: Buffer, x: Buffer, where: Buffer | None, saved: Buffer, dy: Buffer) -> None:
+        arguments = {name: plan.batched(buffer) for name, buffer in dict(x=x, saved=saved, dy=dy, dx=dx).items()}
+        self._run(plan, "softmax/log_backward.cu:LogSoftmaxBackward", True, [x, dy], where, arguments)
 
 
 def logit_gradient(y: Array, dy: Array, axes: tuple[int, ...], zero_is_hidden: bool) -> tuple[Array, Array]:
@@ -154,20 +176,34 @@ def _times(y: Array, factor: Array, zero_is_hidden: bool) -> Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _softmax(kernel: Forward, target: Target, nbatch: int, x: Array, where: Array | None) -> Array:
-    return _forward(kernel, target, nbatch, x, where)[0]
+def _softmax(axes: int, target: Target, nbatch: int, x: Array, where: Array | None) -> Array:
+    return _forward(axes, target, nbatch, x, where)[0]
 
 
-def _forward(kernel: Forward, target: Target, nbatch: int, x: Array, where: Array | None) -> tuple[Array, Any]:
-    y = checkpoint_name(call(kernel, target, nbatch, x, where), RESIDUAL_NAME)
+def _forward(axes: int, target: Target, nbatch: int, x: Array, where: Array | None) -> tuple[Array, Any]:
+    y = checkpoint_name(call(Forward(axes, log=False), target, nbatch, x, where)[0], RESIDUAL_NAME)
     return y, (y, where)
 
 
-def _backward(kernel: Forward, target: Target, nbatch: int, saved: Any, dy: Array) -> tuple[Array, None]:
+def _backward(axes: int, target: Target, nbatch: int, saved: Any, dy: Array) -> tuple[Array, None]:
     y, where = saved
-    if kernel.log and where is not None:  # A visible entry can be -inf too, and its cotangent counts.
-        dy = jnp.where(where, dy, 0)
-    return call(Backward(kernel.axes, kernel.log, where is not None), target, nbatch, y, dy), None
+    return call(Backward(axes, zero_is_hidden=where is not None), target, nbatch, y, dy), None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _log_softmax(axes: int, target: Target, nbatch: int, x: Array, where: Array | None) -> Array:
+    return call(Forward(axes, log=True), target, nbatch, x, where)[0]
+
+
+def _log_forward(axes: int, target: Target, nbatch: int, x: Array, where: Array | None) -> tuple[Array, Any]:
+    results = call(Forward(axes, log=True, saves=True), target, nbatch, x, where)
+    y, summaries = (checkpoint_name(result, RESIDUAL_NAME) for result in results)
+    return y, (x, where, summaries)
+
+
+def _log_backward(axes: int, target: Target, nbatch: int, saved: Any, dy: Array) -> tuple[Array, None]:
+    return call(LogBackward(axes), target, nbatch, *saved, dy), None
 
 
 _softmax.defvjp(_forward, _backward)
+_log_softmax.defvjp(_log_forward, _log_backward)

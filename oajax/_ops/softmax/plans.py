@@ -1,5 +1,7 @@
 """Launches a kernel of this family over the lines of an array."""
 
+import copy
+import dataclasses
 import math
 from typing import Any
 
@@ -31,7 +33,7 @@ class LinePlan:
     ) -> None:
         self.plan, self.dtype, self.length = plan, arrays[0].dtype, length
         self.lines = math.prod(arrays[0].core) // length if inner else product(arrays[0].core_dims[:-1])
-        lines = size_classes.Lines(
+        self.kind = size_classes.Lines(
             length,
             global_size(self.lines) if inner else 1,
             self.dtype.itemsize,
@@ -41,12 +43,24 @@ class LinePlan:
             can_pack=can_pack,
             has_clusters=plan.architecture.capability == 90,
         )
-        self.size_class = size_classes.size_class(lines) if whole else size_classes.cut_class(lines)
-        self.parts = self.size_class.parts(length)
+        self.size_class = size_classes.size_class(self.kind) if whole else size_classes.cut_class(self.kind)
+
+    @property
+    def parts(self) -> int:
+        return self.size_class.parts(self.length)
+
+    def without_clusters(self) -> "LinePlan":
+        other = copy.copy(self)
+        other.size_class = size_classes.size_class(dataclasses.replace(self.kind, has_clusters=False))
+        return other
 
     def run(self, kernel: str, config: dict[str, Any], arguments: dict[str, Any]) -> None:
         if self.parts == self.size_class.cluster:
-            return self.launch(kernel, WHOLE, config, arguments)
+            self.launch(kernel, WHOLE, config, arguments)
+            if self.parts > size_classes.PORTABLE_CLUSTER:
+                with self.plan.where_refused():
+                    self.without_clusters().run(kernel, config, arguments)
+            return
         summaries = self.plan.scratch((self.lines, 2), jnp.float32)
         self.measure(kernel, config, arguments, summaries)
         self.launch(kernel, FINISH, config, arguments | {"summaries": summaries})
