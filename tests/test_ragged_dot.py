@@ -144,7 +144,7 @@ def test_scratch_does_not_grow_with_experts_times_rows():
     [
         ({"lhs": np.ones((2, 5, 3))}, ValueError, r"lhs must have shape \[M, D\]"),
         ({"rhs": np.ones((2, 4, 4))}, ValueError, r"rhs must have shape \[E, D, F\] = \(2, 3, 4\)"),
-        ({"rhs": np.ones((2, 3, 4), "f2")}, TypeError, "rhs must have the dtype of lhs"),
+        ({"lhs": np.ones((5, 3), int), "rhs": np.ones((2, 3, 4), int)}, TypeError, "lhs must have a float dtype"),
         ({"group_sizes": np.ones(3, int)}, ValueError, r"group_sizes must have shape \[E\] = \(2,\)"),
         ({"group_sizes": np.ones(2)}, TypeError, "group_sizes must have an integer dtype"),
         ({"preferred_element_type": jnp.int32}, TypeError, "preferred_element_type must be a float dtype"),
@@ -154,3 +154,20 @@ def test_scratch_does_not_grow_with_experts_times_rows():
 def test_bad_arguments(changes, error, message):
     with pytest.raises(error, match=message):
         ragged_dot(**{"lhs": np.ones((5, 3)), "rhs": np.ones((2, 3, 4)), "group_sizes": np.ones(2, int)} | changes)
+
+
+@pytest.mark.parametrize(
+    "dtypes", [("bfloat16", "float32"), ("float32", "float16"), ("float16", "bfloat16"), ("bfloat16", "int8")]
+)
+def test_operands_are_promoted_as_by_lax(dtypes):
+    lhs, rhs = (
+        np.rint(normal(0, shape)).astype(jnp.dtype(x)) for shape, x in zip([(9, 8), (2, 8, 8)], dtypes, strict=True)
+    )
+
+    def run(function):
+        out, pull = jax.vjp(lambda lhs: function(lhs, rhs, np.array([4, 5], "i4")), lhs)
+        return out, *pull(jnp.ones_like(out))
+
+    ours = run(functools.partial(oajax.ragged_dot, implementation="cuda"))
+    with jax.numpy_dtype_promotion("standard"), jax.default_device(jax.devices("cpu")[0]):
+        jax.tree.map(functools.partial(np.testing.assert_array_equal, strict=True), ours, run(jax.lax.ragged_dot))

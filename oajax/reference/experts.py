@@ -67,7 +67,7 @@ def ragged_dot(
     preferred_element_type: DTypeLike | None = None,
 ) -> Array:
     """The definition of `oajax.ragged_dot`. Every group multiplies all rows, so it suits small sizes."""
-    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
+    lhs, rhs = promote_factors(jnp.asarray(lhs), jnp.asarray(rhs))
     starts, ends = group_bounds(group_sizes, len(lhs))
     rows = jnp.arange(len(lhs), dtype=jnp.int32)[None, :, None]
     member = (starts[:, None, None] <= rows) & (rows < ends[:, None, None])
@@ -75,6 +75,14 @@ def ragged_dot(
     factors = jnp.where(member, lhs[None], 0).astype(wide), rhs.astype(wide)
     products = jnp.einsum("emd,edf->emf", *factors, precision=precision)
     return jnp.where(member, products, 0).sum(0).astype(preferred_element_type or lhs.dtype)
+
+
+def promote_factors(lhs: Array, rhs: Array) -> tuple[Array, Array]:
+    """`lax`'s products have a rule of their own, by which bfloat16 and float16 give bfloat16."""
+    if lhs.dtype == rhs.dtype:
+        return lhs, rhs
+    dtype = jax.eval_shape(jax.lax.dot, *(jax.ShapeDtypeStruct((1,), x.dtype) for x in (lhs, rhs))).dtype
+    return lhs.astype(dtype), rhs.astype(dtype)
 
 
 def group_bounds(group_sizes: ArrayLike, rows: int) -> tuple[Array, Array]:

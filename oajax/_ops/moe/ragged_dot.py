@@ -17,6 +17,7 @@ from oajax._ops.moe.route_gradient import RESIDUAL_NAME
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime import Implementation, Target, align, call, call_twin, current_target
 from oajax.reference._arrays import clip_to_int32
+from oajax.reference.experts import promote_factors
 
 
 def ragged_dot(
@@ -35,23 +36,27 @@ def ragged_dot(
 
     Args:
         lhs: `[M, D]`.
-        rhs: `[E, D, F]`, in the dtype of `lhs`.
+        rhs: `[E, D, F]`. If its dtype is not that of `lhs`, both are promoted as `jax.lax.ragged_dot` promotes them.
         group_sizes: Integers `[E]`.
         precision: For float32, "highest" gives float32 accuracy; otherwise products use TF32.
-        preferred_element_type: The float dtype of the result; by default that of `lhs`.
+        preferred_element_type: The float dtype of the result; by default the promoted one.
         implementation: As for `softmax`.
 
     Returns:
         `[M, F]`.
     """
     target = current_target(implementation)
-    lhs, rhs = checks.array("lhs", lhs, "float"), checks.array("rhs", rhs, "float")
+    lhs, rhs = checks.array("lhs", lhs, "float", "integer"), checks.array("rhs", rhs, "float", "integer")
     sizes = checks.array("group_sizes", group_sizes, "integer")
     checks.exact_rank("lhs", lhs, "M, D")
     checks.exact_rank("rhs", rhs, "E, D, F")
     checks.shape("rhs", rhs, "E, D, F", (rhs.shape[0], lhs.shape[1], rhs.shape[2]))
     checks.shape("group_sizes", sizes, "E", rhs.shape[:1])
-    checks.same_dtype("rhs", rhs, "lhs", lhs)
+    checks.indexable("M", lhs.shape[0])
+    checks.indexable("E", rhs.shape[0])
+    lhs, rhs = promote_factors(lhs, rhs)
+    if not jnp.issubdtype(lhs.dtype, jnp.floating):
+        raise TypeError(f"lhs must have a float dtype if rhs has none, got {lhs.dtype}")
     dtype = lhs.dtype if preferred_element_type is None else jax.dtypes.canonicalize_dtype(preferred_element_type)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"preferred_element_type must be a float dtype, got {dtype}")

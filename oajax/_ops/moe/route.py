@@ -96,6 +96,7 @@ def _check_logits(logits: ArrayLike, score: Score) -> Array:
         raise ValueError(f'score must be "softmax" or "sigmoid", got {score!r}')
     logits = checks.array("logits", logits, "float")
     checks.rank("logits", logits, "E")
+    checks.indexable("E", logits.shape[-1])
     return logits
 
 

@@ -39,6 +39,7 @@ def moe_plan(expert_indices: ArrayLike, num_experts: int, *, implementation: Imp
     if isinstance(indices.size, int) and indices.size >= 2**31:
         raise ValueError(f"expert_indices must hold fewer than 2^31 routes, got {indices.shape}")
     experts = checks.count("num_experts", num_experts)
+    checks.indexable("num_experts", experts)
     if implementation == "xla":
         return reference.moe_plan(indices, experts)
     plan = call(Sort(experts), target, 0, clip_to_int32(indices))
