@@ -10,7 +10,7 @@ from flax import linen, nnx
 from operations import assert_close
 
 import oajax
-from oajax.flax import attention_fn
+from oajax.flax import attention_fn, make_attention_fn
 
 X = normal(0, (2, 12, 16))
 on_kernels = functools.partial(attention_fn, implementation="cuda")
@@ -95,3 +95,36 @@ def test_sown_weights_are_not_lost():
     with pytest.warns(oajax.FallbackWarning, match="sow_weights"):
         _, sown = layer.apply(layer.init(jax.random.key(0), X), X, sow_weights=True, mutable="intermediates")
     assert sown["intermediates"]["attention_weights"][0].shape == (2, 2, 12, 12)
+
+
+def test_no_module_overrides_the_options_of_make_attention_fn():
+    causal, mask = make_attention_fn(is_causal=True, implementation="cuda"), linen.make_causal_mask(X[..., 0])
+    whole = nnx_layer(decode=False)(X, mask=mask)
+    assert_close(nnx_layer(causal, decode=False)(X), whole)
+    variables = linen_layer().init(jax.random.key(0), X)
+    assert_close(linen_layer(causal).apply(variables, X), linen_layer().apply(variables, X, mask=mask))
+
+    layer = nnx_layer(causal, decode=True)
+    layer.init_cache(X.shape)
+    assert_close(np.concatenate([layer(X[:, [t]]) for t in range(3)], 1), whole[:, :3])
+
+
+def test_make_attention_fn_keeps_the_modules_mask_and_dropout():
+    own, given = np.tri(12, dtype=bool), (np.arange(12) != 5)[None, None, None]
+    variables = linen_layer().init(jax.random.key(0), X)
+
+    def run(function, mask):
+        layer = linen_layer(function, dropout_rate=0.5, deterministic=False)
+        return layer.apply(variables, X, mask=mask, dropout_rng=jax.random.key(1))
+
+    with pytest.warns(oajax.FallbackWarning, match="dropout"):
+        assert_close(run(make_attention_fn(mask=own), given), run(linen.dot_product_attention, own & given))
+    with pytest.raises(TypeError, match="does not have: causal"):
+        make_attention_fn(causal=True)
+
+
+def test_sown_weights_follow_force_fp32_for_softmax():
+    layer = linen_layer(attention_fn, dtype=jax.numpy.bfloat16, force_fp32_for_softmax=True)
+    with pytest.warns(oajax.FallbackWarning, match="sow_weights"):
+        _, sown = layer.apply(layer.init(jax.random.key(0), X), X, sow_weights=True, mutable="intermediates")
+    assert sown["intermediates"]["attention_weights"][0].dtype == np.float32

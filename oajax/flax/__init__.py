@@ -5,8 +5,8 @@ import importlib.util
 if importlib.util.find_spec("flax") is None:
     raise ModuleNotFoundError('oajax.flax needs the flax extra: pip install flax "jax<0.12.2"', name="flax")
 
-from oajax.flax.attention import attention_fn
+from oajax.flax.attention import attention_fn, make_attention_fn
 from oajax.flax.mamba3 import Mamba3
 from oajax.flax.moe import MoE
 
-__all__ = ["Mamba3", "MoE", "attention_fn"]
+__all__ = ["Mamba3", "MoE", "attention_fn", "make_attention_fn"]

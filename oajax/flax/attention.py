@@ -1,5 +1,7 @@
 """Attention for Flax's own modules."""
 
+import functools
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any, Literal
@@ -12,6 +14,7 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 import oajax
+from oajax.reference.attention import Window
 
 
 def attention_fn(
@@ -30,9 +33,11 @@ def attention_fn(
     module: Any = None,
     *,
     is_causal: bool = False,
+    force_fp32_for_softmax: bool = False,
+    einsum_dot_general: Callable[..., Array] | None = None,
     qk_attn_weights_einsum: Callable[..., Array] | None = None,
     attn_weights_value_einsum: Callable[..., Array] | None = None,
-    local_window_size: int | tuple[int, int] | None = None,
+    local_window_size: Window = None,
     softcap: float | None = None,
     sinks: ArrayLike | None = None,
     scale: ArrayLike | None = None,
@@ -41,9 +46,9 @@ def attention_fn(
 ) -> Array:
     """The `attention_fn` of Linen's `MultiHeadDotProductAttention` and NNX's `MultiHeadAttention`.
 
-    Set causality and precision on the module or its call, because Flax passes its own values over a
-    partial's. Set the keywords from `local_window_size` on with `functools.partial`; they mean what they
-    do in `oajax.dot_product_attention`.
+    Set options with `make_attention_fn`. Flax passes its own `is_causal` and `precision` over those of a
+    `functools.partial`. The keywords from `local_window_size` on mean what they do in `oajax.dot_product_attention`.
+    The kernels' softmax is float32 with or without `force_fp32_for_softmax`.
 
     One query with a mask over several keys is taken as a decoding step, whose position is that of its last
     visible key.
@@ -76,7 +81,11 @@ def attention_fn(
         "segment_ids": segment_ids,
         "implementation": implementation,
     }
-    einsums = {"qk_attn_weights_einsum": qk_attn_weights_einsum, "attn_weights_value_einsum": attn_weights_value_einsum}
+    einsums: dict[str, Any] = {
+        "einsum_dot_general": einsum_dot_general,
+        "qk_attn_weights_einsum": qk_attn_weights_einsum,
+        "attn_weights_value_einsum": attn_weights_value_einsum,
+    }
     needs = {"dropout": dropout_rate > 0 and not deterministic, "sow_weights": module is not None, **einsums}
     cause = next((name for name, needed in needs.items() if needed), None)
     if cause is None:
@@ -109,6 +118,32 @@ def attention_fn(
         precision,
         module,
     )
-    if isinstance(module, nnx.Module):
-        return nnx.dot_product_attention(*arguments)
-    return linen.dot_product_attention(*arguments, **einsums)  # type: ignore[arg-type]
+    only_linen = {"force_fp32_for_softmax": force_fp32_for_softmax, **einsums}
+    if not isinstance(module, nnx.Module):
+        return linen.dot_product_attention(*arguments, **only_linen)
+    if dropped := [name for name, given in only_linen.items() if given]:
+        raise ValueError(f"{cause} needs NNX's own attention, which would drop {', '.join(dropped)}")
+    return nnx.dot_product_attention(*arguments)
+
+
+def make_attention_fn(**options: Any) -> Callable[..., Array]:
+    """An `attention_fn` with options that no Flax module overrides, such as `make_attention_fn(is_causal=True)`.
+
+    Args:
+        options: Keywords of `attention_fn`. A `mask` is combined with the module's, and a `bias` added to its bias.
+    """
+    signature = inspect.signature(attention_fn)
+    if unknown := options.keys() - list(signature.parameters)[3:]:
+        raise TypeError(f"make_attention_fn got options that attention_fn does not have: {', '.join(sorted(unknown))}")
+
+    def with_options(*arguments: Any, **keywords: Any) -> Array:
+        given = signature.bind(*arguments, **keywords).arguments
+        chosen = given | options
+        for name, combine in {"mask": jnp.logical_and, "bias": jnp.add}.items():
+            arrays = [side[name] for side in (given, options) if side.get(name) is not None]
+            if arrays:
+                chosen[name] = functools.reduce(combine, jnp.broadcast_arrays(*arrays))
+        return attention_fn(**chosen)
+
+    with_options.__signature__ = signature  # type: ignore[attr-defined]  # Linen reads it to choose keywords.
+    return with_options
