@@ -15,7 +15,7 @@ from operations import assert_close
 
 import oajax
 from oajax._cli import bench, main
-from oajax._cli.bench import attention, mamba3, measure, model, moe, softmax
+from oajax._cli.bench import attention, mamba3, measure, moe, softmax, steps, transformer
 from oajax._cli.demo.layers import Common
 from oajax._cli.demo.model import byte_model
 from oajax._cli.demo.text import load_text
@@ -137,9 +137,9 @@ def test_bench_checks_and_reports_each_pass(row, monkeypatch):
 
 
 def test_bench_says_when_the_model_does_not_fit():
-    model.require_room(74 * 2**30, {"bytes_limit": 75 * 2**30})
+    steps.require_room(74 * 2**30, {"bytes_limit": 75 * 2**30})
     with pytest.raises(SystemExit, match=r"needs 74\.0 GiB, and JAX may use 59\.0 GiB.*MEM_FRACTION"):
-        model.require_room(74 * 2**30, {"bytes_limit": 59 * 2**30})
+        steps.require_room(74 * 2**30, {"bytes_limit": 59 * 2**30})
 
 
 @pytest.mark.gpu
@@ -164,3 +164,14 @@ def test_the_peers_compute_what_we_do(row):
     case = row.build()
     for name, peer in case.peers.items():
         measure.check(*(jax.jit(function)(*case.inputs, *case.constants) for function in (case.ours, peer)), name)
+
+
+def test_the_transformers_contenders_compute_the_same(monkeypatch):
+    monkeypatch.setattr(transformer, "_CAPACITY", 2)  # room for every route
+    row = bench.Transformer(1, 1, 16, hidden=8, experts=4, slots=2, heads=2, width=16, vocabulary=256)
+    parameters = jax.tree.map(lambda x: x.astype("float32"), transformer.initialize(row))
+    ours, stock = (transformer.contenders(row)[who] for who in ("oajax", "stock"))
+    run = jax.jit(jax.value_and_grad(transformer.loss), static_argnums=(2, 3))
+    with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):
+        without_cudnn = stock._replace(attend=jax.nn.dot_product_attention)
+        assert_close(*(run(parameters, WINDOWS[:, :17], row, operations) for operations in (ours, without_cudnn)))

@@ -13,6 +13,7 @@ import oajax
 from oajax._cli.bench import attention, mamba3, moe, softmax
 from oajax._cli.bench.case import normal
 from oajax._cli.bench.measure import WrongResult, measure_case
+from oajax._cli.bench.peers import peer_versions
 from oajax._cli.bench.timing import time_in_turns
 from oajax._cli.extras import require_demo_extra
 from oajax._cli.info import versions
@@ -36,8 +37,31 @@ class WholeModel:
         return f"model {self.batch}x{self.length} bfloat16"
 
 
-ROWS: list[Any] = [*attention.ROWS, *mamba3.ROWS, *moe.ROWS, *softmax.ROWS, WholeModel()]
-ONLY_BY_NAME: list[Any] = softmax.SWEEP
+@dataclasses.dataclass(frozen=True)
+class Transformer:
+    """transformer.py measures it, and needs the demo extra too."""
+
+    layers: int
+    key_heads: int
+    dim: int
+    hidden: int
+    experts: int = 0
+    slots: int = 8
+    heads: int = 32
+    width: int = 2048
+    vocabulary: int = 128256
+    batch: int = 4
+    length: int = 4096
+
+    @property
+    def name(self) -> str:
+        return f"transformer {'experts' if self.experts else 'dense'} {self.batch}x{self.length} bfloat16"
+
+
+TRANSFORMERS = [Transformer(8, 8, 64, hidden=8192), Transformer(3, 4, 128, hidden=768, experts=128)]
+ROWS: list[Any] = [*attention.ROWS, *mamba3.ROWS, *moe.ROWS, *softmax.ROWS, *TRANSFORMERS]
+# The hybrid model's peer needs more memory than JAX takes of an 80 GB card by default.
+ONLY_BY_NAME: list[Any] = [*softmax.SWEEP, WholeModel()]
 
 
 def run(rows: list[str], names_only: bool, json_path: pathlib.Path | None) -> None:
@@ -62,7 +86,7 @@ def run(rows: list[str], names_only: bool, json_path: pathlib.Path | None) -> No
     report = {
         "format": FORMAT,
         "device": status.device,
-        "versions": versions(),
+        "versions": versions() | peer_versions(),
         "copy_rate": copy_rate,
         "results": results,
     }
@@ -78,15 +102,16 @@ def run(rows: list[str], names_only: bool, json_path: pathlib.Path | None) -> No
 
 
 def _measure(row: Any) -> list[dict[str, Any]]:
-    if isinstance(row, WholeModel):
-        require_demo_extra("the model's row")
-        return importlib.import_module("oajax._cli.bench.model").measure(row)
+    if module := {WholeModel: "model", Transformer: "transformer"}.get(type(row)):
+        require_demo_extra(f"the {module}'s row")
+        return importlib.import_module(f"oajax._cli.bench.{module}").measure(row)
     return measure_case(row.build())
 
 
 def describe(result: dict[str, Any], copy_rate: float) -> str:
     peers = dict(result["seconds"])
     ours = peers.pop("oajax")
+    peers |= {f"{who} (recorded on an H100)": time for who, time in result.get("recorded_seconds", {}).items()}
     rate = ""
     if result["flops"]:
         rate = f"{result['flops'] / ours / 1e12:.0f} TFLOP/s"
@@ -96,6 +121,7 @@ def describe(result: dict[str, Any], copy_rate: float) -> str:
     clock = "  (device time)" * (result["clock"] == "device")
     if "peak_bytes" in result:
         clock += "".join(f"  {who} {size / 2**30:.1f} GiB" for who, size in result["peak_bytes"].items())
+    if "is_repeatable" in result:
         clock += f"  two runs end {'equal' if result['is_repeatable'] else 'DIFFERENT'}"
     return f"  {result['pass']:8}{ours * 1e3:8.3f} ms {rate:>13}  {ratios}{clock}"
 

@@ -13,6 +13,7 @@ from jax import Array
 
 import oajax
 from oajax._cli.bench.case import Case, Function, normal
+from oajax._cli.bench.peers import cudnn_packed_attention, has_cudnn_packing
 
 _MOST_LOGITS_FOR_JNP = 2**30
 
@@ -30,6 +31,7 @@ class Attention:
     documents: int | None = None  # their length
     bias: bool = False
     decoding: bool = False  # one query, on a cache of `length`
+    uneven: bool = False  # The cache is filled to lengths that are uniform in [256, 4096).
     precision: str | None = None
     plan_for: str | None = None
 
@@ -42,6 +44,7 @@ class Attention:
             f"documents of {self.documents}": self.documents,
             "bias": self.bias,
             "decoding": self.decoding,
+            "uneven": self.uneven,
             f"{self.precision}": self.precision,
             f"as {self.plan_for}": self.plan_for,
         }
@@ -59,10 +62,16 @@ class Attention:
         if self.documents:
             ids = jnp.tile(jnp.arange(self.length) // self.documents, (self.batch, 1))
             constants = {"segment_ids": ids, "mask": (ids[:, :, None] == ids[:, None])[:, None]}
+            starts = np.arange(0, self.length, self.documents)
+            packing = {"lengths": np.diff(starts, append=self.length), "offsets": np.append(starts, -1)}
+            constants |= {name: jnp.tile(x, (self.batch, 1)) for name, x in packing.items()}
+        filled = np.random.default_rng(0).integers(256, 4096, self.batch) if self.uneven else [self.length] * self.batch
         if self.decoding:
-            constants = {"key_value_seq_lengths": jnp.full(self.batch, self.length)}
+            constants = {"key_value_seq_lengths": jnp.asarray(filled)}
 
         peers: dict[str, Function] = {}
+        if self.documents and has_cudnn_packing():
+            peers["cuDNN packed"] = lambda q, k, v, x: cudnn_packed_attention(q, k, v, x["lengths"], x["offsets"])
         if self.dtype == "float32":
             peers["jax.nn"] = functools.partial(self._stock, "xla")
         else:
@@ -74,7 +83,8 @@ class Attention:
 
         ours = functools.partial(self._ours, "cuda")
         if self.decoding:
-            return Case(ours, peers, inputs, (constants,), backward=False, bytes=(2 * inputs[1].nbytes, 0))
+            read = 2 * inputs[1].nbytes * float(np.mean(filled)) / self.length
+            return Case(ours, peers, inputs, (constants,), backward=False, bytes=(read, 0))
         flops = 4.0 * self.batch * self.heads * self.dim * self._visible_pairs()
         return Case(ours, peers, inputs, (constants,), flops=(flops, 3.5 * flops))
 
@@ -89,7 +99,7 @@ class Attention:
 
     def _ours(self, implementation: Any, *arguments: Any) -> Array:
         *inputs, constants = arguments
-        options = self._options | {name: value for name, value in constants.items() if name != "mask"}
+        options = self._options | {name: constants.get(name) for name in ("segment_ids", "key_value_seq_lengths")}
         with oajax.plan_for(self.plan_for) if self.plan_for else contextlib.nullcontext():
             return oajax.dot_product_attention(
                 *inputs, **options, precision=self.precision, implementation=implementation
@@ -97,7 +107,9 @@ class Attention:
 
     def _stock(self, implementation: Any, *arguments: Any) -> Array:
         *inputs, constants = arguments
-        options = self._options | {name: value for name, value in constants.items() if name == "mask"}
+        options = self._options | {"mask": constants.get("mask")}
+        if self.uneven:
+            options["key_value_seq_lengths"] = constants["key_value_seq_lengths"]
         with jax.default_matmul_precision(self.precision):
             return jax.nn.dot_product_attention(*inputs, **options, implementation=implementation)
 
@@ -122,6 +134,9 @@ ROWS = [
     Attention(4096, 32, 8, 8, 64),
     Attention(32, 8192, 32, 8, 128, decoding=True),
     Attention(1, 131072, 32, 8, 128, decoding=True),
+    Attention(1, 2048, 32, 8, 128, decoding=True),
+    Attention(8, 8192, 32, 8, 128, decoding=True, uneven=True),
+    Attention(64, 8192, 32, 8, 128, decoding=True, uneven=True),
     Attention(16, 1024, 16, 16, 64, "float32"),
     Attention(16, 1024, 16, 16, 64, "float32", precision="highest"),
     Attention(4, 4096, 16, 16, 128, plan_for="sm_80"),

@@ -27,6 +27,8 @@ class Case:
     # By pass, for a rate: floating-point operations, or the bytes of each input and output once.
     flops: tuple[float, float] | None = None
     bytes: tuple[float, float] | None = None
+    # By peer and pass, the seconds on an H100 of what cannot run here.
+    recorded: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
 
 
 def with_implementations(function: Function) -> tuple[Function, Function]:

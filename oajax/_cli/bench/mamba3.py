@@ -11,6 +11,8 @@ import oajax
 from oajax._cli.bench.case import Case, normal, with_implementations
 
 HEADS, RANK, STATE, DIM, ANGLES = 32, 4, 128, 64, 32
+# The authors' kernel needs PyTorch and TileLang, and compiles for nearly four minutes.
+_RECORDED = {"mamba3 8x2048 bfloat16": {"authors": (1.117e-3, 8.85e-3)}}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +35,8 @@ class Mamba3:
             """In bfloat16, jnp's gradient of the angles gathers rounding errors along the sequence."""
             return plain(*jax.tree.map(lambda x: x.astype(jnp.float32), inputs)).astype(self.dtype)
 
-        return Case(ours, {"xla": plain}, _inputs((self.batch, self.length), HEADS, self.dtype), judge=in_float32)
+        inputs, recorded = _inputs((self.batch, self.length), HEADS, self.dtype), _RECORDED.get(self.name, {})
+        return Case(ours, {"xla": plain}, inputs, judge=in_float32, recorded=recorded)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A training step of a whole model, built from the demo's layers."""
+"""A training step of a hybrid model, built from the demo's layers. Most of its peer is our own jnp."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ import optax
 from flax import nnx
 from jax import Array
 
-from oajax._cli.bench.measure import check, time_pass
+from oajax._cli.bench.steps import measure_steps
 from oajax._cli.demo.layers import Attention, Common, Mamba3Mixer
 from oajax._cli.demo.model import Model
 from oajax._cli.demo.training import REPRODUCIBLE_XLA, training_step
@@ -37,16 +37,6 @@ def build(row: Any, stock: bool) -> Model:
     return Model(row.vocabulary, row.width, [block(index) for index in range(row.blocks)], common)
 
 
-def require_room(needed: int, memory_stats: dict[str, int] | None) -> None:
-    """An allocator without a pool reports no limit."""
-    limit = (memory_stats or {}).get("bytes_limit")
-    if limit and needed > limit:
-        raise SystemExit(
-            f"oajax: the model's row needs {needed / 2**30:.1f} GiB, and JAX may use {limit / 2**30:.1f} GiB. "
-            "On a card of 80 GB, run it alone: XLA_PYTHON_CLIENT_MEM_FRACTION=0.98 oajax bench model"
-        )
-
-
 def measure(row: Any) -> list[dict[str, Any]]:
     optimizer = optax.adamw(1e-4)
     windows = jnp.asarray(
@@ -63,10 +53,7 @@ def measure(row: Any) -> list[dict[str, Any]]:
         return step.lower(jax.eval_shape(start), windows).compile()
 
     steps = {"oajax": compile_step(stock=False), "stock": compile_step(stock=True)}
-    memory = {who: step.memory_analysis() for who, step in steps.items()}
-    peaks = {who: use.argument_size_in_bytes + use.temp_size_in_bytes for who, use in memory.items()}
-    require_room(max(peaks.values()), jax.local_devices()[0].memory_stats())
-    check(steps["oajax"](start(), windows)[1], steps["stock"](start(), windows)[1], "the first loss, against stock")
+    result = measure_steps(steps, start, windows)
 
     def trained() -> Any:
         state = start()
@@ -75,15 +62,4 @@ def measure(row: Any) -> list[dict[str, Any]]:
         return state[0]
 
     is_repeatable = all(jax.tree.leaves(jax.tree.map(jnp.array_equal, trained(), trained())))
-    shared = [start()]  # Two states would not fit beside the peer's temporaries.
-
-    class Step:
-        def __init__(self, compiled: Any) -> None:
-            self.compiled = compiled
-
-        def __call__(self) -> Array:
-            shared[0], loss = self.compiled(shared[0], windows)
-            return loss
-
-    result = time_pass("step", {who: Step(step) for who, step in steps.items()})
-    return [result | {"peak_bytes": peaks, "is_repeatable": is_repeatable}]
+    return [result | {"is_repeatable": is_repeatable}]

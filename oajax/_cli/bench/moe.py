@@ -10,6 +10,7 @@ from jax import Array
 
 import oajax
 from oajax._cli.bench.case import Case, Function, normal, with_implementations
+from oajax._cli.bench.peers import has_pallas_products, pallas_ragged_dot
 
 # `lax.ragged_dot` makes a masked copy of its rows for each group.
 _MOST_VALUES_FOR_LAX = 2**32
@@ -109,7 +110,8 @@ class RaggedDot:
             return (lhs.reshape(self.groups, -1, self.depth) @ rhs).reshape(self.rows, self.width)
 
         ours, plain = with_implementations(oajax.ragged_dot)
-        peers: dict[str, Function] = {"xla": plain, "batched": batched}
+        peers: dict[str, Function] = {"Pallas": pallas_ragged_dot} if has_pallas_products() else {}
+        peers |= {"xla": plain, "batched": batched}
         if self.groups * lhs.size <= _MOST_VALUES_FOR_LAX:
             peers["lax"] = jax.lax.ragged_dot
         flops = 2 * lhs.size * self.width
