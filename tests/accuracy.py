@@ -1,13 +1,21 @@
-"""The accuracy rule: a kernel errs at most twice as much as plain jnp (gradients: three times), plus one
-rounding step of the dtype. Errors are the largest over all elements, against the float64 reference."""
+"""The accuracy rule: a kernel errs at most twice as much as plain jnp (gradients: three times), plus one rounding step
+of the dtype. Errors are against the float64 reference, and each group of about 64 neighbouring rows is judged alone.
+
+A gradient that cancels may also err by a share of the size of its terms: 1/256 of a rounding step, which is what the
+kernels keep of a sum. It is a whole step where jnp's error says nothing, because the result cancels to 0 or because a
+group has under 64 values, whose errors may all be small by luck.
+"""
 
 import contextlib
+import functools
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from term_sizes import term_sizes
 
+GROUP = 64
 DTYPES = ["float32", "bfloat16", "float16"]
 # Compiling is most of the time that a small reference takes.
 QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
@@ -41,36 +49,52 @@ def in_float64(function, *arguments):
         return on_cpu(function, *jax.tree.map(lambda x: np.asarray(x, "f8"), arguments))
 
 
-def assert_accurate(kernel, reference, inputs, *, plain=None, tf32=False, term_scales=None):
+def assert_accurate(kernel, reference, inputs, *, plain=None, tf32=False, cotangent=None):
     """Checks the output and every gradient of `kernel(*inputs)`; returns them and their true values.
 
     `plain` is the jnp baseline if that is not the reference. `tf32` rounds its products' operands.
-    `term_scales` gives the size of the terms in gradients that cancel, by a part of their label.
     """
     shapes = jax.eval_shape(reference, *inputs)
-    cotangent = jax.tree.map(cotangent_like, shapes)
+    cotangent = jax.tree.map(cotangent_like, shapes) if cotangent is None else cotangent
     ours = jax.device_get(jax.jit(with_gradients(kernel))(inputs, cotangent))
     with rounded_products() if tf32 else contextlib.nullcontext():
         baseline = on_cpu(with_gradients(plain or reference), inputs, cotangent)
     exact = in_float64(with_gradients(reference), inputs, cotangent)
+    terms = functools.cache(lambda: in_float64(functools.partial(term_sizes, reference), inputs, cotangent))
 
     leaves = zip(jax.tree.leaves_with_path(ours), jax.tree.leaves(baseline), jax.tree.leaves(exact), strict=True)
-    coarsest = max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(shapes))
-    for (path, got), plain_value, truth in leaves:
-        is_gradient = path[0].idx == 1
+    step = max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(shapes))
+    product_step = max(step, 2**-10 if tf32 else 2**-21)  # Exact products are three in TF32.
+    for index, ((path, got), plain_value, truth) in enumerate(leaves, -len(jax.tree.leaves(shapes))):
+        is_gradient = index >= 0
         label = ("gradient" if is_gradient else "output") + jax.tree_util.keystr(path[1:])
         assert (got.shape, got.dtype) == (plain_value.shape, plain_value.dtype), label
         finite = np.isfinite(truth)
         np.testing.assert_array_equal(got.astype("f8")[~finite], truth[~finite], label)
-        error, plain_error = (np.abs(x.astype("f8")[finite] - truth[finite]).max(initial=0) for x in (got, plain_value))
-        terms = [size for name, size in (term_scales or {}).items() if is_gradient and name in label]
-        scale = np.abs(truth[finite]).max(initial=0)
-        # Terms that cancel were rounded as the products were.
-        term_step = max(terms, default=0) * max(coarsest, 2**-10 * tf32)
-        step = max(coarsest * scale, term_step, float(jnp.finfo(got.dtype).smallest_subnormal))
-        allowed = (3 if is_gradient else 2) * plain_error + step
-        assert error <= allowed, f"{label}: error {error:.3g}, jnp's {plain_error:.3g}, scale {scale:.3g}"
+        truth = np.where(finite, truth, 0)
+        error, plain_error = (group_maxima(np.where(finite, x.astype("f8"), 0) - truth) for x in (got, plain_value))
+        scale, least = group_maxima(truth), float(jnp.finfo(got.dtype).smallest_subnormal)
+        allowed = (3 if is_gradient else 2) * np.nan_to_num(plain_error, posinf=0) + np.maximum(step * scale, least)
+        if is_gradient and not (error <= allowed).all():
+            sizes = group_maxima(np.nan_to_num(jax.tree.leaves(terms())[index]))
+            jnp_says_nothing = (scale < 2**-23 * sizes) | (truth.size < GROUP * scale.size)
+            allowed += np.maximum(product_step / np.where(jnp_says_nothing, 1, 256), 2**-23) * sizes
+        worst = np.unravel_index(np.argmax(np.nan_to_num(error / allowed, nan=np.inf)), error.shape)
+        assert error[worst] <= allowed[worst], (
+            f"{label}, group {tuple(map(int, worst))}: error {error[worst]:.3g}, allowed {allowed[worst]:.3g}, "
+            f"jnp's {plain_error[worst]:.3g}, scale {scale[worst]:.3g}"
+        )
     return ours, exact
+
+
+def group_maxima(x):
+    """The largest magnitude in each group. Groups cut every axis but a row's own into runs of 64 to 127."""
+    x = np.abs(x).max(-1, initial=0) if x.ndim > 1 else np.abs(np.atleast_1d(x))
+    if x.size == 0:
+        return np.zeros(1)
+    for axis, size in enumerate(x.shape):
+        x = np.maximum.reduceat(x, np.arange(max(size // GROUP, 1)) * GROUP, axis)
+    return x
 
 
 @contextlib.contextmanager

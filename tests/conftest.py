@@ -37,6 +37,8 @@ def host_executor():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs an NVIDIA GPU")
+    if not ON_GPU:
+        host.seed(0)
 
 
 def pytest_report_header():

@@ -74,8 +74,6 @@ def check_mamba3(inputs, **options):
         (inputs,),
         plain=bind(oajax.mamba3_mimo, implementation="xla", **options),
         tf32=inputs["v"].dtype != jnp.bfloat16 and options.get("precision") != "highest",
-        # The norm makes the terms of skip's gradient cancel, and a head sums one from each of its channels.
-        term_scales={"skip": inputs["v"][..., 0, :].size ** 0.5},
     )
     for got, truth in zip(jax.tree.leaves(ours), jax.tree.leaves(exact), strict=True):
         assert np.abs(got.astype("f8") - truth).max(initial=0) <= 0.02 * np.abs(truth).max(initial=1e-15)

@@ -63,11 +63,7 @@ def test_any_static_scale(scale):
     "shape", [(3, 4, 32, 32), (1, 4, 32, 32), (3, 1, 1, 32), (32, 32), (4, 1, 32), (3, 4, 32, 1), (1, 1, 1, 1)]
 )
 def test_a_broadcast_bias_gets_a_gradient_of_its_own_shape(shape):
-    # A bias that is constant along a row has gradient 0: terms of size 1 cancel, in each row that shares it.
-    cancelling = 8 * (3 * 4 * 32 / np.prod(shape)) ** 0.5 * (shape[-1] == 1)
-    check_attention(
-        random_qkv(32, 32, 4, dim=48, batch=(3,)), {"bias": normal(3, shape)}, term_scales={"bias": cancelling}
-    )
+    check_attention(random_qkv(32, 32, 4, dim=48, batch=(3,)), {"bias": normal(3, shape)})
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 1, 2, 75, 131), (5, 1, 2, 1, 1, 131)])
@@ -232,3 +228,9 @@ def test_a_broadcast_bias_and_its_gradient_are_not_expanded():
     )
     memory = jax.jit(with_gradients(attention)).lower((x, x, x, bias), x).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 8 * bias.size * 4
+
+
+@pytest.mark.usefixtures("each_tier")
+def test_late_rows_of_a_long_causal_sequence():
+    """They are a thirtieth the size of the first, so only their own group's scale shows an error in them."""
+    check_attention(random_qkv(2200, 2200, 1, dim=40, batch=()), is_causal=True)

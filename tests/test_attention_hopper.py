@@ -44,6 +44,16 @@ def test_falling_and_rising_heads(dim, is_causal, monkeypatch):
     check_attention(random_qkv(390, 390, 3, dim=dim), is_causal=is_causal)
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_the_order_in_which_blocks_run_changes_no_bit(is_causal):
+    """The host executor interleaves the blocks of each launch differently."""
+    qkv = random_qkv(130, 640, 1, dim=128, batch=())
+    run = jax.jit(with_gradients(functools.partial(attention, is_causal=is_causal, query_offset=510)))
+    first = run(qkv, qkv[0])
+    for _ in range(4):
+        jax.tree.map(np.testing.assert_array_equal, run(qkv, qkv[0]), first)
+
+
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_every_feature_at_once_with_nan_past_the_lengths(dim):
     q, k, v = random_qkv(270, 400, 2, 1, dim, batch=(3,))
@@ -72,8 +82,7 @@ def test_packed_documents(ids):
 @pytest.mark.parametrize("dim", [128, 256])
 def test_logits_near_ten_billion(dim):
     q, k, v = random_qkv(140, 140, 1, dim=dim, batch=())
-    # Each row attends to one key, and its gradient cancels from terms of dout·v k.
-    check_attention((q * q.dtype.type(2**16), k * k.dtype.type(2**16), v), term_scales={"[0]": 2.0**16, "[1]": 2.0**16})
+    check_attention((q * q.dtype.type(2**16), k * k.dtype.type(2**16), v))
 
 
 def test_keys_shared_under_vmap():

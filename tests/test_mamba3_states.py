@@ -91,7 +91,7 @@ def test_one_call_two_calls_and_steps_agree(implementation):
 def test_a_step_and_its_gradients(sizes, rotary):
     inputs = random_inputs(1, **sizes)
     functions = (bind(function, rotary=rotary) for function in (step, reference.mamba3_step))
-    assert_accurate(*functions, (tokens(inputs, 0) | {"state": random_state(inputs)},), term_scales={"skip": 4.0})
+    assert_accurate(*functions, (tokens(inputs, 0) | {"state": random_state(inputs)},))
 
 
 def test_a_donated_state_is_updated_in_place():

@@ -13,13 +13,13 @@ from oajax import reference
 masked_softmax = functools.partial(oajax.masked_softmax, implementation="cuda")
 
 
-def check_masked(scores, mask, mask_terms=0.0, **options):
+def check_masked(scores, mask, **options):
     if mask is not None and mask.dtype != bool:
         inputs = (scores, mask)
     else:
         inputs, options = (scores,), {"mask": mask, **options}
     ours, theirs = (functools.partial(f, **options) for f in (masked_softmax, reference.masked_softmax))
-    return assert_accurate(ours, theirs, inputs, term_scales={"[1]": mask_terms})[0]
+    return assert_accurate(ours, theirs, inputs)[0]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -35,9 +35,7 @@ def test_masked_causal_with_a_float_mask(width, dtype):
 def test_masks_broadcast(mask_shape, kind):
     mask = np.asarray(normal(1, mask_shape))
     scores = normal(0, (2, 3, 7, 12), "bfloat16", 3)
-    # The mask's gradient is y dy - y Σ y dy: terms of size 1, from each row that shares it.
-    cancelling = (scores[..., 0].size / np.prod(mask_shape[:-1])) ** 0.5
-    check_masked(scores, mask > -0.5 if kind == "bool" else mask, cancelling, scale=-1.5)
+    check_masked(scores, mask > -0.5 if kind == "bool" else mask, scale=-1.5)
 
 
 def test_masked_rows_longer_than_a_block():

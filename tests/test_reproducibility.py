@@ -133,3 +133,14 @@ def test_attention_finishes_while_other_work_holds_the_processors():
     alone = jax.device_get(jax.jit(run)(qkv, qkv[0]))
     for result in [together([qkv] * 4) for _ in range(10)][-1]:
         jax.tree.map(np.testing.assert_array_equal, result, alone)
+
+
+@pytest.mark.usefixtures("each_tier")
+@pytest.mark.parametrize("sizes", [{"state": 128, "dim": 64, "angles": 32}, {"rank": 1}], ids=["rank 4", "rank 1"])
+def test_later_tokens_change_no_earlier_bit_of_mamba3(sizes):
+    inputs, others = (random_inputs(70, seed=seed, **sizes) for seed in (0, 1))
+    run = jax.jit(bind(oajax.mamba3_mimo, implementation="cuda"))
+    before = run(inputs)
+    for name in inputs.keys() - {"weights"}:
+        inputs[name][:, 41:] = others[name][:, 41:] * inputs[name].dtype.type(16)
+    np.testing.assert_array_equal(run(inputs)[:, :41], before[:, :41])

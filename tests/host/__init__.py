@@ -3,6 +3,7 @@
 Once installed, it serves `implementation="cuda"` on XLA's CPU back end. Other calls still get the jnp twin.
 """
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -42,6 +43,20 @@ def install():
         return lowering.lower_without_gpu(ctx, *operands, call=call)
 
     mlir.register_lowering(call_p, lower, platform="cpu")
+
+
+def seed(value):
+    """Sets the order in which blocks run from now on."""
+    executor().oajax_host_seed(value)
+
+
+@contextlib.contextmanager
+def clusters_of_at_most(blocks):
+    executor().oajax_host_limit_clusters(blocks)
+    try:
+        yield
+    finally:
+        executor().oajax_host_limit_clusters(16)
 
 
 def take_calls():

@@ -8,26 +8,59 @@
 #include <vector>
 
 #include "launcher/tensor_layout.h"
+#include "proxies.h"
 
 namespace host {
 namespace {
 
+// Shared memory that an asynchronous operation may read at any time between its start and its wait.
+class Lent {
+ public:
+  void add(const void* from, int bytes) {
+    check_async_read(from, bytes);
+    runs_.push_back({static_cast<const char*>(from), bytes});
+    contents_.insert(contents_.end(), runs_.back().first, runs_.back().first + bytes);
+  }
+
+  void check_unchanged() const {
+    const char* before = contents_.data();
+    for (const auto& [from, bytes] : runs_) {
+      if (std::memcmp(from, before, bytes)) fail("shared memory is overwritten while a product or copy still reads it");
+      before += bytes;
+    }
+  }
+
+ private:
+  std::vector<std::pair<const char*, int>> runs_;
+  std::vector<char> contents_;
+};
+
 struct BulkStore {
   float* to;
-  const float* from;
   std::vector<float> values;
   bool add;
 };
 
-struct InFlight {
-  std::vector<Product> uncommitted;
-  std::deque<std::vector<Product>> products;
-  std::vector<BulkStore> stores;
-  std::vector<Box> outgoing;
+struct ProductGroup {
+  std::vector<Product> products;
+  Lent operands;
 };
 
-std::map<unsigned, InFlight> by_thread;
-std::vector<Box> boxes;
+struct InFlight {
+  ProductGroup uncommitted;
+  std::deque<ProductGroup> committed;
+  std::vector<BulkStore> stores;
+  std::vector<Box> outgoing;
+  Lent sources;  // of both
+};
+
+struct BlockInFlight {
+  std::map<unsigned, InFlight> by_thread;
+  std::vector<Box> incoming;
+} by_resident[kMaxResidents];
+
+InFlight& mine() { return by_resident[resident_index()].by_thread[threadIdx.x]; }
+std::vector<Box>& incoming() { return by_resident[resident_index()].incoming; }
 
 char* swizzled(size_t address) { return shared_memory() + (address ^ (address >> 7 & 7) << 4); }
 
@@ -67,13 +100,25 @@ void end_phase_if_complete(SharedBarrier& barrier) {
 }
 
 // Element (row, k) of an operand under the 128-byte swizzle.
-float operand(Format format, uint64_t descriptor, bool transposed, int row, int k) {
+const char* element(uint64_t descriptor, bool transposed, int row, int k) {
   const size_t start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16,
                stride = (descriptor >> 32 & 0x3fff) * 16;
   const size_t offset = transposed ? row / 64 * leading + row % 64 * 2 + k / 8 * stride + k % 8 * 128
                                    : row / 8 * stride + row % 8 * 128 + k * 2;
-  return widen(format, *reinterpret_cast<const uint16_t*>(swizzled(start + offset)));
+  return swizzled(start + offset);
 }
+
+float operand(Format format, uint64_t descriptor, bool transposed, int row, int k) {
+  return widen(format, *reinterpret_cast<const uint16_t*>(element(descriptor, transposed, row, k)));
+}
+
+void lend_rows(Lent& lent, uint64_t descriptor, bool transposed, int first, int rows) {
+  for (int row = first; row < first + rows; row += transposed ? 8 : 1) {
+    for (int k = 0; k < 16; k += transposed ? 1 : 8) lent.add(element(descriptor, transposed, row, k), 16);
+  }
+}
+
+int first_row_of_warp() { return threadIdx.x / kLanes % 4 * 16; }
 
 void multiply(void* const* records) {
   auto* lanes = reinterpret_cast<const Product* const*>(records);
@@ -83,7 +128,7 @@ void multiply(void* const* records) {
     for (int row = 0; row < 16; ++row) {
       a[row][k] = p.a_registers
                       ? widen(p.format, lanes[row % 8 * 4 + k % 8 / 2]->a_registers[row / 8 + k / 8 * 2] >> k % 2 * 16)
-                      : operand(p.format, p.a, p.transpose_a, threadIdx.x / kLanes % 4 * 16 + row, k);
+                      : operand(p.format, p.a, p.transpose_a, first_row_of_warp() + row, k);
     }
     for (int column = 0; column < p.columns; ++column) b[k][column] = operand(p.format, p.b, p.transpose_b, column, k);
   }
@@ -111,7 +156,7 @@ void SharedBarrier::arrive_expecting(int count) {
 
 void SharedBarrier::wait(unsigned phase) {
   while (parity == phase) {
-    const size_t landed = std::erase_if(boxes, [&](const Box& box) {
+    const size_t landed = std::erase_if(incoming(), [&](const Box& box) {
       if (box.barrier == this) land(box), bytes -= box_bytes(layout_of(box));
       return box.barrier == this;
     });
@@ -122,66 +167,82 @@ void SharedBarrier::wait(unsigned phase) {
 void start_box(const Box& box) {
   const oajax::TensorLayout& layout = layout_of(box);
   if ((box.shared - shared_memory()) % (layout.swizzle ? 1024 : 128)) fail("misaligned box");
+  check_async_write(box.shared, box_bytes(layout));
   std::memset(box.shared, 0xff, box_bytes(layout));
-  boxes.push_back(box);
+  incoming().push_back(box);
   wake_sleepers();
 }
 
-void store_box(const Box& box) { by_thread[threadIdx.x].outgoing.push_back(box); }
+void store_box(const Box& box) {
+  mine().sources.add(box.shared, box_bytes(layout_of(box)));
+  mine().outgoing.push_back(box);
+}
 
 void store_bulk(float* global, const void* shared, int bytes, bool add) {
-  by_thread[threadIdx.x].stores.push_back(
-      {global, static_cast<const float*>(shared), std::vector<float>(bytes / 4), add});
+  const float* from = static_cast<const float*>(shared);
+  mine().sources.add(from, bytes);
+  mine().stores.push_back({global, {from, from + bytes / 4}, add});
 }
 
 void wait_bulk_read() {
-  for (const Box& box : std::exchange(by_thread[threadIdx.x].outgoing, {})) {
+  let_other_warps_run();
+  std::exchange(mine().sources, {}).check_unchanged();
+  for (const Box& box : std::exchange(mine().outgoing, {})) {
     for_each_element(box, [](const char* from, char* to, int size) {
       if (to) std::memcpy(to, from, size);
     });
-  }
-  for (BulkStore& store : by_thread[threadIdx.x].stores) {
-    if (store.from) std::memcpy(store.values.data(), store.from, 4 * store.values.size());
-    store.from = nullptr;
   }
 }
 
 void wait_bulk_written() {
   wait_bulk_read();
-  for (const BulkStore& store : by_thread[threadIdx.x].stores) {
+  let_any_block_run();
+  for (const BulkStore& store : std::exchange(mine().stores, {})) {
     for (size_t i = 0; i < store.values.size(); ++i) store.to[i] = store.values[i] + (store.add ? store.to[i] : 0);
   }
-  by_thread[threadIdx.x].stores.clear();
 }
 
 void store_matrices(void* const* records) {
   auto* lanes = reinterpret_cast<MatrixStore* const*>(records);
   for (int lane = 0; lane < kLanes; ++lane) {
     if (reinterpret_cast<uintptr_t>(lanes[lane]->row) % 16) fail("misaligned stmatrix row");
+    note_store(lanes[lane]->row, 16, threadIdx.x / kLanes * kLanes + lane);
     for (int matrix = 0; matrix < 4; ++matrix) {
       static_cast<unsigned*>(lanes[8 * matrix + lane / 4]->row)[lane % 4] = lanes[lane]->words[matrix];
     }
   }
 }
 
-void start_product(const Product& product) { by_thread[threadIdx.x].uncommitted.push_back(product); }
-
-void commit_products() {
-  InFlight& mine = by_thread[threadIdx.x];
-  mine.products.emplace_back().swap(mine.uncommitted);
+// The instruction is the whole warp's, so it starts when all lanes have come to it.
+void begin_products() {
+  meet_warp(nullptr, [](void* const*) {});
 }
 
+void start_product(const Product& product) {
+  ProductGroup& group = mine().uncommitted;
+  group.products.push_back(product);
+  if (threadIdx.x % kLanes) return;
+  if (!product.a_registers) lend_rows(group.operands, product.a, product.transpose_a, first_row_of_warp(), 16);
+  lend_rows(group.operands, product.b, product.transpose_b, 0, product.columns);
+}
+
+void commit_products() { mine().committed.push_back(std::exchange(mine().uncommitted, {})); }
+
 void finish_products(int pending) {
-  for (auto& groups = by_thread[threadIdx.x].products; int(groups.size()) > pending; groups.pop_front()) {
-    for (Product& product : groups.front()) meet_warp(&product, multiply);
+  auto& groups = mine().committed;
+  if (int(groups.size()) > pending) let_other_warps_run();
+  for (; int(groups.size()) > pending; groups.pop_front()) {
+    groups.front().operands.check_unchanged();
+    for (Product& product : groups.front().products) meet_warp(&product, multiply);
   }
 }
 
-bool drop_asynchronous_work() {
-  bool any = !boxes.empty();
-  for (const auto& [_, mine] : by_thread)
-    any |= mine.uncommitted.size() + mine.products.size() + mine.stores.size() + mine.outgoing.size() > 0;
-  boxes.clear(), by_thread.clear();
+bool drop_asynchronous_work(int resident) {
+  const BlockInFlight left = std::exchange(by_resident[resident], {});
+  bool any = !left.incoming.empty();
+  for (const auto& [_, work] : left.by_thread) {
+    any |= work.uncommitted.products.size() + work.committed.size() + work.stores.size() + work.outgoing.size() > 0;
+  }
   return any;
 }
 

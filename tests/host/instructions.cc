@@ -4,6 +4,8 @@
 #include <cmath>
 #include <cstdint>
 
+#include "proxies.h"
+
 namespace host {
 
 unsigned short narrow(Format format, float value) {
@@ -23,6 +25,7 @@ void load_matrices(void* const* records) {
   auto* lanes = reinterpret_cast<MatrixLoad* const*>(records);
   for (int lane = 0; lane < kLanes; ++lane) {
     if (reinterpret_cast<uintptr_t>(lanes[lane]->row) % 16) fail("misaligned ldmatrix row");
+    note_matrix_load(lanes[lane]->row, threadIdx.x / kLanes * kLanes + lane);
     for (int matrix = 0; matrix < 4; ++matrix) {
       auto at = [&](int row, int column) -> unsigned {
         if (lanes[0]->transposed) std::swap(row, column);

@@ -1,7 +1,8 @@
-// Runs a block's threads as fibers on one core.
+// Runs the threads of a few resident blocks as fibers on one core.
 //
 // A warp runs for as long as it can before the next one starts, and blocks alternate between rising and
 // falling order. Warps thus drift as far apart as the barriers allow, and a missing one gives a wrong result.
+// Blocks take over from each other in a seeded order, so a sum whose order nothing enforces changes its bits.
 #undef _FORTIFY_SOURCE  // It refuses a longjmp to another stack.
 #include "scheduler.h"
 
@@ -10,6 +11,8 @@
 #include <ucontext.h>
 
 #include <cstdint>
+#include <deque>
+#include <random>
 #include <string>
 #include <utility>
 #include <vector>
@@ -17,13 +20,14 @@
 #include "fibers.h"
 #include "guarded.h"
 #include "hopper.h"
+#include "proxies.h"
 
 Index3 threadIdx, blockIdx, gridDim;
 
 namespace host {
 namespace {
 
-constexpr int kMaxThreads = 1024, kBarriers = 16, kStackBytes = 1 << 18;
+constexpr int kBarriers = 16, kStackBytes = 1 << 18;
 
 struct Copy {
   void* to;
@@ -38,7 +42,7 @@ struct Fiber {
 };
 
 struct Warp {
-  uint32_t ready, arrived, asleep;  // a bit per lane
+  uint32_t ready, arrived, asleep, deferred, in_cluster_sync;  // a bit per lane
   void* records[kLanes];
   void (*combine)(void* const*);
 };
@@ -48,76 +52,115 @@ struct Barrier {
   uint32_t waiting[kMaxThreads / kLanes];
 };
 
-Fiber fibers[kMaxThreads];
-
 struct Block {
-  Entry entry;
-  void** arguments;
+  unsigned index, thread;  // the thread that ran last
   char* shared;
-  int threads, running;
+  int running;
   Warp warps[kMaxThreads / kLanes];
   Barrier barriers[kBarriers];
-} block;
+};
 
-struct Cluster {
-  struct Message {
-    unsigned rank;
-    int offset;
-    unsigned long long bytes;
-  };
-  unsigned size;
-  bool rehearsing;
-  std::vector<Message> messages;
-} cluster;
+struct Grid {
+  Entry entry;
+  void** arguments;
+  int threads, residents;
+  unsigned cluster_size, in_cluster_sync;
+} grid;
 
+Block blocks[kMaxResidents];
+std::deque<Fiber> fibers[kMaxResidents];
+Block* block;
+std::mt19937 order;
 jmp_buf launcher;
 const char* failure;
 
-[[noreturn]] void RunNextFiber() {
-  const int warps = block.threads / kLanes, step = blockIdx.x % 2 ? warps - 1 : 1;
-  for (int tried = 0, warp = threadIdx.x / kLanes; tried < warps; ++tried, warp = (warp + step) % warps) {
-    if (uint32_t& ready = block.warps[warp].ready) {
-      const int lane = __builtin_ctz(ready);
-      ready &= ready - 1;
-      Fiber& next = fibers[threadIdx.x = warp * kLanes + lane];
-      _longjmp(next.started ? next.resume : next.start, 1);
-    }
+Fiber& this_fiber() { return fibers[resident_index()][threadIdx.x]; }
+Warp& this_warp() { return block->warps[threadIdx.x / kLanes]; }
+uint32_t this_lane() { return 1u << threadIdx.x % kLanes; }
+
+// Returns only if no thread of the current block can run.
+void TryNextFiber() {
+  const int warps = grid.threads / kLanes, step = blockIdx.x % 2 ? warps - 1 : 1;
+  for (int tried = 0, index = threadIdx.x / kLanes; tried < 2 * warps; ++tried, index = (index + step) % warps) {
+    Warp& warp = block->warps[index];
+    // A second round, which starts after the warp that ran last, takes those that let the others go first.
+    if (tried > warps) warp.ready = std::exchange(warp.deferred, 0);
+    if (!warp.ready) continue;
+    threadIdx.x = index * kLanes + __builtin_ctz(warp.ready);
+    warp.ready &= warp.ready - 1;
+    _longjmp(this_fiber().started ? this_fiber().resume : this_fiber().start, 1);
   }
-  if (block.running) fail("deadlock: threads wait at a barrier that the others never reach");
-  _longjmp(launcher, 1);
+  if (Warp& last = this_warp(); last.deferred) {
+    last.ready = std::exchange(last.deferred, 0);
+    TryNextFiber();
+  }
+}
+
+void Enter(Block& other) {
+  block = &other;
+  blockIdx.x = other.index;
+  threadIdx.x = other.thread;
+}
+
+[[noreturn]] void RunAnyBlock() {
+  const int first = order() % grid.residents;
+  for (int tried = 0; tried < grid.residents; ++tried) {
+    Block& other = blocks[(first + tried) % grid.residents];
+    if (!other.running) continue;
+    Enter(other);
+    TryNextFiber();
+  }
+  fail("deadlock: threads wait at a barrier that the others never reach");
+}
+
+[[noreturn]] void RunNextFiber() {
+  TryNextFiber();
+  block->thread = threadIdx.x;
+  RunAnyBlock();
 }
 
 // _setjmp and _longjmp switch stacks without the system call that swapcontext makes.
 void Suspend() {
-  if (!_setjmp(fibers[threadIdx.x].resume)) RunNextFiber();
+  if (!_setjmp(this_fiber().resume)) RunNextFiber();
 }
 
-void FiberMain(int index) {
-  if (!_setjmp(fibers[index].start)) _longjmp(launcher, 1);
-  fibers[threadIdx.x].started = true;
-  block.entry(block.arguments);
-  if (!fibers[threadIdx.x].copies.empty()) fail("a thread ended with copies in flight");
-  --block.running;
-  RunNextFiber();
+void FiberMain(int resident, int thread) {
+  if (!_setjmp(fibers[resident][thread].start)) _longjmp(launcher, 1);
+  this_fiber().started = true;
+  grid.entry(grid.arguments);
+  if (!this_fiber().copies.empty()) fail("a thread ended with copies in flight");
+  if (--block->running) RunNextFiber();
+  if (drop_asynchronous_work(resident_index())) fail("a block ended with asynchronous work in flight");
+  _longjmp(launcher, 1);
 }
 
-void CreateFiber(int index) {
+void CreateFiber(int resident) {
   static ucontext_t context;
   getcontext(&context);
   context.uc_stack = {new char[kStackBytes], 0, kStackBytes};
-  makecontext(&context, reinterpret_cast<void (*)()>(FiberMain), 1, index);
+  fibers[resident].emplace_back();
+  makecontext(&context, reinterpret_cast<void (*)()>(FiberMain), 2, resident, int(fibers[resident].size()) - 1);
   if (!_setjmp(launcher)) setcontext(&context);
 }
 
-void RunBlock(Entry entry, void** arguments, int threads, char* shared) {
-  block = {entry, arguments, shared, threads, threads};
-  for (int thread = 0; thread < threads; ++thread) {
-    fibers[thread].started = false;
-    fibers[thread].copies.clear();
-    block.warps[thread / kLanes].ready = ~0u;
+void StartBlock(int resident, unsigned index, GuardedMemory& shared) {
+  while (int(fibers[resident].size()) < grid.threads) CreateFiber(resident);
+  shared.Poison();
+  drop_asynchronous_work(resident);
+  forget_accesses(resident);
+  blocks[resident] = {index, index % 2 ? grid.threads - 1u : 0, shared.data(), grid.threads};
+  for (int thread = 0; thread < grid.threads; ++thread) {
+    fibers[resident][thread].started = false;
+    fibers[resident][thread].copies.clear();
+    blocks[resident].warps[thread / kLanes].ready = ~0u;
   }
-  threadIdx.x = blockIdx.x % 2 ? threads - 1 : 0;
-  if (!_setjmp(launcher)) RunNextFiber();
+}
+
+void RunUntilABlockEnds() {
+  if (!_setjmp(launcher)) RunAnyBlock();
+  if (!failure) return;
+  throw std::runtime_error(std::string(failure) + " (block " + std::to_string(blockIdx.x) + ", thread " +
+                           std::to_string(threadIdx.x) + ")");
 }
 
 class FaultTrap {
@@ -136,31 +179,30 @@ class FaultTrap {
 
 }  // namespace
 
-void RunGrid(Entry entry, void** arguments, unsigned blocks, unsigned cluster_size, int threads, int shared_bytes) {
-  if (blocks % cluster_size || cluster_size > 16) throw std::runtime_error("a grid must be whole clusters of up to 16");
+void Seed(unsigned seed) { order.seed(seed); }
+
+void RunGrid(Entry entry, void** arguments, unsigned count, unsigned cluster_size, int threads, int shared_bytes) {
+  if (count % cluster_size || cluster_size > kMaxResidents) {
+    throw std::runtime_error("a grid must be whole clusters of up to 16");
+  }
   if (threads % kLanes || threads > kMaxThreads) throw std::runtime_error("a block must be 1 to 32 whole warps");
-  for (static int created = 0; created < threads; ++created) CreateFiber(created);
-  GuardedMemory shared(shared_bytes, 1024);
+  grid = {entry, arguments, threads, int(cluster_size > 1 ? cluster_size : std::min(count, kProcessors)), cluster_size};
+  std::deque<GuardedMemory> shared;
+  for (int resident = 0; resident < grid.residents; ++resident) {
+    shared.emplace_back(shared_bytes, 1024);
+    blocks[resident].running = 0;
+  }
   FaultTrap trap;
   failure = nullptr;
-  gridDim.x = blocks;
-  auto run = [&](unsigned index) {
-    blockIdx.x = index;
-    shared.Poison();
-    RunBlock(entry, arguments, threads, shared.data());
-    if (drop_asynchronous_work() && !failure) failure = "a block ended with asynchronous work in flight";
-    if (failure) {
-      throw std::runtime_error(std::string(failure) + " (block " + std::to_string(blockIdx.x) + ", thread " +
-                               std::to_string(threadIdx.x) + ")");
+  gridDim.x = count;
+  for (unsigned started = 0, ended = 0; ended < count; ++ended) {
+    const bool has_room = cluster_size == 1 || started == ended;
+    for (int resident = 0; has_room && resident < grid.residents && started < count; ++resident) {
+      if (!blocks[resident].running) StartBlock(resident, started++, shared[resident]);
     }
-  };
-  for (unsigned first = 0; first < blocks; first += cluster_size) {
-    cluster = {cluster_size, true};
-    for (unsigned rank = 0; cluster_size > 1 && rank < cluster_size; ++rank) run(first + rank);
-    cluster.rehearsing = false;
-    for (unsigned rank = 0; rank < cluster_size; ++rank) run(first + rank);
+    RunUntilABlockEnds();
   }
-  shared.CheckSlack();
+  for (const GuardedMemory& memory : shared) memory.CheckSlack();
 }
 
 void fail(const char* reason) {
@@ -168,42 +210,63 @@ void fail(const char* reason) {
   _longjmp(launcher, 1);
 }
 
-char* shared_memory() { return block.shared; }
+int resident_index() { return block - blocks; }
+char* shared_memory() { return block->shared; }
 
 void barrier(int id, int threads, bool wait) {
-  Barrier& barrier = block.barriers[id];
-  if (wait) barrier.waiting[threadIdx.x / kLanes] |= 1u << threadIdx.x % kLanes;
-  if (++barrier.arrived == (threads ? threads : block.threads)) {
-    for (int warp = 0; warp < block.threads / kLanes; ++warp) block.warps[warp].ready |= barrier.waiting[warp];
+  Barrier& barrier = block->barriers[id];
+  if (wait) barrier.waiting[threadIdx.x / kLanes] |= this_lane();
+  if (++barrier.arrived == (threads ? threads : grid.threads)) {
+    for (int warp = 0; warp < grid.threads / kLanes; ++warp) block->warps[warp].ready |= barrier.waiting[warp];
     barrier = {};
   }
   if (wait) Suspend();
 }
 
 void store_in_block(int rank, int offset, unsigned long long bytes) {
-  if (unsigned(rank) >= cluster.size) fail("a store to a block outside the cluster");
-  if (cluster.rehearsing) cluster.messages.push_back({unsigned(rank), offset, bytes});
+  if (unsigned(rank) >= grid.cluster_size) fail("a store to a block outside the cluster");
+  std::memcpy(blocks[rank].shared + offset, &bytes, sizeof bytes);
 }
 
 void cluster_sync() {
-  barrier(0, 0, true);
-  if (cluster.rehearsing) _longjmp(launcher, 1);
-  for (const Cluster::Message& message : cluster.messages) {
-    if (message.rank == blockIdx.x % cluster.size) std::memcpy(block.shared + message.offset, &message.bytes, 8);
+  this_warp().in_cluster_sync |= this_lane();
+  if (++grid.in_cluster_sync == grid.cluster_size * grid.threads) {
+    grid.in_cluster_sync = 0;
+    for (unsigned rank = 0; rank < grid.cluster_size; ++rank) {
+      for (Warp& warp : blocks[rank].warps) warp.ready |= std::exchange(warp.in_cluster_sync, 0);
+    }
   }
+  Suspend();
 }
 
 void sleep() {
-  block.warps[threadIdx.x / kLanes].asleep |= 1u << threadIdx.x % kLanes;
+  this_warp().asleep |= this_lane();
   Suspend();
 }
 
 void wake_sleepers() {
-  for (Warp& warp : block.warps) warp.ready |= std::exchange(warp.asleep, 0);
+  for (Warp& warp : block->warps) warp.ready |= std::exchange(warp.asleep, 0);
+}
+
+void wake_all_blocks() {
+  for (int resident = 0; resident < grid.residents; ++resident) {
+    for (Warp& warp : blocks[resident].warps) warp.ready |= std::exchange(warp.asleep, 0);
+  }
+}
+
+void let_other_warps_run() {
+  this_warp().deferred |= this_lane();
+  Suspend();
+}
+
+void let_any_block_run() {
+  this_warp().ready |= this_lane();
+  block->thread = threadIdx.x;
+  if (!_setjmp(this_fiber().resume)) RunAnyBlock();
 }
 
 void meet_warp(void* record, void (*combine)(void* const*)) {
-  Warp& warp = block.warps[threadIdx.x / kLanes];
+  Warp& warp = this_warp();
   const int lane = threadIdx.x % kLanes;
   if (warp.arrived && warp.combine != combine) fail("the lanes of a warp run different collectives");
   warp.records[lane] = record;
@@ -219,15 +282,16 @@ void start_copy(void* to, const void* from, int bytes, int read) {
     fail("misaligned asynchronous copy");
   }
   std::memset(to, 0xff, bytes);
-  fibers[threadIdx.x].copies.push_back({to, from, bytes, read});
+  this_fiber().copies.push_back({to, from, bytes, read});
 }
 
 void finish_copies() {
-  for (const Copy& copy : fibers[threadIdx.x].copies) {
+  for (const Copy& copy : this_fiber().copies) {
     std::memset(copy.to, 0, copy.bytes);
     if (copy.read) std::memcpy(copy.to, copy.from, copy.read);
+    note_store(copy.to, copy.bytes, threadIdx.x);
   }
-  fibers[threadIdx.x].copies.clear();
+  this_fiber().copies.clear();
 }
 
 }  // namespace host

@@ -12,10 +12,25 @@
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fmaf_rz(float a, float b, float c) {
+  const double exact = double(a) * b + c;
+  const float nearest = exact;
+  return __builtin_fabs(nearest) > __builtin_fabs(exact) ? __builtin_nextafterf(nearest, 0) : nearest;
+}
+inline float __fmul_rz(float a, float b) { return __fmaf_rz(a, b, -0.f); }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
+  const unsigned long long bytes = (unsigned long long)high << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selectors >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline long long __float2ll_rn(float x) { return __builtin_llrintf(x); }
-inline unsigned atomicAdd(unsigned* to, unsigned x) { return (*to += x) - x; }
+inline unsigned atomicAdd(unsigned* to, unsigned x) {
+  host::let_any_block_run();
+  return (*to += x) - x;
+}
 inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 
 extern "C" {

@@ -8,24 +8,30 @@ extern Index3 threadIdx, blockIdx, gridDim;
 
 namespace host {
 
-constexpr int kLanes = 32;
+constexpr int kLanes = 32, kMaxThreads = 1024, kMaxResidents = 16;
 
 // Ends the launch with an error.
 [[noreturn]] void fail(const char* reason);
 
+// Of the running block, among those that are resident.
+int resident_index();
 char* shared_memory();
 
 // Waits until `threads` have arrived at barrier `id`; 0 threads is the whole block.
 void barrier(int id, int threads, bool wait);
 
-// Blocks still run one after another. So a cluster's blocks first run up to their one cluster_sync(), to learn what
-// they send each other, and then again in full.
 void store_in_block(int rank, int offset, unsigned long long bytes);
 void cluster_sync();
 
 // Polling: a thread sleeps until another has changed something, and then looks again.
 void sleep();
 void wake_sleepers();
+void wake_all_blocks();
+
+// Returns when no other warp of the block can go on.
+void let_other_warps_run();
+// Hands over to a random block. It comes before each access through which blocks can see each other.
+void let_any_block_run();
 
 // Waits for the warp. The last lane to arrive calls `combine` on all the lanes' records.
 void meet_warp(void* record, void (*combine)(void* const* records));

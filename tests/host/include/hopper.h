@@ -42,11 +42,12 @@ struct Product {
   unsigned long long a, b;
   bool transpose_a, transpose_b, accumulate;
 };
+void begin_products();
 void start_product(const Product& product);
 void commit_products();
 void finish_products(int pending);
 
 // Forgets what a block left in flight. Returns whether there was anything.
-bool drop_asynchronous_work();
+bool drop_asynchronous_work(int resident);
 
 }  // namespace host

@@ -18,7 +18,7 @@ inline void store_in_block(int block, void* shared, const Words<8>& words) {
 }
 using host::cluster_sync;
 
-inline void fence_async_shared() {}
+using host::fence_async_shared;
 inline void fence_async_global() {}
 
 template <int kRegisters>
@@ -39,14 +39,18 @@ using host::store_bulk, host::wait_bulk_read, host::wait_bulk_written;
 inline void wait_until_equal(const int* flag, int value) {
   while (*flag != value) host::sleep();
 }
-inline void publish(int* flag, int value) { *flag = value, host::wake_sleepers(); }
+inline void publish(int* flag, int value) {
+  host::let_any_block_run();
+  *flag = value;
+  host::wake_all_blocks();
+}
 
 inline void store_matrices(void* row, const uint32 (&m)[4]) {
   host::MatrixStore store{row, m};
   host::meet_warp(&store, host::store_matrices);
 }
 
-inline void wgmma_fence() {}
+inline void wgmma_fence() { host::begin_products(); }
 inline void wgmma_commit() { host::commit_products(); }
 template <int kPending>
 void wgmma_wait() {
