@@ -5,7 +5,7 @@ import math
 from jax import Array
 
 from oajax._ops.sizes import vector_width
-from oajax._runtime import Buffer, Plan, ceil_div
+from oajax._runtime import Buffer, LaunchPlan, ceil_div
 from oajax._runtime.expression import product
 
 
@@ -15,7 +15,7 @@ def sum_to(gradient: Array, operand: Array) -> Array:
     return (gradient.sum(shared, keepdims=True) if shared else gradient).astype(operand.dtype)
 
 
-def plan_sum(plan: Plan, parts: Buffer, out: Buffer, inner_axes: int) -> None:
+def plan_sum(plan: LaunchPlan, parts: Buffer, out: Buffer, inner_axes: int) -> None:
     """Views `parts` as [outer, count, inner] and `out` as [outer, inner], and sums over the count.
 
     The inner part is the last `inner_axes` axes of both.

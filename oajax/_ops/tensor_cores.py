@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.lax import DotAlgorithmPreset, Precision, PrecisionLike
 from jax.typing import DTypeLike
 
-from oajax._runtime import Buffer, Plan
+from oajax._runtime import Buffer, LaunchPlan
 from oajax._runtime.expression import product
 from oajax._runtime.plan import TensorMap
 
@@ -51,7 +51,11 @@ def tile_bytes(rows: int, columns: int, dtype: DTypeLike) -> int:
 
 
 def boxed(
-    plan: Plan, buffer: Buffer, box_rows: int, view: tuple[Any, ...] | None = None, steps: tuple[int, int] | None = None
+    plan: LaunchPlan,
+    buffer: Buffer,
+    box_rows: int,
+    view: tuple[Any, ...] | None = None,
+    steps: tuple[int, int] | None = None,
 ) -> dict[str, Any]:
     """The members of a `BoxedArray`, which sees each batch element as `view`: [rows, heads, columns].
 

@@ -3,7 +3,7 @@
 from oajax._runtime.explicit import align
 from oajax._runtime.expression import ceil_div
 from oajax._runtime.kernel import Kernel
-from oajax._runtime.plan import Buffer, Plan
+from oajax._runtime.plan import Buffer, LaunchPlan
 from oajax._runtime.primitive import call, call_twin
 from oajax._runtime.target import Implementation, Target, current_target
 
@@ -11,7 +11,7 @@ __all__ = [
     "Buffer",
     "Implementation",
     "Kernel",
-    "Plan",
+    "LaunchPlan",
     "Target",
     "align",
     "call",

@@ -9,7 +9,7 @@ import numpy as np
 
 from oajax._runtime.compiler import Binary
 from oajax._runtime.expression import Constant, Integer, words
-from oajax._runtime.plan import Buffer, Launch, Plan, Step, TensorMap, Zero
+from oajax._runtime.plan import Buffer, Launch, LaunchPlan, Step, TensorMap, Zero
 
 FORMAT = 2
 """Part of the custom call's name, so that a stored program never meets a launcher that would misread it."""
@@ -20,7 +20,7 @@ _TENSOR_MAP_TYPES = {"uint32": 2, "float16": 6, "float32": 7, "bfloat16": 9}  # 
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle
 
 
-def encode(plan: Plan, binaries: Sequence[Binary]) -> dict[str, Any]:
+def encode(plan: LaunchPlan, binaries: Sequence[Binary]) -> dict[str, Any]:
     """`binaries` has one entry for each of `launches_in(plan.steps)`."""
     distinct = list(dict.fromkeys(binaries))
     program = [*_aliases(plan), *_steps(plan.steps, map(distinct.index, binaries))]
@@ -35,7 +35,7 @@ def encode(plan: Plan, binaries: Sequence[Binary]) -> dict[str, Any]:
     return {"steps": np.array(program, np.int64), "kernels": np.array(table, np.int64), "images": images}
 
 
-def _aliases(plan: Plan) -> Iterator[int]:
+def _aliases(plan: LaunchPlan) -> Iterator[int]:
     yield from (_ALIASES, len(plan.aliases))
     for operand, result in plan.aliases.items():
         yield from (operand, result.index)

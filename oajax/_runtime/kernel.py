@@ -3,7 +3,7 @@
 import abc
 from typing import Any, ClassVar
 
-from oajax._runtime.plan import Plan
+from oajax._runtime.plan import LaunchPlan
 
 
 class Kernel(abc.ABC):
@@ -23,7 +23,7 @@ class Kernel(abc.ABC):
         """
 
     @abc.abstractmethod
-    def plan(self, plan: Plan, results: Any, *operands: Any, **kwargs: Any) -> None:
+    def plan(self, plan: LaunchPlan, results: Any, *operands: Any, **kwargs: Any) -> None:
         """Adds the steps that fill `results`. Every leaf is a `Buffer`."""
 
     def obstacle(self, *operands: Any, **kwargs: Any) -> str | None:

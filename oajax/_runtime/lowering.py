@@ -16,7 +16,7 @@ from oajax._runtime.axes import SplitAxis
 from oajax._runtime.explicit import mesh_of
 from oajax._runtime.expression import Extent
 from oajax._runtime.partitioning import View
-from oajax._runtime.plan import Buffer, Plan, launches_in
+from oajax._runtime.plan import Buffer, LaunchPlan, launches_in
 from oajax._runtime.primitive import Call, call_p
 from oajax._runtime.source import C_TYPES, Source, generate
 from oajax._runtime.target import Architecture, Target
@@ -107,7 +107,7 @@ def _lower_launch(backend: Backend, ctx: Any, operands: Sequence[Any], call: Cal
     pieces = partitioning.choose_pieces(axes, (*ctx.avals_in, *ctx.avals_out), count, devices)
     cuts = [cut for cut in zip(axes, pieces, strict=True) if cut[1] > 1]
     buffers = _buffers(call, ctx.avals_in, ctx.avals_out, cuts)
-    plan, cut_into = Plan(call.target.planned, buffers), tuple(number for _, number in cuts)
+    plan, cut_into = LaunchPlan(call.target.planned, buffers), tuple(number for _, number in cuts)
     for result in buffers[count:]:
         if View.of(result, cut_into).copies:  # Kernels write only the first, and all are summed.
             plan.zero(result)
@@ -135,7 +135,7 @@ def _lower_launch(backend: Backend, ctx: Any, operands: Sequence[Any], call: Cal
     return _lower_each(ctx, [view.leave for view in views[kept]], values, seen[kept], ctx.avals_out) if cuts else values
 
 
-def _guard(result: Buffer, operands: Sequence[Buffer], plan: Plan) -> Callable[[Any], Any]:
+def _guard(result: Buffer, operands: Sequence[Buffer], plan: LaunchPlan) -> Callable[[Any], Any]:
     """Keeps XLA from putting a result on top of an operand.
 
     It fuses `x.at[i].set(op(x[i]))` into one call that reads and writes the same slice of x. A barrier on the result
@@ -151,7 +151,7 @@ def _lower_each(ctx: Any, functions: Sequence[Any], values: Sequence[Any], befor
     return list(rule(ctx.replace(avals_in=before, avals_out=after), *values))
 
 
-def _compile(backend: Backend, plan: Plan, architecture: Architecture) -> list[compiler.Binary]:
+def _compile(backend: Backend, plan: LaunchPlan, architecture: Architecture) -> list[compiler.Binary]:
     sources = [generate(launch) for launch in launches_in(plan.steps)]
     with concurrent.futures.ThreadPoolExecutor() as pool:
         jobs = {source: pool.submit(backend.compile, source, architecture) for source in dict.fromkeys(sources)}

@@ -93,7 +93,7 @@ def launches_in(steps: Sequence[Step]) -> Iterator[Launch]:
             yield step
 
 
-class Plan:
+class LaunchPlan:
     """Collects the steps of one call."""
 
     def __init__(self, architecture: Architecture, buffers: Sequence[Buffer]) -> None:

@@ -9,7 +9,7 @@ from jax import Array
 from oajax._ops.attention import hopper, portable, twins
 from oajax._ops.attention.arguments import Cotangents, Inputs, Options, Outputs
 from oajax._ops.attention.problem import Problem
-from oajax._runtime import Buffer, Kernel, Plan
+from oajax._runtime import Buffer, Kernel, LaunchPlan
 
 MAX_HEAD_DIM = 256
 MAX_LENGTH = 2**30 - 1024  # Kernels add two positions and a tile in 32 bits.
@@ -49,7 +49,7 @@ class Forward(_Pass):
     def split_axes(self, inputs: Inputs) -> list[tuple[Any, Any]]:
         return self._heads(inputs, (), _HEADS_OF_OUTPUTS)
 
-    def plan(self, plan: Plan, outputs: Outputs, inputs: Inputs) -> None:
+    def plan(self, plan: LaunchPlan, outputs: Outputs, inputs: Inputs) -> None:
         problem = Problem(plan, self.options, inputs, outputs.out)
         _tier(problem).plan_forward(problem, outputs)
 
@@ -71,7 +71,7 @@ class Backward(_Pass):
         return twins.backward(self.options, inputs, outputs, cotangents)
 
     def plan(
-        self, plan: Plan, results: tuple[Buffer, ...], inputs: Inputs, outputs: Outputs, cotangents: Cotangents
+        self, plan: LaunchPlan, results: tuple[Buffer, ...], inputs: Inputs, outputs: Outputs, cotangents: Cotangents
     ) -> None:
         buffers = outputs._asdict() | {"dout": cotangents.out, "dlse": cotangents.lse}
         buffers |= zip(("dquery", "dkey", "dvalue", "row_terms"), results, strict=True)
@@ -92,7 +92,9 @@ class BiasGradient(_Pass):
         first = inputs.query.ndim - 3
         return [(axis, axis) for axis in range(first)] + self._heads(inputs, (first, first + 1, first), first)
 
-    def plan(self, plan: Plan, dbias: Buffer, inputs: Inputs, terms: Buffer, dout: Buffer, _: Buffer | None) -> None:
+    def plan(
+        self, plan: LaunchPlan, dbias: Buffer, inputs: Inputs, terms: Buffer, dout: Buffer, _: Buffer | None
+    ) -> None:
         portable.plan_bias_gradient(Problem(plan, self.options, inputs, terms, core_rank=4), dbias, terms, dout)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from oajax._ops.attention.arguments import Inputs, Options
 from oajax._ops.sizes import vector_width
 from oajax._ops.tensor_cores import math_type
-from oajax._runtime import Buffer, Plan, ceil_div
+from oajax._runtime import Buffer, LaunchPlan, ceil_div
 from oajax._runtime.expression import product
 from oajax.reference.attention import has_garbage
 
@@ -20,7 +20,7 @@ _WAVE_BYTES = 16 << 20
 class Problem:
     """Creating one plans the launches that summarise segment ids."""
 
-    def __init__(self, plan: Plan, options: Options, inputs: Inputs, whole: Buffer, core_rank: int = 3) -> None:
+    def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs, whole: Buffer, core_rank: int = 3) -> None:
         """`whole` is a buffer that shares none of the batch axes before its last `core_rank` axes."""
         self.plan, self.options, self.inputs = plan, options, inputs
         self.whole, self.batch_rank = whole, len(whole.shape) - core_rank

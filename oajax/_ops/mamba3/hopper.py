@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from oajax._ops.mamba3.arguments import Inputs, Options, count_angles
 from oajax._ops.mamba3.scans import Scans, batched, output_stage_arguments
 from oajax._ops.tensor_cores import boxed
-from oajax._runtime import Buffer, Plan, ceil_div
+from oajax._runtime import Buffer, LaunchPlan, ceil_div
 from oajax._runtime.expression import constant_if_known
 
 _RANK, _DIM, _TOKENS = 4, 64, 16
 
 
-def serves(plan: Plan, options: Options, inputs: Inputs) -> bool:
+def serves(plan: LaunchPlan, options: Options, inputs: Inputs) -> bool:
     (_, rank, _, state), angles = inputs.q.core, count_angles(inputs)
     return (
         plan.architecture.capability == 90

@@ -13,7 +13,7 @@ from oajax import reference
 from oajax._ops.mamba3.arguments import Inputs, Options
 from oajax._ops.mamba3.chunked import chunked_mamba3
 from oajax._ops.mamba3.plans import plan_backward, plan_forward, plan_step
-from oajax._runtime import Buffer, Kernel, Plan
+from oajax._runtime import Buffer, Kernel, LaunchPlan
 from oajax.reference import Mamba3State
 
 MAX_RANK, MAX_STATE, MAX_DIM, MAX_LENGTH = 8, 256, 128, 2**30
@@ -44,7 +44,7 @@ class Forward(_Pass):
     def split_axes(self, *_: Any) -> list[tuple[Any, Any]]:
         return [((_HEADS,), (1, 0))]
 
-    def plan(self, plan: Plan, results: tuple[Buffer, Buffer | None], inputs: Inputs) -> None:
+    def plan(self, plan: LaunchPlan, results: tuple[Buffer, Buffer | None], inputs: Inputs) -> None:
         plan_forward(plan, self.options, inputs, *results)
 
 
@@ -62,7 +62,9 @@ class Backward(_Pass):
     def split_axes(self, *_: Any) -> list[tuple[Any, Any]]:
         return [((_HEADS, (1, 0)), _HEADS)]
 
-    def plan(self, plan: Plan, gradients: Inputs, inputs: Inputs, cotangents: tuple[Buffer, Buffer | None]) -> None:
+    def plan(
+        self, plan: LaunchPlan, gradients: Inputs, inputs: Inputs, cotangents: tuple[Buffer, Buffer | None]
+    ) -> None:
         plan_backward(plan, self.options, inputs, gradients, *cotangents)
 
 
@@ -88,5 +90,5 @@ class Step(_Pass):
     def split_axes(self, *_: Any) -> list[tuple[Any, Any]]:
         return [((_STEP_HEADS, 0), 0)]
 
-    def plan(self, plan: Plan, results: tuple[Buffer, Any], inputs: Inputs, state: Any) -> None:
+    def plan(self, plan: LaunchPlan, results: tuple[Buffer, Any], inputs: Inputs, state: Any) -> None:
         plan_step(plan, self.options, inputs, state, *results)

@@ -14,21 +14,21 @@ from oajax._ops.mamba3.scans import (
     size_config,
     token_arguments,
 )
-from oajax._runtime import Buffer, Plan, ceil_div
+from oajax._runtime import Buffer, LaunchPlan, ceil_div
 
 _TOKEN_WARPS = 4
 
 
-def _scans(plan: Plan, options: Options, inputs: Inputs) -> Scans:
+def _scans(plan: LaunchPlan, options: Options, inputs: Inputs) -> Scans:
     return (hopper.HopperScans if hopper.serves(plan, options, inputs) else PortableScans)(plan, options, inputs)
 
 
-def plan_forward(plan: Plan, options: Options, inputs: Inputs, y: Buffer, final_ssm: Buffer | None) -> None:
+def plan_forward(plan: LaunchPlan, options: Options, inputs: Inputs, y: Buffer, final_ssm: Buffer | None) -> None:
     _scans(plan, options, inputs).forward(y, final_ssm)
 
 
 def plan_backward(
-    plan: Plan, options: Options, inputs: Inputs, gradients: Inputs, dy: Buffer, dfinal_ssm: Buffer | None
+    plan: LaunchPlan, options: Options, inputs: Inputs, gradients: Inputs, dy: Buffer, dfinal_ssm: Buffer | None
 ) -> None:
     scans = _scans(plan, options, inputs)
     heads, angles, padded_dim, spans = (
@@ -65,7 +65,7 @@ def plan_backward(
     )
 
 
-def plan_step(plan: Plan, options: Options, inputs: Inputs, before: Any, y: Buffer, after: Any) -> None:
+def plan_step(plan: LaunchPlan, options: Options, inputs: Inputs, before: Any, y: Buffer, after: Any) -> None:
     for old, new in zip(before, after, strict=True):
         if old is not None:
             plan.overwrite(old, new)

@@ -6,7 +6,7 @@ from oajax._ops.mamba3.arguments import Inputs, Options
 from oajax._ops.mamba3.scans import Scans, batched, output_stage_arguments
 from oajax._ops.sums import plan_sum
 from oajax._ops.tensor_cores import tile_bytes
-from oajax._runtime import Buffer, Plan
+from oajax._runtime import Buffer, LaunchPlan
 
 _CHUNK_ROWS = (32, 16)  # More rows cost scores that are half masked; fewer cost barriers.
 
@@ -14,7 +14,7 @@ _CHUNK_ROWS = (32, 16)  # More rows cost scores that are half masked; fewer cost
 class PortableScans(Scans):
     enough_blocks = 256
 
-    def __init__(self, plan: Plan, options: Options, inputs: Inputs) -> None:
+    def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs) -> None:
         super().__init__(plan, options, inputs)
         self.config["kRows"] = next(
             rows for rows in _CHUNK_ROWS if self._shared_bytes(rows) <= plan.architecture.shared_bytes

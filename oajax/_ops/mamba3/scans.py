@@ -9,7 +9,7 @@ from oajax._ops.mamba3.arguments import Inputs, Options, count_angles
 from oajax._ops.sizes import next_power_of_two, round_up
 from oajax._ops.sums import plan_sum
 from oajax._ops.tensor_cores import math_type
-from oajax._runtime import Buffer, Plan, ceil_div
+from oajax._runtime import Buffer, LaunchPlan, ceil_div
 from oajax._runtime.expression import constant_if_known
 
 SPAN = 32  # tokens between saved states; whole chunks
@@ -37,21 +37,21 @@ def size_config(options: Options, inputs: Inputs) -> dict[str, Any]:
     }
 
 
-def batched(plan: Plan, buffers: Any, names: str, prefix: str = "") -> dict[str, Any]:
+def batched(plan: LaunchPlan, buffers: Any, names: str, prefix: str = "") -> dict[str, Any]:
     return {prefix + name: plan.batched(getattr(buffers, name)) for name in names.split()}
 
 
-def head_arguments(plan: Plan, inputs: Inputs) -> dict[str, Any]:
+def head_arguments(plan: LaunchPlan, inputs: Inputs) -> dict[str, Any]:
     counts = {"heads": constant_if_known(inputs.v.dims[-2]), "groups": constant_if_known(inputs.q.dims[-2])}
     return counts | batched(plan, inputs, "q k v") | batched(plan, inputs.weights, "q_bias k_bias mimo_v skip")
 
 
-def token_arguments(plan: Plan, inputs: Inputs) -> dict[str, Any]:
+def token_arguments(plan: LaunchPlan, inputs: Inputs) -> dict[str, Any]:
     angle_heads = 1 if inputs.angle_rate is None else inputs.angle_rate.dims[-2]
     return batched(plan, inputs, "log_decay dt trap_logit angle_rate") | {"angle_heads": angle_heads}
 
 
-def output_stage_arguments(plan: Plan, options: Options, inputs: Inputs) -> dict[str, Any]:
+def output_stage_arguments(plan: LaunchPlan, options: Options, inputs: Inputs) -> dict[str, Any]:
     return batched(plan, inputs, "z") | batched(plan, inputs.weights, "mimo_o mimo_z norm") | {"eps": options.eps}
 
 
@@ -64,7 +64,7 @@ class Scans(abc.ABC):
     parts_per_split: ClassVar[int] = 1  # of a weight's gradient
     blocks_per_processor = 1
 
-    def __init__(self, plan: Plan, options: Options, inputs: Inputs) -> None:
+    def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs) -> None:
         self.plan, self.options, self.inputs, self.config = plan, options, inputs, size_config(options, inputs)
         self.length, self.heads, self.angles = inputs.v.core[0], inputs.v.dims[-2], count_angles(inputs)
         self.global_scans = plan.global_batch * inputs.v.core[1]

@@ -12,7 +12,7 @@ from jax.lax import Precision
 from oajax._ops.moe.padded import padded_product
 from oajax._ops.sizes import vector_width
 from oajax._ops.tensor_cores import PANEL, boxed, math_type
-from oajax._runtime import Buffer, Kernel, Plan, ceil_div
+from oajax._runtime import Buffer, Kernel, LaunchPlan, ceil_div
 from oajax._runtime.expression import PROCESSORS, minimum
 
 MAX_SIZE = 2**31 - 1024  # of one axis, with room to round up to a tile
@@ -29,7 +29,7 @@ class _Product(Kernel):
         return f"the kernels serve axes up to {MAX_SIZE}, got {size}" if size > MAX_SIZE else None
 
     def _plan(
-        self, plan: Plan, out: Buffer, a: Buffer, b: Buffer, sizes: Buffer, *, outer: bool, transposed: bool
+        self, plan: LaunchPlan, out: Buffer, a: Buffer, b: Buffer, sizes: Buffer, *, outer: bool, transposed: bool
     ) -> None:
         (groups,), rows, (height, width) = sizes.core, a.core[0], out.core[-2:]
         run = min(vector_width(x.core[-1], x.dtype.itemsize) for x in (a, b))
@@ -86,7 +86,7 @@ class GroupedProduct(_Product):
             self.dtype
         )
 
-    def plan(self, plan: Plan, out: Buffer, *operands: Buffer) -> None:
+    def plan(self, plan: LaunchPlan, out: Buffer, *operands: Buffer) -> None:
         self._plan(plan, out, *operands, outer=False, transposed=self.transposed)
 
 
@@ -100,11 +100,11 @@ class GroupedOuterProduct(_Product):
         out, pull = jax.vjp(lambda matrices: padded_product(left, matrices, sizes, self.precision), matrices)
         return pull(right.astype(out.dtype))[0].astype(self.dtype)
 
-    def plan(self, plan: Plan, out: Buffer, *operands: Buffer) -> None:
+    def plan(self, plan: LaunchPlan, out: Buffer, *operands: Buffer) -> None:
         self._plan(plan, out, *operands, outer=True, transposed=False)
 
 
-def _boxed_operands(plan: Plan, a: Buffer, b: Buffer, b_rows: int) -> dict[str, Any]:
+def _boxed_operands(plan: LaunchPlan, a: Buffer, b: Buffer, b_rows: int) -> dict[str, Any]:
     if len(b.core) == 2:  # the overlapping windows of hopper/ragged_dot.cu
         return {name: boxed(plan, x, PANEL, (PANEL, *x.core), (1, 1)) for name, x in {"a": a, "b": b}.items()}
     groups, rows, columns = b.core

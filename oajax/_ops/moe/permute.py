@@ -14,7 +14,7 @@ from oajax import reference
 from oajax._ops import checks
 from oajax._ops.moe.route_gradient import RESIDUAL_NAME
 from oajax._ops.sizes import next_power_of_two, vector_width
-from oajax._runtime import Buffer, Implementation, Kernel, Plan, Target, align, call, ceil_div, current_target
+from oajax._runtime import Buffer, Implementation, Kernel, LaunchPlan, Target, align, call, ceil_div, current_target
 from oajax.reference._arrays import accumulator, clip_to_int32
 from oajax.reference.experts import to_routes, to_rows
 
@@ -93,7 +93,7 @@ class Dispatch(Kernel):
         dots = jnp.where(routes.is_valid, (wide * to_routes(y, routes).astype(wide.dtype)).sum(-1), 0)
         return to_rows(wide * weights[..., None], routes).astype(x.dtype), dots
 
-    def plan(self, plan: Plan, results: tuple[Buffer, Any], x: Buffer, routes: Any, weights: Any, y: Any) -> None:
+    def plan(self, plan: LaunchPlan, results: tuple[Buffer, Any], x: Buffer, routes: Any, weights: Any, y: Any) -> None:
         _launch(plan, "Dispatch", routes, x=x, y=y, weights=weights, out=results[0], dots=results[1])
 
 
@@ -106,11 +106,11 @@ class Combine(Kernel):
     def twin(self, y: Array, routes: Any, weights: Array | None) -> Array:
         return reference.moe_combine(y, jnp.ones(routes.rows.shape) if weights is None else weights, routes)
 
-    def plan(self, plan: Plan, out: Buffer, y: Buffer, routes: Any, weights: Buffer | None) -> None:
+    def plan(self, plan: LaunchPlan, out: Buffer, y: Buffer, routes: Any, weights: Buffer | None) -> None:
         _launch(plan, "Combine", routes, y=y, weights=weights, out=out)
 
 
-def _launch(plan: Plan, struct: str, routes: Any, out: Buffer, **buffers: Buffer | None) -> None:
+def _launch(plan: LaunchPlan, struct: str, routes: Any, out: Buffer, **buffers: Buffer | None) -> None:
     (tokens, slots), width = routes.rows.core, out.core[1]
     vector = vector_width(width, out.dtype.itemsize)
     lanes = min(next_power_of_two(width // vector), 32)

@@ -15,7 +15,7 @@ from oajax import reference
 from oajax._ops import checks
 from oajax._ops.moe.route_gradient import RESIDUAL_NAME, SCORE_TYPES, RouteGradient
 from oajax._ops.sizes import next_power_of_two, vector_width
-from oajax._runtime import Buffer, Implementation, Kernel, Plan, Target, align, call, ceil_div, current_target
+from oajax._runtime import Buffer, Implementation, Kernel, LaunchPlan, Target, align, call, ceil_div, current_target
 from oajax.reference._arrays import accumulator, with_rank
 from oajax.reference.moe import Routing, Score, choose_experts, chosen_scores, renormalize
 
@@ -140,7 +140,7 @@ class Route(Kernel):
             return f"the kernels serve E ≤ {MAX_EXPERTS} and k ≤ {MAX_SLOTS}, got {logits.core[0]} and {self.options.k}"
         return None
 
-    def plan(self, plan: Plan, results: tuple[Any, Any, Any], logits: Buffer, bias: Buffer | None) -> None:
+    def plan(self, plan: LaunchPlan, results: tuple[Any, Any, Any], logits: Buffer, bias: Buffer | None) -> None:
         options, (experts,), (routing, chosen, normalizers) = self.options, logits.core, results
         lanes = min(next_power_of_two(max(options.k, ceil_div(experts, _EXPERTS_PER_LANE))), 32)
         plan.launch(

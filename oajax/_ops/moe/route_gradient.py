@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from oajax._ops.sizes import next_power_of_two, vector_width
-from oajax._runtime import Buffer, Kernel, Plan, ceil_div
+from oajax._runtime import Buffer, Kernel, LaunchPlan, ceil_div
 from oajax.reference._arrays import accumulator
 from oajax.reference.moe import Score, renormalize
 
@@ -44,7 +44,9 @@ class RouteGradient(Kernel):
             gradient -= terms.sum() * jnp.exp(logits.astype(wide) - largest) * inverse_sum
         return gradient.astype(self.dtype)
 
-    def plan(self, plan: Plan, gradient: Buffer, chosen: Buffer, indices: Buffer, dweights: Buffer, dense: Any) -> None:
+    def plan(
+        self, plan: LaunchPlan, gradient: Buffer, chosen: Buffer, indices: Buffer, dweights: Buffer, dense: Any
+    ) -> None:
         logits, normalizers = dense or (None, None)
         read = {"chosen": chosen, "dweights": dweights, "logits": logits, "normalizers": normalizers}
         launch_on_routes(
@@ -61,7 +63,7 @@ class RouteGradient(Kernel):
 
 
 def launch_on_routes(
-    plan: Plan, kernel: str, dense: Buffer, indices: Buffer, arguments: dict[str, Any], **config: Any
+    plan: LaunchPlan, kernel: str, dense: Buffer, indices: Buffer, arguments: dict[str, Any], **config: Any
 ) -> None:
     """Launches a `RoutedTokens`, whose `dense` array is `[E]` for each token."""
     (experts,), (slots,) = dense.core, indices.core

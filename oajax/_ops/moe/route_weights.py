@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from oajax import reference
 from oajax._ops import checks
 from oajax._ops.moe.route_gradient import RESIDUAL_NAME, RouteGradient, launch_on_routes
-from oajax._runtime import Buffer, Implementation, Kernel, Plan, Target, align, call, current_target
+from oajax._runtime import Buffer, Implementation, Kernel, LaunchPlan, Target, align, call, current_target
 from oajax.reference._arrays import clip_to_int32
 from oajax.reference.moe import chosen_probabilities, renormalize
 
@@ -53,7 +53,7 @@ class Forward(Kernel):
         chosen = chosen_probabilities(probabilities, indices)
         return renormalize(chosen), chosen if self.saves_chosen else None
 
-    def plan(self, plan: Plan, results: tuple[Buffer, Any], probabilities: Buffer, indices: Buffer) -> None:
+    def plan(self, plan: LaunchPlan, results: tuple[Buffer, Any], probabilities: Buffer, indices: Buffer) -> None:
         arguments = {"probabilities": plan.batched(probabilities), "weights": results[0], "chosen": results[1]}
         launch_on_routes(plan, "route_weights.cu:RouteWeights", probabilities, indices, arguments)
 

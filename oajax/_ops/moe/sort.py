@@ -14,7 +14,7 @@ from oajax import reference
 from oajax._ops import checks
 from oajax._ops.moe.route_gradient import RESIDUAL_NAME
 from oajax._ops.sizes import round_up
-from oajax._runtime import Buffer, Implementation, Kernel, Plan, call, ceil_div, current_target
+from oajax._runtime import Buffer, Implementation, Kernel, LaunchPlan, call, ceil_div, current_target
 from oajax.reference._arrays import clip_to_int32
 
 MAX_EXPERTS = 16384  # A warp keeps a counter for each in shared memory.
@@ -57,7 +57,7 @@ class Sort(Kernel):
     def obstacle(self, _indices: Buffer) -> str | None:
         return f"the kernels serve E ≤ {MAX_EXPERTS}, got {self.experts}" if self.experts > MAX_EXPERTS else None
 
-    def plan(self, plan: Plan, results: Any, indices: Buffer) -> None:
+    def plan(self, plan: LaunchPlan, results: Any, indices: Buffer) -> None:
         # A tile is at least as long as its counts, so those never outgrow the routes.
         routes, bins, tile_length = math.prod(indices.core), self.experts + 1, round_up(self.experts, _TILE_LENGTH)
         tiles, warps = ceil_div(routes, tile_length), 4 if self.experts <= MAX_EXPERTS // 4 else 1

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from oajax import reference
 from oajax._ops import checks
 from oajax._ops.softmax.plans import FINISH, FORWARD, RESIDUAL_NAME, LinePlan
-from oajax._runtime import Buffer, Implementation, Kernel, Plan, Target, align, call, ceil_div, current_target
+from oajax._runtime import Buffer, Implementation, Kernel, LaunchPlan, Target, align, call, ceil_div, current_target
 from oajax.reference._arrays import accumulator, clip_to_int32
 from oajax.reference.softmaxes import shifted_exponentials
 
@@ -51,7 +51,7 @@ class Forward(Kernel):
         _, shift, total = shifted_exponentials(logits.astype(accumulator(logits.dtype)))
         return reference.softmax_cross_entropy(logits, label), jnp.concatenate([shift, total])
 
-    def plan(self, plan: Plan, results: tuple[Buffer, Buffer], logits: Buffer, labels: Buffer) -> None:
+    def plan(self, plan: LaunchPlan, results: tuple[Buffer, Buffer], logits: Buffer, labels: Buffer) -> None:
         (loss, summaries), x, (length,) = results, {"x": plan.batched(logits)}, logits.core
         LinePlan(plan, [logits], length, inner=False, whole=False).measure(FORWARD, {}, x, summaries)
         plan.launch(
@@ -78,7 +78,9 @@ class Backward(Kernel):
         probabilities = jnp.exp(logits.astype(summary.dtype) - summary[0]) / summary[1]
         return jnp.where(counts, dloss * (probabilities - is_label.astype(summary.dtype)), 0).astype(logits.dtype)
 
-    def plan(self, plan: Plan, dx: Buffer, logits: Buffer, labels: Buffer, summaries: Buffer, dloss: Buffer) -> None:
+    def plan(
+        self, plan: LaunchPlan, dx: Buffer, logits: Buffer, labels: Buffer, summaries: Buffer, dloss: Buffer
+    ) -> None:
         buffers = {"x": logits, "labels": labels, "summaries": summaries, "dloss": dloss, "dx": dx}
         LinePlan(plan, [logits], logits.core[0], inner=False, whole=False).launch(
             "softmax/cross_entropy.cu:CrossEntropyBackward",

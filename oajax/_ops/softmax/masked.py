@@ -15,7 +15,7 @@ from oajax._ops import checks
 from oajax._ops.softmax.plain import logit_gradient
 from oajax._ops.softmax.plans import BACKWARD, FORWARD, RESIDUAL_NAME, LinePlan
 from oajax._ops.sums import sum_to
-from oajax._runtime import Buffer, Implementation, Kernel, Plan, Target, align, call, current_target
+from oajax._runtime import Buffer, Implementation, Kernel, LaunchPlan, Target, align, call, current_target
 from oajax.reference._arrays import accumulator, as_inexact
 
 
@@ -69,7 +69,7 @@ class Forward(Kernel):
     def split_axes(self, *_: Any) -> list[tuple[Any, Any]]:
         return [] if self.is_causal else [(0, 0)]  # A causal row has to know its index.
 
-    def plan(self, plan: Plan, y: Buffer, scores: Buffer, mask: Buffer | None) -> None:
+    def plan(self, plan: LaunchPlan, y: Buffer, scores: Buffer, mask: Buffer | None) -> None:
         arguments = {
             "x": plan.batched(scores),
             "y": plan.batched(y),
@@ -103,7 +103,7 @@ class Backward(Kernel):
     def split_axes(self, *_: Any) -> list[tuple[Any, Any]]:
         return [] if self.is_causal else [(0, 0)]
 
-    def plan(self, plan: Plan, results: tuple[Buffer, Buffer | None], y: Buffer, dy: Buffer) -> None:
+    def plan(self, plan: LaunchPlan, results: tuple[Buffer, Buffer | None], y: Buffer, dy: Buffer) -> None:
         dscores, dots = results
         buffers = {"y": y, "dy": dy, "dx": dscores, "dots": dots}
         arguments: dict[str, Any] = {name: plan.batched(buffer) for name, buffer in buffers.items()}

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from oajax import reference
 from oajax._ops import checks
 from oajax._ops.softmax.plans import BACKWARD, FORWARD, RESIDUAL_NAME, LinePlan
-from oajax._runtime import Buffer, Implementation, Kernel, Plan, Target, align, call, current_target
+from oajax._runtime import Buffer, Implementation, Kernel, LaunchPlan, Target, align, call, current_target
 from oajax.reference._arrays import accumulator, as_inexact
 from oajax.reference.softmaxes import Axis, shifted_exponentials
 
@@ -99,7 +99,13 @@ class _AlongAxes(Kernel):
     axes: int
 
     def _run(
-        self, plan: Plan, kernel: str, log: bool, arrays: list[Buffer], where: Buffer | None, arguments: dict[str, Any]
+        self,
+        plan: LaunchPlan,
+        kernel: str,
+        log: bool,
+        arrays: list[Buffer],
+        where: Buffer | None,
+        arguments: dict[str, Any],
     ) -> None:
         lines = LinePlan(plan, arrays, math.prod(arrays[0].core[: self.axes]), inner=True, can_pack=where is None)
         if where is not None:
@@ -129,7 +135,7 @@ class Forward(_AlongAxes):
         lines = logits.reshape(math.prod(x.shape[: self.axes]), *x.shape[self.axes :])
         return y, jnp.concatenate(shifted_exponentials(jnp.moveaxis(lines, 0, -1))[1:], -1)
 
-    def plan(self, plan: Plan, results: tuple[Buffer, Buffer | None], x: Buffer, where: Buffer | None) -> None:
+    def plan(self, plan: LaunchPlan, results: tuple[Buffer, Buffer | None], x: Buffer, where: Buffer | None) -> None:
         arguments = {"x": plan.batched(x), "y": plan.batched(results[0]), "saved": plan.batched(results[1])}
         self._run(plan, FORWARD, self.log, [x], where, arguments)
 
@@ -142,7 +148,7 @@ class Backward(_AlongAxes):
     def twin(self, y: Array, dy: Array) -> Array:
         return logit_gradient(y, dy, tuple(range(self.axes)), self.zero_is_hidden)[0].astype(y.dtype)
 
-    def plan(self, plan: Plan, dx: Buffer, y: Buffer, dy: Buffer) -> None:
+    def plan(self, plan: LaunchPlan, dx: Buffer, y: Buffer, dy: Buffer) -> None:
         arguments = {"y": plan.batched(y), "dy": plan.batched(dy), "dx": plan.batched(dx)}
         self._run(plan, BACKWARD, False, [y, dy], None, {**arguments, "zero_is_hidden": self.zero_is_hidden})
 
@@ -159,7 +165,7 @@ class LogBackward(_AlongAxes):
         dx = cotangents - jnp.exp(logits - shift) * (cotangents.sum(tuple(range(self.axes)), keepdims=True) / total)
         return (dx if where is None else jnp.where(where, dx, 0)).astype(x.dtype)
 
-    def plan(self, plan: Plan, dx: Buffer, x: Buffer, where: Buffer | None, saved: Buffer, dy: Buffer) -> None:
+    def plan(self, plan: LaunchPlan, dx: Buffer, x: Buffer, where: Buffer | None, saved: Buffer, dy: Buffer) -> None:
         arguments = {name: plan.batched(buffer) for name, buffer in dict(x=x, saved=saved, dy=dy, dx=dx).items()}
         self._run(plan, "softmax/log_backward.cu:LogSoftmaxBackward", True, [x, dy], where, arguments)
 

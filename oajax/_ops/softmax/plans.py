@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from oajax._ops.softmax import size_classes
-from oajax._runtime import Buffer, Plan, ceil_div
+from oajax._runtime import Buffer, LaunchPlan, ceil_div
 from oajax._runtime.expression import global_size, product
 
 RESIDUAL_NAME = "oajax_softmax"
@@ -22,7 +22,7 @@ class LinePlan:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: LaunchPlan,
         arrays: list[Buffer],
         length: int,
         *,
