@@ -10,6 +10,8 @@ import jax
 import pytest
 
 import oajax
+from oajax._runtime import HOPPER
+from oajax._runtime.target import local_architectures
 
 # XLA's older CPU emitters compile the references in half the time. The newest XLA refuses the flag.
 if jax.__version_info__ < (0, 11):
@@ -47,7 +49,7 @@ def pytest_report_header():
 
 @pytest.fixture
 def hopper_tier():
-    if ON_GPU and jax.devices()[0].compute_capability != "9.0":
+    if any(card.obstacle_to(HOPPER) for card in local_architectures()):
         pytest.skip("needs a Hopper GPU, or none")
     with oajax.plan_for("sm_90"):
         yield

@@ -12,7 +12,8 @@ import pytest
 from operations import OPERATIONS
 
 from oajax._runtime import target
-from oajax._runtime.target import Architecture, Target
+from oajax._runtime.architecture import Architecture
+from oajax._runtime.target import Target
 
 
 @pytest.fixture(scope="module")

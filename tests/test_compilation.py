@@ -11,7 +11,7 @@ from mamba3_cases import bind, random_inputs
 
 import oajax
 from oajax._runtime import compiler, lowering
-from oajax._runtime.target import Architecture
+from oajax._runtime.architecture import Architecture
 
 SHARED_BYTES = {"sm_80": 166_912, "sm_89": 101_376, "sm_90a": 232_448, "sm_120": 101_376}
 Shaped = jax.ShapeDtypeStruct

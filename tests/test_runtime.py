@@ -17,10 +17,10 @@ from probes import FILE, run_plan
 
 import oajax
 from oajax._runtime import cache, compiler, launcher
+from oajax._runtime.architecture import Architecture
 from oajax._runtime.expression import PROCESSORS, ceil_div, minimum
 from oajax._runtime.plan import Launch
 from oajax._runtime.source import generate
-from oajax._runtime.target import Architecture
 
 ROWS = np.ones((3, 64), "f4")
 SOURCE = generate(Launch(str(FILE), "AddToEven", {"kThreads": 32}, {}, 1, 1, 1))

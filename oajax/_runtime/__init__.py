@@ -1,5 +1,6 @@
 """Turns a kernel record into a JAX call: the primitive, launch plans, the compiler and the launcher."""
 
+from oajax._runtime.architecture import CLUSTERED, HOPPER, PORTABLE
 from oajax._runtime.explicit import align
 from oajax._runtime.expression import ceil_div
 from oajax._runtime.kernel import Kernel
@@ -8,6 +9,9 @@ from oajax._runtime.primitive import call, call_twin
 from oajax._runtime.target import Implementation, Target, current_target
 
 __all__ = [
+    "CLUSTERED",
+    "HOPPER",
+    "PORTABLE",
     "Buffer",
     "Implementation",
     "Kernel",

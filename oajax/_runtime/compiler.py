@@ -10,8 +10,8 @@ import threading
 from typing import Any
 
 from oajax._runtime import cache
+from oajax._runtime.architecture import Architecture
 from oajax._runtime.source import Source
-from oajax._runtime.target import Architecture
 
 _OPTIONS = ("-std=c++20", "-default-device", "-frandom-seed=0", "--ptxas-options=-v")
 

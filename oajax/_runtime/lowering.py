@@ -12,6 +12,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from oajax._runtime import compiler, encoding, launcher, partitioning
+from oajax._runtime.architecture import Architecture
 from oajax._runtime.axes import SplitAxis
 from oajax._runtime.explicit import mesh_of
 from oajax._runtime.expression import Extent
@@ -19,7 +20,7 @@ from oajax._runtime.partitioning import View
 from oajax._runtime.plan import Buffer, LaunchPlan, launches_in
 from oajax._runtime.primitive import Call, call_p
 from oajax._runtime.source import C_TYPES, Source, generate
-from oajax._runtime.target import Architecture, Target
+from oajax._runtime.target import Target
 
 Cuts = Sequence[tuple[SplitAxis, int]]
 """The axes that XLA may cut, each with its number of pieces."""
@@ -45,8 +46,8 @@ def setup_obstacle(target: Target) -> str | None:
     oldest = min(target.planned.capability, target.compiled.capability)
     if oldest < 80:
         return f"the kernels need compute capability 8.0 or later, and the target has {oldest / 10}"
-    if target.planned.capability == 90 != target.compiled.capability:
-        return f"kernels planned for sm_90 use instructions that {target.compiled.name} lacks"
+    if not target.compiled.can_run_plans_for(target.planned):
+        return f"kernels planned for {target.planned.name} use instructions that {target.compiled.name} lacks"
     return launcher.register() or compiler.obstacle()
 
 

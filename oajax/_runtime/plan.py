@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
+from oajax._runtime.architecture import PORTABLE, Architecture, Tier
 from oajax._runtime.expression import Constant, Integer, global_size, product
-from oajax._runtime.target import Architecture
 
 MAX_RUNS = 4
 """Of `IndexMap` in kernels/common/batched.cuh."""
@@ -101,6 +101,8 @@ class LaunchPlan:
         self.buffers = list(buffers)
         self.steps: list[Step] = []
         self.aliases: dict[int, Buffer] = {}
+        self.tier = PORTABLE
+        self.passed_over: dict[Tier, str] = {}
         self._result = buffers[-1]
 
     @property
@@ -111,6 +113,16 @@ class LaunchPlan:
     @property
     def global_batch(self) -> int:
         return math.prod(self._result.shape[: self._result.nbatch])
+
+    def choose_tier(self, obstacles: Mapping[Tier, str | None]) -> Tier:
+        """The first tier that the architecture has and that has no obstacle in this call, or else the portable one."""
+        for tier, obstacle in obstacles.items():
+            reason = self.architecture.obstacle_to(tier) or obstacle
+            if reason is None:
+                self.tier = tier
+                break
+            self.passed_over[tier] = reason
+        return self.tier
 
     def scratch(self, core: Sequence[Integer], dtype: DTypeLike) -> Buffer:
         """Uninitialised memory for each batch element."""

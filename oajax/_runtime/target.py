@@ -4,37 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import os
-import re
 from collections.abc import Iterable
 from typing import Any, Literal
 
 import jax
 
+from oajax._runtime.architecture import Architecture
+
 Implementation = Literal["cuda", "xla"] | None
-
-# The most that a block can opt in to, by compute capability. Other cards get the consumer limit.
-_SHARED_BYTES = {80: 166_912, 87: 166_912, 90: 232_448, 100: 232_448, 103: 232_448}
-_CONSUMER_SHARED_BYTES = 101_376
-
-
-@dataclasses.dataclass(frozen=True)
-class Architecture:
-    capability: int  # 90 for compute capability 9.0
-
-    @classmethod
-    def parse(cls, name: str) -> "Architecture":
-        match = re.fullmatch(r"sm_(\d{2,3})a?", name) if isinstance(name, str) else None
-        if match is None:
-            raise ValueError(f'plan_for and OAJAX_PLAN_FOR take an architecture such as "sm_89", got {name!r}')
-        return cls(int(match[1]))
-
-    @property
-    def name(self) -> str:
-        return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
-
-    @property
-    def shared_bytes(self) -> int:
-        return _SHARED_BYTES.get(self.capability, _CONSUMER_SHARED_BYTES)
 
 
 @dataclasses.dataclass(frozen=True)

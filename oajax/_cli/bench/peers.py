@@ -7,6 +7,9 @@ from typing import Any
 import jax
 from jax import Array
 
+from oajax._runtime import HOPPER
+from oajax._runtime.target import local_architectures
+
 _CUDNN = "jax._src.cudnn.fused_attention_stablehlo"  # private, so a later JAX may not have it
 
 
@@ -29,8 +32,8 @@ def cudnn_packed_attention(q: Array, k: Array, v: Array, lengths: Array, offsets
 
 
 def has_pallas_products() -> bool:
-    """They use `wgmma`."""
-    return getattr(jax.local_devices()[0], "compute_capability", None) == "9.0"
+    """Like our Hopper tier, they use `wgmma`."""
+    return any(card.obstacle_to(HOPPER) is None for card in local_architectures())
 
 
 def _tiles(rows: int, columns: int, stages: int, grid_columns: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Launch plans of the Hopper tier, for compute capability 9.0."""
+"""Launch plans of the Hopper tier."""
 
 import dataclasses
 from typing import Any
@@ -32,16 +32,21 @@ class ForwardTiles:
 FORWARD = {128: ForwardTiles(128, 3, 2), 256: ForwardTiles(128, 2, 2), 512: ForwardTiles(64, 2, 1)}
 
 
-def serves(problem: Problem) -> bool:
-    """Whether this tier has the call's features, and enough rows to fill its tiles."""
-    inputs, dims = problem.inputs, (problem.dim, problem.value_dim)
-    return (
-        problem.plan.architecture.capability == 90
-        and problem.dtype.itemsize == 2
-        and inputs.bias is inputs.mask is inputs.scale is None
-        and all(dim % 8 == 0 and dim > PANEL // 2 for dim in dims)  # TMA needs strides of 16 bytes.
-        and min(problem.queries, problem.keys) > _GROUP_ROWS
-    )
+def obstacle(problem: Problem) -> str | None:
+    inputs = problem.inputs
+    if problem.dtype.itemsize != 2:
+        return f"it takes bfloat16 and float16, not {problem.dtype.name}"
+    for name, operand in {"bias": inputs.bias, "mask": inputs.mask, "traced scale": inputs.scale}.items():
+        if operand is not None:
+            return f"it takes no {name}"
+    if any(dim % 8 or dim <= PANEL // 2 for dim in (problem.dim, problem.value_dim)):  # TMA needs strides of 16 bytes.
+        return (
+            f"it needs head dims above {PANEL // 2} that are multiples of 8, "
+            f"got H = {problem.dim} and Hv = {problem.value_dim}"
+        )
+    if min(problem.queries, problem.keys) <= _GROUP_ROWS:
+        return f"it needs more than {_GROUP_ROWS} queries and keys, got T = {problem.queries} and S = {problem.keys}"
+    return None
 
 
 def plan_forward(problem: Problem, outputs: Outputs) -> None:

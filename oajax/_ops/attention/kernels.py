@@ -9,7 +9,7 @@ from jax import Array
 from oajax._ops.attention import hopper, portable, twins
 from oajax._ops.attention.arguments import Cotangents, Inputs, Options, Outputs
 from oajax._ops.attention.problem import Problem
-from oajax._runtime import Buffer, Kernel, LaunchPlan
+from oajax._runtime import HOPPER, Buffer, Kernel, LaunchPlan
 
 MAX_HEAD_DIM = 256
 MAX_LENGTH = 2**30 - 1024  # Kernels add two positions and a tile in 32 bits.
@@ -99,4 +99,4 @@ class BiasGradient(_Pass):
 
 
 def _tier(problem: Problem) -> types.ModuleType:
-    return hopper if hopper.serves(problem) else portable
+    return hopper if problem.plan.choose_tier({HOPPER: hopper.obstacle(problem)}) is HOPPER else portable

@@ -8,22 +8,26 @@ import jax.numpy as jnp
 from oajax._ops.mamba3.arguments import Inputs, Options, count_angles
 from oajax._ops.mamba3.scans import Scans, batched, output_stage_arguments
 from oajax._ops.tensor_cores import boxed
-from oajax._runtime import Buffer, LaunchPlan, ceil_div
+from oajax._runtime import Buffer, ceil_div
 from oajax._runtime.expression import constant_if_known
 
 _RANK, _DIM, _TOKENS = 4, 64, 16
 
 
-def serves(plan: LaunchPlan, options: Options, inputs: Inputs) -> bool:
-    (_, rank, _, state), angles = inputs.q.core, count_angles(inputs)
-    return (
-        plan.architecture.capability == 90
-        and inputs.v.dtype == jnp.bfloat16
-        and options.rotary == "half"
-        and (rank, inputs.v.core[-1]) == (_RANK, _DIM)
-        and state in (64, 128)
-        and angles in (16, 32, 48, 64)
-    )
+def obstacle(options: Options, inputs: Inputs) -> str | None:
+    _, rank, _, state = inputs.q.core
+    served: dict[str, tuple[Any, list[Any]]] = {
+        "the dtype": (inputs.v.dtype.name, ["bfloat16"]),
+        "rotary": (options.rotary, ["half"]),
+        "R": (rank, [_RANK]),
+        "P": (inputs.v.core[-1], [_DIM]),
+        "N": (state, [64, 128]),
+        "A": (count_angles(inputs), [16, 32, 48, 64]),
+    }
+    for name, (given, values) in served.items():
+        if given not in values:
+            return f"it needs {name} to be {' or '.join(map(str, values))}, got {given}"
+    return None
 
 
 class HopperScans(Scans):

@@ -14,13 +14,14 @@ from oajax._ops.mamba3.scans import (
     size_config,
     token_arguments,
 )
-from oajax._runtime import Buffer, LaunchPlan, ceil_div
+from oajax._runtime import HOPPER, Buffer, LaunchPlan, ceil_div
 
 _TOKEN_WARPS = 4
 
 
 def _scans(plan: LaunchPlan, options: Options, inputs: Inputs) -> Scans:
-    return (hopper.HopperScans if hopper.serves(plan, options, inputs) else PortableScans)(plan, options, inputs)
+    tier = plan.choose_tier({HOPPER: hopper.obstacle(options, inputs)})
+    return (hopper.HopperScans if tier is HOPPER else PortableScans)(plan, options, inputs)
 
 
 def plan_forward(plan: LaunchPlan, options: Options, inputs: Inputs, y: Buffer, final_ssm: Buffer | None) -> None:

@@ -12,7 +12,7 @@ from jax.lax import Precision
 from oajax._ops.moe.padded import padded_product
 from oajax._ops.sizes import vector_width
 from oajax._ops.tensor_cores import PANEL, boxed, math_type
-from oajax._runtime import Buffer, Kernel, LaunchPlan, ceil_div
+from oajax._runtime import HOPPER, Buffer, Kernel, LaunchPlan, ceil_div
 from oajax._runtime.expression import PROCESSORS, minimum
 
 MAX_SIZE = 2**31 - 1024  # of one axis, with room to round up to a tile
@@ -33,8 +33,7 @@ class _Product(Kernel):
     ) -> None:
         (groups,), rows, (height, width) = sizes.core, a.core[0], out.core[-2:]
         run = min(vector_width(x.core[-1], x.dtype.itemsize) for x in (a, b))
-        # The copy engine needs strides of 16 bytes.
-        on_hopper = plan.architecture.capability == 90 and a.dtype.itemsize == 2 and run == 8 and width % 8 == 0
+        on_hopper = plan.choose_tier({HOPPER: _hopper_obstacle(a, b, out)}) is HOPPER
         columns = 256 if on_hopper and width > 128 else 128
         # Every group, and the rows past them, may end in a tile that is not full.
         count = groups if outer else min(rows // _ROWS + groups + 1, rows)
@@ -102,6 +101,14 @@ class GroupedOuterProduct(_Product):
 
     def plan(self, plan: LaunchPlan, out: Buffer, *operands: Buffer) -> None:
         self._plan(plan, out, *operands, outer=True, transposed=False)
+
+
+def _hopper_obstacle(a: Buffer, b: Buffer, out: Buffer) -> str | None:
+    if a.dtype.itemsize != 2:
+        return f"it takes bfloat16 and float16, not {a.dtype.name}"
+    if widths := [x.core[-1] for x in (a, b, out) if x.core[-1] % 8]:  # TMA needs strides of 16 bytes.
+        return f"it needs widths that are multiples of 8, got {widths[0]}"
+    return None
 
 
 def _boxed_operands(plan: LaunchPlan, a: Buffer, b: Buffer, b_rows: int) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from oajax._ops.softmax import size_classes
-from oajax._runtime import Buffer, LaunchPlan, ceil_div
+from oajax._runtime import CLUSTERED, Buffer, LaunchPlan, ceil_div
 from oajax._runtime.expression import global_size, product
 
 RESIDUAL_NAME = "oajax_softmax"
@@ -41,9 +41,11 @@ class LinePlan:
             can_stage,
             can_be_ragged=all(math.prod(x.shape[: x.nbatch]) == plan.global_batch for x in arrays),
             can_pack=can_pack,
-            has_clusters=plan.architecture.capability == 90,
+            has_clusters=True,
         )
         self.size_class = size_classes.size_class(self.kind) if whole else size_classes.cut_class(self.kind)
+        if self.size_class.cluster > 1 and plan.choose_tier({CLUSTERED: None}) is not CLUSTERED:
+            self.size_class = self.without_clusters().size_class
 
     @property
     def parts(self) -> int:
