@@ -14,6 +14,7 @@ from oajax._ops.moe import (
 )
 from oajax._ops.softmax import log_softmax, masked_softmax, softmax, softmax_cross_entropy
 from oajax._runtime.compiler import CompileError
+from oajax._runtime.explain import ExplainedCall, Explanation, explain
 from oajax._runtime.launcher import export_checks
 from oajax._runtime.lowering import FallbackWarning
 from oajax._runtime.report import Status, status
@@ -22,6 +23,8 @@ from oajax.reference import Mamba3State, Mamba3Weights, Plan, Routing
 
 __all__ = [
     "CompileError",
+    "ExplainedCall",
+    "Explanation",
     "FallbackWarning",
     "Mamba3State",
     "Mamba3Weights",
@@ -30,6 +33,7 @@ __all__ = [
     "Status",
     "attention_with_lse",
     "dot_product_attention",
+    "explain",
     "export_checks",
     "log_softmax",
     "mamba3_mimo",

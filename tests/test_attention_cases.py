@@ -1,6 +1,7 @@
 """Small inputs with known answers, and inputs that must be refused."""
 
 import functools
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from accuracy import normal, with_gradients
 from attention_cases import attention, attention_with_lse, check_attention, ramp, random_qkv
 
 import oajax
+from oajax._runtime import unstable
 
 IMPLEMENTATIONS = ["cuda", None, "xla"]
 INT32 = np.iinfo(np.int32)
@@ -177,6 +179,24 @@ def test_empty(sizes):
     out, gradients = with_gradients(attention)(qkv, np.ones(qkv[0].shape))
     assert [x.shape for x in (out, *gradients)] == [x.shape for x in (qkv[0], *qkv)]
     assert not any(np.any(x) for x in (out, *gradients))
+
+
+def test_both_passes_share_one_summary_of_the_ids():
+    def function(ids, qkv):
+        return with_gradients(functools.partial(attention, segment_ids=ids))(qkv, qkv[0])
+
+    program = jax.make_jaxpr(function)(np.zeros((2, 70), int), random_qkv(70, 70))
+    names = [equation.primitive.name for equation in unstable.live_equations(program)]
+    assert (names.count("oajax"), names.count("reduce_min")) == (2, 2)  # for the queries, and for the keys
+
+
+@pytest.mark.parametrize("module", [oajax, oajax.reference])
+def test_attention_with_lse_shows_its_arguments(module):
+    expected = dict(inspect.signature(module.dot_product_attention).parameters)
+    del expected["return_residual"]
+    assert inspect.signature(module.attention_with_lse).parameters == expected
+    with pytest.raises(TypeError, match="return_residual"):
+        module.attention_with_lse(*ramp(1, 1), return_residual=True)
 
 
 def test_cudnn_is_another_name_for_cuda():

@@ -69,6 +69,7 @@ def integers(*shape):
         (oajax.moe_balance_loss, (floats(1, HUGE), integers(1, 2)), "E"),
         (functools.partial(oajax.moe_route, k=2), (floats(1, HUGE),), "E"),
         (functools.partial(oajax.moe_plan, num_experts=HUGE), (integers(1, 2),), "num_experts"),
+        (functools.partial(oajax.moe_plan, num_experts=2), (integers(HUGE // 2, 2),), "expert_indices"),
         (oajax.ragged_dot, (floats(HUGE, 2), floats(2, 2, 2), integers(2)), "M"),
         (oajax.ragged_dot, (floats(2, 2), floats(HUGE, 2, 2), integers(HUGE)), "E"),
     ],

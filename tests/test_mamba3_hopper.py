@@ -1,7 +1,6 @@
 """The Hopper tier of Mamba-3."""
 
 import functools
-import re
 
 import jax
 import numpy as np
@@ -13,12 +12,6 @@ pytestmark = pytest.mark.usefixtures("hopper_tier")
 hopper_inputs = functools.partial(random_inputs, state=128, dim=64, angles=32, batch=(1,))
 # Where a token sees only itself, the norm makes gradients cancel. test_mamba3.py has a test of that.
 NO_NORM = ("z", "skip")
-
-
-@pytest.mark.parametrize(("sizes", "served"), [({}, True), ({"rank": 2}, False), ({"dtype": "float16"}, False)])
-def test_which_calls_it_serves(sizes, served):
-    lowered = jax.jit(bind(mamba3)).lower(hopper_inputs(20, **sizes))
-    assert bool(re.search("mamba3_hopper_forward", lowered.as_text())) == served
 
 
 def test_a_ragged_length():

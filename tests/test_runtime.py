@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from accuracy import normal
+from mamba3_cases import random_inputs
 from probes import FILE, run_plan
 
 import oajax
@@ -52,6 +53,13 @@ def test_steps_run_in_order_on_sizes_known_at_launch():
         add_to_even(plan, y, minimum(PROCESSORS, 2) * 100)
 
     np.testing.assert_array_equal(run_plan(steps, ROWS), np.tile([206, 0], (3, 32)))
+
+
+def test_an_empty_operand_or_result_does_not_stop_the_kernels():
+    inputs = random_inputs(2, batch=(), angles=0)
+    with oajax.plan_for("sm_80"):
+        (explained,) = oajax.explain(oajax.mamba3_step, None, **inputs)
+    assert explained.kernels == ("oajax_mamba3_step",)
 
 
 def test_a_launch_failure_is_an_exception_that_names_the_kernel():
@@ -125,11 +133,6 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(compiler, "nvrtc_version", lambda: None)
     with pytest.warns(oajax.FallbackWarning, match="cuda13 extra"):
         lower_for_cuda(oajax.softmax, ROWS)
-
-
-def test_a_launcher_built_for_a_newer_jaxlib_is_not_registered(monkeypatch):
-    monkeypatch.setattr(launcher, "_jaxlib_ffi_version", lambda: (0, 0))
-    assert "reinstall oajax" in launcher.register.__wrapped__()
 
 
 def test_other_platforms_run_jnp_or_refuse_cuda():

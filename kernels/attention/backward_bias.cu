@@ -49,7 +49,7 @@ struct AttentionBackwardBias {
       add_tile(sums, shared, head, {row_tile * C::kRows, query_head}, key_tile * C::kKeys);
     }
 
-    const int queries = shares_queries ? 1 : problem.masking.queries, keys = shares_keys ? 1 : problem.masking.keys;
+    const int queries = shares_queries ? 1 : problem.queries, keys = shares_keys ? 1 : problem.keys;
     sums.for_each([&](float sum, int slot, int column) {
       const int row = warp_index() * kWarpRows + Scores::row_of(slot);
       int64 part = own_batch * splits + split;

@@ -115,7 +115,7 @@ struct AttentionBackwardQuery {
     __syncwarp();  // A row's other lanes read its terms.
     centring.apply(sums, row_sums, head, &view_as<RowTerms>(row_terms[head.batch]), rows, first);
 
-    if (problem.traced_scale) {
+    if (problem.scale) {
       Queries queries;
       PerRow dscale{};
       queries.load(shared.query, first);

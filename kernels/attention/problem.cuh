@@ -33,16 +33,16 @@ struct Schedule {
   }
 };
 
+// Each array here and in Masking is the field of that name in `Inputs` (oajax/_ops/attention/operands.py).
 template <typename C>
-struct Problem {
+struct Problem : Masking<typename C::Id> {
   using T = Storage<typename C::Math>;
 
   Batched<const T> query, key, value;
   PairArray<typename C::Bias> bias;
-  Masking<typename C::Id> masking;
-  Batched<const float> traced_scale, sinks;
+  Batched<const float> scale, sinks;
   Batched<const float> gains;  // [K]: powers of two that keep dlogits within float16's range
-  float scale = 1, softcap = 1;
+  float static_scale = 1, softcap = 1;
   bool has_softcap = false;
   int key_heads;
 };
@@ -62,8 +62,8 @@ struct KeyHead {
       : problem(problem),
         batch(batch),
         index(index),
-        visibility(problem.masking, batch),
-        scale(problem.traced_scale ? *problem.traced_scale[batch] : problem.scale) {}
+        visibility(problem, batch),
+        scale(problem.scale ? *problem.scale[batch] : problem.static_scale) {}
 
   DEVICE KeyHead(const Problem<C>& problem, uint32 flat)
       : KeyHead(problem, flat / uint32(problem.key_heads), flat % uint32(problem.key_heads)) {}
@@ -84,8 +84,8 @@ struct KeyHead {
 
   DEVICE const float* sink(int head) const { return problem.sinks ? problem.sinks[batch] + head : nullptr; }
 
-  DEVICE int queries() const { return problem.masking.queries; }
-  DEVICE int keys() const { return problem.masking.keys; }
+  DEVICE int queries() const { return problem.queries; }
+  DEVICE int keys() const { return problem.keys; }
   DEVICE Rows<kGroup> rows_from(int first) const { return {first, index * kGroup}; }
   DEVICE int64 row_index(int row) const { return int64(index) * (queries() * kGroup) + row; }
   DEVICE int64 row_index(int query, uint32 head) const { return row_index(query * kGroup + head % kGroup); }

@@ -28,21 +28,16 @@ struct IdRange {
 
 constexpr int kIdGroup = 32;
 
-// The segment ids of one side, with the lowest and highest of each kIdGroup tokens (id_ranges.cu).
+// Covers at least `span`, which is not empty. `ranges` has the lowest and highest id of each kIdGroup tokens.
 template <typename Id>
-struct SegmentIds {
-  Batched<const Id> ids, ranges;
-
-  // Covers at least `span`, which is not empty.
-  DEVICE IdRange<Id> range_of(int64 batch, Span span) const {
-    const auto* groups = reinterpret_cast<const IdRange<Id>*>(ranges[batch]);
-    IdRange<Id> range = groups[span.first / kIdGroup];
-    for (int group = span.first / kIdGroup + 1; group * kIdGroup < span.end; ++group) {
-      range = {lesser(range.low, groups[group].low), greater(range.high, groups[group].high)};
-    }
-    return range;
+DEVICE IdRange<Id> range_of(const Id* ranges, Span span) {
+  const auto* groups = reinterpret_cast<const IdRange<Id>*>(ranges);
+  IdRange<Id> range = groups[span.first / kIdGroup];
+  for (int group = span.first / kIdGroup + 1; group * kIdGroup < span.end; ++group) {
+    range = {lesser(range.low, groups[group].low), greater(range.high, groups[group].high)};
   }
-};
+  return range;
+}
 
 template <typename Id>
 struct Masking {
@@ -51,7 +46,7 @@ struct Masking {
   bool has_lowest = false, has_highest = false;
   int64 lowest = 0, highest = 0;  // the bounds on key - query, before their offsets
   bool has_garbage = false;       // whether the lengths or the bounds may leave a query or key unused
-  SegmentIds<Id> query_segments, key_segments;
+  Batched<const Id> query_ids, key_ids, query_ranges, key_ranges;
   PairArray<bool> mask;
 };
 
@@ -73,7 +68,7 @@ struct Visibility {
     if (m.has_lowest && m.has_highest && lowest > highest) keys = 0;  // The spans below assume a band.
   }
 
-  DEVICE bool has_segments() const { return bool(masking.query_segments.ids); }
+  DEVICE bool has_segments() const { return bool(masking.query_ids); }
 
   DEVICE Span keys_seen_by(Span some) const {
     const int end = lesser(some.end, queries);
@@ -96,12 +91,12 @@ struct Visibility {
 
   DEVICE IdRange<Id> query_ids(Span some) const {
     if (!has_segments()) return {};
-    return masking.query_segments.range_of(batch, {some.first, lesser(some.end, masking.queries)});
+    return range_of(masking.query_ranges[batch], {some.first, lesser(some.end, masking.queries)});
   }
 
   DEVICE IdRange<Id> key_ids(Span some) const {
     if (!has_segments()) return {};
-    return masking.key_segments.range_of(batch, {some.first, lesser(some.end, masking.keys)});
+    return range_of(masking.key_ranges[batch], {some.first, lesser(some.end, masking.keys)});
   }
 
   // Whether every pair is visible, so that the tile needs no masking.
@@ -118,7 +113,7 @@ struct Visibility {
     bool visible = key <= last;
     if (masking.has_lowest) visible &= key >= query + lowest;
     query = lesser(query, masking.queries - 1), key = lesser(key, masking.keys - 1);
-    if (has_segments()) visible &= masking.query_segments.ids[batch][query] == masking.key_segments.ids[batch][key];
+    if (has_segments()) visible &= masking.query_ids[batch][query] == masking.key_ids[batch][key];
     if (masking.mask.array) visible &= *masking.mask.at(batch, head, query, key);
     return visible;
   }

@@ -138,7 +138,5 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(oajax_execute, oajax::Execute, oajax::Signature<xl
                               {xla::ffi::Traits::kCmdBufferCompatible});
 
 extern "C" void oajax_reads_format_2() {}
-extern "C" int oajax_ffi_major() { return XLA_FFI_API_MAJOR; }
-extern "C" int oajax_ffi_minor() { return XLA_FFI_API_MINOR; }
 
 #pragma GCC visibility pop

@@ -1,8 +1,13 @@
 """Trace-time checks. Each error names the argument, what was expected and what came."""
 
+import itertools
 import math
 import numbers
-from collections.abc import Sequence
+import os
+import pathlib
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +15,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from oajax._runtime import Implementation, Target, current_target
+from oajax._runtime.declarations import Axes, letter, may_be_shared
+from oajax._runtime.explain import note_jnp
+from oajax._runtime.unstable import maps_over_numpy
+
+_PACKAGE = f"{pathlib.Path(__file__).parents[1]}{os.sep}"
 _KINDS = {"float": jnp.floating, "integer": jnp.integer, "bool": jnp.bool_}
+
+
+def target(operation: str, implementation: Implementation) -> Target:
+    if implementation == "xla":
+        note_jnp(operation, 'it was called with implementation="xla"')
+    return current_target(implementation)
+
+
+def callers_level() -> int:
+    """The `stacklevel` at which a warning points to the user's line."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next(level for level, file in enumerate(files, 1) if not file.startswith(_PACKAGE))
 
 
 def array(name: str, value: Any, *kinds: str) -> Array:
@@ -18,19 +41,13 @@ def array(name: str, value: Any, *kinds: str) -> Array:
     if not isinstance(value, Array | np.ndarray | np.generic | numbers.Number) and not hasattr(value, "__jax_array__"):
         raise TypeError(f"{name} must be an array, got {type(value).__name__}")
     dtype = getattr(value, "dtype", None)
-    if dtype is None or jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_:
+    if not isinstance(value, Array) and (dtype is None or jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_):
         value = jnp.asarray(value)
     if not any(jnp.issubdtype(value.dtype, _KINDS[kind]) for kind in kinds):
         article = "an" if kinds[0] == "integer" else "a"
         raise TypeError(f"{name} must have {article} {' or '.join(kinds)} dtype, got {value.dtype}")
-    return jax.device_put(value) if _maps_over_numpy(value) else value
-
-
-def _maps_over_numpy(x: Any) -> bool:
-    """`vmap` wraps a NumPy array unconverted, and under `jit` JAX's `custom_vjp` then fails an assertion."""
-    while isinstance(x, jax.core.Tracer):
-        x = getattr(x, "val", None)
-    return isinstance(x, np.ndarray)
+    # `vmap` wraps a NumPy array unconverted, and under `jit` JAX's `custom_vjp` then fails an assertion.
+    return jax.device_put(value) if maps_over_numpy(value) else value
 
 
 def rank(name: str, x: Array, axes: str) -> None:
@@ -60,6 +77,13 @@ def broadcastable(name: str, x: Array, axes: str, full: Sequence[int]) -> Array:
     if x.ndim > len(full) or any(own not in (1, size) for own, size in zip(x.shape[::-1], full[::-1], strict=False)):
         raise ValueError(f"{name} must broadcast to [{axes}] = {tuple(full)}, got {x.shape}")
     return jax.lax.broadcast_to_rank(x, len(full))
+
+
+def declared(name: str, x: Array, axes: Axes, sizes: Mapping[str, int], batch: Sequence[int] | None = None) -> None:
+    """Checks `x` against its declaration, given the size of each letter. With `batch`, it has those axes too."""
+    choices = [(sizes[letter(axis)], 1) if may_be_shared(axis) else (sizes[axis],) for axis in axes]
+    allowed = [(*(batch or ()), *core) for core in itertools.product(*choices)]
+    shape(name, x, ", ".join(axes if batch is None else ("...", *axes)), *allowed)
 
 
 def indexable(name: str, size: Any) -> None:

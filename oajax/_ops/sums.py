@@ -1,7 +1,9 @@
 """Sums whose order is fixed."""
 
 import math
+from typing import Any
 
+import jax
 from jax import Array
 
 from oajax._ops.sizes import vector_width
@@ -13,6 +15,13 @@ def sum_to(gradient: Array, operand: Array) -> Array:
     """The gradient of an operand that was shared along its axes of size 1."""
     shared = [axis for axis, size in enumerate(operand.shape) if size != gradient.shape[axis]]
     return (gradient.sum(shared, keepdims=True) if shared else gradient).astype(operand.dtype)
+
+
+def gradients_like(operands: Any, gradients: Any) -> Any:
+    """`sum_to` on each field of a group. A gradient of None is zero, and stays None."""
+    return jax.tree.map(
+        lambda x, like: x if x is None else sum_to(x, like), gradients, operands, is_leaf=lambda x: x is None
+    )
 
 
 def plan_sum(plan: LaunchPlan, parts: Buffer, out: Buffer, inner_axes: int) -> None:

@@ -5,7 +5,7 @@ from oajax._runtime.explicit import align
 from oajax._runtime.expression import ceil_div
 from oajax._runtime.kernel import Kernel
 from oajax._runtime.plan import Buffer, LaunchPlan
-from oajax._runtime.primitive import call, call_twin
+from oajax._runtime.primitive import call, call_twin, differentiable
 from oajax._runtime.target import Implementation, Target, current_target
 
 __all__ = [
@@ -22,4 +22,5 @@ __all__ = [
     "call_twin",
     "ceil_div",
     "current_target",
+    "differentiable",
 ]

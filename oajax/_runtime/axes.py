@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from oajax._runtime.declarations import find_axis
 from oajax._runtime.kernel import Kernel
 
 
@@ -27,9 +28,10 @@ def split_axes(kernel: Kernel | None, nbatch: int, operands: Any, results: Any =
     candidates: list[Sequence[int | None]] = [[axis] * len(shapes) for axis in range(nbatch)]
     if kernel is not None:
         cores = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[nbatch:], x.dtype), operands)
-        for of_operands, of_results in kernel.split_axes(*cores):
-            places = _spread(of_operands, operands) + ([] if results is None else _spread(of_results, results))
-            candidates.append([None if place is None else nbatch + place for place in places])
+        for axis in kernel.split_axes(*cores):
+            candidates.append(
+                [nbatch + axis] * len(shapes) if isinstance(axis, int) else find_axis(axis, (operands, results))
+            )
 
     axes = []
     for candidate in candidates:
@@ -38,11 +40,3 @@ def split_axes(kernel: Kernel | None, nbatch: int, operands: Any, results: Any =
             kept = tuple(None if size == 1 else place for place, size in zip(candidate, sizes, strict=True))
             axes.append(SplitAxis(kept, math.gcd(*own) if all(isinstance(size, int) for size in own) else 1))
     return axes
-
-
-def _spread(prefix: Any, tree: Any) -> list[int | None]:
-    """The entry of `prefix` for each leaf of `tree`."""
-    structure: Any
-    places, structure = jax.tree.flatten(prefix, is_leaf=lambda place: place is None)
-    subtrees = structure.flatten_up_to(tree)
-    return [place for place, subtree in zip(places, subtrees, strict=True) for _ in jax.tree.leaves(subtree)]

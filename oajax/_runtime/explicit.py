@@ -9,6 +9,7 @@ from jax import Array
 
 from oajax._runtime.axes import SplitAxis, split_axes
 from oajax._runtime.kernel import Kernel
+from oajax._runtime.unstable import is_traced, varying_axes
 
 
 def align(nbatch: int, operands: Any, kernel: Kernel | None = None) -> Any:
@@ -17,18 +18,18 @@ def align(nbatch: int, operands: Any, kernel: Kernel | None = None) -> Any:
     Call it outside a `custom_vjp` too: its transpose is what sums a shared weight's gradient over devices.
     """
     leaves, structure = jax.tree.flatten(operands)
-    varying = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in leaves))
-    missing = [tuple(varying - jax.typeof(x).manual_axis_type.varying) for x in leaves]
+    varying = frozenset().union(*map(varying_axes, leaves))
+    missing = [tuple(varying - varying_axes(x)) for x in leaves]
     leaves = [jax.lax.pcast(x, axes, to="varying") if axes else x for x, axes in zip(leaves, missing, strict=True)]
     types = list(map(jax.typeof, leaves))
     if (mesh := mesh_of(types)) is not None:
         specs = choose_specs(split_axes(kernel, nbatch, operands), types, [x.ndim for x in types])
         # In an eager call, an operand that is on no mesh yet needs the devices, which only the others can name.
-        placed = (x.sharding.mesh for x, t in zip(leaves, types, strict=True) if mesh_of([t]) and _is_concrete(x))
+        placed = (x.sharding.mesh for x, t in zip(leaves, types, strict=True) if mesh_of([t]) and not is_traced(x))
         devices = next(placed, None)
         leaves = [
             jax.device_put(x, jax.NamedSharding(devices, spec))
-            if devices and _is_concrete(x)
+            if devices and not is_traced(x)
             else jax.reshard(x, jax.NamedSharding(mesh, spec))
             for x, spec in zip(leaves, specs, strict=True)
         ]
@@ -75,7 +76,3 @@ def on_each_shard(
 
 def _names(spec: Any) -> set[str]:
     return set(jax.tree.leaves(list(spec)))
-
-
-def _is_concrete(x: Array) -> bool:
-    return not isinstance(x, jax.core.Tracer)

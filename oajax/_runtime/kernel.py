@@ -24,16 +24,24 @@ class Kernel(abc.ABC):
 
     @abc.abstractmethod
     def plan(self, plan: LaunchPlan, results: Any, *operands: Any, **kwargs: Any) -> None:
-        """Adds the steps that fill `results`. Every leaf is a `Buffer`."""
+        """Adds the steps that fill `results`. Every leaf is a `Buffer`, or None for an empty array."""
+
+    def extents(self, *operands: Any, **kwargs: Any) -> tuple[int, ...]:
+        """The sizes that the kernels work along, given the operands' core shapes. By default they are the first's.
+
+        If one is 0, the results are empty or constant, and the twin gives them.
+        """
+        return operands[0].shape
 
     def obstacle(self, *operands: Any, **kwargs: Any) -> str | None:
         """The size limit that these operands pass, if any."""
         return None
 
-    def split_axes(self, *operands: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
-        """The core axes, such as heads, along which devices may share the work. `operands` have their core shapes.
+    def split_axes(self, *operands: Any, **kwargs: Any) -> list[int | tuple[str, ...]]:
+        """The core axes, such as heads, along which devices may share the work, given the operands' core shapes.
 
-        Each is a pair of pytree prefixes, which give its place in the operands and in the results, or None. An operand
-        without it, or of size 1 there, is shared, and such a result is summed. A plan takes these sizes from `dims`.
+        Each is a place that it has in every array, or the letters that it has in their declarations (declarations.py).
+        An operand without it, or of size 1 there, is shared, and such a result is summed. A plan takes these sizes
+        from `dims`.
         """
         return []

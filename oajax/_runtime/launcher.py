@@ -4,10 +4,10 @@ import ctypes
 import functools
 import importlib.metadata
 import pathlib
-import re
 
 import jax
 
+from oajax._runtime import unstable
 from oajax._runtime.encoding import FORMAT
 
 TARGETS = tuple(f"oajax_launch_v{version}" for version in range(1, FORMAT + 1))
@@ -33,9 +33,8 @@ def register() -> str | None:
     if path is None:
         return "oajax's launcher is not built: run `pip install .` in its source folder"
     library = ctypes.CDLL(str(path))
-    built, running = (library.oajax_ffi_major(), library.oajax_ffi_minor()), _jaxlib_ffi_version()
-    if built > running:  # Registering it would stop the whole CUDA back end from starting.
-        return f"oajax's launcher was built for FFI version {built}, but jaxlib has {running}: reinstall oajax"
+    if refusal := unstable.ffi_refusal("oajax_version_check", jax.ffi.pycapsule(library.oajax_execute)):
+        return f"oajax's launcher was built for another jaxlib, so reinstall oajax: {refusal}"
     if not hasattr(library, f"oajax_reads_format_{FORMAT}"):
         return "oajax's launcher is older than its Python code: run `pip install .` in its source folder"
     stages = {stage: jax.ffi.pycapsule(library[f"oajax_{stage}"]) for stage in ("initialize", "execute")}
@@ -43,8 +42,3 @@ def register() -> str | None:
         jax.ffi.register_ffi_target(target, stages, platform="CUDA")
         jax.ffi.register_ffi_target_as_batch_partitionable(target)
     return None
-
-
-def _jaxlib_ffi_version() -> tuple[int, ...]:
-    header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
-    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))

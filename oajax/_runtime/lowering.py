@@ -8,22 +8,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
-from jax.interpreters import mlir
+import jax.numpy as jnp
+from jax import Array
 
-from oajax._runtime import compiler, encoding, launcher, partitioning
+from oajax._runtime import compiler, encoding, launcher, planning, unstable
 from oajax._runtime.architecture import Architecture
-from oajax._runtime.axes import SplitAxis
 from oajax._runtime.explicit import mesh_of
-from oajax._runtime.expression import Extent
 from oajax._runtime.partitioning import View
 from oajax._runtime.plan import Buffer, LaunchPlan, launches_in
 from oajax._runtime.primitive import Call, call_p
-from oajax._runtime.source import C_TYPES, Source, generate
-from oajax._runtime.target import Target
-
-Cuts = Sequence[tuple[SplitAxis, int]]
-"""The axes that XLA may cut, each with its number of pieces."""
+from oajax._runtime.source import Source, generate
+from oajax._runtime.unstable import LoweringContext
 
 
 class FallbackWarning(UserWarning):
@@ -41,115 +36,84 @@ class Backend:
 CUDA = Backend(launcher.TARGET, compiler.compile_kernel)
 
 
-def setup_obstacle(target: Target) -> str | None:
-    """Why no kernel at all can run, if none can."""
-    oldest = min(target.planned.capability, target.compiled.capability)
-    if oldest < 80:
-        return f"the kernels need compute capability 8.0 or later, and the target has {oldest / 10}"
-    if not target.compiled.can_run_plans_for(target.planned):
-        return f"kernels planned for {target.planned.name} use instructions that {target.compiled.name} lacks"
+def installation_obstacle() -> str | None:
     return launcher.register() or compiler.obstacle()
 
 
-def lower_to_kernels(backend: Backend, ctx: Any, *operands: Any, call: Call) -> Any:
-    if any(0 in x.shape for x in (*ctx.avals_in, *ctx.avals_out)):
-        return _lower_twin(ctx, *operands, call=call)  # There is nothing to compute.
-    if mesh_of(ctx.avals_in) is not None:
-        return mlir.lower_fun(functools.partial(call.on_each_shard, functools.partial(call_p.bind, call=call)))(
-            ctx, *operands
-        )
-    client = ctx.module_context.backend  # None in an export
-    call = dataclasses.replace(call, target=call.target.on(client.devices() if client else ()))
-    cause = _operand_obstacle(call, ctx.avals_in) or setup_obstacle(call.target)
+def lower_to_kernels(backend: Backend, context: LoweringContext, *operands: Any, call: Call) -> list[Any]:
+    if not call.has_work(context.operands):
+        return context.emit(call.twin, operands)
+    if mesh_of(context.operands) is not None:
+        return context.emit(call.bind_on_each_shard, operands)
+    call = dataclasses.replace(call, target=call.target.on(context.devices))
+    cause = planning.obstacle(call, context.operands) or installation_obstacle()
     if cause is None:
-        return _lower_launch(backend, ctx, operands, call)
+        plan = planning.plan_call(call, context.operands, context.results, context.automatic_devices)
+        return _lower_plan(backend, context, operands, plan, _compile(backend, plan, call.target.compiled))
     if call.target.implementation == "cuda":
         raise ValueError(f'{call.kernel.name} cannot run with implementation="cuda": {cause}')
     warnings.warn(f"{call.kernel.name} runs as jnp: {cause}", FallbackWarning, stacklevel=1)
-    return _lower_twin(ctx, *operands, call=call)
+    return context.emit(call.twin, operands)
 
 
-def lower_without_gpu(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
+def lower_without_gpu(context: LoweringContext, *operands: Any, call: Call) -> list[Any]:
     if call.target.implementation == "cuda":
-        platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
         raise ValueError(
             f'{call.kernel.name} cannot run with implementation="cuda": it needs an NVIDIA GPU, '
-            f"and the platform is {platforms}"
+            f"and the platform is {', '.join(context.platforms)}"
         )
-    return _lower_twin(ctx, *operands, call=call)
+    return context.emit(call.twin, operands)
 
 
-def _lower_twin(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
-    return mlir.lower_fun(call.twin)(ctx, *operands)
-
-
-def _buffers(call: Call, operands: Sequence[Any], results: Sequence[Any] = (), cuts: Cuts = ()) -> list[Buffer]:
-    buffers = []
-    for index, x in enumerate((*operands, *results)):
-        dims = list(x.shape)
-        for cut, (axis, pieces) in enumerate(cuts):
-            if (place := axis.places[index]) is not None:
-                dims[place] = Extent.of(dims[place], cut, pieces)
-        buffers.append(Buffer(index, tuple(dims), np.dtype(x.dtype), call.nbatch, writable=index >= len(operands)))
-    return buffers
-
-
-def _operand_obstacle(call: Call, operands: Sequence[Any]) -> str | None:
-    for x in operands:
-        if x.dtype.name not in C_TYPES:
-            return f"the kernels take float32, bfloat16 and float16, not {x.dtype.name}"
-        if not all(isinstance(size, int) for size in x.shape):
-            return f"the kernels need concrete shapes, not {x.shape}"
-    return call.kernel.obstacle(*call.operands.unflatten(_buffers(call, operands)))
-
-
-def _lower_launch(backend: Backend, ctx: Any, operands: Sequence[Any], call: Call) -> list[Any]:
-    count, axes, devices = len(operands), call.split_axes(ctx.avals_in), partitioning.count_devices(ctx)
-    pieces = partitioning.choose_pieces(axes, (*ctx.avals_in, *ctx.avals_out), count, devices)
-    cuts = [cut for cut in zip(axes, pieces, strict=True) if cut[1] > 1]
-    buffers = _buffers(call, ctx.avals_in, ctx.avals_out, cuts)
-    plan, cut_into = LaunchPlan(call.target.planned, buffers), tuple(number for _, number in cuts)
-    for result in buffers[count:]:
-        if View.of(result, cut_into).copies:  # Kernels write only the first, and all are summed.
-            plan.zero(result)
-    results = jax.tree.unflatten(jax.tree.structure(call.results(ctx.avals_in)), buffers[count:])
-    call.kernel.plan(plan, results, *call.operands.unflatten(buffers[:count]))
-
-    # Scratch is an extra result, so that CUDA graphs can capture the call.
-    views = [View.of(buffer, cut_into) for buffer in plan.buffers]
-    seen = [jax.core.ShapedArray(view.seen_shape, x.dtype) for view, x in zip(views, plan.buffers, strict=True)]
+def _lower_plan(
+    backend: Backend,
+    context: LoweringContext,
+    operands: Sequence[Any],
+    plan: LaunchPlan,
+    binaries: Sequence[compiler.Binary],
+) -> list[Any]:
+    """The custom call sees no empty array, and sees the others through their views."""
+    count = sum(not buffer.writable for buffer in plan.buffers)
+    views = [View.of(buffer, plan.pieces) for buffer in plan.buffers]
+    seen = [jax.ShapeDtypeStruct(view.seen_shape, x.dtype) for view, x in zip(views, plan.buffers, strict=True)]
     layouts = [view.memory_order[::-1] for view in views]
-    rule = jax.ffi.ffi_lowering(
+
+    def enter(*arrays: Array) -> list[Array]:
+        return [view.enter(x) for view, x in zip(views[:count], (x for x in arrays if x.size), strict=True)]
+
+    def leave(*arrays: Array) -> list[Array]:
+        """Scratch is an extra result, so that CUDA graphs can capture the call. It is dropped here."""
+        written = zip(arrays, plan.buffers[count:], views[count:], strict=True)
+        filled = (view.leave(_guard(x, buffer, plan)) for x, buffer, view in written)
+        return [next(filled) if x.size else jnp.zeros(x.shape, x.dtype) for x in context.results]
+
+    partitioning = {}
+    if context.automatic_devices > 1:
+        shapes = [view.seen_shape for view in views]
+        partitioning = unstable.partitioning_attributes(shapes[:count], shapes[count:], len(plan.pieces))
+    values = context.between(context.operands, seen[:count]).emit(enter, operands)
+    values = context.between(seen[:count], seen[count:]).emit_custom_call(
         backend.target_name,
+        values,
+        encoding.encode(plan, binaries),
         operand_layouts=layouts[:count],
         result_layouts=layouts[count:],
         operand_output_aliases={operand: result.index - count for operand, result in plan.aliases.items()},
-        extra_attributes=partitioning.attributes(views[:count], views[count:]) if devices > 1 else {},
+        extra_attributes=partitioning,
     )
-    attributes = encoding.encode(plan, _compile(backend, plan, call.target.compiled))
-    if cuts:
-        operands = _lower_each(ctx, [view.enter for view in views[:count]], operands, ctx.avals_in, seen[:count])
-    values: Any = rule(ctx.replace(avals_in=seen[:count], avals_out=seen[count:]), *operands, **attributes)
-    kept = slice(count, len(buffers))
-    guards = [_guard(result, buffers[:count], plan) for result in buffers[kept]]
-    values = _lower_each(ctx, guards, values[: len(guards)], seen[kept], seen[kept])
-    return _lower_each(ctx, [view.leave for view in views[kept]], values, seen[kept], ctx.avals_out) if cuts else values
+    return context.between(seen[count:], context.results).emit(leave, values)
 
 
-def _guard(result: Buffer, operands: Sequence[Buffer], plan: LaunchPlan) -> Callable[[Any], Any]:
+def _guard(x: Array, result: Buffer, plan: LaunchPlan) -> Array:
     """Keeps XLA from putting a result on top of an operand.
 
     It fuses `x.at[i].set(op(x[i]))` into one call that reads and writes the same slice of x. A barrier on the result
     prevents that, at the cost of a copy where the result goes straight into a slice. A barrier on the operands would
     copy each layer's weights or cache out of a stack instead.
     """
+    operands = [buffer for buffer in plan.buffers if not buffer.writable]
     could_be_one_array = any(operand.dtype.itemsize == result.dtype.itemsize for operand in operands)
-    return jax.lax.optimization_barrier if could_be_one_array and result not in plan.aliases.values() else lambda x: x
-
-
-def _lower_each(ctx: Any, functions: Sequence[Any], values: Sequence[Any], before: Any, after: Any) -> list[Any]:
-    rule = mlir.lower_fun(lambda *xs: [function(x) for function, x in zip(functions, xs, strict=True)])
-    return list(rule(ctx.replace(avals_in=before, avals_out=after), *values))
+    return jax.lax.optimization_barrier(x) if could_be_one_array and result not in plan.aliases.values() else x
 
 
 def _compile(backend: Backend, plan: LaunchPlan, architecture: Architecture) -> list[compiler.Binary]:
@@ -166,6 +130,6 @@ def _compile(backend: Backend, plan: LaunchPlan, architecture: Architecture) -> 
     return binaries
 
 
-mlir.register_lowering(call_p, lower_without_gpu)
-mlir.register_lowering(call_p, functools.partial(lower_to_kernels, CUDA), platform="cuda")
+unstable.define_lowering(call_p, lower_without_gpu)
+unstable.define_lowering(call_p, functools.partial(lower_to_kernels, CUDA), platform="cuda")
 launcher.register()  # At import, because a program loaded from an export is never lowered.

@@ -13,20 +13,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.mlir import ir
-from jax.interpreters import mlir
 
 from oajax._runtime.axes import SplitAxis
 from oajax._runtime.expression import Extent
 from oajax._runtime.plan import Buffer
-
-
-def count_devices(ctx: mlir.LoweringRuleContext) -> int:
-    """Over how many devices XLA may still split this call."""
-    context: Any = ctx.module_context.axis_context
-    if hasattr(context, "manual_axes"):
-        return math.prod(size for axis, size in context.mesh.shape.items() if axis not in context.manual_axes)
-    return context.num_devices
 
 
 def choose_pieces(axes: Sequence[SplitAxis], arrays: Sequence[Any], operands: int, devices: int) -> list[int]:
@@ -89,29 +79,3 @@ class View:
     def leave(self, x: Array) -> Array:
         x = x.transpose(self.memory_order)
         return (x.sum(range(len(self.copies))) if self.copies else x).reshape(self.shape)
-
-
-def attributes(operands: Sequence[View], results: Sequence[View]) -> dict[str, Any]:
-    """The axes of pieces are common to all arrays, and every other axis stays whole."""
-    sizes = list(results[0].pieces)
-    count = len(sizes)
-
-    def factors(view: View) -> str:
-        own = range(len(sizes), len(sizes) + len(view.shape))
-        sizes.extend(view.seen_shape[count:])
-        return f"[{', '.join(map(_factor, [*range(count), *own]))}]"
-
-    inputs, outputs = (", ".join(map(factors, side)) for side in (operands, results))
-    table = ", ".join(f"{_factor(index)}={size}" for index, size in enumerate(sizes))
-    whole = ", ".join(map(_factor, range(count, len(sizes))))
-    replicated = f" need_replication={{{whole}}}" if whole else ""
-    rule = f"#sdy.op_sharding_rule<({inputs})->({outputs}) {{{table}}}{replicated}, custom>"
-    return {
-        "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(count)}),
-        "sdy.sharding_rule": ir.Attribute.parse(rule),
-    }
-
-
-def _factor(index: int) -> str:
-    """Shardy names factors i to z, then z_1, z_2 and so on."""
-    return chr(ord("i") + index) if index < 18 else f"z_{index - 17}"

@@ -94,11 +94,12 @@ def launches_in(steps: Sequence[Step]) -> Iterator[Launch]:
 
 
 class LaunchPlan:
-    """Collects the steps of one call."""
+    """Collects the steps of one call. XLA may cut its split axes into `pieces`."""
 
-    def __init__(self, architecture: Architecture, buffers: Sequence[Buffer]) -> None:
+    def __init__(self, architecture: Architecture, buffers: Sequence[Buffer], pieces: tuple[int, ...]) -> None:
         self.architecture = architecture
         self.buffers = list(buffers)
+        self.pieces = pieces
         self.steps: list[Step] = []
         self.aliases: dict[int, Buffer] = {}
         self.tier = PORTABLE
@@ -141,6 +142,9 @@ class LaunchPlan:
         if like is None:
             like, rank = self._result, self._result.nbatch
         return {"data": buffer, "offset": _batch_map(buffer, like, rank, len(buffer.shape)), "present": True}
+
+    def each_batched(self, **buffers: Buffer | None) -> dict[str, Any]:
+        return {member: self.batched(buffer) for member, buffer in buffers.items()}
 
     def batch_map(self, buffer: Buffer) -> dict[str, Any]:
         """The members of an `IndexMap` from the call's batch elements to the buffer's own."""

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
 
+from oajax._runtime import unstable
 from oajax._runtime.axes import SplitAxis, split_axes
 from oajax._runtime.explicit import align, choose_specs, mesh_of, on_each_shard
 from oajax._runtime.kernel import Kernel
@@ -33,10 +33,17 @@ class Call:
     def __repr__(self) -> str:
         return f"{self.kernel!r}, nbatch={self.nbatch}"
 
+    def cores(self, operands: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
+        """The types of one batch element's operands."""
+        return tuple(jax.ShapeDtypeStruct(x.shape[self.nbatch :], x.dtype) for x in operands)
+
     def results(self, operands: Sequence[Any]) -> Any:
         """The types of one batch element's results, as a pytree."""
-        cores = tuple(jax.ShapeDtypeStruct(x.shape[self.nbatch :], x.dtype) for x in operands)
-        return _result_types(self.kernel, self.operands, cores)
+        return _result_types(self.kernel, self.operands, self.cores(operands))
+
+    def has_work(self, operands: Sequence[Any]) -> bool:
+        has_results = any(0 not in x.shape for x in jax.tree.leaves(self.result_shapes(operands)))
+        return has_results and 0 not in self.kernel.extents(*self.operands.unflatten(self.cores(operands)))
 
     def result_shapes(self, operands: Sequence[Any]) -> Any:
         batch = jnp.broadcast_shapes(*(x.shape[: self.nbatch] for x in operands))
@@ -58,6 +65,9 @@ class Call:
             else on_each_shard(function, operands, self.result_specs(types))
         )
 
+    def bind_on_each_shard(self, *operands: Array) -> list[Array]:
+        return self.on_each_shard(functools.partial(call_p.bind, call=self), *operands)
+
     def twin(self, *operands: Array) -> list[Array]:
         def element(*leaves: Array) -> list[Array]:
             return jax.tree.leaves(self.kernel.twin(*self.operands.unflatten(leaves)))
@@ -76,6 +86,22 @@ def call(kernel: Kernel, target: Target, nbatch: int, *operands: Any) -> Any:
 def call_twin(kernel: Kernel, nbatch: int, *operands: Any) -> Any:
     """The same results in jnp, under ordinary autodiff."""
     return _apply(kernel, Target("xla", None), nbatch, operands, Call.twin)
+
+
+def differentiable(
+    forward: Callable[..., Any], backward: Callable[..., Any], *, static: int, primal: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
+    """A `custom_vjp` whose first `static` arguments are options. Give a `primal` if it can do less than `forward`.
+
+    It is jitted so that an eager call is one dispatch, and a model's layers are traced once.
+    """
+
+    def results_alone(*arguments: Any) -> Any:
+        return forward(*arguments)[0]
+
+    rule = jax.custom_vjp(primal or results_alone, nondiff_argnums=range(static))
+    rule.defvjp(forward, backward)
+    return jax.jit(rule, static_argnums=range(static), inline=True)
 
 
 def _apply(kernel: Kernel, target: Target, nbatch: int, operands: Any, run: Callable[..., Any]) -> Any:
@@ -117,13 +143,10 @@ def _run_eagerly(*operands: Array, call: Call) -> Any:
 def _abstract_eval(*types: Any, call: Call) -> list[Any]:
     results = jax.tree.leaves(call.result_shapes(types))
     specs = [jax.P()] * len(results) if mesh_of(types) is None else call.result_specs(types)
-    return [
-        types[0].update(shape=x.shape, dtype=x.dtype, sharding=types[0].sharding.update(spec=spec), weak_type=False)
-        for x, spec in zip(results, specs, strict=True)
-    ]
+    return [unstable.array_type(types[0], x.shape, x.dtype, spec) for x, spec in zip(results, specs, strict=True)]
 
 
-def _batch(_: Any, operands: Sequence[Array], axes: Sequence[int | None], *, call: Call) -> tuple[Any, Any]:
+def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, call: Call) -> tuple[Any, Any]:
     """The mapped axis becomes one more batch axis: one launch, and an unmapped operand is not copied."""
     if all(axis is None for axis in axes):
         results = call_p.bind(*operands, call=call)
@@ -136,7 +159,7 @@ def _batch(_: Any, operands: Sequence[Array], axes: Sequence[int | None], *, cal
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
     """Reached only by second derivatives, since each op has a `custom_vjp`."""
-    live = [not isinstance(tangent, ad.Zero) for tangent in tangents]
+    live = [tangent is not None for tangent in tangents]
 
     def of_live(*values: Array) -> list[Array]:
         replacements = iter(values)
@@ -147,5 +170,5 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> tu
     return call_p.bind(*primals, call=call), pushed
 
 
-batching.fancy_primitive_batchers[call_p] = _batch
-ad.primitive_jvps[call_p] = _jvp
+unstable.define_batching(call_p, _batch)
+unstable.define_jvp(call_p, _jvp)

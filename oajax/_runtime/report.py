@@ -6,8 +6,8 @@ import pathlib
 import jax
 
 from oajax._runtime import cache, compiler
-from oajax._runtime.lowering import setup_obstacle
-from oajax._runtime.target import current_target
+from oajax._runtime.lowering import installation_obstacle
+from oajax._runtime.target import current_target, is_nvidia
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,8 +37,8 @@ def status() -> Status:
     """Whether the kernels would run here, and if not, why. A single call can still pass a size limit."""
     device = jax.local_devices()[0]
     target = current_target(None).on([device])
-    if "cuda" in device.client.platform_version.lower():
-        obstacle = setup_obstacle(target)
+    if is_nvidia(device):
+        obstacle = target.obstacle() or installation_obstacle()
     else:
         obstacle = f"JAX's default platform is {device.platform}; the kernels need an NVIDIA GPU and the cuda13 extra"
     return Status(

@@ -59,8 +59,12 @@ class Source:
         return _read_with_includes(self.file)
 
 
+def entry_name(launch: Launch) -> str:
+    return "oajax" + re.sub("[A-Z]", lambda capital: "_" + capital[0].lower(), launch.struct)
+
+
 def generate(launch: Launch) -> Source:
-    name = "oajax" + re.sub("[A-Z]", lambda capital: "_" + capital[0].lower(), launch.struct)
+    name = entry_name(launch)
     parameters: list[str] = []
     assignments = []
     for member, value in launch.arguments.items():

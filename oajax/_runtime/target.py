@@ -43,6 +43,15 @@ class Target:
     def compiled(self) -> Architecture:
         return self.card or self.planned
 
+    def obstacle(self) -> str | None:
+        """Why no kernel at all can run there, if none can."""
+        oldest = min(self.planned.capability, self.compiled.capability)
+        if oldest < 80:
+            return f"the kernels need compute capability 8.0 or later, and the target has {oldest / 10}"
+        if not self.compiled.can_run_plans_for(self.planned):
+            return f"kernels planned for {self.planned.name} use instructions that {self.compiled.name} lacks"
+        return None
+
 
 _requested = jax.make_user_context(os.environ.get("OAJAX_PLAN_FOR") or None)
 
@@ -60,6 +69,10 @@ def current_target(implementation: Implementation) -> Target:
     if implementation not in (None, "cuda", "xla"):
         raise ValueError(f'implementation must be None, "cuda" or "xla", got {implementation!r}')
     return Target(implementation, _requested.value and Architecture.parse(_requested.value))
+
+
+def is_nvidia(device: Any) -> bool:
+    return "cuda" in device.client.platform_version.lower()
 
 
 @functools.cache

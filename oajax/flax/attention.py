@@ -14,6 +14,7 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 import oajax
+from oajax._runtime.explain import note_jnp
 from oajax.reference.attention import Window
 
 
@@ -100,6 +101,7 @@ def attention_fn(
     ]:
         raise ValueError(f"{cause} needs Flax's own attention, which would drop {', '.join(dropped)}")
     warnings.warn(f"attention_fn runs Flax's own attention, because of {cause}", oajax.FallbackWarning, stacklevel=2)
+    note_jnp("attention_fn", f"{cause} needs Flax's own attention")
     if is_causal:
         causal = jax.lax.broadcast_to_rank(jnp.tri(queries, keys, dtype=bool), query.ndim)
         mask = causal if mask is None else mask & causal

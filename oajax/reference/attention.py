@@ -13,6 +13,7 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from oajax.reference._arrays import accumulator, clip_to_int32, with_rank
+from oajax.reference._signatures import Given, with_arguments_of
 from oajax.reference.softmaxes import shifted_exponentials
 
 _INT32_MAX = 2**31 - 1
@@ -44,54 +45,28 @@ def dot_product_attention(
     precision: PrecisionLike = None,
 ) -> Any:
     """The definition of `oajax.dot_product_attention`."""
-    out, lse = attention_with_lse(
-        query,
-        key,
-        value,
-        bias,
-        mask,
-        scale=scale,
-        is_causal=is_causal,
-        query_seq_lengths=query_seq_lengths,
-        key_value_seq_lengths=key_value_seq_lengths,
-        local_window_size=local_window_size,
-        segment_ids=segment_ids,
-        query_offset=query_offset,
-        softcap=softcap,
-        sinks=sinks,
-        precision=precision,
-    )
+    out, lse = _attention(Given(**locals()))
     return (out, jax.lax.stop_gradient(lse).astype(out.dtype)) if return_residual else out
 
 
-def attention_with_lse(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
-    bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
-    *,
-    scale: ArrayLike | None = None,
-    is_causal: bool = False,
-    query_seq_lengths: ArrayLike | None = None,
-    key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: Window = None,
-    segment_ids: SegmentIds = None,
-    query_offset: ArrayLike = 0,
-    softcap: float | None = None,
-    sinks: ArrayLike | None = None,
-    precision: PrecisionLike = None,
-) -> tuple[Array, Array]:
+@with_arguments_of(dot_product_attention, without="return_residual")
+def attention_with_lse(given: Given) -> tuple[Array, Array]:
     """The definition of `oajax.attention_with_lse`."""
-    query, key, value = jnp.asarray(query), jnp.asarray(key), jnp.asarray(value)
-    lengths, band = (query_seq_lengths, key_value_seq_lengths), diagonals(is_causal, local_window_size, query_offset)
-    visible = visibility(query.shape[:-3], query.shape[-3], key.shape[-3], mask, lengths, id_pair(segment_ids), band)
-    query = clear_padding(query, query_seq_lengths)
-    key, value = (clear_unused_keys(x, query.shape[-3], lengths, band) for x in (key, value))
-    scale = default_scale(query.shape[-1]) if scale is None else scale
-    logits = masked_logits(query, key, scale, softcap, bias, visible, precision)
-    out, shift, total = attend(logits, value, sinks, precision)
-    return clear_padding(out, query_seq_lengths), jnp.swapaxes(log_sum(shift, total), -1, -2)
+    return _attention(given)
+
+
+def _attention(given: Given) -> tuple[Array, Array]:
+    query, key, value = map(jnp.asarray, (given.query, given.key, given.value))
+    queries, keys = query.shape[-3], key.shape[-3]
+    lengths = given.query_seq_lengths, given.key_value_seq_lengths
+    band = diagonals(given.is_causal, given.local_window_size, given.query_offset)
+    visible = visibility(query.shape[:-3], queries, keys, given.mask, lengths, id_pair(given.segment_ids), band)
+    query = clear_padding(query, given.query_seq_lengths)
+    key, value = (clear_unused_keys(x, queries, lengths, band) for x in (key, value))
+    scale = default_scale(query.shape[-1]) if given.scale is None else given.scale
+    logits = masked_logits(query, key, scale, given.softcap, given.bias, visible, given.precision)
+    out, shift, total = attend(logits, value, given.sinks, given.precision)
+    return clear_padding(out, given.query_seq_lengths), jnp.swapaxes(log_sum(shift, total), -1, -2)
 
 
 def ring_attention(

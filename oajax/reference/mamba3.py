@@ -1,7 +1,7 @@
 """Mamba-3 MIMO (arXiv 2603.15569) as a recurrence over tokens."""
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,13 +27,13 @@ class Mamba3Weights(NamedTuple):
         norm: `[H, P]`; giving it turns the RMS norm on.
     """
 
-    q_bias: Array
-    k_bias: Array
-    mimo_v: Array
-    mimo_o: Array
-    mimo_z: Array | None = None
-    skip: Array | None = None
-    norm: Array | None = None
+    q_bias: Annotated[Array, "H, R, N"]
+    k_bias: Annotated[Array, "H, R, N"]
+    mimo_v: Annotated[Array, "H, R, P"]
+    mimo_o: Annotated[Array, "H, R, P"]
+    mimo_z: Annotated[Array | None, "H, R, P"] = None
+    skip: Annotated[Array | None, "H"] = None
+    norm: Annotated[Array | None, "H, P"] = None
 
 
 class Mamba3State(NamedTuple):
@@ -46,10 +46,10 @@ class Mamba3State(NamedTuple):
         v: `[..., H, P]`, the last token's value.
     """
 
-    theta: Array
-    ssm: Array
-    k: Array
-    v: Array
+    theta: Annotated[Array, "H, A"]
+    ssm: Annotated[Array, "H, P, N"]
+    k: Annotated[Array, "H, R, N"]
+    v: Annotated[Array, "H, P"]
 
 
 def mamba3_mimo(

@@ -14,9 +14,8 @@ import subprocess
 
 import filelock
 import jax
-from jax.interpreters import mlir
 
-from oajax._runtime import compiler, lowering
+from oajax._runtime import compiler, lowering, unstable
 from oajax._runtime.primitive import call_p
 from oajax._runtime.source import KERNEL_ROOT
 
@@ -37,12 +36,12 @@ def install():
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(executor()[TARGET]), platform="cpu")
     jax.ffi.register_ffi_target_as_batch_partitionable(TARGET)
 
-    def lower(ctx, *operands, call):
+    def lower(context, *operands, call):
         if call.target.implementation == "cuda":
-            return lowering.lower_to_kernels(lowering.Backend(TARGET, compile_kernel), ctx, *operands, call=call)
-        return lowering.lower_without_gpu(ctx, *operands, call=call)
+            return lowering.lower_to_kernels(lowering.Backend(TARGET, compile_kernel), context, *operands, call=call)
+        return lowering.lower_without_gpu(context, *operands, call=call)
 
-    mlir.register_lowering(call_p, lower, platform="cpu")
+    unstable.define_lowering(call_p, lower, platform="cpu")
 
 
 def seed(value):

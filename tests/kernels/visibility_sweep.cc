@@ -122,8 +122,8 @@ void check_current() {
   masking.highest = current.highest - offset;
   masking.has_garbage = true;
 
-  const Problem<Config<1>> plain{.masking = masking, .key_heads = 1};
-  const Problem<Config<3>> grouped{.masking = masking, .key_heads = 1};
+  const Problem<Config<1>> plain{masking};
+  const Problem<Config<3>> grouped{masking};
   const KeyHead head(plain, 0, 0);
   check_spans(head.visibility);
   check_walks(head);
@@ -149,7 +149,8 @@ void check_segments() {
     for (int i = 0; i < kLength; ++i) ids[i] = i >= border;
     for (int i = 0; i < 3; ++i) ranges[i] = {ids[i * kIdGroup], ids[lesser((i + 1) * kIdGroup, kLength) - 1]};
     Masking<int> masking{kLength, kLength};
-    masking.query_segments = masking.key_segments = {{ids, {}, true}, {&ranges[0].low, {}, true}};
+    masking.query_ids = masking.key_ids = {ids, {}, true};
+    masking.query_ranges = masking.key_ranges = {&ranges[0].low, {}, true};
     const Visibility<int> visibility(masking, 0);
     for (Span q : spans) {
       for (Span k : spans) {

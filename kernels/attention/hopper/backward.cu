@@ -99,7 +99,7 @@ struct AttentionHopperBackward {
   }
 
   DEVICE void produce(Shared& shared) const {
-    TileLoader loader{shared.landed, problem.masking.has_garbage};
+    TileLoader loader{shared.landed, problem.has_garbage};
     uint32 use = 0;
     for (uint32 ticket, tile_use = 0; (ticket = take_ticket(tickets)) < order.heads * order.tiles; ++tile_use) {
       const KeyTile keys = order.locate(ticket);

@@ -88,7 +88,7 @@ struct AttentionHopperBackwardWide {
   }
 
   DEVICE void produce(Shared& shared, const KeyHead<C>& head, Rows<1> own, int flat_head) const {
-    TileLoader loader{shared.landed, problem.masking.has_garbage};
+    TileLoader loader{shared.landed, problem.has_garbage};
     auto load = [&](auto& tiles, bool of_keys, bool with_outer, Rows<1> rows, int first_key, Barrier& full) {
       const RowBox box = of_keys ? RowBox{int(head.batch), head.index, first_key, head.visibility.keys_in_use()}
                                  : RowBox{int(head.batch), rows.first_head, rows.first, {0, head.visibility.queries}};

@@ -27,7 +27,7 @@ struct QueryFinisher {
   // Called by a whole warp, with the registers for kRounds rounds of loads. Returns when all parts are taken.
   template <int kKeys, int kRounds>
   DEVICE void run(const Problem<C>& problem, const BackwardOrder& order, Corrections& shared) const {
-    const uint32 row_tiles = ceil_div(problem.masking.queries, C::kRows);
+    const uint32 row_tiles = ceil_div(problem.queries, C::kRows);
     for (uint32 part; (part = take_ticket(tickets + 1)) < order.heads * row_tiles * Sums::kParts;) {
       uint32 flat_head = part;
       const int group = take_coordinate<uint32>(flat_head, Sums::kParts);

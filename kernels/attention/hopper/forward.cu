@@ -72,7 +72,7 @@ struct AttentionHopperForward {
   DEVICE KeyHead<C> head_of(RowTile rows) const { return {problem, rows.batch, int(uint32(rows.head) / C::kGroup)}; }
 
   DEVICE void produce(Shared& shared) const {
-    TileLoader loader{shared.landed, problem.masking.has_garbage};
+    TileLoader loader{shared.landed, problem.has_garbage};
     uint32 use = 0, tile_use = 0;
     for (uint32 ticket = blockIdx.x; ticket < schedule.heads * schedule.tiles; ++tile_use) {
       uint32 batch, rank;
@@ -214,11 +214,11 @@ struct AttentionHopperForward {
     sums.scale_rows(normalizers);
     UNROLL for (int slot = 0; slot < Sums::kSlots; ++slot) {
       using Low = Remainders<T, C::kValueDim>;
-      if (const int row = Sums::row_of(slot); remainders && mine.query(row) < problem.masking.queries) {
+      if (const int row = Sums::row_of(slot); remainders && mine.query(row) < problem.queries) {
         Low::store(head_of(rows).template query_rows<Low::kWords>(remainders[rows.batch], mine)(row), sums, slot);
       }
     }
-    write_rows(shared.staging[warp_index()], sums, memory(0), memory.stride, problem.masking.queries - mine.first,
+    write_rows(shared.staging[warp_index()], sums, memory(0), memory.stride, problem.queries - mine.first,
                C::kValueDim);
   }
 };

@@ -32,14 +32,14 @@ struct AttentionRowTerms {
       flags[flag] = 0;
       if (flag == 0) tickets[0] = tickets[1] = 0;
     }
-    const uint32 heads = problem.key_heads * C::kGroup, tiles = ceil_div(problem.masking.queries, C::kRows);
+    const uint32 heads = problem.key_heads * C::kGroup, tiles = ceil_div(problem.queries, C::kRows);
     const uint32 warps = tiles * (C::kRows / kWarpRows) * heads;
     uint32 batch = gridDim.x - 1 - blockIdx.x;
     const uint32 warp = take_coordinate(batch, ceil_div(warps, kWarps)) * kWarps + warp_index();
     if (warp >= warps) return;
     // The last tile is filled up with rows whose terms are 0.
     const uint32 place = warp / heads * kWarpRows + lane_index() / kLanes, query_head = warp % heads;
-    const uint32 query = lesser<uint32>(place, problem.masking.queries - 1), row = query * heads + query_head;
+    const uint32 query = lesser<uint32>(place, problem.queries - 1), row = query * heads + query_head;
     const KeyHead<C> head(problem, batch, query_head / C::kGroup);
     const int64 index = head.row_index(query, query_head);
     const auto of_row = view_as<const RowStatistics>(statistics[batch] + 2 * index);

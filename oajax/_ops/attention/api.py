@@ -10,11 +10,13 @@ from jax.typing import ArrayLike
 
 from oajax import reference
 from oajax._ops import checks
-from oajax._ops.attention.arguments import Inputs, Options, check_arguments
+from oajax._ops.attention.arguments import check_arguments
 from oajax._ops.attention.gradients import LseUse, attend
 from oajax._ops.attention.kernels import Forward
+from oajax._ops.attention.operands import Inputs, Options
 from oajax._ops.attention.twins import plain_attention
-from oajax._runtime import Implementation, align, current_target
+from oajax._runtime import Implementation, align
+from oajax.reference._signatures import Given, with_arguments_of
 from oajax.reference.attention import SegmentIds, Window
 
 AttentionImplementation = Implementation | Literal["cudnn"]
@@ -71,66 +73,23 @@ def dot_product_attention(
     Returns:
         `[..., T, N, Hv]`, or that and the residual.
     """
-    inputs, options = check_arguments(
-        (query, key, value),
-        bias,
-        mask,
-        scale,
-        is_causal,
-        (query_seq_lengths, key_value_seq_lengths),
-        local_window_size,
-        segment_ids,
-        query_offset,
-        softcap,
-        sinks,
-        precision,
-    )
+    inputs, options = check_arguments(Given(**locals()))
     if not checks.flag("return_residual", return_residual):
         return _attention(inputs, options, implementation, lse_use=None)[0]
     out, lse = _attention(inputs, options, implementation, lse_use="constant")
     return out, jax.lax.stop_gradient(lse).astype(out.dtype)
 
 
-def attention_with_lse(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
-    bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
-    *,
-    scale: ArrayLike | None = None,
-    is_causal: bool = False,
-    query_seq_lengths: ArrayLike | None = None,
-    key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: Window = None,
-    segment_ids: SegmentIds = None,
-    query_offset: ArrayLike = 0,
-    softcap: float | None = None,
-    sinks: ArrayLike | None = None,
-    precision: PrecisionLike = None,
-    implementation: AttentionImplementation = None,
-) -> tuple[Array, Array]:
+@with_arguments_of(dot_product_attention, without="return_residual")
+def attention_with_lse(given: Given) -> tuple[Array, Array]:
     """`dot_product_attention`, and each row's differentiable log-sum-exp.
 
     Returns:
         The output `[..., T, N, Hv]` and the float32 log-sum-exp `[..., T, N]`, which includes the sink.
         For a row that sees no key it is the sink, or -inf without one.
     """
-    inputs, options = check_arguments(
-        (query, key, value),
-        bias,
-        mask,
-        scale,
-        is_causal,
-        (query_seq_lengths, key_value_seq_lengths),
-        local_window_size,
-        segment_ids,
-        query_offset,
-        softcap,
-        sinks,
-        precision,
-    )
-    return _attention(inputs, options, implementation, lse_use="differentiable")
+    inputs, options = check_arguments(given)
+    return _attention(inputs, options, given.implementation, lse_use="differentiable")
 
 
 def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tuple[Array, Array]:
@@ -157,7 +116,7 @@ def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tup
 def _attention(
     inputs: Inputs, options: Options, implementation: AttentionImplementation, *, lse_use: LseUse
 ) -> tuple[Array, Any]:
-    target = current_target("cuda" if implementation == "cudnn" else implementation)
+    target = checks.target("dot_product_attention", "cuda" if implementation == "cudnn" else implementation)
     if implementation == "xla":
         return plain_attention(options, inputs)
-    return attend(options, target, lse_use, *align(inputs.query.ndim - 3, (inputs,), Forward(options)))
+    return attend(options, target, lse_use, *align(inputs.nbatch, (inputs,), Forward(options)))

@@ -1,127 +1,73 @@
 """Checks attention's arguments, and sorts them into arrays and static options."""
 
-import dataclasses
 import numbers
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.lax import Precision, PrecisionLike
 
 from oajax._ops import checks
+from oajax._ops.attention.operands import Inputs, Options
 from oajax._ops.tensor_cores import resolve_precision
+from oajax._runtime.declarations import axes_of, letter, may_be_shared
 from oajax.reference._arrays import accumulator, clip_to_int32
-from oajax.reference.attention import Diagonal, default_scale, diagonals
+from oajax.reference._signatures import Given
+from oajax.reference.attention import default_scale, diagonals
 
 
-class Inputs(NamedTuple):
-    """Arrays, or a plan's buffers. All have the query's batch axes, or size 1 on some of them."""
+def check_arguments(given: Given) -> tuple[Inputs, Options]:
+    """`given` has the arguments of `attention_with_lse`."""
+    query, key, value = _check_qkv(given.query, given.key, given.value)
+    batch, wide = query.shape[:-3], accumulator(query.dtype)
+    sizes = {"T": query.shape[-3], "N": query.shape[-2], "S": key.shape[-3], "K": key.shape[-2]}
 
-    query: Any  # [T, N, H]
-    key: Any  # [S, K, H]
-    value: Any  # [S, K, Hv]
-    bias: Any = None  # [N, T, S], each may be 1
-    mask: Any = None  # the same
-    scale: Any = None  # []
-    sinks: Any = None  # [N]
-    query_length: Any = None  # []
-    key_length: Any = None  # []
-    lowest_offset: Any = None  # [], added to the first of `Options.diagonals`
-    highest_offset: Any = None  # [], and to the second
-    query_ids: Any = None  # [T]
-    key_ids: Any = None  # [S]
+    def operand(field: str, kind: str) -> Array | None:
+        """The argument of that name, checked against its field's axes and given all batch axes."""
+        if getattr(given, field) is None:
+            return None
+        x = checks.array(field, getattr(given, field), kind)
+        axes = axes_of(Inputs)[field]
+        if not any(map(may_be_shared, axes)):
+            checks.declared(field, x, axes, sizes)
+        letters = list(map(letter, axes))
+        return checks.broadcastable(field, x, ", ".join(["...", *letters]), (*batch, *(sizes[x] for x in letters)))
 
-    @property
-    def lengths(self) -> tuple[Any, Any]:
-        return self.query_length, self.key_length
-
-
-class Outputs(NamedTuple):
-    """What the forward pass gives, and the backward pass takes."""
-
-    out: Any  # [T, N, Hv]
-    statistics: Any  # [K, T, G, 2]: `RowStatistics` of kernels/attention/online_softmax.cuh
-    remainders: Any = None  # [T, N, words] beside a 16-bit `out`: see remainders.py
-    anchors: Any = None  # [K, T, G]: see kernels/attention/centring.cuh
-    centres: Any = None  # [T, N, H], in place of the anchors if the outputs cover more keys than the inputs
-
-
-class Cotangents(NamedTuple):
-    out: Any  # [T, N, Hv]
-    lse: Any = None  # [K, T, G]
-    gains: Any = None  # [K], for float16: see gradients.py
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    scale: float | None  # None if it is an input
-    diagonals: tuple[int | None, int | None]  # the lowest and highest visible key - query, before the offset inputs
-    softcap: float | None
-    precision: Precision
-
-    def band(self, inputs: Inputs) -> tuple[Diagonal, Diagonal]:
-        return (self.diagonals[0], inputs.lowest_offset), (self.diagonals[1], inputs.highest_offset)
-
-    def logit_unit(self, inputs: Inputs) -> float | None:
-        """The scale, if the kernels can leave logits as dot products and apply it in the exponent."""
-        untouched = inputs.bias is None and inputs.sinks is None and self.softcap is None
-        return self.scale if untouched and self.scale is not None and 1e-20 < self.scale < 1e20 else None
-
-
-def check_arguments(
-    qkv: tuple[Any, Any, Any],
-    bias: Any,
-    mask: Any,
-    scale: Any,
-    is_causal: bool,
-    lengths: tuple[Any, Any],
-    window: Any,
-    segment_ids: Any,
-    query_offset: Any,
-    softcap: float | None,
-    sinks: Any,
-    precision: PrecisionLike,
-) -> tuple[Inputs, Options]:
-    query, key, value = _check_qkv(*qkv)
-    batch, (queries, heads, dim), keys = query.shape[:-3], query.shape[-3:], key.shape[-3]
-    pairs, wide = (*batch, heads, queries, keys), accumulator(query.dtype)
-    if bias is not None:
-        bias = checks.broadcastable("bias", checks.array("bias", bias, "float"), "..., N, T, S", pairs)
-    if mask is not None:
-        mask = checks.broadcastable("mask", checks.array("mask", mask, "bool"), "..., N, T, S", pairs)
-    if sinks is not None:
-        sinks = checks.array("sinks", sinks, "float")
-        checks.shape("sinks", sinks, "N", (heads,))
-        sinks = jax.lax.broadcast_to_rank(sinks.astype(wide), len(batch) + 1)
-    if softcap is not None and (softcap := checks.number("softcap", softcap)) <= 0:
+    softcap = None if given.softcap is None else checks.number("softcap", given.softcap)
+    if softcap is not None and softcap <= 0:
         raise ValueError(f"softcap must be positive or None, got {softcap}")
-
-    scale = default_scale(dim) if scale is None else checks.scalar("scale", scale)
-    scale_input = None if isinstance(scale, float) else scale.astype(wide).reshape((1,) * len(batch))
-    if not isinstance(query_offset, numbers.Integral):
-        query_offset = _check_per_sequence("query_offset", 0 if query_offset is None else query_offset, batch)
-    sides = _check_window(window, checks.flag("is_causal", is_causal), batch)
-    (lowest, lowest_offset), (highest, highest_offset) = diagonals(is_causal, sides, query_offset)
+    scale = default_scale(query.shape[-1]) if given.scale is None else checks.scalar("scale", given.scale)
+    offset: Any = 0 if given.query_offset is None else given.query_offset
+    if not isinstance(offset, numbers.Integral):
+        offset = _check_per_sequence("query_offset", offset, batch)
+    is_causal = checks.flag("is_causal", given.is_causal)
+    window = _check_window(given.local_window_size, is_causal, batch)
+    (lowest, lowest_offset), (highest, highest_offset) = diagonals(is_causal, window, offset)
+    query_ids, key_ids = _check_segment_ids(given.segment_ids, batch, sizes["T"], sizes["S"])
+    sinks = operand("sinks", "float")
 
     inputs = Inputs(
-        query,
-        key,
-        value,
-        bias,
-        mask,
-        scale_input,
-        sinks,
-        _check_per_sequence("query_seq_lengths", lengths[0], batch),
-        _check_per_sequence("key_value_seq_lengths", lengths[1], batch),
-        lowest_offset,
-        highest_offset,
-        *_check_segment_ids(segment_ids, batch, queries, keys),
+        query=query,
+        key=key,
+        value=value,
+        bias=operand("bias", "float"),
+        mask=operand("mask", "bool"),
+        scale=None if isinstance(scale, float) else scale.astype(wide).reshape((1,) * len(batch)),
+        sinks=None if sinks is None else sinks.astype(wide),
+        query_length=_check_per_sequence("query_seq_lengths", given.query_seq_lengths, batch),
+        key_length=_check_per_sequence("key_value_seq_lengths", given.key_value_seq_lengths, batch),
+        lowest_offset=lowest_offset,
+        highest_offset=highest_offset,
+        query_ids=query_ids,
+        key_ids=key_ids,
     )
-    return inputs, Options(
-        scale if scale_input is None else None, (lowest, highest), softcap, resolve_precision(precision)
+    options = Options(
+        scale=scale if isinstance(scale, float) else None,
+        diagonals=(lowest, highest),
+        softcap=softcap,
+        precision=resolve_precision(given.precision),
     )
+    return inputs, options
 
 
 def _check_qkv(query: Any, key: Any, value: Any) -> tuple[Array, Array, Array]:
@@ -154,7 +100,7 @@ def _check_window(window: Any, is_causal: bool, batch: tuple[int, ...]) -> tuple
     if isinstance(left, numbers.Integral) and any(int(left) + reach < 0 for reach in reaches + [0] * is_causal):
         warnings.warn(
             f"local_window_size={window!r} hides every key, so the result is 0. None is an unbounded side.",
-            stacklevel=4,
+            stacklevel=checks.callers_level(),
         )
     return left, right
 

@@ -1,6 +1,5 @@
 """Attention's `custom_vjp`."""
 
-import functools
 from typing import Any, Literal
 
 import jax
@@ -9,27 +8,28 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from oajax._ops.attention import twins
-from oajax._ops.attention.arguments import Cotangents, Inputs, Options, Outputs
 from oajax._ops.attention.kernels import Backward, BiasGradient, Forward
+from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs
 from oajax._ops.attention.portable import ONE_TILE
-from oajax._ops.sums import sum_to
-from oajax._runtime import Target, call
+from oajax._ops.attention.segments import with_id_ranges
+from oajax._ops.sums import gradients_like
+from oajax._runtime import Target, call, differentiable
 from oajax.reference.attention import clear_padding
 
 RESIDUAL_NAME = "oajax_attention"
 LseUse = Literal["constant", "differentiable"] | None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def attend(options: Options, target: Target, lse_use: LseUse, inputs: Inputs) -> tuple[Array, Array | None]:
-    outputs = call(Forward(options), target, inputs.query.ndim - 3, inputs)
+def _primal(options: Options, target: Target, lse_use: LseUse, inputs: Inputs) -> tuple[Array, Array | None]:
+    outputs = call(Forward(options), target, inputs.nbatch, with_id_ranges(inputs))
     return _public(options, lse_use, inputs, outputs)
 
 
 def _forward(options: Options, target: Target, lse_use: LseUse, inputs: Inputs) -> tuple[Any, Any]:
+    inputs = with_id_ranges(inputs)
     keys = inputs.key.shape[-3]
     kernel = Forward(options, with_anchors=True, with_remainders=isinstance(keys, int) and keys > ONE_TILE)
-    outputs = name_residuals(call(kernel, target, inputs.query.ndim - 3, inputs))
+    outputs = name_residuals(call(kernel, target, inputs.nbatch, inputs))
     return _public(options, lse_use, inputs, outputs), (inputs, outputs)
 
 
@@ -47,10 +47,10 @@ def float16_gains(inputs: Inputs, cotangents: Cotangents, largest: Array) -> Arr
     It takes the bound `|dlogit| ≤ Σ |dout| max |value| / 2 + |dlse|` to just below float16's largest value. A scaled
     loss then overflows only if a gradient does, and an unscaled one does not underflow.
     """
-    sizes = twins.pack_rows(_finite_sizes(clear_padding(cotangents.out, inputs.query_length)).sum(-1), inputs)
+    sizes = twins.pack_rows(_finite_sizes(clear_padding(cotangents.dout, inputs.query_length)).sum(-1), inputs)
     bounds = sizes * largest[..., None, None] / 2
-    if cotangents.lse is not None:
-        bounds += _finite_sizes(cotangents.lse)
+    if cotangents.dlse is not None:
+        bounds += _finite_sizes(cotangents.dlse)
     exponent = jnp.frexp(jax.lax.stop_gradient(bounds).max((-2, -1), initial=2.0**-64))[1]
     return ((127 + 15 - exponent) << 23).view(jnp.float32)  # 2^(15 - exponent), exactly
 
@@ -68,26 +68,36 @@ def _backward(
     options: Options, target: Target, lse_use: LseUse, saved: Any, of_results: tuple[Array, Array]
 ) -> tuple[Inputs]:
     inputs, outputs = saved
-    out, nbatch = outputs.out, inputs.query.ndim - 3
-    dout, dlse = of_results[0], twins.pack_rows(of_results[1], inputs) if lse_use == "differentiable" else None
-    cotangents = Cotangents(dout, dlse)
-    if out.dtype == jnp.float16:
-        largest = largest_value(twins.keys_in_use(options, inputs, inputs.value))
-        cotangents = cotangents._replace(gains=float16_gains(inputs, cotangents, largest))
-    dquery, dkey, dvalue, terms = call(Backward(options), target, nbatch, inputs, outputs, cotangents)
+    dout, dlse = of_results
+    cotangents = Cotangents(dout=dout, dlse=twins.pack_rows(dlse, inputs) if lse_use == "differentiable" else None)
+    gains = None
+    if dout.dtype == jnp.float16:
+        gains = float16_gains(inputs, cotangents, largest_value(twins.keys_in_use(options, inputs, inputs.value)))
+    found = call(Backward(options), target, inputs.nbatch, inputs._replace(gains=gains), outputs, cotangents)
 
-    dbias = dscale = dsinks = None
+    gradients = Inputs(query=found.dquery, key=found.dkey, value=found.dvalue)
     if inputs.bias is not None:
         # From the first axis along which the bias is shared, the kernel sums over core axes.
-        own = next((axis for axis in range(nbatch) if inputs.bias.shape[axis] != out.shape[axis]), nbatch)
-        dbias = call(BiasGradient(options), target, own, inputs, terms, dout, dlse)
+        own = next(
+            (axis for axis in range(inputs.nbatch) if inputs.bias.shape[axis] != dout.shape[axis]), inputs.nbatch
+        )
+        of_bias = call(BiasGradient(options), target, own, inputs, Gradients(row_terms=found.row_terms), cotangents)
+        gradients = gradients._replace(bias=of_bias.dbias)
     if inputs.scale is not None:
-        dscale = sum_to(terms[..., 3].sum((-3, -2, -1)), inputs.scale)
+        gradients = gradients._replace(scale=scale_gradient(found))
     if inputs.sinks is not None:
-        shift, log_total, delta = (twins.unpack_rows(terms[..., column]) for column in range(3))
-        share = jnp.exp(inputs.sinks[..., None, :] - shift) * jnp.exp2(-log_total)
-        dsinks = sum_to(-(share * delta).sum(-2), inputs.sinks)
-    return (Inputs(dquery, dkey, dvalue, bias=dbias, scale=dscale, sinks=dsinks),)
+        gradients = gradients._replace(sinks=_sinks_gradient(inputs.sinks, found))
+    return (gradients_like(inputs, gradients),)
 
 
-attend.defvjp(_forward, _backward)
+def scale_gradient(found: Gradients) -> Array:
+    return found.row_terms[..., 3].sum((-3, -2, -1))
+
+
+def _sinks_gradient(sinks: Array, found: Gradients) -> Array:
+    shift, log_total, delta = (twins.unpack_rows(found.row_terms[..., column]) for column in range(3))
+    share = jnp.exp(sinks[..., None, :] - shift) * jnp.exp2(-log_total)
+    return -(share * delta).sum(-2)
+
+
+attend = differentiable(_forward, _backward, static=3, primal=_primal)

@@ -5,13 +5,13 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from oajax._ops.attention.arguments import Outputs
+from oajax._ops.attention.operands import Cotangents, Gradients, Outputs
 from oajax._ops.attention.problem import Problem
 from oajax._ops.sizes import round_up
 from oajax._ops.sums import plan_sum
 from oajax._ops.tensor_cores import PANEL, boxed
 from oajax._runtime import Buffer, ceil_div
-from oajax._runtime.expression import PROCESSORS, Integer, minimum
+from oajax._runtime.expression import PROCESSORS, minimum
 from oajax._runtime.plan import TensorMap
 
 _GROUP_ROWS, _BACKWARD_KEYS = 64, 128
@@ -56,9 +56,8 @@ def plan_forward(problem: Problem, outputs: Outputs) -> None:
     schedule = problem.schedule(ceil_div(problem.queries, rows), problem.keys, problem.group)
     tickets = problem.plan.scratch((1,), jnp.uint32)
     problem.plan.zero(tickets)
-    _launch(
-        problem,
-        "forward.cu:AttentionHopperForward",
+    problem.launch(
+        "hopper/forward.cu:AttentionHopperForward",
         {
             "kPaddedDim": dim,
             "kPaddedValueDim": value_dim,
@@ -70,19 +69,20 @@ def plan_forward(problem: Problem, outputs: Outputs) -> None:
         {
             **_boxed_qkv(problem, rows, tiles.keys),
             "schedule": schedule,
-            **problem.all_batched(outputs._asdict()),
+            **problem.each_batched(**outputs._asdict()),
             "tickets": tickets,
         },
-        minimum(PROCESSORS, schedule["heads"] * schedule["tiles"]),
+        blocks=minimum(PROCESSORS, schedule["heads"] * schedule["tiles"]),
     )
 
 
-def plan_backward(problem: Problem, buffers: dict[str, Any]) -> None:
+def plan_backward(problem: Problem, gradients: Gradients, outputs: Outputs, cotangents: Cotangents) -> None:
     # Wider heads leave no registers for scores beside the sums of dk and dv.
-    (_plan_five_products if max(problem.dim, problem.value_dim) <= 128 else _plan_one_by_one)(problem, buffers)
+    plan_products = _plan_five_products if max(problem.dim, problem.value_dim) <= 128 else _plan_one_by_one
+    plan_products(problem, gradients, outputs, cotangents)
 
 
-def _plan_five_products(problem: Problem, buffers: dict[str, Any]) -> None:
+def _plan_five_products(problem: Problem, gradients: Gradients, outputs: Outputs, cotangents: Cotangents) -> None:
     plan, dim = problem.plan, round_up(max(problem.dim, problem.value_dim), PANEL)
     rows = 2 * _GROUP_ROWS * PANEL // dim
     row_tiles, key_tiles = ceil_div(problem.queries, rows), ceil_div(problem.keys, _BACKWARD_KEYS)
@@ -93,32 +93,32 @@ def _plan_five_products(problem: Problem, buffers: dict[str, Any]) -> None:
     }
     heads = plan.batch * problem.heads
     is_causal = problem.options.diagonals[1] is not None
-    of_heads = {name: buffers[name] for name in ("dkey", "dvalue")}
-    if problem.group > 1:
-        of_heads = {
-            name: plan.scratch((problem.keys, problem.heads, x.shape[-1]), x.dtype) for name, x in of_heads.items()
-        }
+    dkey, dvalue = gradients.dkey, gradients.dvalue
+    if problem.group > 1:  # Each query head gets its own.
+        dkey = plan.scratch((problem.keys, problem.heads, problem.dim), problem.dtype)
+        dvalue = plan.scratch((problem.keys, problem.heads, problem.value_dim), problem.dtype)
     terms = plan.scratch((problem.heads, row_tiles, 3, rows), jnp.float32)
     tile_bytes = 12 * rows
     # The consumers of narrow heads need all that they can get, unless segment ids make the producer the slower side.
     producer_registers = 40 if dim == PANEL and problem.inputs.query_ids is None else 56
     _plan_row_terms(
         problem,
-        buffers,
+        gradients,
+        outputs,
+        cotangents,
         rows,
         column_terms=problem.batched(terms),
         flags=sums["flags"],
         flag_count=heads * row_tiles,
         tickets=sums["tickets"],
     )
-    _launch(
-        problem,
-        "backward.cu:AttentionHopperBackward",
+    problem.launch(
+        "hopper/backward.cu:AttentionHopperBackward",
         {"kPaddedDim": dim, "kRows": rows, "kProducerRegisters": producer_registers},
         {
             **_boxed_qkv(problem, rows, _BACKWARD_KEYS),
             **sums,
-            "dout": boxed(problem.plan, buffers["dout"], rows),
+            "dout": boxed(problem.plan, cotangents.dout, rows),
             "column_terms": TensorMap(
                 terms, (rows, 3, row_tiles, heads), (4 * rows, tile_bytes, tile_bytes * row_tiles), (rows, 3, 1, 1)
             ),
@@ -128,74 +128,76 @@ def _plan_five_products(problem: Problem, buffers: dict[str, Any]) -> None:
                 "wave": ceil_div(_WAVE_TILES if is_causal else _WAVE_TILES // 2, key_tiles),
                 "may_fall": is_causal,
             },
-            **problem.all_batched(of_heads),
+            **problem.each_batched(dkey=dkey, dvalue=dvalue),
             "finisher": {
                 **sums,
-                **problem.all_batched(buffers, "dquery", "row_terms"),
-                "centring": problem.centring(buffers),
+                **problem.each_batched(dquery=gradients.dquery, row_terms=gradients.row_terms),
+                "centring": problem.centring(outputs, cotangents),
             },
         },
-        minimum(PROCESSORS, heads * key_tiles),
+        blocks=minimum(PROCESSORS, heads * key_tiles),
     )
     if problem.group > 1:
-        for name, buffer in of_heads.items():
-            plan_sum(plan, buffer, buffers[name], inner_axes=1)
+        plan_sum(plan, dkey, gradients.dkey, inner_axes=1)
+        plan_sum(plan, dvalue, gradients.dvalue, inner_axes=1)
 
 
-def _plan_one_by_one(problem: Problem, buffers: dict[str, Any]) -> None:
-    dim, value_dim, owned = (round_up(problem.dim, PANEL), round_up(problem.value_dim, PANEL), 2 * _GROUP_ROWS)
-    _plan_row_terms(problem, buffers)
-    for gradient, name in enumerate(("dquery", "dkey", "dvalue")):
+def _plan_one_by_one(problem: Problem, gradients: Gradients, outputs: Outputs, cotangents: Cotangents) -> None:
+    dim, value_dim = round_up(problem.dim, PANEL), round_up(problem.value_dim, PANEL)
+    owned = 2 * _GROUP_ROWS
+    _plan_row_terms(problem, gradients, outputs, cotangents)
+    for index, gradient in enumerate((gradients.dquery, gradients.dkey, gradients.dvalue)):  # as in `WideGradient`
         # Three stages where they fit. The gradient of the values keeps only the keys, which leaves room for more rows.
-        streamed = 64 if name == "dvalue" or dim + value_dim <= 320 else 32
+        streamed = 64 if gradient is gradients.dvalue or dim + value_dim <= 320 else 32
         stages = 3 if streamed * (dim + value_dim) <= 64 * 320 else 2
-        if name == "dquery":
+        if gradient is gradients.dquery:
             rows, keys = owned, streamed
             schedule = problem.schedule(ceil_div(problem.queries, owned), problem.keys, problem.group)
-            terms = {**problem.all_batched(buffers, "row_terms"), "centring": problem.centring(buffers)}
+            terms: dict[str, Any] = {
+                "row_terms": problem.batched(gradients.row_terms),
+                "centring": problem.centring(outputs, cotangents),
+            }
         else:
             rows, keys = streamed, owned
             schedule = problem.schedule(ceil_div(problem.keys, owned), problem.rows)
-            terms = {"boxed_terms": _boxed_terms(problem, buffers["row_terms"], rows)}
-        _launch(
-            problem,
-            "backward_wide.cu:AttentionHopperBackwardWide",
+            terms = {"boxed_terms": _boxed_terms(problem, gradients.row_terms, rows)}
+        problem.launch(
+            "hopper/backward_wide.cu:AttentionHopperBackwardWide",
             {
                 "kPaddedDim": dim,
                 "kPaddedValueDim": value_dim,
-                "kGradient": gradient,
+                "kGradient": index,
                 "kStreamed": streamed,
                 "kStages": stages,
             },
             {
                 **_boxed_qkv(problem, rows, keys),
                 **terms,
-                "dout": boxed(problem.plan, buffers["dout"], rows),
+                "dout": boxed(problem.plan, cotangents.dout, rows),
                 "schedule": schedule,
-                "gradient": problem.batched(buffers[name]),
+                "gradient": problem.batched(gradient),
             },
-            schedule["heads"] * schedule["tiles"],
+            blocks=schedule["heads"] * schedule["tiles"],
         )
 
 
-def _plan_row_terms(problem: Problem, buffers: dict[str, Any], tile_rows: int = 16, **others: Any) -> None:
+def _plan_row_terms(
+    problem: Problem, gradients: Gradients, outputs: Outputs, cotangents: Cotangents, tile_rows: int = 16, **others: Any
+) -> None:
     config = {"kThreads": _ROW_TERM_THREADS, "kLanes": 4 if problem.value_dim <= PANEL else 8, "kRows": tile_rows}
-    arguments = problem.all_batched(buffers, "out", "remainders", "dout", "statistics", "dlse", "row_terms")
+    arguments = problem.delta_sources(outputs, cotangents) | {"row_terms": problem.batched(gradients.row_terms)}
     rows = ceil_div(problem.queries, tile_rows) * tile_rows * problem.heads
     blocks = problem.plan.batch * ceil_div(rows, _ROW_TERM_THREADS // config["kLanes"])
-    _launch(problem, "row_terms.cu:AttentionRowTerms", config, arguments | others, blocks)
-
-
-def _launch(
-    problem: Problem, kernel: str, config: dict[str, Any], arguments: dict[str, Any], blocks: Integer, **options: int
-) -> None:
-    arguments = {"problem": problem.arguments, **arguments}
-    problem.plan.launch(f"attention/hopper/{kernel}", problem.config | config, arguments, blocks=blocks, **options)
+    problem.launch("hopper/row_terms.cu:AttentionRowTerms", config, arguments | others, blocks=blocks)
 
 
 def _boxed_qkv(problem: Problem, rows: int, keys: int) -> dict[str, Any]:
-    boxes = {"query": rows, "key": keys, "value": keys}
-    return {name: boxed(problem.plan, getattr(problem.inputs, name), size) for name, size in boxes.items()}
+    plan, inputs = problem.plan, problem.inputs
+    return {
+        "query": boxed(plan, inputs.query, rows),
+        "key": boxed(plan, inputs.key, keys),
+        "value": boxed(plan, inputs.value, keys),
+    }
 
 
 def _boxed_terms(problem: Problem, terms: Buffer, rows: int) -> TensorMap:

@@ -4,21 +4,21 @@ import dataclasses
 import types
 from typing import Any
 
-from jax import Array
-
 from oajax._ops.attention import hopper, portable, twins
-from oajax._ops.attention.arguments import Cotangents, Inputs, Options, Outputs
+from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs
 from oajax._ops.attention.problem import Problem
-from oajax._runtime import HOPPER, Buffer, Kernel, LaunchPlan
+from oajax._runtime import HOPPER, Kernel, LaunchPlan
 
 MAX_HEAD_DIM = 256
 MAX_LENGTH = 2**30 - 1024  # Kernels add two positions and a tile in 32 bits.
-_HEADS_OF_OUTPUTS = Outputs(out=1, statistics=0, remainders=1, anchors=0, centres=1)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Pass(Kernel):
     options: Options
+
+    def extents(self, inputs: Inputs, *_: Any) -> tuple[int, ...]:
+        return *inputs.query.shape, *inputs.value.shape
 
     def obstacle(self, inputs: Inputs, *_: Any) -> str | None:
         (queries, heads, dim), (keys, key_heads, value_dim) = inputs.query.shape[-3:], inputs.value.shape[-3:]
@@ -28,11 +28,10 @@ class _Pass(Kernel):
             return f"the kernels serve T N / K, S and 256 N below 2^30, got T = {queries}, S = {keys}, N = {heads}"
         return None
 
-    def _heads(self, inputs: Inputs, others: tuple[Any, ...], results: Any) -> list[tuple[Any, Any]]:
-        """The heads as a split axis, given its place in the other arrays. A key head keeps its query heads."""
-        first = inputs.query.ndim - 3
-        of_inputs = Inputs(first + 1, first + 1, first + 1, bias=first, mask=first, sinks=first)
-        return [((of_inputs, *others), results)] if inputs.key.shape[-2] != 1 else []
+    def split_axes(self, inputs: Inputs, *_: Any) -> list[Any]:
+        """The heads, where a key head keeps its query heads. Before them come any batch axes that are core axes."""
+        heads = [("N", "K")] if inputs.key.shape[-2] != 1 else []
+        return [*range(inputs.nbatch), *heads]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,9 +44,6 @@ class Forward(_Pass):
 
     def twin(self, inputs: Inputs) -> Outputs:
         return twins.forward(self.options, inputs, self.with_anchors, self.with_remainders)
-
-    def split_axes(self, inputs: Inputs) -> list[tuple[Any, Any]]:
-        return self._heads(inputs, (), _HEADS_OF_OUTPUTS)
 
     def plan(self, plan: LaunchPlan, outputs: Outputs, inputs: Inputs) -> None:
         problem = Problem(plan, self.options, inputs, outputs.out)
@@ -62,41 +58,33 @@ class Backward(_Pass):
 
     name = "dot_product_attention's gradient"
 
-    def split_axes(self, inputs: Inputs, *_: Any) -> list[tuple[Any, Any]]:
-        return self._heads(inputs, (_HEADS_OF_OUTPUTS, Cotangents(out=1, lse=0, gains=0)), (1, 1, 1, 0))
-
-    def twin(self, inputs: Inputs, outputs: Outputs, cotangents: Cotangents) -> Any:
+    def twin(self, inputs: Inputs, outputs: Outputs, cotangents: Cotangents) -> Gradients:
         if outputs.centres is not None:
-            cotangents = twins.cotangents_of_part(self.options, inputs, outputs, cotangents.out)
+            cotangents = twins.cotangents_of_part(self.options, inputs, outputs, cotangents.dout)
         return twins.backward(self.options, inputs, outputs, cotangents)
 
     def plan(
-        self, plan: LaunchPlan, results: tuple[Buffer, ...], inputs: Inputs, outputs: Outputs, cotangents: Cotangents
+        self, plan: LaunchPlan, gradients: Gradients, inputs: Inputs, outputs: Outputs, cotangents: Cotangents
     ) -> None:
-        buffers = outputs._asdict() | {"dout": cotangents.out, "dlse": cotangents.lse}
-        buffers |= zip(("dquery", "dkey", "dvalue", "row_terms"), results, strict=True)
-        problem = Problem(plan, self.options, inputs, results[0])
-        problem.arguments["gains"] = problem.batched(cotangents.gains)
-        _tier(problem).plan_backward(problem, buffers)
+        problem = Problem(plan, self.options, inputs, gradients.dquery)
+        _tier(problem).plan_backward(problem, gradients, outputs, cotangents)
 
 
 class BiasGradient(_Pass):
-    """Its core axes may start with batch axes of the attention, along which the bias is shared."""
+    """It reads the row terms of `Backward`. Its core axes may start with batch axes along which the bias is shared."""
 
     name = "dot_product_attention's bias gradient"
 
-    def twin(self, inputs: Inputs, terms: Array, dout: Array, dlse: Array | None) -> Array:
-        return twins.bias_gradient(self.options, inputs, dout, dlse)
-
-    def split_axes(self, inputs: Inputs, *_: Any) -> list[tuple[Any, Any]]:
-        first = inputs.query.ndim - 3
-        return [(axis, axis) for axis in range(first)] + self._heads(inputs, (first, first + 1, first), first)
+    def twin(self, inputs: Inputs, _earlier: Gradients, cotangents: Cotangents) -> Gradients:
+        return Gradients(dbias=twins.bias_gradient(self.options, inputs, cotangents))
 
     def plan(
-        self, plan: LaunchPlan, dbias: Buffer, inputs: Inputs, terms: Buffer, dout: Buffer, _: Buffer | None
+        self, plan: LaunchPlan, gradients: Gradients, inputs: Inputs, earlier: Gradients, cotangents: Cotangents
     ) -> None:
-        portable.plan_bias_gradient(Problem(plan, self.options, inputs, terms, core_rank=4), dbias, terms, dout)
+        problem = Problem(plan, self.options, inputs, earlier.row_terms)
+        portable.plan_bias_gradient(problem, gradients.dbias, earlier.row_terms, cotangents.dout)
 
 
 def _tier(problem: Problem) -> types.ModuleType:
-    return hopper if problem.plan.choose_tier({HOPPER: hopper.obstacle(problem)}) is HOPPER else portable
+    tier = problem.plan.choose_tier({HOPPER: hopper.obstacle(problem)})
+    return hopper if tier is HOPPER else portable

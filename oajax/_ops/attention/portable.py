@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from oajax._ops.attention import tiles as tile_tables
-from oajax._ops.attention.arguments import Outputs
+from oajax._ops.attention.operands import Cotangents, Gradients, Outputs
 from oajax._ops.attention.problem import Problem
 from oajax._ops.attention.tiles import Tiles, choose
 from oajax._ops.sizes import round_up
@@ -46,7 +46,7 @@ def plan_forward(problem: Problem, outputs: Outputs) -> None:
         {
             "schedule": problem.schedule(row_tiles, problem.keys),
             "splits": splits if splits > 1 else None,
-            **problem.all_batched(written._asdict()),
+            **problem.each_batched(**written._asdict()),
         },
         blocks=plan.batch * (problem.key_heads * row_tiles * splits),
     )
@@ -75,7 +75,7 @@ def plan_forward(problem: Problem, outputs: Outputs) -> None:
         )
 
 
-def plan_backward(problem: Problem, buffers: dict[str, Buffer | None]) -> None:
+def plan_backward(problem: Problem, gradients: Gradients, outputs: Outputs, cotangents: Cotangents) -> None:
     """Two kernels that each own their sums: seven products instead of five, but no order to enforce."""
 
     def launch(kernel: str, tiles: Tiles, config: dict[str, Any], arguments: dict[str, Any], owns_keys: bool) -> None:
@@ -85,16 +85,21 @@ def plan_backward(problem: Problem, buffers: dict[str, Buffer | None]) -> None:
         blocks = problem.plan.batch * (problem.key_heads * count)
         _launch(problem, kernel, tiles, config, arguments, blocks=blocks, owns_keys=owns_keys)
 
-    arguments = problem.all_batched(buffers, "out", "remainders", "dout", "statistics", "dlse", "dquery", "row_terms")
-    arguments["centring"] = problem.centring(buffers)
+    arguments = {
+        **problem.delta_sources(outputs, cotangents),
+        **problem.each_batched(dquery=gradients.dquery, row_terms=gradients.row_terms),
+        "centring": problem.centring(outputs, cotangents),
+    }
     tiles = choose(problem, tile_tables.QUERY)
-    has_one_tile = problem.dtype.itemsize == 2 and buffers["remainders"] is None
+    has_one_tile = problem.dtype.itemsize == 2 and outputs.remainders is None
     if has_one_tile:
         tiles = dataclasses.replace(tiles, streamed=round_up(problem.keys, 16))
     launch("backward_query.cu:AttentionBackwardQuery", tiles, {"kHasOneTile": has_one_tile}, arguments, False)
 
     tiles = choose(problem, tile_tables.KEY_VALUE, owns_keys=True)
-    arguments = problem.all_batched(buffers, "dout", "row_terms", "dkey", "dvalue")
+    arguments = problem.each_batched(
+        dout=cotangents.dout, row_terms=gradients.row_terms, dkey=gradients.dkey, dvalue=gradients.dvalue
+    )
     both_fit_in_registers = problem.dim + problem.value_dim <= 320
     for for_keys, for_values in [(True, True)] if both_fit_in_registers else [(True, False), (False, True)]:
         config = {"kForKeys": for_keys, "kForValues": for_values}
@@ -102,7 +107,7 @@ def plan_backward(problem: Problem, buffers: dict[str, Buffer | None]) -> None:
 
 
 def plan_bias_gradient(problem: Problem, dbias: Buffer, terms: Buffer, dout: Buffer) -> None:
-    plan, tiles, rank = problem.plan, choose(problem, tile_tables.BIAS), problem.batch_rank
+    plan, tiles, rank = problem.plan, choose(problem, tile_tables.BIAS), problem.inputs.nbatch
     shares_heads, shares_queries, shares_keys = (
         own < whole
         for own, whole in zip(dbias.shape[-3:], (problem.global_heads, problem.queries, problem.keys), strict=True)
@@ -157,10 +162,5 @@ def _launch(
     owns_keys: bool = False,
 ) -> None:
     rows, keys = (tiles.streamed, tiles.owned) if owns_keys else (tiles.owned, tiles.streamed)
-    problem.plan.launch(
-        f"attention/{kernel}",
-        problem.config | {"kWarps": tiles.warps, "kRows": rows, "kKeys": keys} | config,
-        {"problem": problem.arguments} | arguments,
-        blocks=blocks,
-        blocks_per_processor=tiles.blocks_per_processor,
-    )
+    config = {"kWarps": tiles.warps, "kRows": rows, "kKeys": keys} | config
+    problem.launch(kernel, config, arguments, blocks=blocks, blocks_per_processor=tiles.blocks_per_processor)

@@ -4,48 +4,55 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from oajax._ops.attention.arguments import Inputs, Options
+from oajax._ops.attention.operands import Cotangents, Inputs, Options, Outputs
 from oajax._ops.sizes import vector_width
 from oajax._ops.tensor_cores import math_type
-from oajax._runtime import Buffer, LaunchPlan, ceil_div
-from oajax._runtime.expression import product
+from oajax._runtime import Buffer, LaunchPlan
+from oajax._runtime.declarations import Axes, axes_of, may_be_shared
 from oajax.reference.attention import has_garbage
 
-_ID_GROUP, _ID_WARPS = 32, 8
 _FAR = 2**40  # beyond any position plus offset
 # An H100's L2 is two halves of 25 MB that copy each other, and the owned operands pass through it too.
 _WAVE_BYTES = 16 << 20
 
 
 class Problem:
-    """Creating one plans the launches that summarise segment ids."""
+    """One call's sizes, and what all of its launches are given."""
 
-    def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs, whole: Buffer, core_rank: int = 3) -> None:
-        """`whole` is a buffer that shares none of the batch axes before its last `core_rank` axes."""
-        self.plan, self.options, self.inputs = plan, options, inputs
-        self.whole, self.batch_rank = whole, len(whole.shape) - core_rank
+    def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs, whole: Buffer) -> None:
+        """`whole` is a buffer that is shared along none of the batch axes."""
+        self.plan = plan
+        self.options = options
+        self.inputs = inputs
+        self.whole = whole
         self.queries, self.global_heads, self.dim = inputs.query.shape[-3:]
         self.keys, global_key_heads, self.value_dim = inputs.value.shape[-3:]
-        self.heads, self.key_heads, self.group = (
-            inputs.query.dims[-2],
-            inputs.key.dims[-2],
-            self.global_heads // global_key_heads,
-        )
+        self.heads = inputs.query.dims[-2]
+        self.key_heads = inputs.key.dims[-2]
+        self.group = self.global_heads // global_key_heads
         self.rows = self.queries * self.group
         self.dtype = inputs.query.dtype
         self.math = math_type(self.dtype, options.precision)
-        self.config = self._config()
-        self.arguments = self._arguments()
+
+    def launch(self, kernel: str, config: Mapping[str, Any], arguments: Mapping[str, Any], **options: Any) -> None:
+        """`LaunchPlan.launch` for a kernel that has a `problem`."""
+        members = {"problem": self._members(), **arguments}
+        self.plan.launch(f"attention/{kernel}", {**self._config(), **config}, members, **options)
 
     def batched(self, buffer: Buffer | None) -> dict[str, Any] | None:
-        return self.plan.batched(buffer, self.whole, self.batch_rank)
+        return self.plan.batched(buffer, self.whole, self.inputs.nbatch)
 
-    def all_batched(self, buffers: Mapping[str, Buffer | None], *names: str) -> dict[str, Any]:
-        """Of the buffers with these names, or of all."""
-        return {name: self.batched(buffers[name]) for name in names or buffers}
+    def each_batched(self, **buffers: Buffer | None) -> dict[str, Any]:
+        return {member: self.batched(buffer) for member, buffer in buffers.items()}
 
-    def centring(self, buffers: Mapping[str, Buffer | None]) -> dict[str, Any]:
-        return self.all_batched(buffers, "anchors", "centres", "dlse")
+    def centring(self, outputs: Outputs, cotangents: Cotangents) -> dict[str, Any]:
+        return self.each_batched(anchors=outputs.anchors, centres=outputs.centres, dlse=cotangents.dlse)
+
+    def delta_sources(self, outputs: Outputs, cotangents: Cotangents) -> dict[str, Any]:
+        """What the kernel that writes the row terms reads."""
+        return self.each_batched(
+            out=outputs.out, remainders=outputs.remainders, statistics=outputs.statistics, **cotangents._asdict()
+        )
 
     def schedule(self, tiles: int, streamed_rows: int, sharers: int = 1) -> dict[str, Any]:
         """For `tiles` per head, where `sharers` heads stream over the same `streamed_rows` of a key head."""
@@ -74,40 +81,29 @@ class Problem:
             "kRawLogits": self.options.logit_unit(self.inputs) is not None,
         }
 
-    def _arguments(self) -> dict[str, Any]:
+    def _members(self) -> dict[str, Any]:
         inputs, options = self.inputs, self.options
-        masking = {
+        members: dict[str, Any] = {
+            **{field: self._array(getattr(inputs, field), axes) for field, axes in axes_of(Inputs).items()},
             "queries": self.queries,
             "keys": self.keys,
-            "query_length": self.batched(inputs.query_length),
-            "key_length": self.batched(inputs.key_length),
-            "lowest_offset": self.batched(inputs.lowest_offset),
-            "highest_offset": self.batched(inputs.highest_offset),
+            "key_heads": self.key_heads,
             "has_garbage": has_garbage(self.queries, self.keys, inputs.lengths, options.band(inputs)),
-            "query_segments": self._segments(inputs.query_ids),
-            "key_segments": self._segments(inputs.key_ids),
-            "mask": self._pair_array(inputs.mask),
-        }
-        for name, bound in zip(("lowest", "highest"), options.diagonals, strict=True):
-            if bound is not None:
-                masking |= {f"has_{name}": True, name: min(max(bound, -_FAR), _FAR)}
-        return {
-            "query": self.batched(inputs.query),
-            "key": self.batched(inputs.key),
-            "value": self.batched(inputs.value),
-            "bias": self._pair_array(inputs.bias),
-            "masking": masking,
-            "traced_scale": self.batched(inputs.scale),
-            "sinks": self.batched(inputs.sinks),
-            "scale": options.scale,
+            "static_scale": options.scale,
             "softcap": options.softcap,
             "has_softcap": options.softcap is not None,
-            "key_heads": self.key_heads,
         }
+        lowest, highest = options.diagonals
+        if lowest is not None:
+            members |= {"has_lowest": True, "lowest": min(max(lowest, -_FAR), _FAR)}
+        if highest is not None:
+            members |= {"has_highest": True, "highest": min(max(highest, -_FAR), _FAR)}
+        return members
 
-    def _pair_array(self, buffer: Buffer | None) -> dict[str, Any] | None:
-        if buffer is None:
-            return None
+    def _array(self, buffer: Buffer | None, axes: Axes) -> dict[str, Any] | None:
+        """A `Batched`, or a `PairArray` if its heads, queries and keys may be shared."""
+        if buffer is None or not axes or not all(map(may_be_shared, axes)):
+            return self.batched(buffer)
         heads, queries, keys = buffer.shape[-3:]
         return {
             "array": self.batched(buffer),
@@ -115,17 +111,3 @@ class Problem:
             "query_stride": keys if queries > 1 else None,
             "varies_with_key": keys > 1,
         }
-
-    def _segments(self, ids: Buffer | None) -> dict[str, Any] | None:
-        if ids is None:
-            return None
-        length, batches = ids.shape[-1], product(self.whole.dims[: self.batch_rank])
-        groups = ceil_div(length, _ID_GROUP)
-        ranges = self.plan.scratch((*self.whole.dims[self.whole.nbatch : self.batch_rank], groups, 2), ids.dtype)
-        self.plan.launch(
-            "attention/id_ranges.cu:AttentionIdRanges",
-            {"Id": ids.dtype, "kWarps": _ID_WARPS},
-            {"ids": self.batched(ids), "ranges": ranges, "batches": batches, "length": length},
-            blocks=ceil_div(batches * groups, _ID_WARPS),
-        )
-        return {"ids": self.batched(ids), "ranges": self.batched(ranges)}

@@ -1,6 +1,7 @@
 """Attention over a sequence that is sharded along a mesh axis. Keys and values go round the ring of devices."""
 
 import functools
+import inspect
 import math
 from collections.abc import Hashable
 from typing import Any
@@ -12,14 +13,19 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from oajax import reference
+from oajax._ops import checks
 from oajax._ops.attention import remainders
-from oajax._ops.attention.arguments import Cotangents, Inputs, Options, Outputs, check_arguments
-from oajax._ops.attention.gradients import float16_gains, largest_value, name_residuals
+from oajax._ops.attention.api import attention_with_lse
+from oajax._ops.attention.arguments import check_arguments
+from oajax._ops.attention.gradients import float16_gains, largest_value, name_residuals, scale_gradient
 from oajax._ops.attention.kernels import Backward, Forward
+from oajax._ops.attention.operands import Cotangents, Inputs, Options, Outputs
+from oajax._ops.attention.segments import with_id_ranges
 from oajax._ops.attention.twins import EMPTY, unpack_rows
-from oajax._ops.sums import sum_to
-from oajax._runtime import Implementation, Target, align, call, current_target
+from oajax._ops.sums import gradients_like
+from oajax._runtime import Implementation, Target, align, call, differentiable
 from oajax.reference._arrays import accumulator
+from oajax.reference._signatures import bind
 from oajax.reference.attention import SegmentIds
 
 
@@ -51,37 +57,31 @@ def ring_attention(
     Returns:
         This device's `[..., T, N, Hv]`.
     """
-    target = current_target(implementation)
+    target = checks.target("ring_attention", implementation)
     try:
         index = jax.lax.axis_index(axis_name)
     except NameError:
         raise ValueError(f"axis_name must be an axis of an enclosing shard_map, got {axis_name!r}") from None
-    inputs, options = check_arguments(
-        (query, key, value), None, None, scale, is_causal, (None, None), None, segment_ids, 0, None, None, precision
-    )
-    inputs = inputs._replace(highest_offset=jax.lax.broadcast_to_rank(index, inputs.query.ndim - 3))
+    keywords: dict[str, Any] = {
+        "scale": scale,
+        "is_causal": is_causal,
+        "segment_ids": segment_ids,
+        "precision": precision,
+    }
+    inputs, options = check_arguments(bind(inspect.signature(attention_with_lse), query, key, value, **keywords))
     if implementation == "xla":
-        others: dict[str, Any] = {
-            "scale": scale,
-            "is_causal": is_causal,
-            "segment_ids": segment_ids,
-            "precision": precision,
-        }
-        return reference.ring_attention(query, key, value, axis_name=axis_name, **others)
-    return _ring(options, target, axis_name, *align(inputs.query.ndim - 3, (inputs,), Forward(options)))
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _ring(options: Options, target: Target, axis_name: Hashable, inputs: Inputs) -> Array:
-    """`inputs.highest_offset` is this device's index."""
-    return _forward(options, target, axis_name, inputs)[0]
+        return reference.ring_attention(query, key, value, axis_name=axis_name, **keywords)
+    inputs = inputs._replace(highest_offset=jax.lax.broadcast_to_rank(index, inputs.nbatch))
+    return _ring(options, target, axis_name, *align(inputs.nbatch, (inputs,), Forward(options)))
 
 
 def _forward(options: Options, target: Target, axis_name: Hashable, inputs: Inputs) -> tuple[Array, Any]:
+    """`inputs.highest_offset` is this device's index."""
+    inputs = with_id_ranges(inputs)
     dtype = inputs.query.dtype
 
     def attend(shard: Inputs) -> Outputs:
-        part = call(Forward(options, with_anchors=True, with_remainders=True), target, inputs.query.ndim - 3, shard)
+        part = call(Forward(options, with_anchors=True, with_remainders=True), target, inputs.nbatch, shard)
         out = part.out if part.remainders is None else remainders.restore(part.out, part.remainders)
         return Outputs(out, part.statistics, centres=_anchor_keys(shard.key, part.anchors))
 
@@ -98,12 +98,12 @@ def _backward(options: Options, target: Target, axis_name: Hashable, saved: Any,
     cotangents = Cotangents(dout)
     if dout.dtype == jnp.float16:
         largest = jax.lax.pmax(largest_value(inputs.value), axis_name)
-        cotangents = Cotangents(dout, gains=float16_gains(inputs, cotangents, largest))
+        inputs = inputs._replace(gains=float16_gains(inputs, cotangents, largest))
 
     def differentiate(shard: Inputs) -> tuple[Any, Any]:
-        *gradients, terms = call(Backward(options), target, dout.ndim - 3, shard, outputs, cotangents)
-        dquery, dkey, dvalue = (x.astype(accumulator(x.dtype)) for x in gradients)
-        return (dquery, None if inputs.scale is None else terms[..., 3].sum((-3, -2, -1))), (dkey, dvalue)
+        found = call(Backward(options), target, inputs.nbatch, shard, outputs, cotangents)
+        dquery, dkey, dvalue = (x.astype(accumulator(x.dtype)) for x in (found.dquery, found.dkey, found.dvalue))
+        return (dquery, None if inputs.scale is None else scale_gradient(found)), (dkey, dvalue)
 
     def add(sums: Any, parts: Any) -> Any:
         """The gradients of keys and values follow their shard, one step behind."""
@@ -111,11 +111,10 @@ def _backward(options: Options, target: Target, axis_name: Hashable, saved: Any,
 
     (dquery, dscale), travelled = _go_round(axis_name, inputs, differentiate, add)
     dkey, dvalue = _pass_on(axis_name, travelled)
-    gradients = Inputs(dquery, dkey, dvalue, scale=dscale)
-    return (Inputs._make(None if x is None else sum_to(x, like) for x, like in zip(gradients, inputs, strict=True)),)
+    return (gradients_like(inputs, Inputs(query=dquery, key=dkey, value=dvalue, scale=dscale)),)
 
 
-_ring.defvjp(_forward, _backward)
+_ring = differentiable(_forward, _backward, static=3)
 
 
 def _go_round(axis_name: Hashable, inputs: Inputs, visit: Any, join: Any) -> Any:
@@ -124,14 +123,14 @@ def _go_round(axis_name: Hashable, inputs: Inputs, visit: Any, join: Any) -> Any
 
     def at(step: Any, shard: Any) -> Any:
         offset = inputs.highest_offset * queries - (inputs.highest_offset - step) % devices * keys
-        return visit(inputs._replace(key=shard[0], value=shard[1], key_ids=shard[2], highest_offset=offset))
+        return visit(inputs._replace(**shard, highest_offset=offset))
 
     def advance(carry: Any, step: Array) -> tuple[Any, None]:
         total, shard = carry
         upcoming = _pass_on(axis_name, shard)  # Nothing in this step waits for it.
         return (join(total, at(step, shard)), upcoming), None
 
-    own = (inputs.key, inputs.value, inputs.key_ids)
+    own = {"key": inputs.key, "value": inputs.value, "key_ids": inputs.key_ids, "key_ranges": inputs.key_ranges}
     start = (at(0, own), _pass_on(axis_name, own))
     return jax.lax.scan(advance, start, jnp.arange(1, devices, dtype=jnp.int32))[0][0]
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from oajax._ops.attention import remainders
-from oajax._ops.attention.arguments import Cotangents, Inputs, Options, Outputs
+from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs
 from oajax.reference import attention as definition
 from oajax.reference._arrays import accumulator
 
@@ -36,11 +36,9 @@ def forward(options: Options, inputs: Inputs, with_anchors: bool = False, with_r
     return outputs
 
 
-def backward(
-    options: Options, inputs: Inputs, outputs: Outputs, cotangents: Cotangents
-) -> tuple[Array, Array, Array, Array]:
-    """The gradients of query, key and value, and `RowTerms` as `[K, T, G, 4]`."""
-    out, statistics, dout, dlse = outputs.out, outputs.statistics, cotangents.out, cotangents.lse
+def backward(options: Options, inputs: Inputs, outputs: Outputs, cotangents: Cotangents) -> Gradients:
+    out, statistics = outputs.out, outputs.statistics
+    dout, dlse = cotangents
     queries, heads, _ = inputs.query.shape
     wide = accumulator(out.dtype)
     scales = jnp.full((heads, queries, 1), _scale(options, inputs), wide)
@@ -51,29 +49,30 @@ def backward(
 
     zeros = jnp.zeros_like(statistics[..., 0])
     dlse = zeros if dlse is None else jnp.where(statistics[..., 1] == EMPTY, 0, dlse)
-    pull = jax.vjp(attention, *inputs[:3], scales + unpack_rows(zeros).T[..., None])[1]
+    pull = jax.vjp(attention, inputs.query, inputs.key, inputs.value, scales + unpack_rows(zeros).T[..., None])[1]
     dquery, dkey, dvalue, dscales = pull((dout, unpack_rows(dlse)))
     products = definition.clear_padding(dout, inputs.query_length).astype(wide) * out.astype(wide)
     delta = pack_rows(products.sum(-1), inputs) - dlse
     dscale = zeros if inputs.scale is None else pack_rows(dscales[..., 0].T, inputs)
-    return dquery, dkey, dvalue, jnp.concatenate([statistics, delta[..., None], dscale[..., None]], -1)
+    row_terms = jnp.concatenate([statistics, delta[..., None], dscale[..., None]], -1)
+    return Gradients(dquery=dquery, dkey=dkey, dvalue=dvalue, row_terms=row_terms)
 
 
 def cotangents_of_part(options: Options, part: Inputs, whole: Outputs, dout: Array) -> Cotangents:
     """Those of the output and the log-sum-exp on some of the keys, from the results on all of them."""
-    (out, statistics), (own_out, own) = whole[:2], forward(options, part)[:2]
+    own = forward(options, part)
+    own_shift, own_log_total = jnp.unstack(own.statistics, axis=-1)
+    shift, log_total = jnp.unstack(whole.statistics, axis=-1)
     rate = (options.logit_unit(part) or 1) * math.log2(math.e)
-    log_share = (own[..., 0] - statistics[..., 0]) * rate + own[..., 1] - statistics[..., 1]
-    share = unpack_rows(jnp.exp2(jnp.where(own[..., 1] == EMPTY, -jnp.inf, log_share)))
-    out, own_out, weighted = (
-        out.astype(share.dtype),
-        own_out.astype(share.dtype),
-        share[..., None] * dout.astype(share.dtype),
-    )
-    return Cotangents(weighted.astype(dout.dtype), pack_rows((weighted * (own_out - out)).sum(-1), part))
+    log_share = (own_shift - shift) * rate + own_log_total - log_total
+    share = unpack_rows(jnp.exp2(jnp.where(own_log_total == EMPTY, -jnp.inf, log_share)))
+    weighted = share[..., None] * dout.astype(share.dtype)
+    excess = own.out.astype(share.dtype) - whole.out.astype(share.dtype)
+    return Cotangents(dout=weighted.astype(dout.dtype), dlse=pack_rows((weighted * excess).sum(-1), part))
 
 
-def bias_gradient(options: Options, inputs: Inputs, dout: Array, dlse: Array | None) -> Array:
+def bias_gradient(options: Options, inputs: Inputs, cotangents: Cotangents) -> Array:
+    dout, dlse = cotangents
     (_, lse), pull = jax.vjp(lambda bias: plain_attention(options, inputs._replace(bias=bias)), inputs.bias)
     return pull((dout, jnp.zeros_like(lse) if dlse is None else unpack_rows(dlse)))[0]
 

@@ -9,9 +9,10 @@ from jax.typing import ArrayLike
 
 from oajax import reference
 from oajax._ops import checks
-from oajax._ops.mamba3.arguments import Inputs, check_arguments, check_segment_ids, check_state, count_angles
+from oajax._ops.mamba3.arguments import check_arguments, check_segment_ids, check_state
 from oajax._ops.mamba3.gradients import run_sequence, run_step
-from oajax._runtime import Implementation, current_target
+from oajax._runtime import Implementation
+from oajax.reference._signatures import Given
 from oajax.reference.mamba3 import Mamba3State, Mamba3Weights, Rotary, segment_starts, zero_state
 
 
@@ -60,16 +61,15 @@ def mamba3_mimo(
     Returns:
         An array like v, or that and the state.
     """
-    target = current_target(implementation)
-    given = Inputs(q, k, v, z, log_decay, dt, trap_logit, angle_rate, weights)
-    inputs, options = check_arguments(given, rotary, eps, precision)
+    inputs, options = check_arguments(Given(**locals()), precision)
+    target = checks.target("mamba3_mimo", implementation)
     options = dataclasses.replace(options, return_state=checks.flag("return_state", return_state))
     batch, length = inputs.v.shape[:-3], inputs.v.shape[-3]
     starts = None if segment_ids is None else segment_starts(check_segment_ids(segment_ids, (*batch, length)))
     if initial_state is not None:
         initial_state = check_state("initial_state", initial_state, batch, inputs)
     if length == 0:
-        y, state = inputs.v, initial_state or zero_state(inputs.v.sum(-3), count_angles(inputs), inputs.weights)
+        y, state = inputs.v, initial_state or zero_state(inputs.v.sum(-3), inputs.angles, inputs.weights)
     else:
         y, state = run_sequence(options, target, inputs, starts, initial_state)
     return (y, state) if return_state else y
@@ -100,12 +100,11 @@ def mamba3_step(
     Returns:
         An array like v, `[..., H, P]`, and the new state.
     """
-    target = current_target(implementation)
-    given = Inputs(q, k, v, z, log_decay, dt, trap_logit, angle_rate, weights)
-    inputs, options = check_arguments(given, rotary, eps, "highest", length="")
+    inputs, options = check_arguments(Given(**locals()), "highest", is_step=True)
+    target = checks.target("mamba3_step", implementation)
     batch = inputs.v.shape[:-2]
     if state is None:
-        state = zero_state(inputs.v, count_angles(inputs), inputs.weights)
+        state = zero_state(inputs.v, inputs.angles, inputs.weights)
     state = check_state("state", state, batch, inputs)
     if implementation == "xla":
         return reference.mamba3_step(

@@ -1,115 +1,103 @@
 """Checks Mamba-3's arguments, and sorts them into arrays and static options."""
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 from jax import Array
-from jax.lax import Precision, PrecisionLike
+from jax.lax import PrecisionLike
 
 from oajax._ops import checks
+from oajax._ops.mamba3.operands import Inputs, Options
 from oajax._ops.tensor_cores import resolve_precision
+from oajax._runtime.declarations import Axes, axes_of
 from oajax.reference._arrays import accumulator
-from oajax.reference.mamba3 import Mamba3State, Mamba3Weights, Rotary
+from oajax.reference._signatures import Given
+from oajax.reference.mamba3 import Mamba3State, Mamba3Weights
 
 
-class Inputs(NamedTuple):
-    """Arrays, or a plan's buffers. Once checked, all but the first four are at least float32."""
+def check_arguments(given: Given, precision: PrecisionLike, *, is_step: bool = False) -> tuple[Inputs, Options]:
+    """`given` has the arguments of `mamba3_mimo` or `mamba3_step`."""
 
-    q: Any  # [L, R, G, N]
-    k: Any
-    v: Any  # [L, H, P]
-    z: Any
-    log_decay: Any  # [L, H]
-    dt: Any
-    trap_logit: Any
-    angle_rate: Any  # [L, H or 1, A]; None if A is 0
-    weights: Any
-    initial_ssm: Any = None  # [H, P, N]; states.py says in which frame
+    def axes(field: str) -> Axes:
+        return axes_of(Inputs)[field][1:] if is_step else axes_of(Inputs)[field]
 
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    rotary: Rotary
-    eps: float
-    precision: Precision
-    return_state: bool = False
-
-
-def check_arguments(
-    given: Inputs, rotary: Rotary, eps: float, precision: PrecisionLike, length: str = "L, "
-) -> tuple[Inputs, Options]:
-    """`length` is empty for one token, which has no such axis."""
-    q, v = checks.array("q", given.q, "float"), checks.array("v", given.v, "float")
-    checks.rank("q", q, f"{length}R, G, N")
-    checks.rank("v", v, f"{length}H, P")
-    tokens, (rank, groups, state), (heads, dim) = q.shape[:-3], q.shape[-3:], v.shape[-2:]
-    if groups == 0 or heads % groups:
-        raise ValueError(f"v's heads must be a multiple of q's groups, got H = {heads} and G = {groups}")
-    if rotary not in ("half", "interleaved"):
-        raise ValueError(f'rotary must be "half" or "interleaved", got {rotary!r}')
-    if rotary == "half" and state % 2:
-        raise ValueError(f'rotary="half" needs an even state size, got N = {state}')
-    if (eps := checks.number("eps", eps)) < 0:
-        raise ValueError(f"eps must not be negative, got {eps}")
-
-    def like_q(name: str, value: Any, axes: str, shape: tuple[int, ...]) -> Array:
-        x = checks.array(name, value, "float")
-        checks.shape(name, x, axes, shape)
-        checks.same_dtype(name, x, "q", q)
+    def with_its_rank(field: str) -> Array:
+        x = checks.array(field, getattr(given, field), "float")
+        checks.rank(field, x, ", ".join(axes(field)))
         return x
 
-    def widened(name: str, value: Any, axes: str, *shapes: tuple[int, ...]) -> Array:
-        x = checks.array(name, value, "float")
-        checks.shape(name, x, axes, *shapes)
-        return x.astype(accumulator(q.dtype))
+    q, v, angle_rate = map(with_its_rank, ("q", "v", "angle_rate"))
+    batch = q.shape[: -len(axes("q"))]
+    sizes = dict(zip(axes("q"), q.shape[len(batch) :], strict=True))
+    sizes |= {"H": v.shape[-2], "P": v.shape[-1], "A": angle_rate.shape[-1]}
+    options = _check_options(given, precision, sizes)
 
-    angle_rate = checks.array("angle_rate", given.angle_rate, "float")
-    checks.rank("angle_rate", angle_rate, f"{length}H, A")
-    angles = angle_rate.shape[-1]
-    if 2 * angles > state:
-        raise ValueError(f"angle_rate may have at most N / 2 = {state // 2} angles, got {angles}")
-    angle_rate = widened(
-        "angle_rate", angle_rate, f"..., {length}H or 1, A", (*tokens, heads, angles), (*tokens, 1, angles)
-    )
+    def per_token(field: str) -> Array:
+        x = checks.array(field, getattr(given, field), "float")
+        checks.declared(field, x, axes(field), sizes, batch)
+        return x
 
-    if not isinstance(given.weights, Mamba3Weights):
-        raise TypeError(f"weights must be an oajax.Mamba3Weights, got {type(given.weights).__name__}")
-    if given.z is not None and given.weights.mimo_z is None:
-        raise ValueError("weights.mimo_z is needed with z, got None")
-    sizes = {"H": heads, "R": rank, "N": state, "P": dim}
-    layouts = ("HRN", "HRN", "HRP", "HRP", "HRP", "H", "HP")
-    weights = {
-        name: widened(f"weights.{name}", weight, ", ".join(axes), tuple(sizes[axis] for axis in axes))
-        for (name, weight), axes in zip(given.weights._asdict().items(), layouts, strict=True)
-        if weight is not None or name not in Mamba3Weights._field_defaults
-    }
-    if given.z is None:
-        weights.pop("mimo_z", None)
+    def like_q(field: str) -> Array:
+        x = per_token(field)
+        checks.same_dtype(field, x, "q", q)
+        return x
 
+    wide = accumulator(q.dtype)
     inputs = Inputs(
-        q,
-        like_q("k", given.k, f"..., {length}R, G, N", q.shape),
-        like_q("v", v, f"..., {length}H, P", (*tokens, heads, dim)),
-        None if given.z is None else like_q("z", given.z, f"..., {length}H, P", v.shape),
-        widened("log_decay", given.log_decay, f"..., {length}H", (*tokens, heads)),
-        widened("dt", given.dt, f"..., {length}H", (*tokens, heads)),
-        widened("trap_logit", given.trap_logit, f"..., {length}H", (*tokens, heads)),
-        angle_rate if angles else None,
-        Mamba3Weights(**weights),
+        q=q,
+        k=like_q("k"),
+        v=like_q("v"),
+        z=None if given.z is None else like_q("z"),
+        log_decay=per_token("log_decay").astype(wide),
+        dt=per_token("dt").astype(wide),
+        trap_logit=per_token("trap_logit").astype(wide),
+        angle_rate=per_token("angle_rate").astype(wide),
+        weights=_check_weights(given.weights, sizes, wide, has_gate=given.z is not None),
     )
-    return inputs, Options(rotary, eps, resolve_precision(precision))
+    return inputs, options
+
+
+def _check_options(given: Given, precision: PrecisionLike, sizes: dict[str, int]) -> Options:
+    heads, groups, state = sizes["H"], sizes["G"], sizes["N"]
+    if groups == 0 or heads % groups:
+        raise ValueError(f"v's heads must be a multiple of q's groups, got H = {heads} and G = {groups}")
+    if given.rotary not in ("half", "interleaved"):
+        raise ValueError(f'rotary must be "half" or "interleaved", got {given.rotary!r}')
+    if given.rotary == "half" and state % 2:
+        raise ValueError(f'rotary="half" needs an even state size, got N = {state}')
+    if (eps := checks.number("eps", given.eps)) < 0:
+        raise ValueError(f"eps must not be negative, got {eps}")
+    if 2 * sizes["A"] > state:
+        raise ValueError(f"angle_rate may have at most N / 2 = {state // 2} angles, got {sizes['A']}")
+    return Options(given.rotary, eps, resolve_precision(precision))
+
+
+def _check_weights(weights: Any, sizes: dict[str, int], dtype: Any, *, has_gate: bool) -> Mamba3Weights:
+    if not isinstance(weights, Mamba3Weights):
+        raise TypeError(f"weights must be an oajax.Mamba3Weights, got {type(weights).__name__}")
+    if has_gate and weights.mimo_z is None:
+        raise ValueError("weights.mimo_z is needed with z, got None")
+    checked = _check_group("weights", Mamba3Weights, weights, sizes, dtype)
+    return checked if has_gate else checked._replace(mimo_z=None)
 
 
 def check_state(name: str, state: Any, batch: tuple[int, ...], inputs: Inputs) -> Mamba3State:
     if not isinstance(state, Mamba3State):
         raise TypeError(f"{name} must be an oajax.Mamba3State or None, got {type(state).__name__}")
-    (heads, rank, size), dim = inputs.weights.k_bias.shape, inputs.v.shape[-1]
-    cores = {"A": (count_angles(inputs),), "P, N": (dim, size), "R, N": (rank, size), "P": (dim,)}
-    parts = []
-    for (field, value), (axes, core) in zip(state._asdict().items(), cores.items(), strict=True):
-        parts.append(checks.array(f"{name}.{field}", value, "float").astype(inputs.dt.dtype))
-        checks.shape(f"{name}.{field}", parts[-1], f"..., H, {axes}", (*batch, heads, *core))
-    return Mamba3State(*parts)
+    heads, rank, size = inputs.weights.k_bias.shape
+    sizes = {"H": heads, "R": rank, "N": size, "P": inputs.v.shape[-1], "A": inputs.angles}
+    return _check_group(name, Mamba3State, state, sizes, inputs.dt.dtype, batch)
+
+
+def _check_group(
+    name: str, kind: type, group: Any, sizes: dict[str, int], dtype: Any, batch: tuple[int, ...] | None = None
+) -> Any:
+    checked = {}
+    for field, axes in axes_of(kind).items():
+        if getattr(group, field) is not None or field not in group._field_defaults:
+            x = checks.array(f"{name}.{field}", getattr(group, field), "float")
+            checks.declared(f"{name}.{field}", x, axes, sizes, batch)
+            checked[field] = x.astype(dtype)
+    return kind(**checked)
 
 
 def check_segment_ids(segment_ids: Any, tokens: tuple[int, ...]) -> Array:
@@ -117,7 +105,3 @@ def check_segment_ids(segment_ids: Any, tokens: tuple[int, ...]) -> Array:
     if ids.shape[-1:] != tokens[-1:]:
         checks.shape("segment_ids", ids, "..., L", tokens)
     return checks.broadcastable("segment_ids", ids, "..., L", tokens)
-
-
-def count_angles(inputs: Inputs) -> int:
-    return 0 if inputs.angle_rate is None else inputs.angle_rate.shape[-1]

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from oajax._ops.mamba3.arguments import Inputs, Options
+from oajax._ops.mamba3.operands import Inputs, Options, Outputs
 from oajax._runtime import ceil_div
 from oajax.reference._arrays import accumulator
 from oajax.reference.mamba3 import output_stage, rotate, spread_groups, wrap_angle
@@ -16,7 +16,7 @@ _CHUNK_ROWS = 128
 _LOWEST_LOG_DECAY = -100.0
 
 
-def chunked_mamba3(options: Options, inputs: Inputs) -> tuple[Array, Array | None]:
+def chunked_mamba3(options: Options, inputs: Inputs) -> Outputs:
     """One sequence's output, and its last `ssm` if that is asked for.
 
     Axes: c chunk, i and j token, h head, r and s rank, n state, p head channel.
@@ -25,7 +25,7 @@ def chunked_mamba3(options: Options, inputs: Inputs) -> tuple[Array, Array | Non
     wide = accumulator(inputs.v.dtype)
     initial = jnp.zeros((heads, dim, inputs.q.shape[-1]), wide) if inputs.initial_ssm is None else inputs.initial_ssm
     if inputs.v.size == 0:
-        return inputs.v, initial if options.return_state else None
+        return Outputs(inputs.v, initial if options.return_state else None)
     operand = wide if inputs.v.dtype == jnp.float16 else inputs.v.dtype  # A state can pass float16's range.
     tokens = min(max(_CHUNK_ROWS // max(rank, 1), 1), length)
     chunks = ceil_div(length, tokens)
@@ -41,7 +41,7 @@ def chunked_mamba3(options: Options, inputs: Inputs) -> tuple[Array, Array | Non
     queries = spread_groups(in_chunks(inputs.q), heads) + weights.q_bias[None, None]
     keys = spread_groups(in_chunks(inputs.k), heads) + weights.k_bias[None, None]
     values = in_chunks(inputs.v)[..., None, :] * weights.mimo_v[None, None]
-    if inputs.angle_rate is not None:
+    if inputs.angles:
         theta = _running_angle(in_chunks(inputs.dt[..., None] * inputs.angle_rate))[..., None, :]
         queries, keys = (rotate(x, theta, options.rotary) for x in (queries, keys))
 
@@ -65,7 +65,8 @@ def chunked_mamba3(options: Options, inputs: Inputs) -> tuple[Array, Array | Non
     mixed, values = (x.reshape(chunks * tokens, heads, rank, dim)[:length] for x in (mixed, values))
     z = None if inputs.z is None else inputs.z.astype(wide)
     finish = functools.partial(output_stage, weights=weights, eps=options.eps)
-    return jax.vmap(finish)(mixed, values, z).astype(inputs.v.dtype), final if options.return_state else None
+    y = jax.vmap(finish)(mixed, values, z).astype(inputs.v.dtype)
+    return Outputs(y, final if options.return_state else None)
 
 
 def _running_angle(turns: Array) -> Array:

@@ -1,7 +1,6 @@
 """The `custom_vjp` rules of a sequence and of a step. Below them, weights have batch axes of size 1."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -10,10 +9,10 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from oajax._ops.mamba3 import states
-from oajax._ops.mamba3.arguments import Inputs, Options
 from oajax._ops.mamba3.kernels import Backward, Forward, Step
-from oajax._ops.sums import sum_to
-from oajax._runtime import Target, align, call, call_twin
+from oajax._ops.mamba3.operands import Inputs, Options
+from oajax._ops.sums import gradients_like
+from oajax._runtime import Target, align, call, call_twin, differentiable
 from oajax.reference import Mamba3State
 
 RESIDUAL_NAME = "oajax_mamba3"
@@ -31,7 +30,9 @@ def run_step(options: Options, target: Target, inputs: Inputs, state: Mamba3Stat
 
 
 def _share_weights(inputs: Inputs, nbatch: int) -> Inputs:
-    return inputs._replace(weights=jax.tree.map(lambda weight: weight[(None,) * nbatch], inputs.weights))
+    return inputs._replace(
+        weights=jax.tree.map(lambda weight: jax.lax.broadcast_to_rank(weight, nbatch + weight.ndim), inputs.weights)
+    )
 
 
 def _with_states(
@@ -49,33 +50,20 @@ def _with_states(
     return y, None if ssm is None else states.leave(options, inputs, starts, initial, ssm)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _scan(options: Options, target: Target, inputs: Inputs) -> tuple[Array, Array | None]:
-    return _scan_forward(options, target, inputs)[0]
-
-
 def _scan_forward(options: Options, target: Target, inputs: Inputs) -> tuple[Any, Inputs]:
     return _named(call(Forward(options), target, inputs.v.ndim - 3, inputs)), inputs
 
 
 def _scan_backward(options: Options, target: Target, inputs: Inputs, cotangents: Any) -> tuple[Inputs]:
-    return (jax.tree.map(sum_to, call(Backward(options), target, inputs.v.ndim - 3, inputs, cotangents), inputs),)
+    return (gradients_like(inputs, call(Backward(options), target, inputs.v.ndim - 3, inputs, cotangents)),)
 
 
-_scan.defvjp(_scan_forward, _scan_backward)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _step(options: Options, target: Target, inputs: Inputs, state: Mamba3State) -> tuple[Array, Mamba3State]:
-    return _step_forward(options, target, inputs, state)[0]
+_scan = differentiable(_scan_forward, _scan_backward, static=2)
 
 
 def _step_forward(options: Options, target: Target, inputs: Inputs, state: Any) -> tuple[Any, Any]:
-    has_angles = inputs.angle_rate is not None  # An empty operand would mean that there is nothing to compute.
-    y, after = call(
-        Step(options), target, inputs.v.ndim - 2, inputs, state if has_angles else state._replace(theta=None)
-    )
-    return _named((y, after if has_angles else after._replace(theta=state.theta))), (inputs, state)
+    outputs, after = _named(call(Step(options), target, inputs.v.ndim - 2, inputs, state))
+    return (outputs.y, after), (inputs, state)
 
 
 def _step_backward(options: Options, target: Target, saved: Any, cotangents: Any) -> Any:
@@ -91,7 +79,7 @@ def _step_backward(options: Options, target: Target, saved: Any, cotangents: Any
     return jax.vjp(as_sequence, *saved)[1](cotangents)
 
 
-_step.defvjp(_step_forward, _step_backward)
+_step = differentiable(_step_forward, _step_backward, static=2)
 
 
 def _named(results: Any) -> Any:

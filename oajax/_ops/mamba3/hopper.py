@@ -5,8 +5,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from oajax._ops.mamba3.arguments import Inputs, Options, count_angles
-from oajax._ops.mamba3.scans import Scans, batched, output_stage_arguments
+from oajax._ops.mamba3.members import output_stage_gradients, output_stage_members, value_gradients
+from oajax._ops.mamba3.operands import Inputs, Options, Outputs
+from oajax._ops.mamba3.scans import Scans, TokenSums
 from oajax._ops.tensor_cores import boxed
 from oajax._runtime import Buffer, ceil_div
 from oajax._runtime.expression import constant_if_known
@@ -22,7 +23,7 @@ def obstacle(options: Options, inputs: Inputs) -> str | None:
         "R": (rank, [_RANK]),
         "P": (inputs.v.core[-1], [_DIM]),
         "N": (state, [64, 128]),
-        "A": (count_angles(inputs), [16, 32, 48, 64]),
+        "A": (inputs.angles, [16, 32, 48, 64]),
     }
     for name, (given, values) in served.items():
         if given not in values:
@@ -34,75 +35,79 @@ class HopperScans(Scans):
     enough_blocks = 128  # One fills a processor.
     parts_per_split = 4  # Each warp writes its own.
 
-    def forward(self, y: Buffer, final_ssm: Buffer | None) -> None:
-        self.launch(
+    def plan_forward(self, outputs: Outputs) -> None:
+        inputs = self.inputs
+        entry = self.plan_entry(inputs.initial_ssm)
+        self.plan_scan(
             "hopper/forward.cu:Mamba3HopperForward",
-            self.entry(self.inputs.initial_ssm),
+            entry,
             {
-                **output_stage_arguments(self.plan, self.options, self.inputs),
-                "sources": self._sources(
-                    readers=self.inputs.q, writers=self.inputs.k, v=self.inputs.v, z=self.inputs.z
-                ),
-                "y": self.plan.batched(y),
-                "final_ssm": self.plan.batched(final_ssm),
+                **output_stage_members(self.plan, self.options, inputs),
+                **self.plan.each_batched(**outputs._asdict()),
+                "sources": self._sources(readers=inputs.q, writers=inputs.k, v=inputs.v, z=inputs.z),
             },
         )
 
-    def backward(self, gradients: Inputs, dy: Buffer, dfinal_ssm: Buffer | None, scratch: dict[str, Any]) -> None:
-        plan, inputs, weights = self.plan, self.inputs, gradients.weights
-        shape = (self.heads, ceil_div(self.length, _TOKENS), _TOKENS * _RANK, self.config["kState"])
-        of_heads, dpre = plan.scratch(shape, jnp.bfloat16), scratch["dpre"]
+    def plan_backward(self, gradients: Inputs, sums: TokenSums, cotangents: Outputs) -> None:
+        plan, inputs = self.plan, self.inputs
+        dpre = self.new_dpre()
+        checkpoints = self.new_checkpoints()
+        of_heads = self.per_head(
+            ceil_div(self.length, _TOKENS), _TOKENS * _RANK, self.config["kState"], dtype=jnp.bfloat16
+        )
 
-        def readers(dbias: Buffer, dtheta: Buffer, along: Buffer) -> dict[str, Any]:
-            return {"of_heads": of_heads, "dbias": self.weight_gradient(dbias), "dtheta": dtheta, "along": along}
+        def reader_gradient(dbias: Buffer, dtheta: Buffer | None, along: Buffer) -> dict[str, Any]:
+            return {"of_heads": of_heads, "dbias": plan.batched(dbias), "dtheta": dtheta, "along": along}
 
-        self.launch(
+        forward = self.plan_entry(inputs.initial_ssm)
+        self.plan_scan(
             "hopper/backward_query.cu:Mamba3HopperBackwardQuery",
-            self.entry(inputs.initial_ssm),
+            forward,
             {
-                **output_stage_arguments(plan, self.options, inputs),
-                **self.weight_gradients(weights, "mimo_o mimo_z norm skip"),
-                "sources": self._sources(readers=inputs.q, writers=inputs.k, v=inputs.v, z=inputs.z, dy=dy),
-                "query": readers(weights.q_bias, scratch["dtheta_query"], scratch["incoming"])
-                | {"dpre": self._boxed_scratch(dpre, _TOKENS * _RANK)},
-                "dz": plan.batched(gradients.z),
-                **{name: scratch[name] for name in ("checkpoints", "dgamma")},
+                **output_stage_members(plan, self.options, inputs),
+                **output_stage_gradients(plan, gradients),
+                "sources": self._sources(readers=inputs.q, writers=inputs.k, v=inputs.v, z=inputs.z, dy=cotangents.y),
+                "query": reader_gradient(gradients.weights.q_bias, sums.dtheta_query, sums.incoming),
+                "query.dpre": self._boxed_scratch(dpre, _TOKENS * _RANK),
+                "checkpoints": checkpoints,
+                "dgamma": sums.dgamma,
             },
         )
-        self._sum_heads(of_heads, gradients.q)
-        self.launch(
+        self._plan_sum_of_heads(of_heads, gradients.q)
+        backward = self.plan_entry(cotangents.final_ssm, dpre)
+        self.plan_scan(
             "hopper/backward_key_value.cu:Mamba3HopperBackwardKeyValue",
-            self.entry(dfinal_ssm, dpre),
+            backward,
             {
-                **batched(plan, gradients, "v initial_ssm", "d"),
-                **self.weight_gradients(weights, "mimo_v"),
-                **{name: scratch[name] for name in ("checkpoints", "anchors")},
+                **value_gradients(plan, gradients),
                 "sources": self._sources(readers=inputs.k, writers=inputs.q, v=inputs.v, dpre=dpre),
-                "key": readers(weights.k_bias, scratch["dtheta_key"], scratch["donward"]),
+                "key": reader_gradient(gradients.weights.k_bias, sums.dtheta_key, sums.donward),
+                "checkpoints": checkpoints,
+                "anchors": sums.anchors,
             },
         )
-        self._sum_heads(of_heads, gradients.k)
+        self._plan_sum_of_heads(of_heads, gradients.k)
 
-    def summarize(self, summaries: Buffer, dpre: Buffer | None) -> None:
+    def _plan_summarize(self, summaries: Buffer, dpre: Buffer | None) -> None:
         inputs = self.inputs
         sources = self._sources(writers=inputs.q, dpre=dpre) if dpre else self._sources(writers=inputs.k, v=inputs.v)
         arguments = {"sources": sources, "summaries": summaries}
-        self.launch("hopper/summarize.cu:Mamba3HopperSummarize", {}, arguments, kBackward=dpre is not None)
+        self.plan_scan("hopper/summarize.cu:Mamba3HopperSummarize", {}, arguments, kBackward=dpre is not None)
 
-    def _sources(self, dpre: Buffer | None = None, **inputs: Buffer | None) -> dict[str, Any]:
+    def _sources(
+        self, *, writers: Buffer, readers: Buffer | None = None, dpre: Buffer | None = None, **like_v: Buffer | None
+    ) -> dict[str, Any]:
         """The members of `ChunkSources`."""
         length, _, groups, state = self.inputs.q.core_dims
-        sources = {
+        by_rank = (length * _RANK, groups, state)
+        return {
             "phases": self._boxed_scratch(self.phases, _TOKENS),
             "weights": self._boxed_scratch(self.token_weights, 1 + _TOKENS),
             "dpre": self._boxed_scratch(dpre, _TOKENS * _RANK),
+            "readers": readers and boxed(self.plan, readers, _TOKENS * _RANK, by_rank),
+            "writers": boxed(self.plan, writers, _TOKENS * _RANK, by_rank),
+            **{member: buffer and boxed(self.plan, buffer, _TOKENS) for member, buffer in like_v.items()},
         }
-        for name, buffer in inputs.items():
-            if buffer and name in ("readers", "writers"):
-                sources[name] = boxed(self.plan, buffer, _TOKENS * _RANK, (length * _RANK, groups, state))
-            elif buffer:
-                sources[name] = boxed(self.plan, buffer, _TOKENS)
-        return sources
 
     def _boxed_scratch(self, buffer: Buffer | None, box_rows: int) -> dict[str, Any] | None:
         """It is `[H, rows..., columns]`."""
@@ -111,7 +116,7 @@ class HopperScans(Scans):
         rows = math.prod(buffer.core[1:-1])
         return boxed(self.plan, buffer, box_rows, (rows, self.heads, buffer.core[-1]), steps=(1, rows))
 
-    def _sum_heads(self, of_heads: Buffer, gradient: Buffer) -> None:
+    def _plan_sum_of_heads(self, of_heads: Buffer, gradient: Buffer) -> None:
         groups = gradient.dims[-2]
         patches = groups * (of_heads.core[1] * self.config["kState"] // 16)
         self.plan.launch(

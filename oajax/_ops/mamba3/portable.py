@@ -1,9 +1,8 @@
 """The scans of the portable tier. kernels/mamba3/scan.cuh explains them."""
 
-from typing import Any
-
-from oajax._ops.mamba3.arguments import Inputs, Options
-from oajax._ops.mamba3.scans import Scans, batched, output_stage_arguments
+from oajax._ops.mamba3.members import output_stage_gradients, output_stage_members, value_gradients
+from oajax._ops.mamba3.operands import Inputs, Options, Outputs
+from oajax._ops.mamba3.scans import Scans, TokenSums
 from oajax._ops.sums import plan_sum
 from oajax._ops.tensor_cores import tile_bytes
 from oajax._runtime import Buffer, LaunchPlan
@@ -22,67 +21,56 @@ class PortableScans(Scans):
         if self.config["kPaddedState"] <= 128 and self.config["kPaddedDim"] <= 64:
             self.blocks_per_processor = 2
 
-    def forward(self, y: Buffer, final_ssm: Buffer | None) -> None:
-        results = {"y": self.plan.batched(y), "final_ssm": self.plan.batched(final_ssm)}
-        self.launch(
-            "forward.cu:Mamba3Forward",
-            self.entry(self.inputs.initial_ssm),
-            output_stage_arguments(self.plan, self.options, self.inputs) | results,
-        )
+    def plan_forward(self, outputs: Outputs) -> None:
+        entry = self.plan_entry(self.inputs.initial_ssm)
+        output_stage = output_stage_members(self.plan, self.options, self.inputs)
+        self.plan_scan("forward.cu:Mamba3Forward", entry, output_stage | self.plan.each_batched(**outputs._asdict()))
 
-    def backward(self, gradients: Inputs, dy: Buffer, dfinal_ssm: Buffer | None, scratch: dict[str, Any]) -> None:
-        plan, weights, dpre = self.plan, gradients.weights, scratch["dpre"]
-        forward = self.entry(self.inputs.initial_ssm)
-        self.launch(
+    def plan_backward(self, gradients: Inputs, sums: TokenSums, cotangents: Outputs) -> None:
+        plan = self.plan
+        dpre = self.new_dpre()
+        between_scans = {"dpre": dpre, "checkpoints": self.new_checkpoints()}
+        forward = self.plan_entry(self.inputs.initial_ssm)
+        self.plan_scan(
             "backward_output.cu:Mamba3BackwardOutput",
             forward,
             {
-                **output_stage_arguments(plan, self.options, self.inputs),
-                **self.weight_gradients(weights, "mimo_o mimo_z norm skip"),
-                **{name: scratch[name] for name in ("dpre", "checkpoints", "incoming", "dgamma")},
-                "dy": plan.batched(dy),
-                "dz": plan.batched(gradients.z),
+                **output_stage_members(plan, self.options, self.inputs),
+                **output_stage_gradients(plan, gradients),
+                **between_scans,
+                "incoming": sums.incoming,
+                "dgamma": sums.dgamma,
+                "dy": plan.batched(cotangents.y),
             },
         )
-        backward = self.entry(dfinal_ssm, dpre)
-        self.launch(
+        backward = self.plan_entry(cotangents.final_ssm, dpre)
+        self.plan_scan(
             "backward_value.cu:Mamba3BackwardValue",
             backward,
-            {
-                **batched(plan, gradients, "v initial_ssm", "d"),
-                **self.weight_gradients(weights, "mimo_v"),
-                **{name: scratch[name] for name in ("dpre", "checkpoints", "donward", "anchors")},
-            },
+            {**value_gradients(plan, gradients), **between_scans, "donward": sums.donward, "anchors": sums.anchors},
         )
 
         length, rank, groups, state = self.inputs.q.core
-        of_heads = (
-            plan.scratch((length, rank, self.heads, state), self.stored) if self.inputs.v.core[1] > groups else None
-        )
+        heads_share_groups = self.inputs.v.core[1] > groups
+        of_heads = plan.scratch((length, rank, self.heads, state), self.stored) if heads_share_groups else None
         for entry, gradient, dbias, dtheta in (
-            (forward, gradients.q, weights.q_bias, scratch["dtheta_query"]),
-            (backward, gradients.k, weights.k_bias, scratch["dtheta_key"]),
+            (forward, gradients.q, gradients.weights.q_bias, sums.dtheta_query),
+            (backward, gradients.k, gradients.weights.k_bias, sums.dtheta_key),
         ):
             written = of_heads or gradient
-            self.launch(
+            self.plan_scan(
                 "backward_query_key.cu:Mamba3BackwardQueryKey",
                 entry,
-                {
-                    "dpre": dpre,
-                    "of_heads": plan.batched(written),
-                    "dbias": self.weight_gradient(dbias),
-                    "dtheta": dtheta,
-                },
+                {"dpre": dpre, "dtheta": dtheta, **plan.each_batched(of_heads=written, dbias=dbias)},
                 Out=written.dtype,
                 kIsKey=entry is backward,
             )
             if of_heads:
                 plan_sum(plan, of_heads, gradient, inner_axes=1)
 
-    def summarize(self, summaries: Buffer, dpre: Buffer | None) -> None:
-        self.launch(
-            "summarize.cu:Mamba3Summarize", {}, {"dpre": dpre, "summaries": summaries}, kBackward=dpre is not None
-        )
+    def _plan_summarize(self, summaries: Buffer, dpre: Buffer | None) -> None:
+        arguments = {"dpre": dpre, "summaries": summaries}
+        self.plan_scan("summarize.cu:Mamba3Summarize", {}, arguments, kBackward=dpre is not None)
 
     def _shared_bytes(self, rows: int) -> int:
         def of_scan(key_width: int, value_width: int) -> int:

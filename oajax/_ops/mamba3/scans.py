@@ -1,62 +1,32 @@
-"""What all of one call's scans share, on either tier."""
+"""What all of one call's scans share, on either tier. Only the methods named `plan_...` add launches."""
 
 import abc
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 
-from oajax._ops.mamba3.arguments import Inputs, Options, count_angles
-from oajax._ops.sizes import next_power_of_two, round_up
-from oajax._ops.sums import plan_sum
-from oajax._ops.tensor_cores import math_type
+from oajax._ops.mamba3.members import SPAN, head_members, size_config, token_members
+from oajax._ops.mamba3.operands import Inputs, Options, Outputs
+from oajax._ops.sizes import round_up
 from oajax._runtime import Buffer, LaunchPlan, ceil_div
-from oajax._runtime.expression import constant_if_known
 
-SPAN = 32  # tokens between saved states; whole chunks
 _MAX_SPLITS, _MIN_SPLIT_LENGTH = 16, 256  # Each block adds up the summaries before it, so there are few.
 _PREPARE_WARPS, _PREPARE_BLOCKS, _MAX_STRETCHES = 16, 256, 32
 
 
-def size_config(options: Options, inputs: Inputs) -> dict[str, Any]:
-    """What `Mamba3Head` needs. A lane holds at least one rotary pair, and one head channel."""
-    (rank, groups, state), dim = inputs.q.core[-3:], inputs.v.core[-1]
-    # A state can pass float16's range. TF32 has the same digits, and float32's range.
-    arithmetic = "tf32" if inputs.v.dtype == jnp.float16 else math_type(inputs.v.dtype, options.precision)
-    return {
-        "T": inputs.v.dtype,
-        "Math": arithmetic,
-        "kOneGroup": groups == 1,
-        "kRank": rank,
-        "kState": state,
-        "kPaddedState": max(next_power_of_two(state), 64),
-        "kDim": dim,
-        "kPaddedDim": max(next_power_of_two(dim), 32),
-        "kAngles": count_angles(inputs),
-        "kInterleaved": options.rotary == "interleaved",
-        "kSpan": SPAN,
-    }
+class TokenSums(NamedTuple):
+    """What the backward scans leave for kernels/mamba3/backward_tokens.cu, which explains each."""
 
-
-def batched(plan: LaunchPlan, buffers: Any, names: str, prefix: str = "") -> dict[str, Any]:
-    return {prefix + name: plan.batched(getattr(buffers, name)) for name in names.split()}
-
-
-def head_arguments(plan: LaunchPlan, inputs: Inputs) -> dict[str, Any]:
-    counts = {"heads": constant_if_known(inputs.v.dims[-2]), "groups": constant_if_known(inputs.q.dims[-2])}
-    return counts | batched(plan, inputs, "q k v") | batched(plan, inputs.weights, "q_bias k_bias mimo_v skip")
-
-
-def token_arguments(plan: LaunchPlan, inputs: Inputs) -> dict[str, Any]:
-    angle_heads = 1 if inputs.angle_rate is None else inputs.angle_rate.dims[-2]
-    return batched(plan, inputs, "log_decay dt trap_logit angle_rate") | {"angle_heads": angle_heads}
-
-
-def output_stage_arguments(plan: LaunchPlan, options: Options, inputs: Inputs) -> dict[str, Any]:
-    return batched(plan, inputs, "z") | batched(plan, inputs.weights, "mimo_o mimo_z norm") | {"eps": options.eps}
+    incoming: Buffer
+    dgamma: Buffer
+    donward: Buffer
+    anchors: Buffer
+    dtheta_query: Buffer | None
+    dtheta_key: Buffer | None
 
 
 class Scans(abc.ABC):
-    """Creating one plans the launches that prepare the tokens."""
+    """How a call is divided among blocks, and the scratch that `plan_running_sums` fills for all of its scans."""
 
     # A sequence is split until there are this many blocks. It is a constant, not the card's own count, because a
     # split changes the order of sums.
@@ -65,33 +35,32 @@ class Scans(abc.ABC):
     blocks_per_processor = 1
 
     def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs) -> None:
-        self.plan, self.options, self.inputs, self.config = plan, options, inputs, size_config(options, inputs)
-        self.length, self.heads, self.angles = inputs.v.core[0], inputs.v.dims[-2], count_angles(inputs)
+        self.plan = plan
+        self.options = options
+        self.inputs = inputs
+        self.config = size_config(options, inputs)
+        self.length = inputs.v.core[0]
+        self.heads = inputs.v.dims[-2]
         self.global_scans = plan.global_batch * inputs.v.core[1]
         self.stored = jnp.dtype(jnp.bfloat16 if self.config["Math"] == "bf16" else jnp.float32)
         wanted = min(self.enough_blocks // self.global_scans, _MAX_SPLITS, self.length // _MIN_SPLIT_LENGTH)
         self.split_length = round_up(ceil_div(self.length, max(wanted, 1)), SPAN)
         self.splits = ceil_div(self.length, self.split_length)
-        self._parts: list[tuple[Buffer, Buffer]] = []
-
         self.token_weights = self.per_token(4)
-        self.phases = self.per_token(self.angles, dtype=jnp.uint32) if self.angles else None
-        self.tokens = token_arguments(plan, inputs) | {
-            "token_weights": self.token_weights,
-            "length": self.length,
-            "heads": self.heads,
-        }
-        self._plan_running_sums()
+        self.phases = self.per_token(inputs.angles, dtype=jnp.uint32) if inputs.angles else None
 
     @abc.abstractmethod
-    def forward(self, y: Buffer, final_ssm: Buffer | None) -> None: ...
+    def plan_forward(self, outputs: Outputs) -> None: ...
 
     @abc.abstractmethod
-    def backward(self, gradients: Inputs, dy: Buffer, dfinal_ssm: Buffer | None, scratch: dict[str, Any]) -> None:
-        """Fills `scratch`, and every gradient but those that backward_tokens.cu finds from it."""
+    def plan_backward(self, gradients: Inputs, sums: TokenSums, cotangents: Outputs) -> None:
+        """Fills `sums`, and every gradient but those that backward_tokens.cu finds from them.
+
+        The weights' gradients are those of `weight_parts`.
+        """
 
     @abc.abstractmethod
-    def summarize(self, summaries: Buffer, dpre: Buffer | None) -> None: ...
+    def _plan_summarize(self, summaries: Buffer, dpre: Buffer | None) -> None: ...
 
     def per_head(self, *shape: int, dtype: Any = jnp.float32) -> Buffer:
         return self.plan.scratch((self.heads, *shape), dtype)
@@ -99,28 +68,56 @@ class Scans(abc.ABC):
     def per_token(self, *shape: int, dtype: Any = jnp.float32) -> Buffer:
         return self.per_head(self.length, *shape, dtype=dtype)
 
-    def entry(self, ssm: Buffer | None, dpre: Buffer | None = None) -> dict[str, Any]:
-        """What scans start from: forward, or with `dpre` backward. Plans the summaries of the splits."""
+    def new_dpre(self) -> Buffer:
+        """For the gradient of the output stage's input."""
+        return self.per_token(self.config["kRank"], self.config["kPaddedDim"], dtype=self.stored)
+
+    def new_checkpoints(self) -> Buffer:
+        """For the state after each span."""
+        spans = ceil_div(self.length, SPAN)
+        return self.per_head(spans, self.config["kPaddedDim"], self.config["kPaddedState"], dtype=self.stored)
+
+    def weight_parts(self, gradient: Buffer) -> Buffer:
+        """Where the blocks write their parts of a weight's gradient. A single part goes straight to the gradient."""
+        count = self.splits * self.parts_per_split
+        return gradient if count == 1 else self.plan.scratch((count, *gradient.core_dims), jnp.float32)
+
+    def token_members(self) -> dict[str, Any]:
+        own = {"token_weights": self.token_weights, "length": self.length, "heads": self.heads}
+        return token_members(self.plan, self.inputs) | own
+
+    def plan_running_sums(self) -> None:
+        wanted = min(ceil_div(_PREPARE_BLOCKS, self.global_scans), _MAX_STRETCHES)
+        stretch_length = round_up(ceil_div(self.length, wanted), 32 * _PREPARE_WARPS)
+        stretches = ceil_div(self.length, stretch_length)
+        angles = self.inputs.angles
+        arguments = self.token_members() | {"phases": self.phases, "stretch_length": stretch_length}
+        if stretches > 1:
+            arguments |= {
+                "stretches": stretches,
+                "decay_totals": self.per_head(stretches, 2),
+                "phase_totals": self.per_head(stretches, angles, dtype=jnp.uint32) if angles else None,
+            }
+        for writes in (False, True) if stretches > 1 else (True,):  # The first pass only finds the totals.
+            self.plan.launch(
+                "mamba3/prepare.cu:Mamba3Prepare",
+                {"kWarps": _PREPARE_WARPS, "kAngles": angles, "kWrites": writes},
+                arguments,
+                blocks=self.plan.batch * self.heads * stretches,
+                blocks_per_processor=2,
+            )
+
+    def plan_entry(self, ssm: Buffer | None, dpre: Buffer | None = None) -> dict[str, Any]:
+        """Summarises the splits, and returns what scans start from: forward, or with `dpre` backward."""
         summaries = None
         if self.splits > 1:
             summaries = self.per_head(self.splits, self.config["kDim"], self.config["kState"])
-            self.summarize(summaries, dpre)
+            self._plan_summarize(summaries, dpre)
         return {"entering": self.plan.batched(ssm), "summaries": summaries}
 
-    def weight_gradient(self, gradient: Buffer | None) -> dict[str, Any] | None:
-        """Where the next launch writes its parts of it."""
-        count = self.splits * self.parts_per_split
-        if gradient is None or count == 1:
-            return self.plan.batched(gradient)
-        self._parts.append((self.plan.scratch((count, *gradient.core_dims), jnp.float32), gradient))
-        return self.plan.batched(self._parts[-1][0])
-
-    def weight_gradients(self, gradients: Any, names: str) -> dict[str, Any]:
-        return {f"d{name}": self.weight_gradient(getattr(gradients, name)) for name in names.split()}
-
-    def launch(self, kernel: str, entry: dict[str, Any], arguments: dict[str, Any], **config: Any) -> None:
+    def plan_scan(self, kernel: str, entry: dict[str, Any], arguments: dict[str, Any], **config: Any) -> None:
         common = {
-            **head_arguments(self.plan, self.inputs),
+            **head_members(self.plan, self.inputs),
             **entry,
             "token_weights": self.token_weights,
             "phases": self.phases,
@@ -135,26 +132,3 @@ class Scans(abc.ABC):
             blocks=self.plan.batch * (self.heads * self.splits),
             blocks_per_processor=self.blocks_per_processor,
         )
-        while self._parts:
-            parts, gradient = self._parts.pop()
-            plan_sum(self.plan, parts, gradient, len(gradient.core))
-
-    def _plan_running_sums(self) -> None:
-        wanted = min(ceil_div(_PREPARE_BLOCKS, self.global_scans), _MAX_STRETCHES)
-        stretch_length = round_up(ceil_div(self.length, wanted), 32 * _PREPARE_WARPS)
-        stretches = ceil_div(self.length, stretch_length)
-        arguments = self.tokens | {"phases": self.phases, "stretch_length": stretch_length}
-        if stretches > 1:
-            arguments |= {
-                "stretches": stretches,
-                "decay_totals": self.per_head(stretches, 2),
-                "phase_totals": self.per_head(stretches, self.angles, dtype=jnp.uint32) if self.angles else None,
-            }
-        for writes in (False, True)[stretches == 1 :]:
-            self.plan.launch(
-                "mamba3/prepare.cu:Mamba3Prepare",
-                {"kWarps": _PREPARE_WARPS, "kAngles": self.angles, "kWrites": writes},
-                arguments,
-                blocks=self.plan.batch * self.heads * stretches,
-                blocks_per_processor=2,
-            )

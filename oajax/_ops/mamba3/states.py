@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from oajax._ops.mamba3.arguments import Inputs, Options
+from oajax._ops.mamba3.operands import Inputs, Options
 from oajax.reference.mamba3 import Mamba3State, rotate, spread_groups, wrap_angle
 
 _PHASE_PER_RADIAN = 2**32 / math.tau
@@ -29,7 +29,7 @@ def leave(
 ) -> Mamba3State:
     # From the scan's frame to that of the last segment, which starts at 0 or from the initial state.
     offset = theta = jnp.zeros((*ssm.shape[:-2], 0), ssm.dtype)
-    if inputs.angle_rate is not None:
+    if inputs.angles:
         turns = inputs.dt[..., None] * inputs.angle_rate
         theta = _total_angle(turns)
         offset = jnp.zeros_like(theta) if initial is None else initial.theta

@@ -24,6 +24,9 @@ class _Product(Kernel):
     dtype: np.dtype
     precision: Precision
 
+    def extents(self, a: Any, b: Any, sizes: Any) -> tuple[int, ...]:
+        return *a.shape, *b.shape, *sizes.shape
+
     def obstacle(self, a: Buffer, b: Buffer, _sizes: Buffer) -> str | None:
         size = max(*a.core, *b.core)
         return f"the kernels serve axes up to {MAX_SIZE}, got {size}" if size > MAX_SIZE else None

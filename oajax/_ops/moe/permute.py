@@ -1,10 +1,8 @@
 """Moves tokens to the rows of their routes, and back."""
 
 import dataclasses
-import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
@@ -14,7 +12,17 @@ from oajax import reference
 from oajax._ops import checks
 from oajax._ops.moe.route_gradient import RESIDUAL_NAME
 from oajax._ops.sizes import next_power_of_two, vector_width
-from oajax._runtime import Buffer, Implementation, Kernel, LaunchPlan, Target, align, call, ceil_div, current_target
+from oajax._runtime import (
+    Buffer,
+    Implementation,
+    Kernel,
+    LaunchPlan,
+    Target,
+    align,
+    call,
+    ceil_div,
+    differentiable,
+)
 from oajax.reference._arrays import accumulator, clip_to_int32
 from oajax.reference.experts import to_routes, to_rows
 
@@ -32,7 +40,8 @@ def moe_dispatch(x: ArrayLike, plan: reference.Plan, *, implementation: Implemen
     Returns:
         `[T * K, D]`.
     """
-    target, routes = current_target(implementation), _check_plan(plan)
+    target = checks.target("moe_dispatch", implementation)
+    routes = _check_plan(plan)
     x = _check_rows("x", x, "T, D", len(routes.rows))
     return reference.moe_dispatch(x, routes) if implementation == "xla" else _dispatch(target, *align(0, (x, routes)))
 
@@ -51,7 +60,8 @@ def moe_combine(
     Returns:
         `[T, D]`, in the dtype of `y`.
     """
-    target, routes = current_target(implementation), _check_plan(plan)
+    target = checks.target("moe_combine", implementation)
+    routes = _check_plan(plan)
     y, weights = _check_rows("y", y, "T * K, D", routes.rows.size), checks.array("weights", weights, "float")
     checks.shape("weights", weights, "T, K", routes.rows.shape)
     if implementation == "xla":
@@ -93,6 +103,9 @@ class Dispatch(Kernel):
         dots = jnp.where(routes.is_valid, (wide * to_routes(y, routes).astype(wide.dtype)).sum(-1), 0)
         return to_rows(wide * weights[..., None], routes).astype(x.dtype), dots
 
+    def extents(self, x: Any, routes: Any, *_: Any) -> tuple[int, ...]:
+        return *x.shape, *routes.rows.shape
+
     def plan(self, plan: LaunchPlan, results: tuple[Buffer, Any], x: Buffer, routes: Any, weights: Any, y: Any) -> None:
         _launch(plan, "Dispatch", routes, x=x, y=y, weights=weights, out=results[0], dots=results[1])
 
@@ -114,19 +127,13 @@ def _launch(plan: LaunchPlan, struct: str, routes: Any, out: Buffer, **buffers: 
     (tokens, slots), width = routes.rows.core, out.core[1]
     vector = vector_width(width, out.dtype.itemsize)
     lanes = min(next_power_of_two(width // vector), 32)
-    buffers |= {"out": out, "rows": routes.rows, "is_valid": routes.is_valid}
     plan.launch(
         f"moe/permute.cu:{struct}",
         {"T": out.dtype, "kThreads": _THREADS, "kLanes": lanes, "kVector": vector, "kSlots": slots},
-        {name: plan.batched(x) for name, x in buffers.items()}
+        plan.each_batched(out=out, rows=routes.rows, is_valid=routes.is_valid, **buffers)
         | {"batches": plan.batch, "tokens": tokens, "width": width},
         blocks=ceil_div(plan.batch * tokens, _THREADS // lanes),
     )
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _dispatch(target: Target, x: Array, routes: Any) -> Array:
-    return _dispatch_forward(target, x, routes)[0]
 
 
 def _dispatch_forward(target: Target, x: Array, routes: Any) -> tuple[Array, Any]:
@@ -137,11 +144,6 @@ def _dispatch_backward(target: Target, routes: Any, drows: Array) -> tuple[Array
     return call(Combine(), target, 0, drows, routes, None), None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _combine(target: Target, y: Array, weights: Array, routes: Any) -> Array:
-    return _combine_forward(target, y, weights, routes)[0]
-
-
 def _combine_forward(target: Target, y: Array, weights: Array, routes: Any) -> tuple[Array, Any]:
     return checkpoint_name(call(Combine(), target, 0, y, routes, weights), RESIDUAL_NAME), (routes, weights, y)
 
@@ -150,5 +152,5 @@ def _combine_backward(target: Target, saved: Any, dout: Array) -> Any:
     return *call(Dispatch(), target, 0, dout, *saved), None
 
 
-_dispatch.defvjp(_dispatch_forward, _dispatch_backward)
-_combine.defvjp(_combine_forward, _combine_backward)
+_dispatch = differentiable(_dispatch_forward, _dispatch_backward, static=1)
+_combine = differentiable(_combine_forward, _combine_backward, static=1)

@@ -1,6 +1,5 @@
 """The grouped product: its public function and its `custom_vjp`."""
 
-import functools
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from oajax._ops import checks
 from oajax._ops.moe.grouped import GroupedOuterProduct, GroupedProduct
 from oajax._ops.moe.route_gradient import RESIDUAL_NAME
 from oajax._ops.tensor_cores import resolve_precision
-from oajax._runtime import Implementation, Target, align, call, call_twin, current_target
+from oajax._runtime import Implementation, Target, align, call, call_twin, differentiable
 from oajax.reference._arrays import clip_to_int32
 from oajax.reference.experts import promote_factors
 
@@ -45,7 +44,7 @@ def ragged_dot(
     Returns:
         `[M, F]`.
     """
-    target = current_target(implementation)
+    target = checks.target("ragged_dot", implementation)
     lhs, rhs = checks.array("lhs", lhs, "float", "integer"), checks.array("rhs", rhs, "float", "integer")
     sizes = checks.array("group_sizes", group_sizes, "integer")
     checks.exact_rank("lhs", lhs, "M, D")
@@ -66,11 +65,6 @@ def ragged_dot(
     return _ragged_dot(target, dtype, resolve_precision(precision), *align(0, operands))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _ragged_dot(target: Target, dtype: np.dtype, precision: Precision, lhs: Array, rhs: Array, sizes: Array) -> Array:
-    return _forward(target, dtype, precision, lhs, rhs, sizes)[0]
-
-
 def _forward(target: Target, dtype: np.dtype, precision: Precision, *operands: Array) -> tuple[Array, Any]:
     return checkpoint_name(call(GroupedProduct(dtype, precision), target, 0, *operands), RESIDUAL_NAME), operands
 
@@ -88,4 +82,4 @@ def _backward(target: Target, dtype: np.dtype, precision: Precision, saved: Any,
     )
 
 
-_ragged_dot.defvjp(_forward, _backward)
+_ragged_dot = differentiable(_forward, _backward, static=3)

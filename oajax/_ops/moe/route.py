@@ -1,7 +1,6 @@
 """A whole router, and the loss that balances it."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -15,7 +14,17 @@ from oajax import reference
 from oajax._ops import checks
 from oajax._ops.moe.route_gradient import RESIDUAL_NAME, SCORE_TYPES, RouteGradient
 from oajax._ops.sizes import next_power_of_two, vector_width
-from oajax._runtime import Buffer, Implementation, Kernel, LaunchPlan, Target, align, call, ceil_div, current_target
+from oajax._runtime import (
+    Buffer,
+    Implementation,
+    Kernel,
+    LaunchPlan,
+    Target,
+    align,
+    call,
+    ceil_div,
+    differentiable,
+)
 from oajax.reference._arrays import accumulator, with_rank
 from oajax.reference.moe import Routing, Score, choose_experts, chosen_scores, renormalize
 
@@ -54,7 +63,8 @@ def moe_route(
     Returns:
         A `Routing` of float32 `weights` and int32 `expert_indices`, both `[..., k]`.
     """
-    target, logits = current_target(implementation), _check_logits(logits, score)
+    target = checks.target("moe_route", implementation)
+    logits = _check_logits(logits, score)
     experts = logits.shape[-1]
     groups = checks.count("groups", groups, least=1)
     if experts % groups:
@@ -135,6 +145,9 @@ class Route(Kernel):
             normalizer if self.saves and options.has_dense_gradient else None,
         )
 
+    def extents(self, logits: Any, _bias: Any) -> tuple[int, ...]:
+        return *logits.shape, self.options.k
+
     def obstacle(self, logits: Buffer, _bias: Any) -> str | None:
         if logits.core[0] > MAX_EXPERTS or self.options.k > MAX_SLOTS:
             return f"the kernels serve E ≤ {MAX_EXPERTS} and k ≤ {MAX_SLOTS}, got {logits.core[0]} and {self.options.k}"
@@ -173,8 +186,7 @@ class Route(Kernel):
         )
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2, 3))
-def _route(options: Options, target: Target, experts: int, dtype: np.dtype, logits: Array, bias: Any) -> Routing:
+def _primal(options: Options, target: Target, experts: int, dtype: np.dtype, logits: Array, bias: Any) -> Routing:
     return call(Route(options, saves=False), target, logits.ndim - 1, logits, bias)[0]
 
 
@@ -190,4 +202,4 @@ def _backward(options: Options, target: Target, experts: int, dtype: np.dtype, s
     return call(kernel, target, chosen.ndim - 1, chosen, indices, cotangent.weights, dense), None
 
 
-_route.defvjp(_forward, _backward)
+_route = differentiable(_forward, _backward, static=4, primal=_primal)

@@ -48,13 +48,12 @@ class RouteGradient(Kernel):
         self, plan: LaunchPlan, gradient: Buffer, chosen: Buffer, indices: Buffer, dweights: Buffer, dense: Any
     ) -> None:
         logits, normalizers = dense or (None, None)
-        read = {"chosen": chosen, "dweights": dweights, "logits": logits, "normalizers": normalizers}
         launch_on_routes(
             plan,
             "route_gradient.cu:RouteGradient",
             gradient,
             indices,
-            {name: plan.batched(buffer) for name, buffer in read.items()}
+            plan.each_batched(chosen=chosen, dweights=dweights, logits=logits, normalizers=normalizers)
             | {"gradient": gradient, "normalize": self.normalize, "scale": self.scale},
             Weight=chosen.dtype,
             Score=SCORE_TYPES[self.score],

@@ -1,10 +1,8 @@
 """The weights of each token's chosen experts."""
 
 import dataclasses
-import functools
 from typing import Any
 
-import jax
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
@@ -12,7 +10,16 @@ from jax.typing import ArrayLike
 from oajax import reference
 from oajax._ops import checks
 from oajax._ops.moe.route_gradient import RESIDUAL_NAME, RouteGradient, launch_on_routes
-from oajax._runtime import Buffer, Implementation, Kernel, LaunchPlan, Target, align, call, current_target
+from oajax._runtime import (
+    Buffer,
+    Implementation,
+    Kernel,
+    LaunchPlan,
+    Target,
+    align,
+    call,
+    differentiable,
+)
 from oajax.reference._arrays import clip_to_int32
 from oajax.reference.moe import chosen_probabilities, renormalize
 
@@ -33,7 +40,7 @@ def moe_route_weights(
     Returns:
         `[..., K]`, in the dtype of the probabilities.
     """
-    target = current_target(implementation)
+    target = checks.target("moe_route_weights", implementation)
     probabilities = checks.array("probabilities", probabilities, "float")
     checks.rank("probabilities", probabilities, "E")
     indices = checks.routes(expert_indices, probabilities)
@@ -53,13 +60,15 @@ class Forward(Kernel):
         chosen = chosen_probabilities(probabilities, indices)
         return renormalize(chosen), chosen if self.saves_chosen else None
 
+    def extents(self, probabilities: Any, indices: Any) -> tuple[int, ...]:
+        return *probabilities.shape, *indices.shape
+
     def plan(self, plan: LaunchPlan, results: tuple[Buffer, Any], probabilities: Buffer, indices: Buffer) -> None:
         arguments = {"probabilities": plan.batched(probabilities), "weights": results[0], "chosen": results[1]}
         launch_on_routes(plan, "route_weights.cu:RouteWeights", probabilities, indices, arguments)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _route_weights(target: Target, experts: int, probabilities: Array, indices: Array) -> Array:
+def _primal(target: Target, experts: int, probabilities: Array, indices: Array) -> Array:
     return call(Forward(saves_chosen=False), target, indices.ndim - 1, probabilities, indices)[0]
 
 
@@ -73,4 +82,4 @@ def _backward(target: Target, experts: int, saved: tuple[Array, Array], dweights
     return call(RouteGradient(experts, dweights.dtype), target, dweights.ndim - 1, *saved, dweights, None), None
 
 
-_route_weights.defvjp(_forward, _backward)
+_route_weights = differentiable(_forward, _backward, static=2, primal=_primal)

@@ -14,7 +14,7 @@ from oajax import reference
 from oajax._ops import checks
 from oajax._ops.moe.route_gradient import RESIDUAL_NAME
 from oajax._ops.sizes import round_up
-from oajax._runtime import Buffer, Implementation, Kernel, LaunchPlan, call, ceil_div, current_target
+from oajax._runtime import Buffer, Implementation, Kernel, LaunchPlan, call, ceil_div
 from oajax.reference._arrays import clip_to_int32
 
 MAX_EXPERTS = 16384  # A warp keeps a counter for each in shared memory.
@@ -34,10 +34,10 @@ def moe_plan(expert_indices: ArrayLike, num_experts: int, *, implementation: Imp
     Returns:
         A `Plan`, whose `group_sizes [E]` go to `ragged_dot`.
     """
-    target, indices = current_target(implementation), checks.array("expert_indices", expert_indices, "integer")
+    target = checks.target("moe_plan", implementation)
+    indices = checks.array("expert_indices", expert_indices, "integer")
     checks.exact_rank("expert_indices", indices, "T, K")
-    if isinstance(indices.size, int) and indices.size >= 2**31:
-        raise ValueError(f"expert_indices must hold fewer than 2^31 routes, got {indices.shape}")
+    checks.indexable("the number of routes in expert_indices", indices.size)
     experts = checks.count("num_experts", num_experts)
     checks.indexable("num_experts", experts)
     if implementation == "xla":
@@ -53,6 +53,9 @@ class Sort(Kernel):
 
     def twin(self, indices: Array) -> reference.Plan:
         return reference.moe_plan(indices, self.experts)
+
+    def extents(self, indices: Any) -> tuple[int, ...]:
+        return *indices.shape, self.experts
 
     def obstacle(self, _indices: Buffer) -> str | None:
         return f"the kernels serve E ≤ {MAX_EXPERTS}, got {self.experts}" if self.experts > MAX_EXPERTS else None

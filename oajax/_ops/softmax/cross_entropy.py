@@ -1,10 +1,8 @@
 """Softmax cross-entropy with integer labels."""
 
 import dataclasses
-import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
@@ -13,7 +11,17 @@ from jax.typing import ArrayLike
 from oajax import reference
 from oajax._ops import checks
 from oajax._ops.softmax.plans import FINISH, FORWARD, RESIDUAL_NAME, LinePlan
-from oajax._runtime import Buffer, Implementation, Kernel, LaunchPlan, Target, align, call, ceil_div, current_target
+from oajax._runtime import (
+    Buffer,
+    Implementation,
+    Kernel,
+    LaunchPlan,
+    Target,
+    align,
+    call,
+    ceil_div,
+    differentiable,
+)
 from oajax.reference._arrays import accumulator, clip_to_int32
 from oajax.reference.softmaxes import shifted_exponentials
 
@@ -31,7 +39,7 @@ def softmax_cross_entropy(logits: ArrayLike, labels: ArrayLike, *, implementatio
     Returns:
         float32 `[...]`.
     """
-    target = current_target(implementation)
+    target = checks.target("softmax_cross_entropy", implementation)
     logits, labels = checks.array("logits", logits, "float"), checks.array("labels", labels, "integer")
     checks.rank("logits", logits, "V")
     checks.indexable("the number of classes V", logits.shape[-1])
@@ -81,18 +89,12 @@ class Backward(Kernel):
     def plan(
         self, plan: LaunchPlan, dx: Buffer, logits: Buffer, labels: Buffer, summaries: Buffer, dloss: Buffer
     ) -> None:
-        buffers = {"x": logits, "labels": labels, "summaries": summaries, "dloss": dloss, "dx": dx}
         LinePlan(plan, [logits], logits.core[0], inner=False, whole=False).launch(
             "softmax/cross_entropy.cu:CrossEntropyBackward",
             FINISH,
             {},
-            {name: plan.batched(buffer) for name, buffer in buffers.items()},
+            plan.each_batched(x=logits, labels=labels, summaries=summaries, dloss=dloss, dx=dx),
         )
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _cross_entropy(target: Target, logits: Array, labels: Array) -> Array:
-    return _forward(target, logits, labels)[0]
 
 
 def _forward(target: Target, logits: Array, labels: Array) -> tuple[Array, Any]:
@@ -104,4 +106,4 @@ def _backward(target: Target, saved: Any, dloss: Array) -> tuple[Array, None]:
     return call(Backward(), target, dloss.ndim, *saved, dloss), None
 
 
-_cross_entropy.defvjp(_forward, _backward)
+_cross_entropy = differentiable(_forward, _backward, static=1)

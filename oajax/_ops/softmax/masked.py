@@ -1,10 +1,8 @@
 """Softmax over the last axis with a scale, a mask and causality."""
 
 import dataclasses
-import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
@@ -15,7 +13,16 @@ from oajax._ops import checks
 from oajax._ops.softmax.plain import logit_gradient
 from oajax._ops.softmax.plans import BACKWARD, FORWARD, RESIDUAL_NAME, LinePlan
 from oajax._ops.sums import sum_to
-from oajax._runtime import Buffer, Implementation, Kernel, LaunchPlan, Target, align, call, current_target
+from oajax._runtime import (
+    Buffer,
+    Implementation,
+    Kernel,
+    LaunchPlan,
+    Target,
+    align,
+    call,
+    differentiable,
+)
 from oajax.reference._arrays import accumulator, as_inexact
 
 
@@ -39,7 +46,7 @@ def masked_softmax(
         is_causal: Column j is visible to row i when j ≤ i.
         implementation: As for `softmax`.
     """
-    target = current_target(implementation)
+    target = checks.target("masked_softmax", implementation)
     scores = as_inexact(checks.array("scores", scores, "float", "integer"))
     checks.rank("scores", scores, "T, S")
     if mask is not None:
@@ -66,8 +73,8 @@ class Forward(Kernel):
     def twin(self, scores: Array, mask: Array | None) -> Array:
         return reference.masked_softmax(scores, mask, scale=self.scale, is_causal=self.is_causal)
 
-    def split_axes(self, *_: Any) -> list[tuple[Any, Any]]:
-        return [] if self.is_causal else [(0, 0)]  # A causal row has to know its index.
+    def split_axes(self, *_: Any) -> list[Any]:
+        return [] if self.is_causal else [0]  # A causal row has to know its index.
 
     def plan(self, plan: LaunchPlan, y: Buffer, scores: Buffer, mask: Buffer | None) -> None:
         arguments = {
@@ -100,20 +107,14 @@ class Backward(Kernel):
         dlogits, dots = logit_gradient(y, dy, (1,), zero_is_hidden=True)
         return (self.scale * dlogits).astype(y.dtype), dots if self.with_dots else None
 
-    def split_axes(self, *_: Any) -> list[tuple[Any, Any]]:
-        return [] if self.is_causal else [(0, 0)]
+    def split_axes(self, *_: Any) -> list[Any]:
+        return [] if self.is_causal else [0]
 
     def plan(self, plan: LaunchPlan, results: tuple[Buffer, Buffer | None], y: Buffer, dy: Buffer) -> None:
         dscores, dots = results
-        buffers = {"y": y, "dy": dy, "dx": dscores, "dots": dots}
-        arguments: dict[str, Any] = {name: plan.batched(buffer) for name, buffer in buffers.items()}
+        arguments = plan.each_batched(y=y, dy=dy, dx=dscores, dots=dots)
         arguments |= {"scale": self.scale, "shape.causal": self.is_causal, "zero_is_hidden": True}
         LinePlan(plan, [y, dy], y.core[1], inner=False, can_stage=not self.is_causal).run(BACKWARD, {}, arguments)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _masked_softmax(kernel: Forward, target: Target, scores: Array, mask: Array | None) -> Array:
-    return call(kernel, target, scores.ndim - 2, scores, mask)
 
 
 def _forward(kernel: Forward, target: Target, scores: Array, mask: Array | None) -> tuple[Array, Any]:
@@ -139,4 +140,4 @@ def _backward(kernel: Forward, target: Target, saved: Any, dy: Array) -> tuple[A
     return dscores, sum_to(dlogits, mask)
 
 
-_masked_softmax.defvjp(_forward, _backward)
+_masked_softmax = differentiable(_forward, _backward, static=2)

@@ -1,7 +1,6 @@
 """Softmax and its logarithm along any axes, as in `jax.nn`."""
 
 import dataclasses
-import functools
 import math
 import numbers
 from typing import Any
@@ -15,7 +14,16 @@ from jax.typing import ArrayLike
 from oajax import reference
 from oajax._ops import checks
 from oajax._ops.softmax.plans import BACKWARD, FORWARD, RESIDUAL_NAME, LinePlan
-from oajax._runtime import Buffer, Implementation, Kernel, LaunchPlan, Target, align, call, current_target
+from oajax._runtime import (
+    Buffer,
+    Implementation,
+    Kernel,
+    LaunchPlan,
+    Target,
+    align,
+    call,
+    differentiable,
+)
 from oajax.reference._arrays import accumulator, as_inexact
 from oajax.reference.softmaxes import Axis, shifted_exponentials
 
@@ -53,7 +61,7 @@ def log_softmax(
 
 
 def _along_axes(log: bool, x: ArrayLike, axis: Axis, where: ArrayLike | None, implementation: Implementation) -> Array:
-    target = current_target(implementation)
+    target = checks.target("log_softmax" if log else "softmax", implementation)
     x = as_inexact(checks.array("x", x, "float", "integer", "bool"))
     axes = _check_axes(axis, x)
     if where is not None:
@@ -136,7 +144,7 @@ class Forward(_AlongAxes):
         return y, jnp.concatenate(shifted_exponentials(jnp.moveaxis(lines, 0, -1))[1:], -1)
 
     def plan(self, plan: LaunchPlan, results: tuple[Buffer, Buffer | None], x: Buffer, where: Buffer | None) -> None:
-        arguments = {"x": plan.batched(x), "y": plan.batched(results[0]), "saved": plan.batched(results[1])}
+        arguments = plan.each_batched(x=x, y=results[0], saved=results[1])
         self._run(plan, FORWARD, self.log, [x], where, arguments)
 
 
@@ -149,7 +157,7 @@ class Backward(_AlongAxes):
         return logit_gradient(y, dy, tuple(range(self.axes)), self.zero_is_hidden)[0].astype(y.dtype)
 
     def plan(self, plan: LaunchPlan, dx: Buffer, y: Buffer, dy: Buffer) -> None:
-        arguments = {"y": plan.batched(y), "dy": plan.batched(dy), "dx": plan.batched(dx)}
+        arguments = plan.each_batched(y=y, dy=dy, dx=dx)
         self._run(plan, BACKWARD, False, [y, dy], None, {**arguments, "zero_is_hidden": self.zero_is_hidden})
 
 
@@ -166,7 +174,7 @@ class LogBackward(_AlongAxes):
         return (dx if where is None else jnp.where(where, dx, 0)).astype(x.dtype)
 
     def plan(self, plan: LaunchPlan, dx: Buffer, x: Buffer, where: Buffer | None, saved: Buffer, dy: Buffer) -> None:
-        arguments = {name: plan.batched(buffer) for name, buffer in dict(x=x, saved=saved, dy=dy, dx=dx).items()}
+        arguments = plan.each_batched(x=x, saved=saved, dy=dy, dx=dx)
         self._run(plan, "softmax/log_backward.cu:LogSoftmaxBackward", True, [x, dy], where, arguments)
 
 
@@ -181,11 +189,6 @@ def _times(y: Array, factor: Array, zero_is_hidden: bool) -> Array:
     return y * (jnp.where(y == 0, 0, factor) if zero_is_hidden else factor)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _softmax(axes: int, target: Target, nbatch: int, x: Array, where: Array | None) -> Array:
-    return _forward(axes, target, nbatch, x, where)[0]
-
-
 def _forward(axes: int, target: Target, nbatch: int, x: Array, where: Array | None) -> tuple[Array, Any]:
     y = checkpoint_name(call(Forward(axes, log=False), target, nbatch, x, where)[0], RESIDUAL_NAME)
     return y, (y, where)
@@ -196,8 +199,7 @@ def _backward(axes: int, target: Target, nbatch: int, saved: Any, dy: Array) -> 
     return call(Backward(axes, zero_is_hidden=where is not None), target, nbatch, y, dy), None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _log_softmax(axes: int, target: Target, nbatch: int, x: Array, where: Array | None) -> Array:
+def _log_primal(axes: int, target: Target, nbatch: int, x: Array, where: Array | None) -> Array:
     return call(Forward(axes, log=True), target, nbatch, x, where)[0]
 
 
@@ -211,5 +213,5 @@ def _log_backward(axes: int, target: Target, nbatch: int, saved: Any, dy: Array)
     return call(LogBackward(axes), target, nbatch, *saved, dy), None
 
 
-_softmax.defvjp(_forward, _backward)
-_log_softmax.defvjp(_log_forward, _log_backward)
+_softmax = differentiable(_forward, _backward, static=3)
+_log_softmax = differentiable(_log_forward, _log_backward, static=3, primal=_log_primal)

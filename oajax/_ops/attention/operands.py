@@ -1,0 +1,82 @@
+"""The arrays that attention's passes read and write, and its static options.
+
+A field holds an array, or in a plan its buffer. Its name is that of the kernels' member, and its axes decide how it is
+checked, sharded and indexed. Every array also has the query's batch axes, or size 1 on some of them.
+"""
+
+import dataclasses
+from typing import Annotated, Any, NamedTuple
+
+from jax.lax import Precision
+
+from oajax.reference.attention import Diagonal
+
+
+class Inputs(NamedTuple):
+    """The arrays of `Problem` in kernels/attention/problem.cuh. As gradients, None is zero."""
+
+    query: Annotated[Any, "T, N, H"]
+    key: Annotated[Any, "S, K, H"]
+    value: Annotated[Any, "S, K, Hv"]
+    bias: Annotated[Any, "N or 1, T or 1, S or 1"] = None
+    mask: Annotated[Any, "N or 1, T or 1, S or 1"] = None
+    scale: Annotated[Any, ""] = None  # if it is traced
+    sinks: Annotated[Any, "N"] = None
+    query_length: Annotated[Any, ""] = None
+    key_length: Annotated[Any, ""] = None
+    lowest_offset: Annotated[Any, ""] = None  # added to the first of `Options.diagonals`
+    highest_offset: Annotated[Any, ""] = None  # and to the second
+    query_ids: Annotated[Any, "T"] = None
+    key_ids: Annotated[Any, "S"] = None
+    query_ranges: Annotated[Any, "T / 32, 2"] = None  # of the ids: see segments.py
+    key_ranges: Annotated[Any, "S / 32, 2"] = None
+    gains: Annotated[Any, "K"] = None  # in a float16 backward pass: see gradients.py
+
+    @property
+    def nbatch(self) -> int:
+        return len(self.query.shape) - 3
+
+    @property
+    def lengths(self) -> tuple[Any, Any]:
+        return self.query_length, self.key_length
+
+
+class Outputs(NamedTuple):
+    """What the forward pass gives, and the backward pass takes. G is N / K."""
+
+    out: Annotated[Any, "T, N, Hv"]
+    statistics: Annotated[Any, "K, T, G, 2"]  # `RowStatistics` of kernels/attention/online_softmax.cuh
+    remainders: Annotated[Any, "T, N, words"] = None  # beside a 16-bit `out`: see remainders.py
+    anchors: Annotated[Any, "K, T, G"] = None  # see kernels/attention/centring.cuh
+    centres: Annotated[Any, "T, N, H"] = None  # in place of the anchors if the outputs cover more keys than the inputs
+
+
+class Cotangents(NamedTuple):
+    dout: Annotated[Any, "T, N, Hv"]
+    dlse: Annotated[Any, "K, T, G"] = None
+
+
+class Gradients(NamedTuple):
+    """What the backward passes give."""
+
+    dquery: Annotated[Any, "T, N, H"] = None
+    dkey: Annotated[Any, "S, K, H"] = None
+    dvalue: Annotated[Any, "S, K, Hv"] = None
+    row_terms: Annotated[Any, "K, T, G, 4"] = None  # `RowTerms` of kernels/attention/online_softmax.cuh
+    dbias: Annotated[Any, "N or 1, T or 1, S or 1"] = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    scale: float | None  # None if it is an input
+    diagonals: tuple[int | None, int | None]  # the lowest and highest visible key - query, before the offset inputs
+    softcap: float | None
+    precision: Precision
+
+    def band(self, inputs: Inputs) -> tuple[Diagonal, Diagonal]:
+        return (self.diagonals[0], inputs.lowest_offset), (self.diagonals[1], inputs.highest_offset)
+
+    def logit_unit(self, inputs: Inputs) -> float | None:
+        """The scale, if the kernels can leave logits as dot products and apply it in the exponent."""
+        untouched = inputs.bias is None and inputs.sinks is None and self.softcap is None
+        return self.scale if untouched and self.scale is not None and 1e-20 < self.scale < 1e20 else None

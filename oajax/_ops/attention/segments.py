@@ -1,0 +1,28 @@
+"""The lowest and highest segment id in each group of tokens, by which the kernels skip unrelated tiles."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from oajax._ops.attention.operands import Inputs
+from oajax._runtime import ceil_div
+
+_GROUP = 32  # `kIdGroup` of kernels/attention/visibility.cuh
+
+
+def with_id_ranges(inputs: Inputs) -> Inputs:
+    """XLA computes them, so all passes and layers with the same ids share one computation."""
+    if inputs.query_ids is None:
+        return inputs
+    return inputs._replace(query_ranges=_ranges(inputs.query_ids), key_ranges=_ranges(inputs.key_ids))
+
+
+def _ranges(ids: Array) -> Array:
+    *batch, length = ids.shape
+    count = ceil_div(length, _GROUP)
+    padding = [(0, 0)] * len(batch) + [(0, count * _GROUP - length)]
+
+    def in_groups(filler: int) -> Array:
+        return jnp.pad(ids, padding, constant_values=filler).reshape(*batch, count, _GROUP)
+
+    limits = jnp.iinfo(ids.dtype)
+    return jnp.stack([in_groups(limits.max).min(-1), in_groups(limits.min).max(-1)], -1)

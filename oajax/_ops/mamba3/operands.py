@@ -1,0 +1,46 @@
+"""The arrays that Mamba-3's passes read and write, and its static options.
+
+A field holds an array, or in a plan its buffer. Its axes decide how it is checked and sharded. A step has no L.
+"""
+
+import dataclasses
+from typing import Annotated, Any, NamedTuple
+
+from jax.lax import Precision
+
+from oajax.reference.mamba3 import Rotary
+
+
+class Inputs(NamedTuple):
+    """Once checked, all but the first four are at least float32."""
+
+    q: Annotated[Any, "L, R, G, N"]
+    k: Annotated[Any, "L, R, G, N"]
+    v: Annotated[Any, "L, H, P"]
+    z: Annotated[Any, "L, H, P"]
+    log_decay: Annotated[Any, "L, H"]
+    dt: Annotated[Any, "L, H"]
+    trap_logit: Annotated[Any, "L, H"]
+    angle_rate: Annotated[Any, "L, H or 1, A"]
+    weights: Any  # a `Mamba3Weights`
+    initial_ssm: Annotated[Any, "H, P, N"] = None  # states.py says in which frame
+
+    @property
+    def angles(self) -> int:
+        """A plan has no buffer for an empty `angle_rate`."""
+        return 0 if self.angle_rate is None else self.angle_rate.shape[-1]
+
+
+class Outputs(NamedTuple):
+    """Or their cotangents."""
+
+    y: Annotated[Any, "L, H, P"]
+    final_ssm: Annotated[Any, "H, P, N"] = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    rotary: Rotary
+    eps: float
+    precision: Precision
+    return_state: bool = False

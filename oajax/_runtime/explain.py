@@ -1,0 +1,119 @@
+"""What each oajax call in a function would run, and why."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+
+from oajax._runtime import planning, unstable
+from oajax._runtime.explicit import mesh_of
+from oajax._runtime.lowering import installation_obstacle
+from oajax._runtime.plan import IfItFits, Launch
+from oajax._runtime.primitive import Call, call_p
+from oajax._runtime.source import entry_name
+from oajax._runtime.target import is_nvidia
+
+_explaining = jax.make_user_context(False)  # It is in `jit`'s cache key, so no program that runs holds a note.
+
+
+@dataclasses.dataclass(frozen=True)
+class ExplainedCall:
+    """One pass of one operation.
+
+    Attributes:
+        operation: Its name, such as "dot_product_attention's gradient".
+        operands: The dtype and shape of its first operands, such as "bfloat16[8,512,16,64]".
+        tier: "hopper", "cluster" or "portable" for kernels, "jnp" without them, or "error" if it would raise one.
+        kernels: Their names as a profiler shows them, in the order of their launches.
+        passed_over: For each faster tier that does not run, or for "kernels" if none does, the reason.
+    """
+
+    operation: str
+    operands: tuple[str, ...]
+    tier: str
+    kernels: tuple[str, ...]
+    passed_over: dict[str, str]
+
+    def __str__(self) -> str:
+        lines = [f"{self.operation}({', '.join(self.operands)}): {self.tier}"]
+        lines += [f"  runs {kernel}" for kernel in self.kernels]
+        lines += [f"  not {choice}: {reason}" for choice, reason in self.passed_over.items()]
+        return "\n".join(lines)
+
+
+class Explanation(tuple[ExplainedCall, ...]):
+    """What `explain` returns: a tuple of `ExplainedCall` that prints as a report."""
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self)) or "no oajax calls"
+
+
+def explain(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Explanation:
+    """Lists the oajax calls in `function(*arguments, **keywords)`, with the kernels of each and why none is faster.
+
+    The function is traced, and nothing is compiled or run. Explain its `jax.grad` to see the backward passes.
+    The answer is for the local GPU. Without one, call this inside `plan_for` to get the answer for that architecture.
+
+    Args:
+        function: Anything that `jax.jit` could trace.
+        arguments: Pytrees. Arrays and `jax.ShapeDtypeStruct`s are traced, and other leaves are passed as they are.
+        keywords: The same.
+
+    Returns:
+        The calls that the results depend on, in order. A call in a loop is listed once, and so is each branch's.
+    """
+    leaves, structure = jax.tree.flatten((arguments, keywords))
+    arrays = {index: x for index, x in enumerate(leaves) if hasattr(x, "shape") and not isinstance(x, type)}
+
+    def of_arrays(traced: dict[int, Any]) -> Any:
+        arguments, keywords = jax.tree.unflatten(structure, [traced.get(index, x) for index, x in enumerate(leaves)])
+        return function(*arguments, **keywords)
+
+    with _explaining(True):
+        return Explanation(_calls_in(jax.make_jaxpr(of_arrays)(arrays)))
+
+
+def note_jnp(operation: str, reason: str) -> None:
+    """Shows `explain` a call that never reaches the primitive. The callback only keeps the note from being dropped."""
+    if _explaining.value:
+        jax.debug.callback(lambda _: None, checkpoint_name(0, f"oajax:{operation}:{reason}"))
+
+
+def _calls_in(program: Any) -> Iterator[ExplainedCall]:
+    for equation in unstable.live_equations(program):
+        if equation.primitive is call_p:
+            yield from _explain_call(equation.params["call"], [x.aval for x in equation.invars])
+        elif equation.primitive.name == "name" and equation.params["name"].startswith("oajax:"):
+            _, operation, reason = equation.params["name"].split(":", 2)
+            yield ExplainedCall(operation, (), "jnp", (), {"kernels": reason})
+
+
+def _explain_call(call: Call, operands: Sequence[Any]) -> Iterator[ExplainedCall]:
+    """Decides as lowering does."""
+    if call.has_work(operands) and mesh_of(operands) is not None:
+        yield from _calls_in(unstable.trace(call.bind_on_each_shard, operands))
+        return
+    shown = tuple(f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in operands[:3])
+    call = dataclasses.replace(call, target=call.target.on(jax.local_devices()))
+    if not call.has_work(operands):
+        yield ExplainedCall(call.kernel.name, shown, "jnp", (), {"kernels": "there is nothing to compute"})
+    elif cause := _obstacle(call, operands):
+        tier = "error" if call.target.implementation == "cuda" else "jnp"
+        yield ExplainedCall(call.kernel.name, shown, tier, (), {"kernels": cause})
+    else:
+        plan = planning.plan_call(call, operands, jax.tree.leaves(call.result_shapes(operands)))
+        first_choices = [step.launch if isinstance(step, IfItFits) else step for step in plan.steps]
+        kernels = tuple(entry_name(step) for step in first_choices if isinstance(step, Launch))
+        passed_over = {tier.name: reason for tier, reason in plan.passed_over.items()}
+        yield ExplainedCall(call.kernel.name, shown, plan.tier.name, kernels, passed_over)
+
+
+def _obstacle(call: Call, operands: Sequence[Any]) -> str | None:
+    device = jax.local_devices()[0]
+    if is_nvidia(device):
+        return planning.obstacle(call, operands) or installation_obstacle()
+    if call.target.requested:
+        return planning.obstacle(call, operands)
+    return f"JAX's default platform is {device.platform}; use oajax.plan_for to see what a GPU would run"

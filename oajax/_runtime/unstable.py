@@ -1,0 +1,157 @@
+"""Every interface of JAX that we use and that it does not promise to keep. tests/test_unstable.py checks each."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.extend.mlir import ir
+from jax.interpreters import ad, batching, mlir, partial_eval
+from jaxlib import _jax
+
+
+def is_traced(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
+def maps_over_numpy(x: Any) -> bool:
+    """Whether `x` is a NumPy array inside the tracers of one or more `vmap`s."""
+    while is_traced(x):
+        x = getattr(x, "val", None)
+    return isinstance(x, np.ndarray)
+
+
+def varying_axes(x: jax.Array) -> frozenset[Any]:
+    """The axes of an enclosing `shard_map` along which `x` differs between devices."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def array_type(like: Any, shape: tuple[int, ...], dtype: Any, spec: jax.P) -> Any:
+    """An abstract value on the mesh of `like`, which varies along the same axes."""
+    return like.update(shape=shape, dtype=dtype, sharding=like.sharding.update(spec=spec), weak_type=False)
+
+
+def define_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    """`rule(operands, axes, **parameters)` gives the results and their axes."""
+    batching.fancy_primitive_batchers[primitive] = lambda _, *arguments, **parameters: rule(*arguments, **parameters)
+
+
+def define_jvp(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    """`rule(primals, tangents, **parameters)` gets None for a tangent that is known to be zero."""
+
+    def with_nones(primals: Sequence[Any], tangents: Sequence[Any], **parameters: Any) -> Any:
+        return rule(primals, [None if isinstance(x, ad.Zero) else x for x in tangents], **parameters)
+
+    ad.primitive_jvps[primitive] = with_nones
+
+
+def define_lowering(primitive: core.Primitive, rule: Callable[..., Any], platform: str | None = None) -> None:
+    """`rule(context, *operands, **parameters)` gets a `LoweringContext`."""
+
+    def with_context(raw: Any, *operands: Any, **parameters: Any) -> Any:
+        return rule(LoweringContext(raw), *operands, **parameters)
+
+    mlir.register_lowering(primitive, with_context, platform=platform)
+
+
+class LoweringContext:
+    """What a lowering rule may ask, and emit."""
+
+    def __init__(self, raw: Any) -> None:
+        self._raw = raw
+        self.operands: Sequence[Any] = raw.avals_in
+        self.results: Sequence[Any] = raw.avals_out
+
+    @property
+    def platforms(self) -> Sequence[str]:
+        return self._raw.platforms or self._raw.module_context.platforms
+
+    @property
+    def devices(self) -> Sequence[Any]:
+        """Those of the back end that will compile the program. An export has none."""
+        client = self._raw.module_context.backend
+        return client.devices() if client else ()
+
+    @property
+    def automatic_devices(self) -> int:
+        """Over how many devices XLA may still split this call."""
+        context = self._raw.module_context.axis_context
+        if hasattr(context, "manual_axes"):
+            return math.prod(size for axis, size in context.mesh.shape.items() if axis not in context.manual_axes)
+        return context.num_devices
+
+    def between(self, operands: Sequence[Any], results: Sequence[Any]) -> "LoweringContext":
+        """For a step of the rule. Its types are abstract values, or else `ShapeDtypeStruct`s."""
+
+        def abstract(x: Any) -> Any:
+            return jax.core.ShapedArray(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x
+
+        avals_in, avals_out = list(map(abstract, operands)), list(map(abstract, results))
+        return LoweringContext(self._raw.replace(avals_in=avals_in, avals_out=avals_out))
+
+    def emit(self, function: Callable[..., Sequence[jax.Array]], values: Sequence[Any]) -> list[Any]:
+        return list(mlir.lower_fun(function)(self._raw, *values))
+
+    def emit_custom_call(self, name: str, values: Sequence[Any], attributes: dict[str, Any], **options: Any) -> Any:
+        """`options` are those of `jax.ffi.ffi_lowering`."""
+        return jax.ffi.ffi_lowering(name, **options)(self._raw, *values, **attributes)
+
+
+def partitioning_attributes(
+    operands: Sequence[tuple[int, ...]], results: Sequence[tuple[int, ...]], leading: int
+) -> dict[str, Any]:
+    """Tells XLA and Shardy that a custom call may be cut along the `leading` axes of these shapes, and no others."""
+    sizes = list(results[0][:leading])
+
+    def factors(shape: tuple[int, ...]) -> str:
+        own = range(len(sizes), len(sizes) + len(shape) - leading)
+        sizes.extend(shape[leading:])
+        return f"[{', '.join(map(_factor, [*range(leading), *own]))}]"
+
+    inputs, outputs = (", ".join(map(factors, side)) for side in (operands, results))
+    table = ", ".join(f"{_factor(index)}={size}" for index, size in enumerate(sizes))
+    whole = ", ".join(map(_factor, range(leading, len(sizes))))
+    replicated = f" need_replication={{{whole}}}" if whole else ""
+    rule = f"#sdy.op_sharding_rule<({inputs})->({outputs}) {{{table}}}{replicated}, custom>"
+    return {
+        "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(leading)}),
+        "sdy.sharding_rule": ir.Attribute.parse(rule),
+    }
+
+
+def _factor(index: int) -> str:
+    """Shardy names factors i to z, then z_1, z_2 and so on."""
+    return chr(ord("i") + index) if index < 18 else f"z_{index - 17}"
+
+
+def trace(function: Callable[..., Any], types: Sequence[Any]) -> Any:
+    """The closed jaxpr of a function of abstract values, on their mesh."""
+    with jax.sharding.use_abstract_mesh(types[0].sharding.mesh):
+        return jax.make_jaxpr(function)(*types)
+
+
+def live_equations(program: Any) -> Iterator[Any]:
+    """The equations of a closed jaxpr that its results need, in order, with those inside loops, branches and calls."""
+
+    def within(jaxpr: Any) -> Iterator[Any]:
+        for equation in jaxpr.eqns:
+            yield equation
+            for inner in core.jaxprs_in_params(equation.params):
+                yield from within(inner)
+
+    return within(partial_eval.dce_jaxpr(program.jaxpr, [True] * len(program.out_avals))[0])
+
+
+def ffi_refusal(name: str, handler: Any) -> str | None:
+    """Why jaxlib refuses an FFI handler, if it does: the headers that it was built with may be too new or too old.
+
+    Only XLA knows the range, so this registers the handler for the host, under a name that nothing calls.
+    `jax.ffi` would put that off until a back end starts, and a refusal would then stop the back end.
+    """
+    try:
+        _jax.register_custom_call_target(name, handler, "Host", api_version=1)
+    except jax.errors.JaxRuntimeError as error:
+        return str(error)
+    return None
