@@ -112,7 +112,8 @@ struct Visibility {
     if (masking.query_length && query >= queries) last = -1;
     bool visible = key <= last;
     if (masking.has_lowest) visible &= key >= query + lowest;
-    query = lesser(query, masking.queries - 1), key = lesser(key, masking.keys - 1);
+    query = lesser(query, masking.queries - 1);
+    key = lesser(key, masking.keys - 1);
     if (has_segments()) visible &= masking.query_ids[batch][query] == masking.key_ids[batch][key];
     if (masking.mask.array) visible &= *masking.mask.at(batch, head, query, key);
     return visible;

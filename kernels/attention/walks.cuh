@@ -24,7 +24,10 @@ struct KeyWalk {
 
   DEVICE bool done() const { return tiles.first >= tiles.end; }
   DEVICE int first_key() const { return tiles.first * kKeys; }
-  DEVICE void advance() { ++tiles.first, skip(); }
+  DEVICE void advance() {
+    ++tiles.first;
+    skip();
+  }
 
   DEVICE void skip() {
     tiles.first = head.visibility.skip_unrelated(tiles.first, tiles.end, ids, [&](int tile) {
@@ -50,7 +53,10 @@ struct RowWalk {
 
   DEVICE bool done() const { return tiles.first >= tiles.end; }
   DEVICE Rows<C::kGroup> rows() const { return head.rows_from(tiles.first * kRows); }
-  DEVICE void advance() { ++tiles.first, skip(); }
+  DEVICE void advance() {
+    ++tiles.first;
+    skip();
+  }
 
   DEVICE void skip() {
     tiles.first = head.visibility.skip_unrelated(tiles.first, tiles.end, ids, [&](int tile) {

@@ -66,7 +66,8 @@ struct Operand<tf32x3> {
 // Columns [8 step, 8 step + 8) of a and b. The instruction expects a lane to hold columns t and t + 4, and a
 // Patch holds 2t and 2t + 1; the order within a sum is free as long as both factors agree.
 DEVICE void mma_tf32(float* c, const uint32* a, const uint32* b, int step, int half) {
-  a += 4 * step, b += 4 * step + 2 * half;
+  a += 4 * step;
+  b += 4 * step + 2 * half;
   mma<float>(c, a[0], a[2], a[1], a[3], b[0], b[1]);
 }
 
@@ -121,7 +122,8 @@ DEVICE Patch load_patch(const Tile& tile, int row, int column) {
     const float* start = tile.row(row) + column + (Tile::offset(Patch::row(0)) + Patch::column(0));
     UNROLL for (int i = 0; i < 8; i += 2) {
       const auto two = load_vector<2>(start + Tile::offset(8 * Patch::half(i)) + i / 4 * 8);
-      patch.value[i] = two[0], patch.value[i + 1] = two[1];
+      patch.value[i] = two[0];
+      patch.value[i + 1] = two[1];
     }
   }
   return patch;

@@ -26,7 +26,10 @@ struct Ring {
 
   static DEVICE int stage(uint32 use) { return use % kStages; }
 
-  DEVICE void initialize(int fillers, int readers) { full.initialize(fillers), free.initialize(readers); }
+  DEVICE void initialize(int fillers, int readers) {
+    full.initialize(fillers);
+    free.initialize(readers);
+  }
   DEVICE void wait_full(uint32 use) { full.wait(use); }
   DEVICE void wait_free(uint32 use) { free[stage(use)].wait(use / kStages % 2 ^ 1); }
   DEVICE void release(uint32 use) { free.send(use); }

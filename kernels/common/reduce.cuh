@@ -55,7 +55,8 @@ struct BlockPrefixSum {
     const Value below = __shfl_sync(kAllLanes, up_to, lane_index() + kWarpSize - 1);
     Sums sums{lane_index() ? below : 0, 0};
     UNROLL for (int warp = 0; warp < kThreads / kWarpSize; ++warp) {
-      sums.before += warp < warp_index() ? of_warp[warp] : 0, sums.total += of_warp[warp];
+      sums.before += warp < warp_index() ? of_warp[warp] : 0;
+      sums.total += of_warp[warp];
     }
     return sums;
   }

@@ -129,7 +129,8 @@ DEVICE void start_product(WarpTile<16, B::kColumns>& c, const A& a, int first, c
 template <typename T, typename B>
 DEVICE void start_add_product(WarpTile<16, B::kColumns>& c, PackedTile<T, B::kRows>& a, const B& b) {
   constexpr int kWidth = B::kColumns % 128 ? 64 : 128;
-  pin(c), pin(a);
+  pin(c);
+  pin(a);
   wgmma_fence();
   UNROLL for (int k = 0; k < B::kRows; k += 16) {
     UNROLL for (int n = 0; n < B::kColumns; n += kWidth) {

@@ -34,7 +34,10 @@ struct Mamba3BackwardOutput : Readout<C> {
         store_vector(checkpoints + head.checkpoint_offset(span, n), scan.state.patch[0][n].value);
       }
     };
-    auto fetch = [&](Lookahead ahead) { this->fetch(head, ahead), head.fetch(ahead, dy); };
+    auto fetch = [&](Lookahead ahead) {
+      this->fetch(head, ahead);
+      head.fetch(ahead, dy);
+    };
     scan.run(
         fetch, [&](Token token) { Base::load_token(scan, head, token); },
         [&](Token token) { finish(scan, head, token, sums); }, save_state);
@@ -80,11 +83,15 @@ struct Mamba3BackwardOutput : Readout<C> {
       through_own += dot(gradient, scan.own(token, rank));
       if (token.exists) store_vector(dpre + head.dpre_offset(token.index, rank), gradient);
     }
-    through_earlier = reduce_lanes<Sum>(through_earlier), through_own = reduce_lanes<Sum>(through_own);
+    through_earlier = reduce_lanes<Sum>(through_earlier);
+    through_own = reduce_lanes<Sum>(through_own);
     if (!token.exists) return;
     if (dz) head.store_head_row(dz[head.batch] + head.token_offset(token.index), gate_gradient);
     const int64 index = head.scratch_index(token.index);
-    if (lane_index() == 0) incoming[index] = through_earlier, dgamma[index] = through_own;
+    if (lane_index() == 0) {
+      incoming[index] = through_earlier;
+      dgamma[index] = through_own;
+    }
   }
 };
 

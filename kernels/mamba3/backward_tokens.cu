@@ -93,8 +93,14 @@ struct Mamba3BackwardTokens {
           through += (angle_sums[i] - of_final_state[i]) * loaded[back].rates[i];
         }
         float* row = dangle_rate[batch] + (int64(token) * heads + head) * kAngles;
-        if (kAngles) store_columns<kAngles>(row, lane_index() * kPerLane, drates), through = reduce_lanes<Sum>(through);
-        if (token == mine) my_decay = decay_sum, through_angles = through;
+        if (kAngles) {
+          store_columns<kAngles>(row, lane_index() * kPerLane, drates);
+          through = reduce_lanes<Sum>(through);
+        }
+        if (token == mine) {
+          my_decay = decay_sum;
+          through_angles = through;
+        }
       }
     }
 

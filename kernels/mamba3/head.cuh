@@ -147,7 +147,8 @@ struct Mamba3Head {
       if constexpr (kSame<typename C::Math, tf32x3>) {
         sincospif(half_turns, &rotation.sin[i], &rotation.cos[i]);
       } else {
-        rotation.sin[i] = __sinf(half_turns * 3.14159265f), rotation.cos[i] = __cosf(half_turns * 3.14159265f);
+        rotation.sin[i] = __sinf(half_turns * 3.14159265f);
+        rotation.cos[i] = __cosf(half_turns * 3.14159265f);
       }
     }
     return rotation;
@@ -210,7 +211,10 @@ struct Mamba3Head {
   }
   template <typename Stored>
   DEVICE void fetch_factors(Lookahead ahead, const Stored* dpre) const {
-    fetch_rotated<true>(ahead), fetch_rotated<false>(ahead), fetch(ahead, in.v), fetch_dpre(ahead, dpre);
+    fetch_rotated<true>(ahead);
+    fetch_rotated<false>(ahead);
+    fetch(ahead, in.v);
+    fetch_dpre(ahead, dpre);
   }
 };
 

@@ -92,7 +92,8 @@ struct Mamba3Prepare {
     __syncthreads();
     Phase before = sum;
     UNROLL for (int warp = 0; warp < C::kWarps; ++warp) {
-      sum += of_warps[warp][lane_index()], before = warp < warp_index() ? sum : before;
+      sum += of_warps[warp][lane_index()];
+      before = warp < warp_index() ? sum : before;
     }
     Phase* row = phases + (flat_head() * length + first) * kAngles + angle;
     UNROLL for (int i = 0; i < kWarpSize; ++i) {

@@ -17,7 +17,9 @@ struct Readout : OutputStage<C> {
   Mamba3Inputs<C> in;
 
   DEVICE void fetch(const Head& head, Lookahead ahead) const {
-    head.template fetch_rotated<false>(ahead), head.template fetch_rotated<true>(ahead), head.fetch(ahead, in.v);
+    head.template fetch_rotated<false>(ahead);
+    head.template fetch_rotated<true>(ahead);
+    head.fetch(ahead, in.v);
     if (this->z) head.fetch(ahead, this->z);
   }
 

@@ -37,7 +37,8 @@ struct CutGroups {
         if (group < groups) mine[group] = cut;
       } else {
         const auto [tiles_before, tiles] = shared.tiles(ceil_div(cut.end - cut.first, C::kRows));
-        shared.of_group[threadIdx.x] = cut, shared.first_tile[threadIdx.x] = tiles_before;
+        shared.of_group[threadIdx.x] = cut;
+        shared.first_tile[threadIdx.x] = tiles_before;
         __syncthreads();
         for (int tile = threadIdx.x; tile < tiles; tile += kThreads) mine[tiles_done + tile] = find(shared, tile);
         tiles_done += tiles;

@@ -75,8 +75,8 @@ struct Route {
     Normalizer normalizer{-kInfinity, 0};
     if constexpr (kSame<Score, SoftmaxScore>) {
       float sum = 0;
-      UNROLL for (int i = 0; i < kMine; ++i)
-        normalizer.largest = fmaxf(normalizer.largest, exists(i) ? row[i] : -kInfinity);
+      UNROLL for (int i = 0; i < kMine; ++i) normalizer.largest =
+          fmaxf(normalizer.largest, exists(i) ? row[i] : -kInfinity);
       normalizer.largest = reduce_lanes<Max, kLanes>(normalizer.largest);
       UNROLL for (int i = 0; i < kMine; ++i) sum += exists(i) ? shifted_exp(row[i], normalizer.largest) : 0;
       normalizer.inverse_sum = 1 / reduce_lanes<Sum, kLanes>(sum);
@@ -108,7 +108,8 @@ struct Route {
       // Lanes start at different experts, and so in different banks.
       _Pragma("unroll 8") for (uint32 i = lane_index(); i < lane_index() + kGroupSize; ++i) {
         const Rank rank = token.of_expert[group * kGroupSize + i % kGroupSize];
-        second = greater(second, lesser(best, rank)), best = greater(best, rank);
+        second = greater(second, lesser(best, rank));
+        best = greater(best, rank);
       }
       token.of_group[group] = kGroupSize > 1 ? rank_of(value_of(best) + value_of(second)) : best;
     }

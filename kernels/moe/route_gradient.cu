@@ -47,8 +47,12 @@ struct RouteGradient : RoutedTokens<C> {
     const Slot first = load(threadIdx.x % C::kLanes);
     auto at = [&](int slot) { return C::kOneSlotPerLane ? first : load(slot); };
     float total = 0, along = 0;
-    this->for_each_slot([&](int slot) { total += at(slot).score, along += at(slot).score * at(slot).dweight; });
-    total = reduce_lanes<Sum, C::kLanes>(total), along = reduce_lanes<Sum, C::kLanes>(along);
+    this->for_each_slot([&](int slot) {
+      total += at(slot).score;
+      along += at(slot).score * at(slot).dweight;
+    });
+    total = reduce_lanes<Sum, C::kLanes>(total);
+    along = reduce_lanes<Sum, C::kLanes>(along);
     const float mean = normalize ? along / total : logits ? along : 0;
 
     const int64 first_token = int64(blockIdx.x) * Base::kTokens;
@@ -82,7 +86,10 @@ struct RouteGradient : RoutedTokens<C> {
       UNROLL for (int i = 0; i < C::kLanes; ++i) {
         const bool same = __shfl_sync(kAllLanes, other.expert, lane_index() - member + i) == expert;
         const float term = __shfl_sync(kAllLanes, other.dweight - mean, lane_index() - member + i);
-        if (same) sum += term, is_first &= other_slot - member + i >= slot;
+        if (same) {
+          sum += term;
+          is_first &= other_slot - member + i >= slot;
+        }
       }
     });
     return sum;

@@ -78,7 +78,8 @@ struct SumCounts {
     auto [before, total] = prefix(mine);
     for (int tile = first; tile < end; ++tile) {
       const uint32 count = row[tile];
-      row[tile] = before, before += count;
+      row[tile] = before;
+      before += count;
     }
     const int64 batch = blockIdx.x / kBins, bin = blockIdx.x % kBins;
     if (threadIdx.x == 0 && bin < C::kExperts) group_sizes[batch * C::kExperts + bin] = total;

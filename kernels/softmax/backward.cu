@@ -29,7 +29,8 @@ struct SoftmaxBackward {
     const Mine slice(shape);
     Held<C, 0> outputs(shared.y, slice, y);
     Held<C, 1> cotangents(shared.dy, slice, dy);
-    outputs.settle(slice, 0), cotangents.settle(slice, 0);
+    outputs.settle(slice, 0);
+    cotangents.settle(slice, 0);
     const auto lines = shared.reduction.of_terms(slice, summaries, [&](int step) {
       auto terms = cotangents[step];
       const auto of_y = outputs[step];

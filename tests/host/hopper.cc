@@ -95,7 +95,10 @@ void land(const Box& box) {
 }
 
 void end_phase_if_complete(SharedBarrier& barrier) {
-  if (barrier.pending == 0 && barrier.bytes == 0) barrier.pending = barrier.arrivals, barrier.parity ^= 1;
+  if (barrier.pending == 0 && barrier.bytes == 0) {
+    barrier.pending = barrier.arrivals;
+    barrier.parity ^= 1;
+  }
   wake_sleepers();
 }
 
@@ -146,18 +149,26 @@ void multiply(void* const* records) {
 
 }  // namespace
 
-void SharedBarrier::initialize(int count) { bytes = 0, arrivals = pending = count, parity = 0; }
+void SharedBarrier::initialize(int count) {
+  bytes = 0;
+  arrivals = pending = count;
+  parity = 0;
+}
 
 void SharedBarrier::arrive_expecting(int count) {
   if (pending == 0) fail("too many arrivals at a barrier");
-  bytes += count, --pending;
+  bytes += count;
+  --pending;
   end_phase_if_complete(*this);
 }
 
 void SharedBarrier::wait(unsigned phase) {
   while (parity == phase) {
     const size_t landed = std::erase_if(incoming(), [&](const Box& box) {
-      if (box.barrier == this) land(box), bytes -= box_bytes(layout_of(box));
+      if (box.barrier == this) {
+        land(box);
+        bytes -= box_bytes(layout_of(box));
+      }
       return box.barrier == this;
     });
     landed ? end_phase_if_complete(*this) : sleep();

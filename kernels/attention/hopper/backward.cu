@@ -162,7 +162,8 @@ struct AttentionHopperBackward {
       differentiate(weights, dlogits, step, shared.terms[stage], shared.drifts[use % 2]);
 
       PackedTile<T, kRows> packed_weights, packed_dlogits;
-      packed_weights.pack(weights), packed_dlogits.pack(dlogits);
+      packed_weights.pack(weights);
+      packed_dlogits.pack(dlogits);
       packed_dlogits.store(shared.dlogits[use % 2], 16 * warp_index());
       signal(shared.swapped[use % 2]);
 
@@ -190,7 +191,8 @@ struct AttentionHopperBackward {
         // Both warpgroups have finished with the other buffer of dlogits.
         auto& staging = view_as<WarpStaging<T>>(shared.dlogits[(use + 1) % 2].panels[0][16 * warp_index()]);
         write(staging, key_sums, value_sums, kept);
-        key_sums = {}, value_sums = {};
+        key_sums = {};
+        value_sums = {};
       }
     }
     turns.end();

@@ -51,7 +51,8 @@ struct AttentionHopperBackwardWide {
   DEVICE void run(Shared& shared) const {
     if (threadIdx.x == 0) {
       shared.stream.initialize(2 + kOwnsKeys, kConsumers);
-      shared.owned_full.initialize(1 + kNeedsDlogits), shared.landed.initialize(1);
+      shared.owned_full.initialize(1 + kNeedsDlogits);
+      shared.landed.initialize(1);
       fence_async_shared();
     }
     __syncthreads();

@@ -54,8 +54,9 @@ struct AttentionHopperForward {
 
   DEVICE void run(Shared& shared) const {
     if (threadIdx.x == 0) {
-      shared.queries.initialize(1, kConsumers), shared.keys.initialize(1, kConsumers),
-          shared.values.initialize(1, kConsumers);
+      shared.queries.initialize(1, kConsumers);
+      shared.keys.initialize(1, kConsumers);
+      shared.values.initialize(1, kConsumers);
       shared.landed.initialize(1);
       fence_async_shared();
     }
@@ -143,7 +144,9 @@ struct AttentionHopperForward {
     shared.queries.wait_full(0);
     RowTile rows = first_step.rows;
     Softmax softmax = open(rows);
-    turns.take(), start_scores(), turns.pass();
+    turns.take();
+    start_scores();
+    turns.pass();
     finish_products<0>(scores);
     release_keys(first_step);
     absorb(softmax, scores, first_step);
@@ -151,10 +154,16 @@ struct AttentionHopperForward {
 
     for (Step step = await_step(++use); !step.is(Step::kStop);) {
       if (step.is(Step::kOpens)) shared.queries.wait_full(tile_use);
-      turns.take(), start_scores(), start_sums(), turns.pass();
+      turns.take();
+      start_scores();
+      start_sums();
+      turns.pass();
 
       typename Sums::PerRow normalizers{};
-      if (step.is(Step::kOpens)) normalizers = close(softmax, rows), softmax = open(step.rows);
+      if (step.is(Step::kOpens)) {
+        normalizers = close(softmax, rows);
+        softmax = open(step.rows);
+      }
       finish_products<1>(scores);
       release_keys(step);
       const auto shrink = absorb(softmax, scores, step);
@@ -166,12 +175,14 @@ struct AttentionHopperForward {
       shared.values.release(use - 1);
       if (step.is(Step::kOpens)) {
         write(shared, sums, normalizers, rows);
-        rows = step.rows, sums = {};
+        rows = step.rows;
+        sums = {};
       } else {
         shrink.apply_to(sums);
       }
       weights.pack(scores);
-      step = next, ++use;
+      step = next;
+      ++use;
     }
 
     start_sums();

@@ -26,19 +26,25 @@ struct Mamba3HopperBackwardKeyValue {
     const Walk walk{ring, sources, head};
     walk.begin(3);
     const int group = warpgroup_index();
-    if (group == 0)
-      give_up_registers<kCarrierRegisters>(), carry(walk);
-    else if (group == 1)
+    if (group == 0) {
+      give_up_registers<kCarrierRegisters>();
+      carry(walk);
+    } else if (group == 1) {
       find_dv(walk);
-    else
-      claim_registers<kGradientRegisters>(), key.run(walk);
+    } else {
+      claim_registers<kGradientRegisters>();
+      key.run(walk);
+    }
   }
 
   DEVICE void carry(const Walk& walk) const {
     const Mamba3Head<C>& head = walk.head;
     Carrier<C, true> carrier{walk};
     carrier.enter();
-    for (int step = 0; step < walk.steps; ++step) carrier.advance(step), walk.release(step);
+    for (int step = 0; step < walk.steps; ++step) {
+      carrier.advance(step);
+      walk.release(step);
+    }
     if (dinitial_ssm && head.split == 0) carrier.store_state(dinitial_ssm[head.batch] + head.ssm_offset());
   }
 
@@ -63,7 +69,8 @@ struct Mamba3HopperBackwardKeyValue {
         const Patch v = load_patch(chunk.tiles.v, first_row_of_warp(), 16 * n);
         Patch& x = gradient.patch[0][n];
         UNROLL for (int i = 0; i < 8; ++i) {
-          weight_sums.at(n, i) += x.value[i] * v.value[i], x.value[i] *= mimo_v.at(n, i);
+          weight_sums.at(n, i) += x.value[i] * v.value[i];
+          x.value[i] *= mimo_v.at(n, i);
         }
         of_values.store(n, x);
       }

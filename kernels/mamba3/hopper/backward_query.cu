@@ -28,19 +28,23 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
     const Walk walk{ring, sources, head};
     walk.begin(3);
     const int group = warpgroup_index();
-    if (group == 0)
-      give_up_registers<kCarrierRegisters>(), carry(walk);
-    else if (group == 1)
+    if (group == 0) {
+      give_up_registers<kCarrierRegisters>();
+      carry(walk);
+    } else if (group == 1) {
       find_dpre(walk);
-    else
-      claim_registers<kGradientRegisters>(), query.run(walk);
+    } else {
+      claim_registers<kGradientRegisters>();
+      query.run(walk);
+    }
   }
 
   DEVICE void carry(const Walk& walk) const {
     Carrier<C, false> carrier{walk};
     carrier.enter();
     for (int step = 0; step < walk.steps; ++step) {
-      carrier.advance(step), walk.release(step);
+      carrier.advance(step);
+      walk.release(step);
       if (!walk[step].ends_span(in.length)) continue;
       UNROLL for (int n = 0; n < C::kState / 16; ++n) {
         store_vector(checkpoints + walk.head.checkpoint_offset(walk[step].first / C::kSpan, n),

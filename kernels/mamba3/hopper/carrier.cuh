@@ -38,7 +38,7 @@ struct Carrier {
     find_turns(chunk.tiles);
     if (walk.sources.readers) {
       UNROLL for (int n = 0; n < kPatches; ++n)
-        store_my_operand(chunk.tiles.state, n, Operand<bf16>(state.patch[0][n]));
+          store_my_operand(chunk.tiles.state, n, Operand<bf16>(state.patch[0][n]));
     }
     state.for_each([&](float& x, int, int) { x *= decay; });
     weigh_tokens(chunk, tokens);
@@ -46,7 +46,8 @@ struct Carrier {
     __syncwarp();
     UNROLL for (int n = 0; n < kPatches / 2; ++n) rotate(chunk.tiles, n);
     fence_async_shared();
-    walk.ring.factors.send(step), walk.ring.factors.wait(step);
+    walk.ring.factors.send(step);
+    walk.ring.factors.wait(step);
     add_to_state(chunk);
   }
 

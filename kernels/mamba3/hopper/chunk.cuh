@@ -56,7 +56,8 @@ struct RankSums {
 
   DEVICE RankSums(T* first_row, int stride, int tokens) {
     const int token = my_token(my_rank() % 2);
-    mine = first_row + (token * stride + my_rank() / 2 * 8 + lane_index() % 4 * 2), exists = token < tokens;
+    mine = first_row + (token * stride + my_rank() / 2 * 8 + lane_index() % 4 * 2);
+    exists = token < tokens;
   }
 
   // Every exchange halves what a lane holds of patch n, down to two columns of one token.
@@ -154,7 +155,8 @@ struct ChunkWalk {
   DEVICE void begin(int users) const {
     if (threadIdx.x < kWarpSize && elect_one()) {
       ring.loads.initialize(1, users * kGroupThreads);
-      ring.factors.initialize(kGroupThreads), ring.covalues.initialize(kGroupThreads);
+      ring.factors.initialize(kGroupThreads);
+      ring.covalues.initialize(kGroupThreads);
       fence_async_shared();
       _Pragma("unroll 1") for (int step = 0; step < lesser(steps, kChunkStages); ++step) load(step);
     }
@@ -207,7 +209,10 @@ struct ChunkWalk {
     Barrier& landed = ring.loads.full[ring.loads.stage(step)];
     int bytes = sizeof(tiles.turns) + sizeof(tokens.weights);
     auto load_if_present = [&](auto& tile, const BoxedArray& array, int index, int row) {
-      if (array) start_tile(tile, array, head.batch, index, row, landed), bytes += sizeof(tile);
+      if (array) {
+        start_tile(tile, array, head.batch, index, row, landed);
+        bytes += sizeof(tile);
+      }
     };
     load_if_present(tiles.readers, sources.readers, head.group, first * kChunkRank);
     load_if_present(tiles.writers, sources.writers, head.group, first * kChunkRank);

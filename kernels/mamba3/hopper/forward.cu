@@ -24,9 +24,11 @@ struct Mamba3HopperForward : OutputStage<C> {
     const Walk walk{ring, sources, head};
     walk.begin(2);
     if (const int group = warpgroup_index(); group == 0) {
-      give_up_registers<136>(), carry(walk);
+      give_up_registers<136>();
+      carry(walk);
     } else {
-      claim_registers<184>(), read(walk, group - 1);
+      claim_registers<184>();
+      read(walk, group - 1);
     }
   }
 
@@ -34,7 +36,10 @@ struct Mamba3HopperForward : OutputStage<C> {
     const Mamba3Head<C>& head = walk.head;
     Carrier<C, false, false> carrier{walk};
     carrier.enter();
-    for (int step = 0; step < walk.steps; ++step) carrier.advance(step), walk.release(step);
+    for (int step = 0; step < walk.steps; ++step) {
+      carrier.advance(step);
+      walk.release(step);
+    }
     if (final_ssm && head.split == in.splits - 1) carrier.store_state(final_ssm[head.batch] + head.ssm_offset());
   }
 
@@ -49,7 +54,8 @@ struct Mamba3HopperForward : OutputStage<C> {
       UNROLL for (int n = 0; n < C::kState / 32; ++n) {
         const PatchRotation<C> rotation(chunk.tiles, n);
         const auto halves = rotation.bias_and_turn(rotation.load(chunk.tiles.readers, n), n, bias);
-        queries.patch[n] = halves[0], queries.patch[rotation.kHalf + n] = halves[1];
+        queries.patch[n] = halves[0];
+        queries.patch[rotation.kHalf + n] = halves[1];
       }
       pin(queries);
       HeadTile pre, gates{};

@@ -41,9 +41,11 @@ DEVICE OwnScores mix(WarpTile<16, kWidth>& earlier, Left& left, const Chunk<C>& 
   }
   WarpTile<16, kGroupRows> scores;
   if constexpr (kCovalues) {
-    start_dot_rows(scores, left, 0, tiles.values), start_product(earlier, left, 0, tiles.state);
+    start_dot_rows(scores, left, 0, tiles.values);
+    start_product(earlier, left, 0, tiles.state);
   } else {
-    start_dot_rows(scores, left, 0, tiles.writers), start_dot_rows(earlier, left, 0, tiles.state);
+    start_dot_rows(scores, left, 0, tiles.writers);
+    start_dot_rows(earlier, left, 0, tiles.state);
   }
 
   finish_products<1>(scores);

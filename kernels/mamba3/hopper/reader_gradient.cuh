@@ -81,7 +81,8 @@ struct ReaderGradient {
       const TurnPair turns = tiles.my_turns(n, i / 2);
       const float cos = unpack<bf16>(turns.cos, i % 2), sin = unpack<bf16>(turns.sin, i % 2);
       const float low = g[0].value[i], high = g[1].value[i];
-      g[0].value[i] = low * cos + high * sin, g[1].value[i] = high * cos - low * sin;
+      g[0].value[i] = low * cos + high * sin;
+      g[1].value[i] = high * cos - low * sin;
     }
   }
 };

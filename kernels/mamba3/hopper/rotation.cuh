@@ -38,7 +38,8 @@ struct PatchRotation {
 
   template <typename Tile>
   static DEVICE void store(Tile& tile, int n, const Halves& x) {
-    store_my_operand(tile, n, x[0]), store_my_operand(tile, kHalf + n, x[1]);
+    store_my_operand(tile, n, x[0]);
+    store_my_operand(tile, kHalf + n, x[1]);
   }
 
   DEVICE Halves bias_and_turn(Halves x, int n, const WeightPairs<C::kState>& bias) const {

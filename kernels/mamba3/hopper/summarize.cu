@@ -22,7 +22,10 @@ struct Mamba3HopperSummarize {
       return;
     }
     Carrier<C, C::kBackward, false> carrier{walk};
-    for (int step = 0; step < walk.steps; ++step) carrier.advance(step), walk.release(step);
+    for (int step = 0; step < walk.steps; ++step) {
+      carrier.advance(step);
+      walk.release(step);
+    }
     carrier.store_state(summaries + int64(blockIdx.x) * (C::kDim * C::kState));
   }
 };

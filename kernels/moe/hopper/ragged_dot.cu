@@ -33,7 +33,8 @@ struct HopperRaggedDot : GroupedProduct<C> {
 
   DEVICE void run(Shared& shared) const {
     if (threadIdx.x == 0) {
-      shared.steps.initialize(1, kWarps), shared.orders.initialize(1, kWarps * kWarpSize);
+      shared.steps.initialize(1, kWarps);
+      shared.orders.initialize(1, kWarps * kWarpSize);
       fence_async_shared();
     }
     __syncthreads();
@@ -100,7 +101,11 @@ struct HopperRaggedDot : GroupedProduct<C> {
       const uint32 start = use, end = use + __shfl_sync(kAllLanes, ceil_div(tile.length, kDepth), 0);
       if (rows == 0) return;
       if (rows <= group * kGroupRows) {  // The other warpgroup gets the tensor cores to itself.
-        for (; use != end; ++use) shared.steps.wait_full(use), __syncwarp(), release(use);
+        for (; use != end; ++use) {
+          shared.steps.wait_full(use);
+          __syncwarp();
+          release(use);
+        }
         continue;
       }
 

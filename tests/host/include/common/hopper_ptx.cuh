@@ -10,7 +10,10 @@ struct Barrier : host::SharedBarrier {};
 
 inline void named_barrier_sync(int id, int threads) { host::barrier(id, threads, true); }
 inline void named_barrier_arrive(int id, int threads) { host::barrier(id, threads, false); }
-inline bool elect_one() { __syncwarp(); return threadIdx.x % kWarpSize == 0; }
+inline bool elect_one() {
+  __syncwarp();
+  return threadIdx.x % kWarpSize == 0;
+}
 inline void announce_block() {}
 inline void await_blocks() {}
 inline void store_in_block(int block, void* shared, const Words<8>& words) {

@@ -65,7 +65,10 @@ template <bool kTransposed>
 void load_matrices(uint32& m0, uint32& m1, uint32& m2, uint32& m3, const void* row) {
   host::MatrixLoad load{row, kTransposed};
   host::meet_warp(&load, host::load_matrices);
-  m0 = load.words[0], m1 = load.words[1], m2 = load.words[2], m3 = load.words[3];
+  m0 = load.words[0];
+  m1 = load.words[1];
+  m2 = load.words[2];
+  m3 = load.words[3];
 }
 
 template <typename T>
