@@ -3,6 +3,7 @@
 // A block owns one tile of the bias and visits, in a fixed order, every batch element, head and tile that
 // reads it. The gradient is thus never expanded. `splits` blocks share a long visit. The result is [own
 // batch, parts, own N, own T, own S], where the parts are the splits and the tile's extent along a shared T or S.
+#include "attention/softmax_gradient.cuh"
 #include "attention/tiles.cuh"
 
 namespace oajax {
@@ -85,12 +86,14 @@ struct AttentionBackwardBias {
     }
     await_tiles();
 
-    Scores logits = dot_rows<Math, kWarpRows>(shared.query, first, shared.key), past_the_cap{};
-    Tile::template to_logits<false>(logits, past_the_cap, shared.bias, head, rows, first_key, first);
+    // The bias is added after the soft cap, so its gradient has no slope.
+    const auto gradient = softmax_gradient<Scores>(head, [&](Place place) { return terms[place.slot()]; });
+    Scores scores = dot_rows<Math, kWarpRows>(shared.query, first, shared.key);
+    Tile::template to_logits<false>(scores, shared.bias, head, rows, first_key, first);
     Scores dlogits = dot_rows<Math, kWarpRows>(shared.dout, first, shared.value);
-    dlogits.zip(logits, [&](float& dp, float logit, int slot, int) {
-      dp = (dp - terms[slot].delta) * terms[slot].statistics.probability(logit, head.rate());
-    });
+    gradient.to_weights(scores);
+    gradient.subtract_delta(dlogits);
+    gradient.to_dlogits(dlogits, scores);
     sums.zip(dlogits, [](float& sum, float term, int, int) { sum += term; });
   }
 };

@@ -3,6 +3,7 @@
 // A block owns kKeys keys of one key head and streams over the rows that see them, so no sum crosses blocks.
 // Scores are computed transposed, which leaves them in registers as the left factor of both sums.
 // Wide heads do not have the registers for both; they take one launch with kForKeys, and one with kForValues.
+#include "attention/softmax_gradient.cuh"
 #include "attention/tiles.cuh"
 
 namespace oajax {
@@ -48,7 +49,7 @@ struct AttentionBackwardKeyValue {
 
     WarpTile<kWarpKeys, Tile::kDim> key_sums{};
     WarpTile<kWarpKeys, Tile::kValueDim> value_sums{};
-    const float gain = head.gain();
+    const auto gradient = softmax_gradient<Scores>(head, [&](Place place) { return shared.terms[place.column()]; });
     while (!walk.done()) {
       const auto rows = walk.rows();
       await_tiles();
@@ -56,14 +57,13 @@ struct AttentionBackwardKeyValue {
       Tile::load_bias(shared.bias, head, rows, first_key);
       Scores dlogits{};
       if constexpr (C::kForKeys) dlogits = dot_rows<Math, kWarpKeys, true>(shared.value, first, shared.dout);
-      dlogits.for_each([&](float& dp, int, int row) { dp = (dp - shared.terms[row].delta) * gain; });
+      gradient.subtract_delta(dlogits);
       await_tiles();
       Scores weights = dot_rows<Math, kWarpKeys, true>(shared.key, first, shared.query);
-      Tile::template to_logits<true>(weights, dlogits, shared.bias, head, rows, first_key, first);
-      weights.zip(dlogits, [&](float& p, float& d, int, int row) {
-        p = shared.terms[row].statistics.probability(p, head.rate());
-        d *= p;
-      });
+      // The cap's slopes go straight into dlogits, since there are no registers to keep them.
+      Tile::template to_logits<true>(weights, shared.bias, head, rows, first_key, first, &dlogits);
+      gradient.to_weights(weights);
+      gradient.to_dlogits(dlogits, weights);
       if constexpr (C::kForValues) add_product<Math>(value_sums, weights, shared.dout);
       __syncthreads();
       walk.advance();

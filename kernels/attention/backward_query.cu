@@ -5,6 +5,7 @@
 // next values during the other two products. With kHasOneTile, that tile gives delta as Σ p dp, and `out` is not read.
 #include "attention/centring.cuh"
 #include "attention/remainders.cuh"
+#include "attention/softmax_gradient.cuh"
 #include "attention/tiles.cuh"
 
 namespace oajax {
@@ -69,7 +70,8 @@ struct AttentionBackwardQuery {
     // The tensor cores round for these as they do for the product with the keys.
     Patch rounded_sums[Scores::kDown] = {};
     PerRow drift{};
-    const float gain = head.gain();
+    auto terms_at = [&](Place place) { return RowTerms{softmax[place.slot()], delta[place.slot()]}; };
+    const auto gradient = softmax_gradient<Scores>(head, terms_at);
     while (!walk.done()) {
       const int first_key = walk.first_key();
       await_tiles();
@@ -79,11 +81,11 @@ struct AttentionBackwardQuery {
       await_tiles();
       walk.advance();
       if (!walk.done()) Tile::load_value(shared.value, head, walk.first_key());
-      Scores logits = dot_rows<Math, kWarpRows>(shared.query, first, shared.key), slopes;
+      Scores weights = dot_rows<Math, kWarpRows>(shared.query, first, shared.key);
+      Scores slopes;
       slopes.for_each([](float& slope, int, int) { slope = 1; });
-      Tile::template to_logits<false>(logits, slopes, shared.bias, head, rows, first_key, first);
-      Scores& weights = logits;
-      weights.for_each([&](float& x, int slot, int) { x = softmax[slot].probability(x, head.rate()); });
+      Tile::template to_logits<false>(weights, shared.bias, head, rows, first_key, first, &slopes);
+      gradient.to_weights(weights);
       if constexpr (C::kHasOneTile) {
         PerRow dots{};
         dlogits.zip(weights, [&](float dp, float p, int slot, int) { dots[slot] += p * dp; });
@@ -92,13 +94,9 @@ struct AttentionBackwardQuery {
           if (reports(slot) && is_live(slot)) terms[first + Scores::row_of(slot)].delta = delta[slot];
         }
       }
-      dlogits.zip(weights, [&](float& d, float p, int slot, int) { d = (d - delta[slot]) * gain * p; });
-      if (problem.has_softcap) {
-        dlogits.zip(slopes, [&](float& d, float slope, int slot, int) {
-          drift[slot] += d * (slope - head.slope_at(softmax[slot].shift));
-          d *= slope;
-        });
-      }
+      gradient.subtract_delta(dlogits);
+      gradient.to_dlogits(dlogits, weights);
+      gradient.apply_slopes(dlogits, slopes, [&](Place place, float term) { drift[place.slot()] += term; });
       auto rounded = [&](int m, int k) {
         const Operand<Math> operand(dlogits.patch[m][k]);
         multiply_add(rounded_sums[m], operand, Operand<Math>(Patch{1, 1, 1, 1, 1, 1, 1, 1}));
@@ -121,7 +119,7 @@ struct AttentionBackwardQuery {
       queries.load(shared.query, first);
       sums.zip(queries, [&](float sum, float q, int slot, int) { dscale[slot] += sum * q; });
       UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
-        const float total = reduce_quad<Sum>(dscale[slot]) / gain;
+        const float total = reduce_quad<Sum>(dscale[slot]) / gradient.gain;
         if (reports(slot)) terms[first + Scores::row_of(slot)].dscale = total;
       }
     }

@@ -58,8 +58,8 @@ struct AttentionForward {
       await_tiles();
       const int first_key = walk.first_key();
       Tile::load_value(shared.in.value, head, first_key);
-      Scores scores = dot_rows<Math, kWarpRows>(shared.in.query, first, shared.in.key), no_gradient{};
-      Tile::template to_logits<false>(scores, no_gradient, shared.in.bias, head, rows, first_key, first);
+      Scores scores = dot_rows<Math, kWarpRows>(shared.in.query, first, shared.in.key);
+      Tile::template to_logits<false>(scores, shared.in.bias, head, rows, first_key, first);
       await_tiles();
       walk.advance();
       load_keys();

@@ -105,21 +105,23 @@ struct KeyHead {
   }
 
   // Turns dot products into masked logits. position(slot, column) gives the row and the key of a value.
-  // `gradient` is multiplied by the slope of the soft cap; `bias` is read only if there is one.
+  // A `gradient` is multiplied by the slope of the soft cap.
   template <typename Tile, int kPacked, typename Position>
-  DEVICE void to_logits(Tile& dots, Tile& bias, Tile& gradient, Rows<kPacked> rows, bool masked,
-                        Position position) const {
+  DEVICE void to_logits(Tile& dots, Rows<kPacked> rows, bool masked, Position position, const Tile* bias = nullptr,
+                        Tile* gradient = nullptr) const {
     if constexpr (!C::kRawLogits) {
       // Explicit roundings, so that every kernel gets the same bits for a logit.
       if (problem.has_softcap) {
         const float into_cap = scale / problem.softcap;
-        dots.zip(gradient, [&](float& x, float& dx, int, int) {
-          x = tanhf(__fmul_rn(x, into_cap));
-          dx *= fmaf(-x, x, 1);
+        Tile::for_each_place([&](Place place) {
+          dots[place] = tanhf(__fmul_rn(dots[place], into_cap));
+          if (gradient) (*gradient)[place] *= fmaf(-dots[place], dots[place], 1);
         });
       }
       const float factor = problem.has_softcap ? problem.softcap : scale;
-      dots.zip(bias, [&](float& x, float b, int, int) { x = C::kHasBias ? fmaf(x, factor, b) : __fmul_rn(x, factor); });
+      Tile::for_each_place([&](Place place) {
+        dots[place] = C::kHasBias ? fmaf(dots[place], factor, (*bias)[place]) : __fmul_rn(dots[place], factor);
+      });
     }
     if (masked) {
       dots.for_each([&](float& x, int slot, int column) {

@@ -67,15 +67,16 @@ struct Tiles {
 
   // KeyHead::to_logits for a warp that holds rows, or with kByKey keys, from `first` on within the block's tile.
   template <bool kByKey, typename Tile, int kPacked>
-  static DEVICE void to_logits(Tile& dots, Tile& gradient, const Bias& bias, const Head& head, Rows<kPacked> rows,
-                               int first_key, int first) {
+  static DEVICE void to_logits(Tile& dots, const Bias& bias, const Head& head, Rows<kPacked> rows, int first_key,
+                               int first, Tile* gradient = nullptr) {
     Tile biases{};
     if constexpr (C::kHasBias) biases.template load<kByKey>(bias, first);
     const bool masked = !head.visibility.sees_all(rows.queries(kRows, head.queries()), {first_key, first_key + kKeys});
-    head.to_logits(dots, biases, gradient, rows, masked, [&](int slot, int column) {
+    auto position = [&](int slot, int column) {
       const int own = first + Tile::row_of(slot);
       return kByKey ? RowAndKey{column, first_key + own} : RowAndKey{own, first_key + column};
-    });
+    };
+    head.to_logits(dots, rows, masked, position, &biases, gradient);
   }
 
   // Writes the warps' tiles through shared memory, so that stores are whole vectors.

@@ -35,6 +35,37 @@ struct Ring {
   DEVICE void release(uint32 use) { free.send(use); }
 };
 
+// A block of two consumer warpgroups and one that produces for them. Its threads start with 168 registers each, and
+// the producers give the consumers all but kProducerRegisters of theirs.
+template <int kProducerRegisters>
+struct WarpSpecialized {
+  static constexpr int kWarps = 8;  // of consumers
+  static constexpr int kConsumers = kWarps * kWarpSize;
+  static constexpr int kThreads = kConsumers + kGroupThreads;
+
+  // One thread calls initialize(). The barriers are then ready for all threads, and for TMA.
+  template <typename Initialize>
+  static DEVICE void set_up_barriers(Initialize initialize) {
+    if (threadIdx.x == 0) {
+      initialize();
+      fence_async_shared();
+    }
+    __syncthreads();
+  }
+
+  // Calls produce(warp) in the four producer warps, and consume(warpgroup) in the others. Both count from 0.
+  template <typename Produce, typename Consume>
+  static DEVICE void take_roles(Produce produce, Consume consume) {
+    if (const int group = warpgroup_index(); group == 2) {
+      give_up_registers<kProducerRegisters>();
+      produce(warp_index() - kWarps);
+    } else {
+      claim_registers<(3 * 168 - kProducerRegisters) / 2>();
+      consume(group);
+    }
+  }
+};
+
 // Makes two warpgroups start their products in turn, so that one computes exponentials while the tensor cores
 // work for the other. Left alone, they fall into step and wait together.
 struct Turns {
@@ -50,7 +81,7 @@ struct Turns {
   }
 };
 
-// An array [batch, rows, heads, columns] for the tensor memory accelerator.
+// An array [batch, rows, heads, columns] for TMA, which copies a block of it, called a box, at a time.
 struct BoxedArray {
   const TensorMap* map;
   IndexMap batch;
@@ -83,7 +114,7 @@ struct TileLoader {
   // Makes one arrival at `full`.
   template <typename Tile>
   DEVICE void load(Tile& tile, const BoxedArray& array, RowBox box, Barrier& full) {
-    // The hardware gives zeros only past the array's end, so a tile with garbage makes a stop here.
+    // The hardware gives zeros only past the array's end, so a tile with garbage is cleared before it is published.
     const bool is_cut = has_garbage && (box.valid.first > box.first || box.valid.end < box.first + Tile::kRows);
     __syncwarp();
     if (lane_index() == 0) {

@@ -5,6 +5,14 @@
 
 namespace oajax {
 
+// Value i of patch (m, n) of a WarpTile. In an unrolled loop, all three are known at compile time.
+struct Place {
+  int m, n, i;
+
+  DEVICE int slot() const { return 2 * m + Patch::half(i); }
+  DEVICE int column() const { return 16 * n + Patch::column(i); }
+};
+
 template <int kRows, int kColumns>
 struct WarpTile {
   static constexpr int kDown = kRows / 16, kAcross = kColumns / 16;
@@ -15,6 +23,16 @@ struct WarpTile {
 
   static DEVICE int row_of(int slot) { return lane_index() / 4 + 8 * slot; }
 
+  DEVICE float& operator[](Place place) { return patch[place.m][place.n].value[place.i]; }
+  DEVICE float operator[](Place place) const { return patch[place.m][place.n].value[place.i]; }
+
+  template <typename Visit>
+  static DEVICE void for_each_place(Visit visit) {
+    UNROLL for (int m = 0; m < kDown; ++m) {
+      UNROLL for (int n = 0; n < kAcross; ++n) { UNROLL for (int i = 0; i < 8; ++i) visit(Place{m, n, i}); }
+    }
+  }
+
   // Calls visit(value, slot, column) on this lane's values.
   template <typename Visit>
   DEVICE void for_each(Visit visit) {
@@ -24,13 +42,7 @@ struct WarpTile {
   // Calls visit(value, other's value, slot, column).
   template <typename Other, typename Visit>
   DEVICE void zip(Other&& other, Visit visit) {
-    UNROLL for (int m = 0; m < kDown; ++m) {
-      UNROLL for (int n = 0; n < kAcross; ++n) {
-        UNROLL for (int i = 0; i < 8; ++i) {
-          visit(patch[m][n].value[i], other.patch[m][n].value[i], 2 * m + Patch::half(i), 16 * n + Patch::column(i));
-        }
-      }
-    }
+    for_each_place([&](Place place) { visit((*this)[place], other[place], place.slot(), place.column()); });
   }
 
   // In a row with no positive value, the first of this lane's columns that holds +0, or -1. The bits of all other

@@ -71,6 +71,7 @@ struct PackedTile {
   }
 };
 
+// Keeps the compiler from moving a use of these registers across an asynchronous product's start or wait.
 template <int kColumns>
 DEVICE void pin(WarpTile<16, kColumns>& tile) {
   tile.for_each([](float& x, int, int) { pin(x); });

@@ -60,7 +60,7 @@ struct Mamba3BackwardTokens {
     float decay_sum = 0, unused = 0;
     Angles angle_sums{}, of_final_state{};
     add_anchors(span, decay_sum, angle_sums);
-    // An anchor turns the final state's gradient along with the later tokens, but that gradient stays put.
+    // An anchor counts the final state as turning with the later tokens. It does not turn, so that part is taken out.
     if (has_final_state) add_anchors((flat_head + 1) * spans - 1, unused, of_final_state);
 
     const int mine = lesser(first + lane_index(), end - 1);

@@ -64,7 +64,8 @@ struct Mamba3BackwardValue {
     }
   }
 
-  // All that crosses a boundary is <F, M>. A further decay there scales M, and a further rotation turns F.
+  // Earlier tokens reach later results only through the state at this boundary. So the gradient of a decay here is
+  // the state's dot product with its gradient, and that of an angle is their cross product in its two channels.
   DEVICE void anchor(const Head& head, const typename Scan::State& gradient, int span) const {
     float* mine = anchors + (head.span_index(span) * Scan::kWarps + warp_index()) * (1 + C::kAngles);
     float along = 0;

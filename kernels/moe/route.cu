@@ -75,8 +75,9 @@ struct Route {
     Normalizer normalizer{-kInfinity, 0};
     if constexpr (kSame<Score, SoftmaxScore>) {
       float sum = 0;
-      UNROLL for (int i = 0; i < kMine; ++i) normalizer.largest =
-          fmaxf(normalizer.largest, exists(i) ? row[i] : -kInfinity);
+      UNROLL for (int i = 0; i < kMine; ++i) {
+        normalizer.largest = fmaxf(normalizer.largest, exists(i) ? row[i] : -kInfinity);
+      }
       normalizer.largest = reduce_lanes<Max, kLanes>(normalizer.largest);
       UNROLL for (int i = 0; i < kMine; ++i) sum += exists(i) ? shifted_exp(row[i], normalizer.largest) : 0;
       normalizer.inverse_sum = 1 / reduce_lanes<Sum, kLanes>(sum);

@@ -15,6 +15,7 @@
 #include "attention/hopper/column_terms.cuh"
 #include "attention/hopper/drifts.cuh"
 #include "attention/hopper/finish_query.cuh"
+#include "attention/softmax_gradient.cuh"
 
 namespace oajax {
 
@@ -22,14 +23,13 @@ template <typename C>
 struct AttentionHopperBackward {
   using T = typename C::Math;
   using Sums = QuerySums<C>;
-  static constexpr int kWarps = 8, kConsumers = kWarps * kWarpSize, kThreads = 3 * kGroupThreads, kStages = 2,
-                       kAdders = 2, kPartBuffers = 3;
+  using Block = WarpSpecialized<C::kProducerRegisters>;
+  static constexpr int kThreads = Block::kThreads, kStages = 2, kAdders = 2, kPartBuffers = 3;
   static constexpr int kRows = C::kRows, kKeys = 2 * kGroupRows, kDim = C::kPaddedDim;
-  static constexpr int kConsumerRegisters = (3 * 168 - C::kProducerRegisters) / 2;  // Each thread starts with 168.
   using Scores = WarpTile<16, kRows>;
   using Gradient = WarpTile<16, kDim>;
   using Corrections = typename QueryFinisher<C>::Corrections;
-  using Drift = Drifts<kWarps, kRows>;
+  using Drift = Drifts<Block::kWarps, kRows>;
 
   struct Addition {
     int tile;  // of the sums; or kNoTile, or kStop
@@ -71,31 +71,28 @@ struct AttentionHopperBackward {
   QueryFinisher<C> finisher;
 
   DEVICE void run(Shared& shared) const {
-    if (threadIdx.x == 0) {
-      shared.keys.initialize(2, kConsumers);
-      shared.rows.initialize(3, kConsumers);
-      shared.additions.initialize(kGroupThreads, 1);
-      for (Barrier& swapped : shared.swapped) swapped.initialize(kConsumers);
-      shared.landed.initialize(1);
-    }
     shared.ones.fill();
     fence_async_shared();
-    __syncthreads();
-    if (const int group = warpgroup_index(); group == 2) {
-      give_up_registers<C::kProducerRegisters>();
-      const int role = warp_index() - kWarps;
-      if (role == kAdders) {
+    Block::set_up_barriers([&] {
+      shared.keys.initialize(2, Block::kConsumers);
+      shared.rows.initialize(3, Block::kConsumers);
+      shared.additions.initialize(kGroupThreads, 1);
+      for (Barrier& swapped : shared.swapped) swapped.initialize(Block::kConsumers);
+      shared.landed.initialize(1);
+    });
+    auto producer = [&](int warp) {
+      if (warp == kAdders) {
         produce(shared);
-      } else if (role > kAdders) {
+      } else if (warp > kAdders) {
         finisher.template run<kKeys, 1>(problem, order, shared.corrections);
       } else if (lane_index() == 0) {
-        add_in_order(shared, role);
+        add_in_order(shared, warp);
       }
-    } else {
-      claim_registers<kConsumerRegisters>();
+    };
+    Block::take_roles(producer, [&](int group) {
       consume(shared, group);
       finisher.template run<kKeys, 4>(problem, order, (&view_as<Corrections>(shared.dlogits))[warp_index()]);
-    }
+    });
   }
 
   DEVICE void produce(Shared& shared) const {
@@ -196,7 +193,7 @@ struct AttentionHopperBackward {
       }
     }
     turns.end();
-    named_barrier_sync(3, kConsumers);  // The stops come after both warpgroups' last parts.
+    named_barrier_sync(3, Block::kConsumers);  // The stops come after both warpgroups' last parts.
     for (int adder = 0; adder < kAdders && group == 0; ++adder) {
       hand_over(shared, Sums::kParts * (use + adder), {kStop}, {});
     }
@@ -207,38 +204,26 @@ struct AttentionHopperBackward {
                             Drift& drifts) const {
     const KeyHead<C> head(problem, step.batch, uint32(step.head) / C::kGroup);
     const int first_key = step.addition.key_tile * kKeys + 16 * warp_index();
-    const float gain = head.gain();
+    auto position = [&](int slot, int row) { return RowAndKey{row, first_key + Scores::row_of(slot)}; };
+    const auto softmax =
+        softmax_gradient<Scores>(head, [&](Place place) { return terms.at(place, problem.has_softcap); });
     const bool subtracts = terms.any_subtracts();
-    Scores unused{};
     finish_products<1>(weights);
-    head.to_logits(weights, unused, unused, Rows<1>{step.first_query, step.head}, step.masked,
-                   [&](int slot, int row) { return RowAndKey{row, first_key + Scores::row_of(slot)}; });
-    if (!problem.has_softcap) {
-      if (subtracts) weights.zip(terms.subtracted.tile(), [](float& x, float shift, int, int) { x -= shift; });
-      weights.zip(terms.offset.tile(),
-                  [&](float& x, float offset, int, int) { x = fast_exp2(fmaf(x, head.rate(), offset)); });
+    head.to_logits(weights, Rows<1>{step.first_query, step.head}, step.masked, position);
+    if (problem.has_softcap) {
+      pin(weights);
+      finish_products<0>(dlogits);
+      typename Drift::OfLane drift{};
+      softmax.differentiate(weights, dlogits, [&](Place place, float term) { drift[Drift::index_of(place)] += term; });
+      drifts.store(drift);
+    } else {
+      if (subtracts) terms.subtract_shifts(weights);
+      softmax.to_weights(weights);
+      pin(weights);
+      finish_products<0>(dlogits);
+      softmax.subtract_delta(dlogits);
+      softmax.to_dlogits(dlogits, weights);
     }
-    pin(weights);
-    finish_products<0>(dlogits);
-    dlogits.zip(terms.delta.tile(), [&](float& d, float delta, int, int) { d = (d - delta) * gain; });
-    if (!problem.has_softcap) {
-      dlogits.zip(weights, [](float& d, float p, int, int) { d *= p; });
-      return;
-    }
-
-    typename Drift::OfLane drift{};
-    UNROLL for (int n = 0; n < Scores::kAcross; ++n) {
-      const Patch shifts = terms.subtracted.patch(n), offsets = terms.offset.patch(n);
-      UNROLL for (int i = 0; i < 8; ++i) {
-        float &p = weights.patch[0][n].value[i], &d = dlogits.patch[0][n].value[i];
-        const float slope = head.slope_at(p);
-        p = fast_exp2(fmaf(p - shifts.value[i], head.rate(), offsets.value[i]));
-        d *= p;
-        drift[Drift::place(n, i)] += d * (slope - head.slope_at(shifts.value[i]));
-        d *= slope;
-      }
-    }
-    drifts.store(drift);
   }
 
   // Publishes this thread's stores to shared memory.

@@ -8,6 +8,7 @@
 // A block owns 128 rows or keys, 64 for each consumer warpgroup, so no sum crosses blocks. A producer warp loads.
 #include "attention/centring.cuh"
 #include "attention/hopper/backward_order.cuh"
+#include "attention/softmax_gradient.cuh"
 #include "attention/walks.cuh"
 #include "common/pipeline.cuh"
 
@@ -19,7 +20,8 @@ template <typename C>
 struct AttentionHopperBackwardWide {
   using T = typename C::Math;
   static constexpr bool kOwnsKeys = C::kGradient != kOfQuery, kNeedsDlogits = C::kGradient != kOfValue;
-  static constexpr int kWarps = 8, kConsumers = kWarps * kWarpSize, kThreads = 3 * kGroupThreads, kStages = C::kStages;
+  using Block = WarpSpecialized<40>;
+  static constexpr int kThreads = Block::kThreads, kStages = C::kStages;
   static constexpr int kOwned = 2 * kGroupRows, kStreamed = C::kStreamed;
   static constexpr int kRows = kOwnsKeys ? kStreamed : kOwned, kKeys = kOwnsKeys ? kOwned : kStreamed;
   static constexpr int kWidth = kNeedsDlogits ? C::kHeadDim : C::kValueDim;
@@ -49,13 +51,11 @@ struct AttentionHopperBackwardWide {
   Batched<T> gradient;
 
   DEVICE void run(Shared& shared) const {
-    if (threadIdx.x == 0) {
-      shared.stream.initialize(2 + kOwnsKeys, kConsumers);
+    Block::set_up_barriers([&] {
+      shared.stream.initialize(2 + kOwnsKeys, Block::kConsumers);
       shared.owned_full.initialize(1 + kNeedsDlogits);
       shared.landed.initialize(1);
-      fence_async_shared();
-    }
-    __syncthreads();
+    });
     uint32 flat_head, rank;
     schedule.locate(blockIdx.x, flat_head, rank);
     const int member = kOwnsKeys ? 0 : take_coordinate<uint32>(flat_head, C::kGroup);
@@ -63,13 +63,10 @@ struct AttentionHopperBackwardWide {
     const int tile = kOwnsKeys ? rank : schedule.tiles - 1 - rank;  // the longest first
     const Rows<1> own{tile * kOwned, head.index * C::kGroup + member};
 
-    if (const int group = warpgroup_index(); group == 2) {
-      give_up_registers<40>();
-      if (warp_index() == kWarps) produce(shared, head, own, flat_head);
-    } else {
-      claim_registers<232>();
-      consume(shared, head, own, group);
-    }
+    auto producer = [&](int warp) {
+      if (warp == 0) produce(shared, head, own, flat_head);
+    };
+    Block::take_roles(producer, [&](int group) { consume(shared, head, own, group); });
   }
 
   // Calls visit(rows, first key) for each step. `own.first` is a key if the block owns keys.
@@ -123,14 +120,15 @@ struct AttentionHopperBackwardWide {
 
     WarpTile<16, kNeedsDlogits ? C::kPaddedDim : C::kPaddedValueDim> sums{};
     typename Scores::PerRow row_sums{};  // of centring.cuh, over this lane's columns
-    const float gain = head.gain();
     uint32 use = 0;
+    auto terms_at = [&](Place place) {
+      return kOwnsKeys ? shared.terms[shared.stream.stage(use)][place.column()] : own_terms[place.slot()];
+    };
+    const auto softmax = softmax_gradient<Scores>(head, terms_at);
     shared.owned_full.wait(0);
     for_each_step(head, own, [&](Rows<1> rows, int first_key) {
-      const int stage = shared.stream.stage(use);
-      const auto& streamed = shared.streamed[stage];
-      auto terms = [&](int slot, int column) { return kOwnsKeys ? shared.terms[stage][column] : own_terms[slot]; };
-      Scores weights, dlogits{}, unused{};
+      const auto& streamed = shared.streamed[shared.stream.stage(use)];
+      Scores weights, dlogits{};
       shared.stream.wait_full(use);
       turns.take();
       start_dot_rows(weights, shared.owned.logit, group * kGroupRows, streamed.logit);
@@ -141,22 +139,17 @@ struct AttentionHopperBackwardWide {
       finish_products<0>(weights);
 
       if constexpr (kNeedsDlogits) pin(dlogits);
-      head.to_logits(weights, unused, unused, rows, masked, [&](int slot, int column) {
+      head.to_logits(weights, rows, masked, [&](int slot, int column) {
         const int mine = first + Scores::row_of(slot);
         return kOwnsKeys ? RowAndKey{column, first_key + mine} : RowAndKey{mine, first_key + column};
       });
-      weights.zip(dlogits, [&](float& x, float dp, int slot, int column) {
-        const RowTerms row = terms(slot, column);
-        const float logit = x;
-        x = row.statistics.probability(logit, head.rate());
-        if (kNeedsDlogits) x *= (dp - row.delta) * gain;
-        if (kNeedsDlogits && problem.has_softcap) {
-          row_sums[slot] -= x * (head.slope_at(logit) - head.slope_at(row.statistics.shift));
-          x *= head.slope_at(logit);
-        }
-      });
+      if constexpr (kNeedsDlogits) {
+        softmax.differentiate(weights, dlogits, [&](Place place, float drift) { row_sums[place.slot()] -= drift; });
+      } else {
+        softmax.to_weights(weights);
+      }
       PackedTile<T, kStreamed> packed;
-      packed.pack(weights);
+      packed.pack(kNeedsDlogits ? dlogits : weights);
       UNROLL for (int i = 0; i < 8 * Scores::kAcross && !kOwnsKeys; ++i) {
         row_sums[Patch::half(i)] += unpack<T>(packed.patch[i / 8].pair[i % 8 / 2], i % 2);
       }

@@ -16,15 +16,8 @@ struct alignas(128) ColumnTerms {
 
     DEVICE float& operator[](int row) { return values[row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2]; }
 
-    DEVICE Patch patch(int n) const {
-      const auto four = load_vector<4>(values + 16 * n + lane_index() % 4 * 4);
-      return {four[0], four[1], four[0], four[1], four[2], four[3], four[2], four[3]};
-    }
-
-    DEVICE WarpTile<16, kRows> tile() const {
-      WarpTile<16, kRows> tile;
-      UNROLL for (int n = 0; n < kRows / 16; ++n) tile.patch[0][n] = patch(n);
-      return tile;
+    DEVICE float at(Place place) const {
+      return load_vector<4>(values + 16 * place.n + lane_index() % 4 * 4)[place.i / 4 * 2 + place.i % 2];
     }
   };
 
@@ -38,6 +31,15 @@ struct alignas(128) ColumnTerms {
     subtracted[row] = subtracts ? shift : 0;
     offset[row] = -(subtracts ? 0 : exponent) - log_total;
     delta[row] = terms.delta;
+  }
+
+  // Without `with_shift`, they are for logits that have been through subtract_shifts, or that need not.
+  DEVICE RowTerms at(Place place, bool with_shift) const {
+    return {{with_shift ? subtracted.at(place) : 0, -offset.at(place)}, delta.at(place)};
+  }
+
+  DEVICE void subtract_shifts(WarpTile<16, kRows>& logits) const {
+    logits.for_each_place([&](Place place) { logits[place] -= subtracted.at(place); });
   }
 
   // Called by a whole warp.

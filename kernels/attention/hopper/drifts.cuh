@@ -13,8 +13,8 @@ struct Drifts {
 
   float of_warp[kWarps][kRows];
 
-  // Where value i of patch n goes in an OfLane.
-  static DEVICE constexpr int place(int n, int i) { return 4 * n + i / 4 * 2 + i % 2; }
+  // Within an OfLane.
+  static DEVICE int index_of(Place place) { return 4 * place.n + place.i / 4 * 2 + place.i % 2; }
 
   // Sums over the eight lanes that share columns. Every exchange halves what a lane holds.
   DEVICE void store(OfLane sums) {

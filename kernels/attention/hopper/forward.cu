@@ -13,8 +13,8 @@ namespace oajax {
 template <typename C>
 struct AttentionHopperForward {
   using T = typename C::Math;
-  static constexpr int kWarps = 8, kConsumers = kWarps * kWarpSize, kThreads = 3 * kGroupThreads,
-                       kRows = 2 * kGroupRows, kKeys = C::kKeys;
+  using Block = WarpSpecialized<56>;
+  static constexpr int kThreads = Block::kThreads, kRows = 2 * kGroupRows, kKeys = C::kKeys;
   using Scores = WarpTile<16, kKeys>;
   using Sums = WarpTile<16, C::kPaddedValueDim>;
   using Softmax = OnlineSoftmax<Scores, C::kFindsAnchors>;
@@ -36,7 +36,7 @@ struct AttentionHopperForward {
     SwizzledTile<T, kRows, C::kPaddedDim> query[C::kQueryStages];
     SwizzledTile<T, kKeys, C::kPaddedDim> key[C::kStages];
     SwizzledTile<T, kKeys, C::kPaddedValueDim> value[C::kStages];
-    WarpStaging<T> staging[kWarps];
+    WarpStaging<T> staging[Block::kWarps];
     Step step[C::kStages];  // travels with the keys
     Ring<C::kQueryStages> queries;
     Ring<C::kStages> keys, values;
@@ -53,21 +53,16 @@ struct AttentionHopperForward {
   uint32* tickets;
 
   DEVICE void run(Shared& shared) const {
-    if (threadIdx.x == 0) {
-      shared.queries.initialize(1, kConsumers);
-      shared.keys.initialize(1, kConsumers);
-      shared.values.initialize(1, kConsumers);
+    Block::set_up_barriers([&] {
+      shared.queries.initialize(1, Block::kConsumers);
+      shared.keys.initialize(1, Block::kConsumers);
+      shared.values.initialize(1, Block::kConsumers);
       shared.landed.initialize(1);
-      fence_async_shared();
-    }
-    __syncthreads();
-    if (const int group = warpgroup_index(); group == 2) {
-      give_up_registers<56>();
-      if (warp_index() == kWarps) produce(shared);
-    } else {
-      claim_registers<224>();
-      consume(shared, group);
-    }
+    });
+    auto producer = [&](int warp) {
+      if (warp == 0) produce(shared);
+    };
+    Block::take_roles(producer, [&](int group) { consume(shared, group); });
   }
 
   DEVICE KeyHead<C> head_of(RowTile rows) const { return {problem, rows.batch, int(uint32(rows.head) / C::kGroup)}; }
@@ -119,20 +114,14 @@ struct AttentionHopperForward {
     Sums sums{};
     uint32 use = 0, tile_use = 0;
 
-    auto start_scores = [&] {
-      start_dot_rows(scores, shared.query[shared.queries.stage(tile_use)], group * kGroupRows,
-                     shared.key[shared.keys.stage(use)]);
-    };
+    auto queries = [&](uint32 use) -> auto& { return shared.query[shared.queries.stage(use)]; };
+    auto keys = [&](uint32 use) -> auto& { return shared.key[shared.keys.stage(use)]; };
+    auto values = [&](uint32 use) -> auto& { return shared.value[shared.values.stage(use)]; };
     auto release_keys = [&](const Step& step) {
       shared.keys.release(use);
       if (step.is(Step::kCloses)) shared.queries.release(tile_use);
       tile_use += step.is(Step::kCloses);
     };
-    auto start_sums = [&] {
-      shared.values.wait_full(use - 1);
-      start_add_product(sums, weights, shared.value[shared.values.stage(use - 1)]);
-    };
-
     auto await_step = [&](uint32 use) {
       shared.keys.wait_full(use);
       Step step = shared.step[shared.keys.stage(use)];
@@ -145,7 +134,7 @@ struct AttentionHopperForward {
     RowTile rows = first_step.rows;
     Softmax softmax = open(rows);
     turns.take();
-    start_scores();
+    start_dot_rows(scores, queries(tile_use), group * kGroupRows, keys(use));
     turns.pass();
     finish_products<0>(scores);
     release_keys(first_step);
@@ -155,8 +144,9 @@ struct AttentionHopperForward {
     for (Step step = await_step(++use); !step.is(Step::kStop);) {
       if (step.is(Step::kOpens)) shared.queries.wait_full(tile_use);
       turns.take();
-      start_scores();
-      start_sums();
+      start_dot_rows(scores, queries(tile_use), group * kGroupRows, keys(use));
+      shared.values.wait_full(use - 1);
+      start_add_product(sums, weights, values(use - 1));
       turns.pass();
 
       typename Sums::PerRow normalizers{};
@@ -185,7 +175,8 @@ struct AttentionHopperForward {
       ++use;
     }
 
-    start_sums();
+    shared.values.wait_full(use - 1);
+    start_add_product(sums, weights, values(use - 1));
     const auto normalizers = close(softmax, rows);
     finish_products<0>(sums, weights);
     write(shared, sums, normalizers, rows);
@@ -195,12 +186,10 @@ struct AttentionHopperForward {
   DEVICE Softmax open(RowTile rows) const { return Softmax(head_of(rows).rate()); }
 
   DEVICE auto absorb(Softmax& softmax, Scores& scores, const Step& step) const {
-    Scores unused{};
-    head_of(step.rows).to_logits(scores, unused, unused, Rows<1>{step.rows.first, step.rows.head},
-                                 step.is(Step::kMasked), [&](int slot, int column) {
-                                   return RowAndKey{16 * warp_index() + Scores::row_of(slot),
-                                                    step.first_key() + column};
-                                 });
+    auto position = [&](int slot, int column) {
+      return RowAndKey{16 * warp_index() + Scores::row_of(slot), step.first_key() + column};
+    };
+    head_of(step.rows).to_logits(scores, Rows<1>{step.rows.first, step.rows.head}, step.is(Step::kMasked), position);
     return softmax.absorb(scores, step.first_key());
   }
 

@@ -1,7 +1,12 @@
-// The gradients that a scan backward in time gives: those of k, v and the initial state. See chunk.cuh.
+// The second half of Mamba-3's backward pass on Hopper: the gradients of k, v, mimo_v and the initial state.
 //
-// One reader finds dV and the other dK, side by side. For ../backward_tokens.cu the first also leaves the products
-// of the state's gradient with the saved state after each span.
+// It scans backward in time, over the dpre that backward_query.cu stored. A block owns a head, and has three
+// warpgroups (chunk.cuh):
+//
+//   0   carries the gradient of the state.
+//   1   computes dV. Every kSpan tokens it also multiplies the state's gradient with the state that the first half
+//       saved. ../backward_tokens.cu restarts its running sums from these products, which it calls anchors.
+//   2   computes dK.
 #include "mamba3/hopper/carrier.cuh"
 #include "mamba3/hopper/reader_gradient.cuh"
 
@@ -80,7 +85,8 @@ struct Mamba3HopperBackwardKeyValue {
     weight_sums.store_sum(walk.template my_part<kChunkRank * kChunkDim>(dmimo_v) + my_rank() * kChunkDim);
   }
 
-  // All that crosses a boundary is <F, M>. A further decay there scales M, and a further rotation turns F.
+  // Earlier tokens reach later results only through the state at this boundary. So the gradient of a decay here is
+  // the state's dot product with its gradient, and that of an angle is their cross product in its two channels.
   DEVICE void anchor(const Mamba3Head<C>& head, const Chunk<C>& chunk, const Words<16> (&saved)[kPatches]) const {
     float* mine = anchors + (head.span_index(chunk.first / C::kSpan) * 4 + warp_index() % 4) * (1 + C::kAngles);
     float along = 0;

@@ -1,7 +1,12 @@
-// The gradients that a scan forward in time gives: those of the output stage, of skip and of q. See chunk.cuh.
+// The first half of Mamba-3's backward pass on Hopper: the gradients of q, z, skip and the output stage's weights.
 //
-// One reader finds pre again, and from it dpre, dz and dγ; the other follows it with dQ, and saves dpre. The carrier
-// saves the state after each span, for the anchors of ../backward_tokens.cu.
+// The forward pass saves nothing but its inputs, so this kernel scans forward in time again. `pre` is the scan's
+// result before the output stage (../output_stage.cuh), and γ is the weight with which a token sees itself.
+// A block owns a head, and its three warpgroups work on each chunk of 16 tokens in turn (chunk.cuh):
+//
+//   0   carries the state. It saves it every kSpan tokens, for the gradients of the decay (../backward_tokens.cu).
+//   1   computes pre, and takes dy back through the output stage to dpre, dz, dγ and the weights' gradients.
+//   2   computes dQ from dpre, and stores dpre for the second half, backward_key_value.cu.
 #include "mamba3/hopper/carrier.cuh"
 #include "mamba3/hopper/output_weights.cuh"
 #include "mamba3/hopper/reader_gradient.cuh"

@@ -1,17 +1,22 @@
 // The recurrence of scan.cuh on Hopper, for bfloat16, R = 4 and P = 64: what the warpgroups of a block share.
 //
-// A block owns a head, or one split of its length. Its chunks of 16 tokens pass through a ring of three stages:
+// A block owns a head, or one split of its length. Its chunks of 16 tokens pass through a ring of three stages in
+// shared memory. For each chunk:
 //
-//   the copy engine   loads the raw inputs
-//   the carrier       turns them into factors, adds the state at the chunk's start, and updates that (carrier.cuh)
-//   two readers       need nothing but the stage, so they run beside the carrier (mix.cuh)
+//   1. TMA loads the raw inputs.
+//   2. One warpgroup, the carrier, adds the biases and rotates. It copies the state to the stage, and then adds
+//      the chunk to the state, which it keeps in registers (carrier.cuh).
+//   3. Two more warpgroups compute results from the stage alone, while the carrier moves on (mix.cuh).
+//
+// One recurrence serves both directions, so its operands are named by their roles. The state is Σ w values ⊗ writers,
+// and a result is the state times the readers. The gradient of the readers is the state times the covalues.
 //
 //              readers  writers  values  covalues
 //   forward    Q        K        V       dpre
 //   backward   K        Q        dpre    V
 //
-// The state is Σ w values ⊗ writers. Row 4 t + r of a tile is rank r of token t, so both rows of which a lane holds
-// a part have one rank, and the lane keeps that rank's weights in registers.
+// Row 4 t + r of a tile is rank r of token t. The two rows of which a lane holds a part thus have the same rank, and
+// the lane keeps that rank's weights in registers.
 #pragma once
 
 #include "common/pipeline.cuh"

@@ -1,7 +1,7 @@
 // y of Mamba-3 MIMO on Hopper, and the state after the last token. chunk.cuh has the division of work.
 //
-// The two reader warpgroups take chunks in turn. They have time to spare and shared memory has no bandwidth to spare,
-// so they make Q themselves, in registers.
+// The two warpgroups beside the carrier take alternate chunks. They bias and rotate q themselves, in registers, because
+// the kernel is bound by the bandwidth of shared memory.
 #include "mamba3/hopper/carrier.cuh"
 #include "mamba3/hopper/mix.cuh"
 #include "mamba3/hopper/output_weights.cuh"

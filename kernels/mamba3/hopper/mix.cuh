@@ -1,4 +1,5 @@
-// A reader warpgroup's products: the sums `earlier` and `own` of scan.cuh, for one chunk.
+// One chunk's results, as a warpgroup computes them from a stage: what each token gets from earlier tokens, and from
+// itself. ../scan.cuh defines these sums, `earlier` and `own`.
 #pragma once
 
 #include "mamba3/hopper/chunk.cuh"

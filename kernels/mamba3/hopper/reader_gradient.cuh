@@ -1,8 +1,11 @@
-// The warpgroup that finds the gradient of the readers: dQ = earlier + γ own, or going backward
-// dK = s earlier + γ own. Turned back by θ, that is this head's share of dq or dk, and sums to the bias's gradient.
+// The warpgroup that computes dQ in the forward scan, and dK in the backward one. With the sums of ../scan.cuh,
 //
-// For ../backward_tokens.cu it also leaves readers · earlier, and this side's part of dθ. A token's product with
-// itself does not depend on θ, so `own` is left out of that instead of being left to cancel.
+//   dQ = earlier + γ own        dK = s earlier + γ own
+//
+// Rotated back by θ, that is this head's share of dq or dk. Its sum over tokens is the gradient of the bias.
+//
+// It also stores two sums for ../backward_tokens.cu: each token's Q · earlier or K · earlier, and its part of dθ. A
+// token's product with itself does not depend on θ, so dθ leaves `own` out instead of relying on it to cancel.
 #pragma once
 
 #include "mamba3/hopper/mix.cuh"

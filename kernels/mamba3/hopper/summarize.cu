@@ -1,4 +1,6 @@
-// ../summarize.cu on Hopper: a carrier with no readers, and one more warp that loads for it.
+// What each split of a long sequence adds to the state, or to its gradient, on Hopper. ../summarize.cu says why.
+//
+// One warpgroup carries the state through the split (carrier.cuh), and one more warp loads for it.
 #include "mamba3/hopper/carrier.cuh"
 
 namespace oajax {

@@ -10,7 +10,8 @@ namespace oajax {
 template <typename C>
 struct HopperRaggedDot : GroupedProduct<C> {
   using T = typename C::Math;
-  static constexpr int kWarps = 8, kThreads = 3 * kGroupThreads, kDepth = kPanelColumns, kColumns = C::kColumns;
+  using Block = WarpSpecialized<40>;
+  static constexpr int kThreads = Block::kThreads, kDepth = kPanelColumns, kColumns = C::kColumns;
   static_assert(C::kRows == 2 * kGroupRows);
   using Sums = WarpTile<16, kColumns>;
 
@@ -21,7 +22,7 @@ struct HopperRaggedDot : GroupedProduct<C> {
   };
   struct Shared {
     Operands operands[C::kStages];
-    WarpStaging<T> staging[kWarps];
+    WarpStaging<T> staging[Block::kWarps];
     OutputTile tiles[2];
     Ring<C::kStages> steps;
     Ring<2> orders;
@@ -32,19 +33,14 @@ struct HopperRaggedDot : GroupedProduct<C> {
   uint32 tiles;
 
   DEVICE void run(Shared& shared) const {
-    if (threadIdx.x == 0) {
-      shared.steps.initialize(1, kWarps);
-      shared.orders.initialize(1, kWarps * kWarpSize);
-      fence_async_shared();
-    }
-    __syncthreads();
-    if (const int group = warpgroup_index(); group == 2) {
-      give_up_registers<40>();
-      if (warp_index() == kWarps && elect_one()) produce(shared);
-    } else {
-      claim_registers<232>();
-      consume(shared, group);
-    }
+    Block::set_up_barriers([&] {
+      shared.steps.initialize(1, Block::kWarps);
+      shared.orders.initialize(1, Block::kConsumers);
+    });
+    auto producer = [&](int warp) {
+      if (warp == 0 && elect_one()) produce(shared);
+    };
+    Block::take_roles(producer, [&](int group) { consume(shared, group); });
   }
 
   DEVICE void produce(Shared& shared) const {
@@ -67,8 +63,9 @@ struct HopperRaggedDot : GroupedProduct<C> {
     announce({});
   }
 
-  // Where the groups cut the sum, a step must not reach into the next group: 0 times its NaN would be NaN. So there
-  // the arrays are seen as a window of rows from each row on. A short step starts before its window, in zeros.
+  // In the gradient of the matrices, a group's last step must not read the next group's rows: 0 times a NaN there
+  // would be NaN. TMA fills in zeros only outside an axis, so those tensor maps have an extra axis, a window of 64 rows
+  // that starts at any row. A step of n rows starts 64 - n rows before its window, and gets zeros for those.
   DEVICE void load(Operands& operands, const OutputTile& tile, int done, Barrier& full) const {
     const int halves = ceil_div(tile.rows, kGroupRows), in_window = lesser(tile.length - done - kDepth, 0);
     full.arrive_expecting(halves * sizeof(operands.a[0]) + sizeof(operands.b));
