@@ -11,13 +11,14 @@ else
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda13)
 .venv/installed-%: pyproject.toml $(wildcard kernels/launcher/*)
 	python3 -m venv .venv
-	.venv/bin/python -m pip install --quiet --editable ".[$*$(CUDA)]"
+	.venv/bin/python -m pip install --quiet --no-compile --editable ".[$*$(CUDA)]"
 	touch $@
 INSTALLED := .venv/installed
 RUN := .venv/bin/python
 endif
 
-WORKERS ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$((n < 12 ? n : 12)))
+# More than four would pass 8 GB of memory.
+WORKERS ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$((n < 4 ? n : 4)))
 
 .PHONY: demo test test-slow test-newest test-wheel lint
 .DEFAULT_GOAL := demo
@@ -30,24 +31,25 @@ test: $(INSTALLED)-dev
 
 # The notebooks, and NVRTC for every architecture.
 test-slow: $(INSTALLED)-dev
-	$(RUN) -m pytest -m slow $(ARGS)
+	$(RUN) -m pytest -n $(WORKERS) -m slow $(ARGS)
 
-# The transformation and sharding tests on the newest JAX, which needs a newer Python and which Flax does not follow.
-# Its CUDA plugin then compiles for an H100, which takes no GPU.
+# What depends on JAX's version, on the newest JAX, which needs a newer Python and which Flax does not follow.
+# All operations share one primitive, so attention stands for them. The CUDA plugin compiles for an absent H100.
 NEWER_PYTHON ?= PYENV_VERSION=3.12 python3.12
 test-newest:
 	$(NEWER_PYTHON) -m venv --clear build/newest
-	build/newest/bin/pip install --quiet . cupy-cuda13x "nvidia-cuda-nvrtc<14" filelock flatbuffers hypothesis pytest-xdist
-	build/newest/bin/python -m pytest -n $(WORKERS) $(ARGS) \
-		$(addprefix tests/test_,transformations.py sharding.py ring_attention.py other_processes.py)
-	build/newest/bin/pip install --quiet jax-cuda13-plugin
+	build/newest/bin/pip install --quiet --no-compile . cupy-cuda13x "nvidia-cuda-nvrtc<14" filelock flatbuffers hypothesis pytest-xdist
+	build/newest/bin/python -m pytest $(ARGS) \
+		-k "unstable or default or other_processes or [attention or -attention or whole_sequence" \
+		$(addprefix tests/test_,unstable.py transformations.py sharding.py ring_attention.py other_processes.py)
+	build/newest/bin/pip install --quiet --no-compile jax-cuda13-plugin
 	JAX_PLATFORMS=cpu build/newest/bin/python -m pytest tests/test_ahead_of_time.py
 
 # Builds the sdist and a wheel from it, installs that alone, and runs the demo from another folder.
 test-wheel: $(INSTALLED)-dev
 	rm -rf dist && $(RUN) -m build
 	python3 -m venv --clear build/wheel
-	build/wheel/bin/pip install --quiet "$$(ls dist/*.whl)[demo]"
+	build/wheel/bin/pip install --quiet --no-compile "$$(ls dist/*.whl)[demo]"
 	cd build/wheel && test -f lib/*/site-packages/oajax/kernels/common/ptx.cuh && bin/oajax demo --steps 10
 
 lint: $(INSTALLED)-dev

@@ -40,32 +40,82 @@ def with_gradients(function):
 
 
 def on_cpu(function, *arguments):
-    with jax.default_device(jax.devices("cpu")[0]):
-        return jax.device_get(jax.jit(function, compiler_options=QUICK_TO_COMPILE)(*jax.device_get(arguments)))
+    return cpu_program(function)(*arguments)
 
 
 def in_float64(function, *arguments):
-    with jax.enable_x64():
-        return on_cpu(function, *jax.tree.map(lambda x: np.asarray(x, "f8"), arguments))
+    return float64_program(function)(*arguments)
 
 
-def assert_accurate(kernel, reference, inputs, *, plain=None, tf32=False, cotangent=None):
-    """Checks the output and every gradient of `kernel(*inputs)`; returns them and their true values.
+def cpu_program(function):
+    jitted = jax.jit(function, compiler_options=QUICK_TO_COMPILE)
+
+    def run(*arguments):
+        with jax.default_device(jax.devices("cpu")[0]):
+            return jax.device_get(jitted(*jax.device_get(arguments)))
+
+    return run
+
+
+def float64_program(function):
+    program = cpu_program(function)
+
+    def run(*arguments):
+        with jax.enable_x64():
+            return program(*jax.tree.map(lambda x: np.asarray(x, "f8") if _is_float(x) else x, arguments))
+
+    return run
+
+
+def _is_float(x):
+    return jnp.issubdtype(jnp.result_type(x), jnp.floating)
+
+
+def assert_accurate(kernel, reference, inputs, *, cotangent=None, **options):
+    """Checks the output and every gradient of `kernel(*inputs)`; returns them and their true values."""
+    return accuracy_check(kernel, reference, **options)(inputs, cotangent)
+
+
+def accuracy_check(kernel, reference, *, plain=None, tf32=False):
+    """`assert_accurate` for many draws of the same shapes, which then compile once. Keywords get no gradient.
 
     `plain` is the jnp baseline if that is not the reference. `tf32` rounds its products' operands.
     """
-    shapes = jax.eval_shape(reference, *inputs)
-    cotangent = jax.tree.map(cotangent_like, shapes) if cotangent is None else cotangent
-    ours = jax.device_get(jax.jit(with_gradients(kernel))(inputs, cotangent))
-    with rounded_products() if tf32 else contextlib.nullcontext():
-        baseline = on_cpu(with_gradients(plain or reference), inputs, cotangent)
-    exact = in_float64(with_gradients(reference), inputs, cotangent)
-    terms = functools.cache(lambda: in_float64(functools.partial(term_sizes, reference), inputs, cotangent))
 
+    def differentiated(function):
+        return lambda inputs, cotangent, keywords: with_gradients(functools.partial(function, **keywords))(
+            inputs, cotangent
+        )
+
+    def sizes_of_terms(inputs, cotangent, keywords):
+        return term_sizes(functools.partial(reference, **keywords), inputs, cotangent)
+
+    kernel = jax.jit(kernel)  # so that finding the shapes and running share a trace
+    run_ours = jax.jit(differentiated(kernel))
+    run_plain = cpu_program(differentiated(plain or reference))
+    run_exact = float64_program(differentiated(reference))
+    run_terms = float64_program(sizes_of_terms)
+
+    def check(inputs, cotangent=None, **keywords):
+        shapes = kernel.eval_shape(*inputs, **keywords)
+        cotangent = jax.tree.map(cotangent_like, shapes) if cotangent is None else cotangent
+        arguments = (inputs, cotangent, keywords)
+        ours = jax.device_get(run_ours(*arguments))
+        with rounded_products() if tf32 else contextlib.nullcontext():
+            baseline = run_plain(*arguments)
+        exact = run_exact(*arguments)
+        _apply_the_rule(ours, baseline, exact, functools.cache(lambda: run_terms(*arguments)), tf32)
+        return ours, exact
+
+    return check
+
+
+def _apply_the_rule(ours, baseline, exact, terms, tf32):
+    outputs = jax.tree.leaves(baseline[0])
     leaves = zip(jax.tree.leaves_with_path(ours), jax.tree.leaves(baseline), jax.tree.leaves(exact), strict=True)
-    step = max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(shapes))
+    step = max(float(jnp.finfo(x.dtype).eps) for x in outputs)
     product_step = max(step, 2**-10 if tf32 else 2**-21)  # Exact products are three in TF32.
-    for index, ((path, got), plain_value, truth) in enumerate(leaves, -len(jax.tree.leaves(shapes))):
+    for index, ((path, got), plain_value, truth) in enumerate(leaves, -len(outputs)):
         is_gradient = index >= 0
         label = ("gradient" if is_gradient else "output") + jax.tree_util.keystr(path[1:])
         assert (got.shape, got.dtype) == (plain_value.shape, plain_value.dtype), label
@@ -84,7 +134,6 @@ def assert_accurate(kernel, reference, inputs, *, plain=None, tf32=False, cotang
             f"{label}, group {tuple(map(int, worst))}: error {error[worst]:.3g}, allowed {allowed[worst]:.3g}, "
             f"jnp's {plain_error[worst]:.3g}, scale {scale[worst]:.3g}"
         )
-    return ours, exact
 
 
 def group_maxima(x):

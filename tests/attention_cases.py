@@ -3,7 +3,7 @@
 import functools
 
 import numpy as np
-from accuracy import assert_accurate, normal
+from accuracy import accuracy_check, normal
 
 import oajax
 from oajax import reference
@@ -33,14 +33,18 @@ def ramp(queries, keys):
     return np.zeros((1, queries, 1, 8), "f4"), np.zeros((1, keys, 1, 8), "f4"), values.copy()
 
 
-def check_attention(qkv, differentiable=None, *, with_lse=False, cotangent=None, **options):
+def check_attention(qkv, differentiable=None, *, cotangent=None, **options):
     """The accuracy rule on the output, and on the gradients of q, k, v and the `differentiable` keywords."""
+    return attention_check(qkv[0].dtype, **options)((*qkv, differentiable or {}), cotangent)[0]
+
+
+def attention_check(dtype, *, with_lse=False, **options):
+    """An `accuracy_check` whose inputs are q, k, v and a dict of differentiable keywords."""
 
     def bind(function):
-        return lambda q, k, v, extra: function(q, k, v, **extra, **options)
+        return lambda q, k, v, differentiable, **others: function(q, k, v, **differentiable, **others, **options)
 
     ours = attention_with_lse if with_lse else attention
     theirs = reference.attention_with_lse if with_lse else reference.dot_product_attention
-    tf32 = qkv[0].dtype == np.float32 and options.get("precision") != "highest"
-    inputs = (*qkv, differentiable or {})
-    return assert_accurate(bind(ours), bind(theirs), inputs, tf32=tf32, cotangent=cotangent)[0]
+    tf32 = dtype == np.float32 and options.get("precision") != "highest"
+    return accuracy_check(bind(ours), bind(theirs), tf32=tf32)

@@ -1,8 +1,10 @@
 """One suite for two places: `implementation="cuda"` runs on the GPU if there is one, else on the host executor."""
 
+import gc
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import host
 import hypothesis
@@ -13,9 +15,13 @@ import oajax
 from oajax._runtime import HOPPER
 from oajax._runtime.target import local_architectures
 
-# XLA's older CPU emitters compile the references in half the time. The newest XLA refuses the flag.
-if jax.__version_info__ < (0, 11):
-    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
+# Tracing and compiling are most of the time, and the workers already fill the cores.
+XLA_FLAGS = ["--xla_cpu_parallel_codegen_split_count=1", "--xla_cpu_multi_thread_eigen=false"]
+if jax.__version_info__ < (0, 11):  # The older CPU emitters take half the time. The newest XLA refuses the flag.
+    XLA_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *XLA_FLAGS])
+gc.set_threshold(100_000)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -34,6 +40,14 @@ if not ON_GPU:
 def host_executor():
     """For tests that run on CPU devices even beside a GPU."""
     host.install()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def forget_compiled_programs():
+    """JAX would keep them all, and a worker would grow to several gigabytes."""
+    yield
+    jax.clear_caches()
+    gc.collect()
 
 
 def pytest_runtest_setup(item):

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from accuracy import assert_accurate, normal
+from accuracy import accuracy_check, normal
 
 import oajax
 from oajax import Mamba3State, Mamba3Weights, reference
@@ -58,7 +58,7 @@ def random_inputs(
 
 
 def bind(function, **options):
-    return lambda inputs: function(**inputs, **options)
+    return lambda inputs, **keywords: function(**inputs, **keywords, **options)
 
 
 def random_state(inputs):
@@ -68,13 +68,22 @@ def random_state(inputs):
 
 
 def check_mamba3(inputs, **options):
-    ours, exact = assert_accurate(
+    return mamba3_check(inputs["v"].dtype, **options)(inputs)
+
+
+def mamba3_check(dtype, **options):
+    """An `accuracy_check` that also holds every result to 2% of its largest value."""
+    check = accuracy_check(
         bind(mamba3, **options),
         bind(reference.mamba3_mimo, **options),
-        (inputs,),
         plain=bind(oajax.mamba3_mimo, implementation="xla", **options),
-        tf32=inputs["v"].dtype != jnp.bfloat16 and options.get("precision") != "highest",
+        tf32=dtype != jnp.bfloat16 and options.get("precision") != "highest",
     )
-    for got, truth in zip(jax.tree.leaves(ours), jax.tree.leaves(exact), strict=True):
-        assert np.abs(got.astype("f8") - truth).max(initial=0) <= 0.02 * np.abs(truth).max(initial=1e-15)
-    return ours
+
+    def run(inputs, **keywords):
+        ours, exact = check((inputs,), **keywords)
+        for got, truth in zip(jax.tree.leaves(ours), jax.tree.leaves(exact), strict=True):
+            assert np.abs(got.astype("f8") - truth).max(initial=0) <= 0.02 * np.abs(truth).max(initial=1e-15)
+        return ours
+
+    return run

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from accuracy import normal
 from mamba3_cases import random_inputs
 
@@ -151,3 +152,9 @@ OPERATIONS = {
         launches=(4, 3),
     ),
 }
+ONE_OF_EACH_FAMILY = ["attention", "mamba3", "masked_softmax", "experts"]
+each_operation = pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
+# For what the shared primitive does alike for all.
+each_family = pytest.mark.parametrize(
+    "operation", list(map(OPERATIONS.get, ONE_OF_EACH_FAMILY)), ids=ONE_OF_EACH_FAMILY
+)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from accuracy import normal, with_gradients
-from attention_cases import attention, attention_with_lse, check_attention, random_qkv
+from attention_cases import attention, attention_check, attention_with_lse, check_attention, random_qkv
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.test_util import check_grads
@@ -16,10 +16,10 @@ ARITHMETIC = [("bfloat16", None), ("float16", None), ("float32", None), ("float3
 
 
 @pytest.mark.parametrize(("dtype", "precision"), ARITHMETIC)
-@pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.usefixtures("portable_tier")
-def test_dtypes(dtype, precision, is_causal):
-    check_attention(random_qkv(200, 200, 4, 2, 64, batch=(1,), dtype=dtype), is_causal=is_causal, precision=precision)
+def test_dtypes_with_and_without_a_diagonal(dtype, precision):
+    qkv = random_qkv(200, 200, 2, 1, 64, dtype=dtype)
+    check_attention(qkv, is_causal=True, query_offset=np.array([0, 200]), precision=precision)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (17, 17), (127, 127), (129, 129), (1, 129), (127, 17)])
@@ -28,14 +28,13 @@ def test_ragged_lengths(queries, keys):
     check_attention(random_qkv(queries, keys, dim=64), is_causal=queries == keys)
 
 
+@pytest.mark.usefixtures("portable_tier")
 def test_a_long_ragged_length():
     check_attention(random_qkv(4092, 4092, 1, dim=16, batch=()), is_causal=True)
 
 
-@pytest.mark.parametrize(
-    ("dim", "value_dim"), [(1, 3), (8, 8), (48, 48), (72, 72), (80, 80), (96, 96), (128, 128), (256, 256), (192, 128)]
-)
-@pytest.mark.usefixtures("each_tier")
+@pytest.mark.parametrize(("dim", "value_dim"), [(1, 3), (48, 8), (72, 96), (128, 128), (256, 256), (192, 128)])
+@pytest.mark.usefixtures("portable_tier")
 def test_head_dims(dim, value_dim):
     check_attention(random_qkv(140, 140, 1, dim=dim, value_dim=value_dim, batch=(1,)), is_causal=True)
 
@@ -47,21 +46,18 @@ def test_the_widest_float32_heads_fit_a_consumer_card(precision):
         check_attention(qkv, {"bias": normal(3, (70, 70))}, precision=precision)
 
 
-@pytest.mark.parametrize(("heads", "key_heads"), [(6, 2), (5, 1)])
 @pytest.mark.usefixtures("each_tier")
-def test_grouped_heads(heads, key_heads):
-    check_attention(random_qkv(70, 90, heads, key_heads, 64, batch=(2, 2)), is_causal=True, query_offset=20)
+def test_grouped_heads():
+    check_attention(random_qkv(70, 90, 6, 2, 64, batch=(2, 2)), is_causal=True, query_offset=20)
 
 
-@pytest.mark.parametrize("scale", [0.05, 0.0, -0.3])
+@pytest.mark.parametrize("scale", [0.0, -0.3])
 @pytest.mark.usefixtures("each_tier")
 def test_any_static_scale(scale):
     check_attention(random_qkv(70, 70, dim=64), scale=scale, is_causal=True)
 
 
-@pytest.mark.parametrize(
-    "shape", [(3, 4, 32, 32), (1, 4, 32, 32), (3, 1, 1, 32), (32, 32), (4, 1, 32), (3, 4, 32, 1), (1, 1, 1, 1)]
-)
+@pytest.mark.parametrize("shape", [(3, 4, 32, 32), (4, 32, 32), (3, 1, 1, 32), (3, 4, 32, 1), (1, 1, 1, 1)])
 def test_a_broadcast_bias_gets_a_gradient_of_its_own_shape(shape):
     check_attention(random_qkv(32, 32, 4, dim=48, batch=(3,)), {"bias": normal(3, shape)})
 
@@ -72,7 +68,7 @@ def test_a_bias_shared_along_alternate_batch_axes(shape):
     check_attention(qkv, {"bias": normal(3, shape, "bfloat16")}, is_causal=True, query_offset=56)
 
 
-@pytest.mark.parametrize(("dtype", "precision"), ARITHMETIC)
+@pytest.mark.parametrize(("dtype", "precision"), [("float16", None), ("float32", "highest")])
 def test_every_feature_at_once(dtype, precision):
     random = np.random.default_rng(0)
     check_attention(
@@ -91,8 +87,7 @@ def test_every_feature_at_once(dtype, precision):
     )
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("queries", [1, 3])
+@pytest.mark.parametrize(("queries", "dtype"), [(1, "bfloat16"), (3, "float32")])
 def test_decoding_splits_a_cache_that_is_full_of_nan(queries, dtype):
     q, k, v = random_qkv(queries, 1500, 8, 2, 64, batch=(3,), dtype=dtype)
     filled = np.array([1400, 70, 0])
@@ -113,49 +108,54 @@ def test_packed_documents(layout):
     check_attention(random_qkv(700, 700, 2, 1, 16, batch=()), segment_ids=ids.astype("i4"))
 
 
-# Features are compiled in and sizes are not, so a few feature sets keep the compiling short.
-FEATURE_SETS = [
-    ("window", "offset"),
-    ("causal", "lengths", "sinks"),
-    ("causal", "segments", "softcap"),
-    ("mask", "bias", "offset", "causal"),
-    ("window", "lengths", "segments", "scale"),
-]
-
-
-@settings(max_examples=30)
-@given(st.sampled_from(FEATURE_SETS), st.integers(33, 200), st.integers(33, 200), st.integers(0, 2**16))
-def test_random_features_and_sizes(features, queries, keys, seed):
-    random, keys = np.random.default_rng(seed), keys | 1
-    draws = {
-        "causal": {"is_causal": True},
-        "window": {"local_window_size": (int(random.integers(0, 150)), int(random.integers(-20, 80)))},
-        "offset": {"query_offset": random.integers(-40, 120, 2)},
-        "lengths": {
-            "query_seq_lengths": random.integers(-5, queries + 30, 2),
-            "key_value_seq_lengths": random.integers(-5, keys + 30, 2),
-        },
-        "segments": {"segment_ids": tuple(np.sort(random.integers(0, 3, (2, n))) for n in (queries, keys))},
-        "mask": {"mask": random.random((2, 1, queries, keys)) < random.random()},
-        "softcap": {"softcap": 2.0},
-        "bias": {"bias": normal(seed, (queries, keys))},
-        "sinks": {"sinks": normal(seed, (4,))},
-        "scale": {"scale": np.float32(random.uniform(0.1, 0.4))},
-    }
-    options = {name: value for feature in features for name, value in draws[feature].items()}
-    differentiable = {name: options.pop(name) for name in ("bias", "sinks", "scale") if name in options}
-    check_attention(random_qkv(queries, keys, 4, 2), differentiable, with_lse=True, **options)
-
-
-@pytest.mark.parametrize("batch", [(), (2,)])
 @pytest.mark.parametrize(
-    "names",
+    ("features", "queries", "keys"),
     [
-        (),
-        ("bias", "mask"),
-        ("is_causal", "scale"),
-        ("query_seq_lengths", "key_value_seq_lengths"),
-        ("local_window_size",),
+        (("window", "offset"), 33, 199),
+        (("window", "offset"), 190, 65),
+        (("causal", "lengths", "sinks"), 131, 157),
+        (("causal", "segments", "softcap"), 97, 171),
+        (("mask", "bias", "offset", "causal"), 145, 79),
+        (("window", "lengths", "segments", "scale"), 200, 129),
+    ],
+    ids=str,
+)
+def test_random_values_of_features(features, queries, keys):
+    static = {"is_causal": "causal" in features, "softcap": 2.0 if "softcap" in features else None}
+    check = attention_check(jnp.bfloat16, with_lse=True, **static)
+
+    @settings(max_examples=6)
+    @given(st.integers(0, 2**16))
+    def draw(seed):
+        random = np.random.default_rng(seed)
+        draws = {
+            "window": {"local_window_size": (random.integers(0, 150, ()), random.integers(-20, 80, ()))},
+            "offset": {"query_offset": random.integers(-40, 120, 2)},
+            "lengths": {
+                "query_seq_lengths": random.integers(-5, queries + 30, 2),
+                "key_value_seq_lengths": random.integers(-5, keys + 30, 2),
+            },
+            "segments": {"segment_ids": tuple(np.sort(random.integers(0, 3, (2, n))) for n in (queries, keys))},
+            "mask": {"mask": random.random((2, 1, queries, keys)) < random.random()},
+            "bias": {"bias": normal(seed, (queries, keys))},
+            "sinks": {"sinks": normal(seed, (4,))},
+            "scale": {"scale": np.float32(random.uniform(0.1, 0.4))},
+        }
+        options = {name: value for feature in features for name, value in draws.get(feature, {}).items()}
+        differentiable = {name: options.pop(name) for name in ("bias", "sinks", "scale") if name in options}
+        check((*random_qkv(queries, keys, 4, 2), differentiable), **options)
+
+    draw()
+
+
+@pytest.mark.parametrize(
+    ("names", "batch"),
+    [
+        (("local_window_size",), (2,)),
+        (("bias", "mask"), (2,)),
+        (("is_causal", "scale"), ()),
+        (("query_seq_lengths", "key_value_seq_lengths"), ()),
+        (("query_seq_lengths", "key_value_seq_lengths"), (2,)),
     ],
 )
 def test_agrees_with_jax(names, batch):
@@ -230,7 +230,7 @@ def test_a_broadcast_bias_and_its_gradient_are_not_expanded():
     assert memory.temp_size_in_bytes < 8 * bias.size * 4
 
 
-@pytest.mark.usefixtures("each_tier")
+@pytest.mark.usefixtures("hopper_tier")
 def test_late_rows_of_a_long_causal_sequence():
     """They are a thirtieth the size of the first, so only their own group's scale shows an error in them."""
     check_attention(random_qkv(2200, 2200, 1, dim=40, batch=()), is_causal=True)

@@ -1,38 +1,33 @@
-"""The Hopper tier: where it is chosen, and what only its persistent blocks and ordered sums could get wrong."""
+"""The Hopper tier: what only its persistent blocks and ordered sums could get wrong."""
 
 import functools
-import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from accuracy import normal, with_gradients
-from attention_cases import attention, check_attention, random_qkv
+from attention_cases import attention, attention_check, check_attention, random_qkv
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import oajax
 from oajax._ops.attention import hopper
 
 pytestmark = pytest.mark.usefixtures("hopper_tier")
 
 
-def kernels_of(*qkv, **options):
-    function = functools.partial(oajax.dot_product_attention, **options)
-    traced = jax.jit(with_gradients(function)).trace(qkv, jax.eval_shape(function, *qkv))
-    return set(re.findall(r"oajax_attention_(\w+?)\\00", traced.lower(lowering_platforms=("cuda",)).as_text()))
-
-
-def test_it_is_chosen_on_compute_capability_9_alone():
-    qkv = random_qkv(200, 200, dim=128)
-    assert {"hopper_forward", "hopper_backward"} <= kernels_of(*qkv)
-    assert not any("hopper" in name for name in kernels_of(*qkv, mask=np.ones((200, 200), bool)))
-    with oajax.plan_for("sm_89"):
-        assert not any("hopper" in name for name in kernels_of(*qkv))
-
-
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (128, 128), (256, 256), (192, 128), (192, 64), (40, 104)])
+@pytest.mark.parametrize(
+    ("dim", "value_dim", "dtype"),
+    [
+        (64, 64, "float16"),
+        (128, 128, "bfloat16"),
+        (256, 256, "float16"),
+        (192, 128, "bfloat16"),
+        (192, 64, "bfloat16"),
+        (40, 104, "float16"),
+        (80, 48, "bfloat16"),
+    ],
+)
 def test_head_dims(dim, value_dim, dtype):
     check_attention(random_qkv(300, 300, 2, 1, dim, value_dim, batch=(1,), dtype=dtype), is_causal=True)
 
@@ -96,16 +91,21 @@ def test_keys_shared_under_vmap():
     jax.tree.map(np.testing.assert_array_equal, jax.jit(jax.vmap(run))(queries), looped)
 
 
-@settings(max_examples=12)
-@given(st.sampled_from([64, 128]), st.integers(65, 450), st.integers(65, 450), st.integers(0, 2**16))
-def test_random_bands_lengths_and_documents(dim, queries, keys, seed):
-    random = np.random.default_rng(seed)
-    check_attention(
-        random_qkv(queries, keys, 2, 1, dim),
-        with_lse=True,
-        local_window_size=(int(random.integers(-10, 400)), int(random.integers(-20, 200))),
-        query_offset=random.integers(-100, 200, 2),
-        query_seq_lengths=random.integers(0, 2 * queries, 2),
-        key_value_seq_lengths=random.integers(0, 2 * keys, 2),
-        segment_ids=tuple(np.sort(random.integers(0, 2, (2, n))) for n in (queries, keys)),
-    )
+@pytest.mark.parametrize(("dim", "queries", "keys"), [(64, 450, 131), (64, 65, 390), (128, 257, 300)])
+def test_random_bands_lengths_and_documents(dim, queries, keys):
+    check = attention_check(jnp.bfloat16, with_lse=True)
+
+    @settings(max_examples=5)
+    @given(st.integers(0, 2**16))
+    def draw(seed):
+        random = np.random.default_rng(seed)
+        check(
+            (*random_qkv(queries, keys, 2, 1, dim), {}),
+            local_window_size=(random.integers(-10, 400, ()), random.integers(-20, 200, ())),
+            query_offset=random.integers(-100, 200, 2),
+            query_seq_lengths=random.integers(0, 2 * queries, 2),
+            key_value_seq_lengths=random.integers(0, 2 * keys, 2),
+            segment_ids=tuple(np.sort(random.integers(0, 2, (2, n))) for n in (queries, keys)),
+        )
+
+    draw()

@@ -80,8 +80,9 @@ def test_a_stale_entry_beside_the_only_key(implementation):
     assert attention(q, k, v, local_window_size=(0, 0), query_offset=1, implementation=implementation) == 1
 
 
-@pytest.mark.parametrize(("queries", "dim"), [(3, 64), (70, 64), (70, 256)])
-@pytest.mark.parametrize("offset", [150, np.array(150)], ids=["static", "traced"])
+@pytest.mark.parametrize(
+    ("queries", "dim", "offset"), [(3, 64, np.array(150)), (70, 64, 150), (70, 256, np.array(150))]
+)
 def test_stale_entries_on_both_sides_of_the_window(queries, dim, offset):
     q, k, v = random_qkv(queries, 400, 1, dim=dim, batch=())
     for x in (k, v):

@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import functools
 import importlib.util
@@ -57,10 +58,10 @@ def test_the_default_text_is_real():
     assert bytes(load_text(None, 0)).count(b" the ") > 1000
 
 
-def test_the_model_lowers_to_all_five_operations_in_both_passes():
-    text = loss_and_gradient.trace(small_model(None)).lower(lowering_platforms=("cuda",)).as_text()
-    calls = re.findall(r'images = "(oajax_\w+)', text)
-    assert {name: calls.count(name) for name in calls} == {
+@pytest.mark.usefixtures("portable_tier")
+def test_the_model_has_kernels_for_all_five_operations_in_both_passes():
+    calls = oajax.explain(loss_and_gradient, small_model(None))
+    assert collections.Counter(call.kernels[0] for call in calls) == {
         "oajax_attention_forward": 1,
         "oajax_attention_backward_query": 1,
         "oajax_mamba3_prepare": 2,

@@ -1,6 +1,7 @@
 """NVRTC compiles a covering set of variants for each architecture, within the card's shared memory."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import oajax
 from oajax._runtime import compiler, lowering
 from oajax._runtime.architecture import Architecture
 
-SHARED_BYTES = {"sm_80": 166_912, "sm_89": 101_376, "sm_90a": 232_448, "sm_120": 101_376}
+SHARED_BYTES = {"sm_80": 166_912, "sm_89": 101_376, "sm_90a": 232_448, "sm_100": 232_448, "sm_120": 101_376}
 Shaped = jax.ShapeDtypeStruct
 
 
@@ -59,21 +60,45 @@ VARIANTS = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("architecture", SHARED_BYTES)
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_variant(variant, architecture, monkeypatch):
+# The portable kernels have the same source everywhere, so each variant takes one architecture in turn. The widest,
+# whose tiles depend on the card, take all. Those with kernels of another tier take sm_90a too.
+IN_TURN = dict(zip(VARIANTS, itertools.cycle(["sm_80", "sm_89", "sm_100", "sm_120"])))
+
+
+def architectures_for(variant):
+    function, *inputs = VARIANTS[variant]
+    with oajax.plan_for("sm_90"):
+        has_own_kernels = any(call.tier != "portable" for call in oajax.explain(function, *inputs))
+    if "widest" in variant:
+        return list(SHARED_BYTES)
+    return [IN_TURN[variant], *["sm_90a"] * has_own_kernels]
+
+
+def assert_compiles(variant, planned, compiled, monkeypatch):
     binaries = []
 
-    def compile_for_the_plan(source, _local):
-        binaries.append(compiler.compile_kernel(source, Architecture.parse(architecture)))
+    def compile_and_keep(source, _local):
+        binaries.append(compiler.compile_kernel(source, Architecture.parse(compiled)))
         return binaries[-1]
 
-    monkeypatch.setitem(vars(lowering.CUDA), "compile", compile_for_the_plan)
+    monkeypatch.setitem(vars(lowering.CUDA), "compile", compile_and_keep)
     function, *inputs = VARIANTS[variant]
-    with oajax.plan_for(architecture):
+    with oajax.plan_for(planned):
         traced = jax.jit(with_gradients(function)).trace(inputs, jax.eval_shape(function, *inputs))
         traced.lower(lowering_platforms=("cuda",))
     assert len(binaries) >= 2
     assert all(binary.image.startswith(b"\x7fELF") for binary in binaries)
-    assert max(binary.shared_bytes for binary in binaries) <= SHARED_BYTES[architecture]
+    assert max(binary.shared_bytes for binary in binaries) <= SHARED_BYTES[compiled]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_variant(variant, monkeypatch):
+    for architecture in architectures_for(variant):
+        assert_compiles(variant, architecture, architecture, monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["sm_100", "sm_120"])
+def test_later_architectures_can_compile_the_cluster_tier(architecture, monkeypatch):
+    assert_compiles("softmax, cluster", "sm_90", architecture, monkeypatch)

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from accuracy import cotangent_like, in_float64, with_gradients
+from accuracy import cotangent_like, float64_program, with_gradients
 from jax.test_util import check_grads
 from mamba3_cases import bind, check_mamba3, mamba3, random_inputs
 
@@ -46,25 +46,19 @@ def test_dtypes(dtype, precision):
     [
         {"length": 1},
         {"length": 65, "batch": (2, 2), "heads": 4, "groups": 2, "angle_heads": 1},
-        {"length": 40, "dim": 48, "rank": 3},
-        {"length": 150, "rank": 1, "groups": 2, "batch": ()},
-        {"length": 40, "angles": 0},
+        {"length": 40, "dim": 48, "rank": 3, "options": ("skip", "norm")},
+        {"length": 150, "rank": 1, "groups": 2, "batch": (), "options": ()},
+        {"length": 40, "angles": 0, "options": ("z",)},
         {"length": 40, "state": 70, "dim": 5, "rank": 2, "angles": 35},
     ],
     ids=str,
 )
-def test_sizes(sizes):
+def test_sizes_and_optional_parts(sizes):
     check_mamba3(random_inputs(**sizes))
 
 
-@pytest.mark.parametrize(("state", "angles"), [(32, 8), (129, 64)])
-def test_interleaved_pairs(state, angles):
-    check_mamba3(random_inputs(40, state=state, angles=angles), rotary="interleaved")
-
-
-@pytest.mark.parametrize("options", [(), ("z",), ("skip", "norm")])
-def test_optional_parts(options):
-    check_mamba3(random_inputs(40, options=options))
+def test_interleaved_pairs_in_an_odd_state():
+    check_mamba3(random_inputs(40, state=129, angles=64), rotary="interleaved")
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -81,13 +75,14 @@ def test_rounding_errors_do_not_gather_along_the_sequence():
 @pytest.mark.parametrize("length", [1, 40])
 def test_gradients_that_the_norm_cancels_where_a_token_sees_only_itself(length):
     """They are far smaller than their terms. At L = 1, jnp in bfloat16 errs by 13% on these inputs."""
-    ours, definition = jax.jit(with_gradients(bind(mamba3))), with_gradients(bind(reference.mamba3_mimo))
+    ours = jax.jit(with_gradients(bind(mamba3)))
+    definition = float64_program(with_gradients(bind(reference.mamba3_mimo)))
     for seed in range(12):
         inputs = random_inputs(length, state=128, dim=64, angles=32, batch=(1,), seed=seed)
         inputs["log_decay"] -= 12
         cotangent = cotangent_like(inputs["v"])
         _, (got,) = jax.device_get(ours((inputs,), cotangent))
-        _, (exact,) = in_float64(definition, (inputs,), cotangent)
+        _, (exact,) = definition((inputs,), cotangent)
         for x, truth in zip(*((g["dt"], g["trap_logit"], g["weights"].skip) for g in (got, exact)), strict=True):
             np.testing.assert_allclose(x, truth, rtol=0, atol=0.04 * np.abs(truth).max(), err_msg=f"seed {seed}")
 

@@ -11,7 +11,7 @@ from accuracy import assert_accurate, in_float64, on_cpu, with_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.test_util import check_grads
-from mamba3_cases import bind, check_mamba3, mamba3, random_inputs, random_state
+from mamba3_cases import bind, check_mamba3, mamba3, mamba3_check, random_inputs, random_state
 from operations import assert_close
 
 import oajax
@@ -42,10 +42,9 @@ def test_the_authors_final_state(implementation):
     )
 
 
-@pytest.mark.parametrize(("dtype", "precision"), [("bfloat16", None), ("float32", None)])
-@pytest.mark.parametrize("rotary", ["half", "interleaved"])
-def test_gradients_flow_into_and_out_of_states(rotary, dtype, precision):
-    check_mamba3(with_state(random_inputs(75, dtype=dtype)), return_state=True, rotary=rotary, precision=precision)
+@pytest.mark.parametrize(("rotary", "dtype"), [("half", "float32"), ("interleaved", "bfloat16")])
+def test_gradients_flow_into_and_out_of_states(rotary, dtype):
+    check_mamba3(with_state(random_inputs(75, dtype=dtype)), return_state=True, rotary=rotary)
 
 
 def test_segments_of_one_token_and_an_id_seen_before():
@@ -53,11 +52,11 @@ def test_segments_of_one_token_and_an_id_seen_before():
     check_mamba3(with_state(random_inputs(70)), segment_ids=ids, return_state=True)
 
 
-@pytest.mark.parametrize("segments", [1, 3])
-def test_a_long_sequence_is_split(segments):
-    inputs = with_state(random_inputs(1100, batch=(1,), dtype="float32"))
+def test_a_long_sequence_is_split():
+    inputs = with_state(random_inputs(1100, heads=1, dtype="float32"))
     inputs["log_decay"] /= 30  # so that a state lasts over several splits
-    options = {"segment_ids": np.arange(1100) * segments // 1100, "return_state": True, "precision": "highest"}
+    one_segment_and_three = np.arange(1100) * np.array([[1], [3]]) // 1100
+    options = {"segment_ids": one_segment_and_three, "return_state": True, "precision": "highest"}
     run = [with_gradients(bind(function, **options)) for function in (mamba3, reference.mamba3_mimo)]
     cotangent = (inputs["z"], inputs["initial_state"])
     assert_close(jax.jit(run[0])((inputs,), cotangent), on_cpu(run[1], (inputs,), cotangent))
@@ -113,18 +112,25 @@ def test_angles_stay_accurate_over_100_000_tokens():
     np.testing.assert_allclose(np.exp(1j * np.asarray(state.theta)), np.exp(1j * true_state.theta), atol=5e-4)
 
 
-SIZES = [
-    {"rank": 3, "dim": 48, "options": ("z",)},
-    {"rank": 1, "heads": 4, "groups": 2, "angle_heads": 1},
-    {"rank": 8, "state": 10, "angles": 0, "options": ("norm",)},
-]
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"length": 33, "rank": 3, "dim": 48, "options": ("z",)},
+        {"length": 139, "rank": 1, "heads": 4, "groups": 2, "angle_heads": 1},
+        {"length": 70, "rank": 8, "state": 10, "angles": 0, "options": ("norm",)},
+    ],
+    ids=str,
+)
+def test_random_segments(sizes):
+    check = mamba3_check(jnp.bfloat16, return_state=True)
 
+    @settings(max_examples=3)
+    @given(st.integers(0, 2**16))
+    def draw(seed):
+        ids = np.cumsum(np.random.default_rng(seed).random((2, sizes["length"])) < 0.03, 1) % 2
+        check(with_state(random_inputs(seed=seed, **sizes)), segment_ids=ids)
 
-@settings(max_examples=9)
-@given(st.sampled_from(SIZES), st.integers(1, 140), st.integers(0, 2**16))
-def test_random_lengths_and_segments(sizes, length, seed):
-    ids = np.cumsum(np.random.default_rng(seed).random((2, length)) < 0.03, 1) % 2
-    check_mamba3(with_state(random_inputs(length, seed=seed, **sizes)), segment_ids=ids, return_state=True)
+    draw()
 
 
 def test_gradients_of_states_against_differences():

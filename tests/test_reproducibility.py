@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from accuracy import normal, with_gradients
+from accuracy import cotangent_like, normal, with_gradients
 from attention_cases import attention, random_qkv
 from mamba3_cases import bind, random_inputs, random_state
 
@@ -15,7 +15,8 @@ import oajax
 
 def assert_repeatable(function, inputs, repeats=100):
     inputs = jax.device_put(inputs)
-    run, cotangent = jax.jit(with_gradients(function)), function(*inputs)
+    run = jax.jit(with_gradients(function))
+    cotangent = jax.device_put(cotangent_like(jax.eval_shape(function, *inputs)))
     first = run(inputs, cotangent)
     equal = jax.jit(lambda a, b: jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, a, b))).all())
     assert all(jax.device_get([equal(first, run(inputs, cotangent)) for _ in range(repeats)]))

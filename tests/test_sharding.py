@@ -12,13 +12,12 @@ from accuracy import normal, on_cpu
 from jax import NamedSharding, P
 from jax.sharding import AxisType
 from mamba3_cases import random_inputs, random_state
-from operations import OPERATIONS, assert_close, collectives_in, gradient_of
+from operations import OPERATIONS, assert_close, collectives_in, each_family, each_operation, gradient_of
 
 import oajax
 
 pytestmark = pytest.mark.usefixtures("host_executor")
 BY_BATCH = (P("data"), P())
-each_operation = pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
 each_kind = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 
 
@@ -156,7 +155,7 @@ def test_shard_map(operation):
     assert set(assert_shards(operation, mesh, BY_BATCH, mapped)) == {4}
 
 
-@each_operation
+@each_family
 def test_as_the_carry_of_a_scan_inside_shard_map(operation):
     inputs, mesh = operation.inputs(8), make_mesh(AxisType.Explicit)
 
@@ -176,12 +175,12 @@ def test_as_the_carry_of_a_scan_inside_shard_map(operation):
     assert_close(result, jax.jit(gradient_of(twice("xla")))(*inputs))
 
 
-@each_operation
+@each_family
 def test_uneven_shards(operation):
     assert_right_with_a_split_batch(operation, 6, make_mesh(AxisType.Auto))
 
 
-@each_operation
+@each_family
 def test_sharding_an_axis_that_a_kernel_needs_whole(operation):
     inputs, mesh = operation.inputs(8), make_mesh(AxisType.Auto)
 

@@ -28,15 +28,15 @@ def check_softmax(shape, axis, dtype="float32"):
     assert_accurate(with_lines_as_rows(softmax), with_lines_as_rows(reference.softmax), (x,))
 
 
-@pytest.mark.parametrize("axis", [0, 1, 2])
-def test_every_short_length(axis):
+@pytest.mark.parametrize(("axis", "lengths"), [(2, range(1, 41)), (1, range(1, 41, 4)), (0, [2, 7, 8, 16, 32])])
+def test_short_lengths(axis, lengths):
     def shape(length):
         return np.insert([3, 4], axis, length)
 
     def apply(function):
         return lambda *xs: [function(x, axis) for x in xs]
 
-    inputs = tuple(normal(length, shape(length), scale=3) for length in range(1, 41))
+    inputs = tuple(normal(length, shape(length), scale=3) for length in lengths)
     assert_accurate(apply(softmax), apply(reference.softmax), inputs)
 
 

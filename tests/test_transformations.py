@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from accuracy import on_cpu
-from operations import OPERATIONS, assert_close, gradient_of
+from operations import assert_close, each_family, each_operation, gradient_of
 
-from oajax._runtime import launcher
-
-pytestmark = pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
+import oajax
+from oajax._runtime.primitive import call_p
 
 
 def compare(operation, transform, inputs, implementation="cuda"):
@@ -22,25 +21,40 @@ def compare(operation, transform, inputs, implementation="cuda"):
 
 
 def launches(function, *inputs):
-    return jax.jit(function).trace(*inputs).lower(lowering_platforms=("cuda",)).as_text().count(launcher.TARGET)
+    with oajax.plan_for("sm_80"):
+        return sum(bool(call.kernels) for call in oajax.explain(function, *inputs))
 
 
+@each_operation
 def test_the_default_implementation(operation):
     compare(operation, gradient_of, operation.inputs(2), implementation=None)
 
 
+@each_operation
 def test_eager_calls_give_the_bits_of_jitted_ones(operation):
     function, inputs = operation.on("cuda"), operation.inputs(2)
     np.testing.assert_array_equal(function(*inputs), jax.jit(function)(*inputs))
 
 
-def test_lowering_for_cuda_has_a_custom_call_in_each_pass(operation):
+@each_operation
+def test_a_second_eager_call_enters_no_record(operation, monkeypatch):
+    function, inputs = operation.on("cuda"), operation.inputs(2)
+    first = function(*inputs)
+    entered, bind = [], call_p.bind
+    monkeypatch.setattr(call_p, "bind", lambda *xs, call: entered.append(call.kernel.name) or bind(*xs, call=call))
+    np.testing.assert_array_equal(function(*inputs), first)
+    assert set(entered) <= {"moe_plan"}  # It has no gradient, and so no rule to trace.
+
+
+@each_operation
+def test_a_gpu_gets_kernels_in_each_pass(operation):
     function, inputs = operation.on(None), operation.inputs(2)
     assert launches(function, *inputs) == operation.launches[0]
     assert launches(gradient_of(function, argnums=0), *inputs) == sum(operation.launches)
     assert launches(gradient_of(operation.on("xla")), *inputs) == 0
 
 
+@each_operation
 def test_vmap_of_grad_with_unmapped_operands(operation):
     (first, *others), shared = operation.inputs(2)
 
@@ -55,18 +69,21 @@ def test_vmap_of_grad_with_unmapped_operands(operation):
     )
 
 
+@each_operation
 def test_vmap_over_numpy_constants_under_jit(operation):
     batched, shared = operation.inputs(6)
     batched = [x.reshape(3, 2, *x.shape[1:]) for x in batched]
     compare(operation, lambda f: lambda: jax.vmap(jax.vmap(f, (0, None)), (0, None))(batched, shared), ())
 
 
+@each_family
 def test_grad_of_nested_vmap(operation):
     batched, shared = operation.inputs(6)
     batched = [x.reshape(3, 2, *x.shape[1:]) for x in batched]
     compare(operation, lambda f: gradient_of(jax.vmap(jax.vmap(f, (0, None)), (0, None))), (batched, shared))
 
 
+@each_family
 def test_jacrev_and_forward_mode_on_jnp(operation):
     batched, shared = operation.inputs(2)
 
@@ -77,6 +94,7 @@ def test_jacrev_and_forward_mode_on_jnp(operation):
     assert_close(jax.jit(jax.jacrev(along("cuda", direction)))(0.0), on_cpu(jax.jacfwd(along("xla", direction)), 0.0))
 
 
+@each_operation
 def test_hessian_and_grad_of_grad(operation):
     def transform(function):
         def of_two_scales(scales, batched, shared):
@@ -90,6 +108,7 @@ def test_hessian_and_grad_of_grad(operation):
     compare(operation, transform, operation.inputs(2))
 
 
+@each_family
 def test_cond_while_and_donation(operation):
     def transform(function):
         def run(batched, shared):
@@ -110,6 +129,7 @@ def test_cond_while_and_donation(operation):
 
 
 @pytest.mark.gpu
+@each_operation
 def test_command_buffers_change_no_bit(operation):
     on = {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL"}
     runs = [
@@ -121,6 +141,7 @@ def test_command_buffers_change_no_bit(operation):
         jax.tree.map(np.testing.assert_array_equal, *(run(*inputs) for run in runs))
 
 
+@each_operation
 def test_a_checkpoint_that_saves_the_residuals_runs_one_forward(operation):
     policy = jax.checkpoint_policies.save_only_these_names(operation.residual_name)
 
@@ -136,6 +157,7 @@ def test_a_checkpoint_that_saves_the_residuals_runs_one_forward(operation):
     assert launches(transform(operation.on(None)), *inputs) == sum(operation.launches)
 
 
+@each_family
 def test_calls_from_several_threads_give_equal_bits(operation):
     function, inputs = jax.jit(gradient_of(operation.on("cuda"))), operation.inputs(2)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:

@@ -24,6 +24,7 @@ BUILD = HERE.parents[1] / "build" / "host"
 TARGET = "oajax_host_execute"
 FLAGS = ["-std=c++20", "-shared", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off", "-w", f"-I{HERE}/include"]
 FLAGS += ["-mavx2", "-mf16c", "-mfma"] * (platform.machine() == "x86_64")
+QUICK_TO_BUILD = ["-Og", "-pipe", "-nostdlib", "-fno-exceptions", "-fno-asynchronous-unwind-tables"]
 
 ENTRY = """
 extern "C" void entry(void** arguments) {{ host::invoke({instance}, arguments); }}
@@ -69,7 +70,15 @@ def take_calls():
 @functools.cache
 def executor():
     inputs = [*sorted(HERE.glob("*.cc")), *sorted(HERE.glob("*.h")), *sorted(KERNEL_ROOT.glob("launcher/*.h"))]
-    arguments = ["-O3", f"-I{KERNEL_ROOT}", f"-I{jax.ffi.include_dir()}", *sorted(HERE.glob("*.cc")), "-ldl"]
+    arguments = [
+        "-O3",
+        "-flto",
+        "-fno-semantic-interposition",
+        f"-I{KERNEL_ROOT}",
+        f"-I{jax.ffi.include_dir()}",
+        *sorted(HERE.glob("*.cc")),
+        "-ldl",
+    ]
     library = build("executor", arguments, "", [jax.__version__, *(path.read_text() for path in inputs)])
     return ctypes.CDLL(str(library), mode=ctypes.RTLD_GLOBAL)
 
@@ -77,16 +86,26 @@ def executor():
 @functools.cache
 def compile_kernel(source, architecture):
     text = source.text + ENTRY.format(instance=source.instance)
-    arguments = ["-Og", "-fvisibility-inlines-hidden", "-fno-gnu-unique", "-Wl,-Bsymbolic", f"-I{KERNEL_ROOT}"]
+    arguments = [
+        *QUICK_TO_BUILD,
+        "-fvisibility-inlines-hidden",
+        "-fno-gnu-unique",
+        "-Wl,-Bsymbolic",
+        f"-I{KERNEL_ROOT}",
+    ]
     library = build(source.name, [*arguments, "-include", "cuda_builtins.h", "-xc++", "-"], text, source.headers)
     threads, shared_bytes = (ctypes.c_int * 2).in_dll(ctypes.CDLL(str(library)), "requirements")
     return compiler.Binary(source.name, "entry", bytes(library), threads, shared_bytes)
 
 
+@functools.cache
+def host_headers():
+    return [path.read_text() for path in sorted(HERE.glob("include/**/*.*"))]
+
+
 def build(name, arguments, text, dependencies):
     """Compiles once per content, however many workers ask."""
-    headers = [path.read_text() for path in sorted(HERE.glob("include/**/*.*"))]
-    key = hashlib.sha256(repr((FLAGS, arguments, text, dependencies, headers)).encode()).hexdigest()
+    key = hashlib.sha256(repr((FLAGS, arguments, text, dependencies, host_headers())).encode()).hexdigest()
     library = BUILD / f"{name}-{key[:20]}.so"
     BUILD.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(library.with_suffix(".lock")):

@@ -68,7 +68,8 @@ struct Grid {
 } grid;
 
 Block blocks[kMaxResidents];
-std::deque<Fiber> fibers[kMaxResidents];
+Fiber fibers[kMaxResidents][kMaxThreads];
+int created[kMaxResidents];
 Block* block;
 std::mt19937 order;
 jmp_buf launcher;
@@ -138,13 +139,12 @@ void CreateFiber(int resident) {
   static ucontext_t context;
   getcontext(&context);
   context.uc_stack = {new char[kStackBytes], 0, kStackBytes};
-  fibers[resident].emplace_back();
-  makecontext(&context, reinterpret_cast<void (*)()>(FiberMain), 2, resident, int(fibers[resident].size()) - 1);
+  makecontext(&context, reinterpret_cast<void (*)()>(FiberMain), 2, resident, created[resident]++);
   if (!_setjmp(launcher)) setcontext(&context);
 }
 
 void StartBlock(int resident, unsigned index, GuardedMemory& shared) {
-  while (int(fibers[resident].size()) < grid.threads) CreateFiber(resident);
+  while (created[resident] < grid.threads) CreateFiber(resident);
   shared.Poison();
   drop_asynchronous_work(resident);
   forget_accesses(resident);
