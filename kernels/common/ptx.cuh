@@ -120,6 +120,15 @@ DEVICE void wait_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
+DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+// The same value, of which the compiler knows only that it is not negative.
+DEVICE int opaque_index(int index) {
+  asm("" : "+r"(index));
+  __builtin_assume(index >= 0 && index < 1 << 30);
+  return index;
+}
+
 // Loads four 8 x 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool kTransposed>
 DEVICE void load_matrices(uint32& m0, uint32& m1, uint32& m2, uint32& m3, const void* row) {

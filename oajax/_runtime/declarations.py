@@ -1,7 +1,7 @@
 """Operands that name their axes.
 
 A group of operands is a `NamedTuple` whose fields read `bias: Annotated[Any, "N or 1, T, S"]`. Batch axes come
-before those named. A field without names holds another group.
+before those named. A field may hold a tuple of such arrays, and one without names holds another group.
 """
 
 import functools
@@ -9,11 +9,13 @@ import typing
 from collections.abc import Collection
 from typing import Any
 
+import jax
+
 Axes = tuple[str, ...]
 
 
 @functools.cache
-def axes_of(group: type) -> dict[str, Axes]:
+def axes_of(group: Any) -> dict[str, Axes]:
     hints = typing.get_type_hints(group, include_extras=True)
     names = {field: hint.__metadata__[0] for field, hint in hints.items() if hasattr(hint, "__metadata__")}
     return {field: tuple(axes.split(", ")) if axes else () for field, axes in names.items()}
@@ -35,9 +37,10 @@ def find_axis(letters: Collection[str], groups: tuple[Any, ...]) -> list[int | N
     places: list[int | None] = []
     declared = axes_of(type(groups))
     for field, value in zip(getattr(groups, "_fields", range(len(groups))), groups, strict=True):
-        if isinstance(value, tuple):
-            places += find_axis(letters, value)
-        elif value is not None:
-            axes = list(map(letter, declared[str(field)]))
-            places.append(next((len(value.shape) - len(axes) + axes.index(x) for x in letters if x in axes), None))
+        if field not in declared:
+            places += [] if value is None else find_axis(letters, value)
+            continue
+        axes = list(map(letter, declared[str(field)]))
+        for array in jax.tree.leaves(value):
+            places.append(next((len(array.shape) - len(axes) + axes.index(x) for x in letters if x in axes), None))
     return places

@@ -55,6 +55,13 @@ class TensorMap:
     swizzle_bytes: int = 0
 
 
+@dataclasses.dataclass(frozen=True)
+class Struct:
+    """A generated type, for a launch's `config`."""
+
+    lines: tuple[str, ...]
+
+
 Argument = Buffer | TensorMap | Integer | float | bool | Constant
 
 
@@ -179,8 +186,8 @@ class LaunchPlan:
     ) -> None:
         """Adds a launch of `kernel`, given as "file:Struct".
 
-        `config` becomes the struct's template argument: ints and bools are constants, and dtypes and strings
-        are types. `arguments` sets its members, nested as they are. None leaves a member at its default and
+        `config` becomes the struct's template argument: ints and bools are constants, and dtypes, strings and
+        `Struct`s are types. `arguments` sets its members, nested as they are. None leaves a member at its default and
         a bool or a `Constant` is compiled in, so an unused feature costs nothing. All else is passed at launch.
         """
         file, struct = kernel.split(":")

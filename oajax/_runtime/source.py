@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from oajax._runtime.expression import Constant
-from oajax._runtime.plan import Argument, Buffer, Launch, TensorMap
+from oajax._runtime.plan import Argument, Buffer, Launch, Struct, TensorMap
 
 _PACKAGE = pathlib.Path(__file__).parents[1]
 # A wheel holds the kernels inside the package; a checkout holds them beside it.
@@ -95,6 +95,8 @@ def _parameter_type(value: Argument) -> str:
 
 
 def _declare(name: str, value: Any) -> str:
+    if isinstance(value, Struct):
+        return "\n".join([f"  struct {name} {{", *(f"    {line}" for line in value.lines), "  };"])
     if isinstance(value, int):
         return f"  static constexpr {type(value).__name__} {name} = {str(value).lower()};"
     return f"  using {name} = {value if isinstance(value, str) else C_TYPES[np.dtype(value).name]};"

@@ -132,6 +132,17 @@ def trace(function: Callable[..., Any], types: Sequence[Any]) -> Any:
         return jax.make_jaxpr(function)(*types)
 
 
+def apply_equation(equation: Any, inputs: Sequence[Any], **changed: Any) -> list[Any]:
+    """The results of an equation of a jaxpr on other inputs, with some of its parameters `changed`."""
+    with equation.ctx.manager:
+        results = equation.primitive.bind(*inputs, **equation.primitive.get_bind_params(equation.params | changed))
+    return list(results) if equation.primitive.multiple_results else [results]
+
+
+def value_of_literal(literal: Any) -> np.ndarray:
+    return np.asarray(literal.val, literal.aval.dtype)
+
+
 def live_equations(program: Any) -> Iterator[Any]:
     """The equations of a closed jaxpr that its results need, in order, with those inside loops, branches and calls."""
 

@@ -27,15 +27,22 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline long long __float2ll_rn(float x) { return __builtin_llrintf(x); }
-inline unsigned atomicAdd(unsigned* to, unsigned x) {
+template <typename T>
+T atomicAdd(T* to, T x) {
   host::let_any_block_run();
-  return (*to += x) - x;
+  const T before = *to;
+  *to += x;
+  return before;
 }
 inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 
 extern "C" {
 float fmaf(float, float, float), fmaxf(float, float), fminf(float, float), fabsf(float);
-float logf(float), log2f(float), tanhf(float), rintf(float);
+float logf(float), log2f(float), log1pf(float), expf(float), exp2f(float), expm1f(float), powf(float, float);
+float sqrtf(float), cbrtf(float), erff(float), erfcf(float), fmodf(float, float);
+float rintf(float), roundf(float), floorf(float), ceilf(float);
+float sinf(float), cosf(float), tanf(float), asinf(float), acosf(float), atanf(float), atan2f(float, float);
+float sinhf(float), coshf(float), tanhf(float), asinhf(float), acoshf(float), atanhf(float);
 }
 
 inline void sincospif(float x, float* sine, float* cosine) {

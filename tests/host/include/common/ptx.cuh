@@ -60,6 +60,8 @@ inline void copy_partly_async(void* shared, const void* global, int bytes) {
 inline void wait_copies() { host::finish_copies(); }
 inline void forget_memory() {}
 inline void prefetch(const void*) {}
+inline void prefetch_to_l2(const void*) {}
+inline int opaque_index(int index) { return index; }
 
 template <bool kTransposed>
 void load_matrices(uint32& m0, uint32& m1, uint32& m2, uint32& m3, const void* row) {
