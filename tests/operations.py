@@ -38,7 +38,9 @@ class Operation:
 
 
 def collectives_in(compiled):
-    return set(re.findall(r" (all-[a-z-]+?|collective-permute|reduce-scatter)(?:-start)?\(", compiled.as_text())) - {
+    """But for gathers of one value for each head, by which a replicated weight gets its gradient."""
+    text = re.sub(r"32\[(1,)*2(,1)*\]\S* all-gather", "", compiled.as_text())
+    return set(re.findall(r" (all-[a-z-]+?|collective-permute|reduce-scatter)(?:-start)?\(", text)) - {
         "all-reduce-done"
     }
 
@@ -62,6 +64,30 @@ def _attention(batched, shared, implementation):
 def _attention_inputs(batch):
     qkv = [normal(seed, (batch, 20, heads, 16)) for seed, heads in enumerate((8, 4, 4))]
     return qkv, [normal(3, (20, 20)), normal(4, (8,))]
+
+
+def _programmable(batched, shared, implementation):
+    """b differs under `shard_map` and `vmap`, so these functions do not read it. Nor does this dropout."""
+    table, slopes = map(jnp.asarray, shared)
+
+    def score_fn(logit, b, n, i, j):
+        return logit + table[n, i - j] + jnp.tanh(logit) * slopes[n]
+
+    return oajax.dot_product_attention(
+        *batched,
+        mask=np.arange(12) != 3,
+        mask_fn=lambda b, n, i, j: j <= i + n,
+        score_fn=score_fn,
+        dropout_rate=0.25,
+        dropout_rng=jax.random.key(0),
+        broadcast_dropout=True,
+        precision="highest",
+        implementation=implementation,
+    )
+
+
+def _programmable_inputs(batch):
+    return [normal(seed, (batch, 12, 2, 16)) for seed in range(3)], [normal(3, (2, 7)), normal(4, (2,))]
 
 
 def _mamba3(batched, weights, implementation):
@@ -125,6 +151,9 @@ def _route(logits, bias, implementation):
 _MAMBA3_HEADS = ([2, None, None, 2, 2, 2, 2, 2], oajax.Mamba3Weights(*[0] * 7))
 OPERATIONS = {
     "attention": Operation(_attention, _attention_inputs, "oajax_attention", ([2, 2, 2], [None, 0])),
+    "programmable": Operation(
+        _programmable, _programmable_inputs, "oajax_attention", ([2, 2, 2], [None, None]), launches=(3, 1)
+    ),
     "mamba3": Operation(_mamba3, _mamba3_inputs, "oajax_mamba3", _MAMBA3_HEADS),
     "mamba3_step": Operation(
         _mamba3_step,
@@ -152,7 +181,7 @@ OPERATIONS = {
         launches=(4, 3),
     ),
 }
-ONE_OF_EACH_FAMILY = ["attention", "mamba3", "masked_softmax", "experts"]
+ONE_OF_EACH_FAMILY = ["attention", "programmable", "mamba3", "masked_softmax", "experts"]
 each_operation = pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
 # For what the shared primitive does alike for all.
 each_family = pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -31,13 +32,23 @@ def experts(x, matrices):
     return oajax.moe_combine(oajax.ragged_dot(oajax.moe_dispatch(x, plan), matrices, plan.group_sizes), x[:, :8], plan)
 
 
+def programmable(q, k, v, table):
+    options = {
+        "mask_fn": lambda b, n, i, j: j // 3 <= i,
+        "score_fn": lambda x, b, n, i, j: jnp.tanh(x) + table[n, i - j],
+    }
+    dropout = {"dropout_rate": 0.1, "dropout_rng": jax.random.key(0)}
+    return oajax.dot_product_attention(q, k, v, np.ones((512, 512), "f4"), IDS[0] == 0, **options, **dropout)
+
+
 VARIANTS = {
     "attention": attention(512, 512, 128, "bfloat16", is_causal=True, segment_ids=IDS),
     "attention, dim 64": attention(512, 512, 64, "float16", softcap=30.0, query_seq_lengths=IDS[:, 0]),
-    "attention, dim 256": attention(512, 512, 256, "bfloat16"),
+    "attention, dim 256": attention(512, 512, 256, "bfloat16", softcap=30.0),
     "attention, decoding": attention(1, 4096, 72, "float16", softcap=30.0, sinks=np.ones(4)),
     "attention, widest": attention(512, 512, 256, "float32", Shaped((512, 512), "float32")),
     "attention, highest": attention(20, 20, 16, "float32", precision="highest"),
+    "attention, programmable": (programmable, *attention(512, 512, 128, "bfloat16", Shaped((4, 9), "float32"))[1:]),
     "mamba3": (bind(oajax.mamba3_mimo), random_inputs(600, state=128, dim=64, angles=64)),
     "mamba3, widest": (bind(oajax.mamba3_mimo), random_inputs(64, rank=1, state=256, dim=128, dtype="float32")),
     "mamba3, split": (bind(oajax.mamba3_mimo, return_state=True), random_inputs(600, rank=1, dtype="float16")),
@@ -61,7 +72,7 @@ VARIANTS = {
 
 
 # The portable kernels have the same source everywhere, so each variant takes one architecture in turn. The widest,
-# whose tiles depend on the card, take all. Those with kernels of another tier take sm_90a too.
+# whose tiles depend on the card, take each size of shared memory. Those with kernels of another tier take sm_90a too.
 IN_TURN = dict(zip(VARIANTS, itertools.cycle(["sm_80", "sm_89", "sm_100", "sm_120"])))
 
 
@@ -70,8 +81,14 @@ def architectures_for(variant):
     with oajax.plan_for("sm_90"):
         has_own_kernels = any(call.tier != "portable" for call in oajax.explain(function, *inputs))
     if "widest" in variant:
-        return list(SHARED_BYTES)
+        return ["sm_80", "sm_89", "sm_90a"]
     return [IN_TURN[variant], *["sm_90a"] * has_own_kernels]
+
+
+def stack_bytes(binary):
+    """From the cubin's EIATTR_FRAME_SIZE records."""
+    sizes = re.findall(rb"\x04\x11\x08\x00.{4}(.{4})", binary.image, re.DOTALL)
+    return max(int.from_bytes(size, "little") for size in sizes)
 
 
 def assert_compiles(variant, planned, compiled, monkeypatch):
@@ -89,6 +106,8 @@ def assert_compiles(variant, planned, compiled, monkeypatch):
     assert len(binaries) >= 2
     assert all(binary.image.startswith(b"\x7fELF") for binary in binaries)
     assert max(binary.shared_bytes for binary in binaries) <= SHARED_BYTES[compiled]
+    # Spills take less. A kernel whose members the compiler failed to fold takes more.
+    assert max(map(stack_bytes, binaries)) < 2048
 
 
 @pytest.mark.slow

@@ -49,7 +49,7 @@ LONG_SOFTMAX = functools.partial(oajax.softmax, floats(4, 131072))
     ("call", "tier", "passed_over"),
     [
         (attention(is_causal=True), "hopper", {}),
-        (attention(mask=np.ones((200, 200), bool)), "portable", {"hopper": "it takes no mask"}),
+        (attention(scale=np.ones(())), "portable", {"hopper": "it takes no traced scale"}),
         (attention(dtype="float32"), "portable", {"hopper": "not float32"}),
         (attention(dim=36), "portable", {"hopper": "multiples of 8, got H = 36"}),
         (attention(queries=1), "portable", {"hopper": "more than 64 queries and keys, got T = 1"}),
@@ -129,7 +129,7 @@ def test_calls_on_jnp_are_listed_even_in_a_cached_trace(name):
     function, inputs = jax.jit(OPERATIONS[name].on("xla")), OPERATIONS[name].inputs(2)
     before = str(function.trace(*inputs).jaxpr)
     explained = oajax.explain(jax.grad(lambda *xs: function(*xs).sum()), *inputs)
-    assert [call.tier for call in explained] == ["jnp"] * OPERATIONS[name].launches[0]
+    assert [call.tier for call in explained] == ["jnp"] * (4 if name == "experts" else 1)
     assert str(function.trace(*inputs).jaxpr) == before
 
 
@@ -152,8 +152,11 @@ def test_calls_inside_transformations_and_on_shards():
 def test_flaxs_own_attention_is_listed():
     x = floats(2, 9, 2, 8)
     with pytest.warns(oajax.FallbackWarning), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        (explained,) = oajax.explain(oajax.flax.attention_fn, x, x, x, dropout_rate=0.1, dropout_rng=jax.random.key(0))
-    assert (explained.tier, explained.passed_over) == ("jnp", {"kernels": "dropout needs Flax's own attention"})
+        (explained,) = oajax.explain(oajax.flax.attention_fn, x, x, x, einsum_dot_general=jax.lax.dot_general)
+    assert (explained.tier, explained.passed_over) == (
+        "jnp",
+        {"kernels": "einsum_dot_general needs Flax's own attention"},
+    )
 
 
 def test_without_a_plan_it_describes_this_machine():

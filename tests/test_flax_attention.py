@@ -57,7 +57,13 @@ def test_nnx_with_grouped_heads_a_mask_and_causality():
     assert_close(run(nnx_layer(on_kernels, **options)), run(nnx_layer(**options)))
 
 
-@pytest.mark.parametrize("options", [{}, {"local_window_size": (3, 0), "softcap": 2.0, "sinks": np.ones(2)}])
+FUNCTIONS = {
+    "mask_fn": lambda b, n, i, j: (i - j) % 3 != 1,
+    "score_fn": lambda x, b, n, i, j: x * (i - j > 4).astype(x.dtype),
+}
+
+
+@pytest.mark.parametrize("options", [{"local_window_size": (3, 0), "softcap": 2.0, "sinks": np.ones(2)}, FUNCTIONS])
 def test_nnx_decoding_follows_the_whole_sequence(options):
     layer = nnx_layer(functools.partial(on_kernels, **options))
     whole = layer(X, is_causal=True, decode=False)
@@ -76,17 +82,19 @@ def test_linen_decoding_follows_the_whole_sequence():
     assert_close(np.concatenate(steps, 1), linen_layer().apply(variables, X, mask=linen.make_causal_mask(X[..., 0])))
 
 
-def test_dropout_uses_flax_and_warns_or_refuses():
-    variables = linen_layer().init(jax.random.key(0), X)
+@pytest.mark.parametrize("broadcast", [False, True])
+def test_dropout_runs_in_the_kernels(broadcast):
+    variables, key = linen_layer().init(jax.random.key(0), X), jax.random.key(1)
+
+    def definition(query, key, value, dropout_rng):
+        options = {"dropout_rate": 0.5, "dropout_rng": dropout_rng, "broadcast_dropout": broadcast}
+        return oajax.reference.dot_product_attention(query, key, value, **options)
 
     def run(function, deterministic=False):
-        layer = linen_layer(function, dropout_rate=0.5, deterministic=deterministic)
-        return layer.apply(variables, X, dropout_rng=jax.random.key(1))
+        layer = linen_layer(function, dropout_rate=0.5, broadcast_dropout=broadcast, deterministic=deterministic)
+        return jax.jit(layer.apply)(variables, X, dropout_rng=key)
 
-    with pytest.warns(oajax.FallbackWarning, match="dropout"):
-        assert_close(run(attention_fn), run(linen.dot_product_attention))
-    with pytest.raises(ValueError, match="would drop softcap"):
-        run(functools.partial(attention_fn, softcap=5.0))
+    assert_close(run(on_kernels), run(definition))
     assert_close(run(on_kernels, deterministic=True), linen_layer().apply(variables, X))
 
 
@@ -95,6 +103,8 @@ def test_sown_weights_are_not_lost():
     with pytest.warns(oajax.FallbackWarning, match="sow_weights"):
         _, sown = layer.apply(layer.init(jax.random.key(0), X), X, sow_weights=True, mutable="intermediates")
     assert sown["intermediates"]["attention_weights"][0].shape == (2, 2, 12, 12)
+    with pytest.raises(ValueError, match="would drop softcap"):
+        linen_layer(make_attention_fn(softcap=5.0)).init(jax.random.key(0), X, sow_weights=True)
 
 
 def test_no_module_overrides_the_options_of_make_attention_fn():
@@ -109,16 +119,14 @@ def test_no_module_overrides_the_options_of_make_attention_fn():
     assert_close(np.concatenate([layer(X[:, [t]]) for t in range(3)], 1), whole[:, :3])
 
 
-def test_make_attention_fn_keeps_the_modules_mask_and_dropout():
+def test_make_attention_fn_keeps_the_modules_mask():
     own, given = np.tri(12, dtype=bool), (np.arange(12) != 5)[None, None, None]
     variables = linen_layer().init(jax.random.key(0), X)
 
     def run(function, mask):
-        layer = linen_layer(function, dropout_rate=0.5, deterministic=False)
-        return layer.apply(variables, X, mask=mask, dropout_rng=jax.random.key(1))
+        return linen_layer(function).apply(variables, X, mask=mask)
 
-    with pytest.warns(oajax.FallbackWarning, match="dropout"):
-        assert_close(run(make_attention_fn(mask=own), given), run(linen.dot_product_attention, own & given))
+    assert_close(run(make_attention_fn(mask=own), given), run(linen.dot_product_attention, own & given))
     with pytest.raises(TypeError, match="does not have: causal"):
         make_attention_fn(causal=True)
 

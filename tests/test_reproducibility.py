@@ -107,6 +107,19 @@ def test_attention_with_a_shared_bias():
 
 
 @pytest.mark.gpu
+def test_attention_with_a_sparse_mask_and_learned_scores():
+    kinds, layout = jnp.arange(2048) % 5, jnp.asarray(normal(5, (8, 16, 16)) > 0)
+
+    def function(q, k, v, table, of_kinds):
+        def score_fn(logit, b, n, i, j):
+            return logit + table[n, jnp.clip(i - j, -64, 63) + 64] + of_kinds[kinds[j]]
+
+        return attention(q, k, v, mask_fn=lambda b, n, i, j: layout[n, i // 128, j // 128], score_fn=score_fn)
+
+    assert_repeatable(function, (*random_qkv(2048, 2048, 8, 4, 128), normal(3, (8, 128)), normal(4, (5,))))
+
+
+@pytest.mark.gpu
 def test_mamba3():
     inputs = random_inputs(512, batch=(8,), heads=32, state=128, dim=64, angles=32)
     assert_repeatable(bind(oajax.mamba3_mimo, implementation="cuda"), (inputs,))

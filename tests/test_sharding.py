@@ -37,8 +37,11 @@ def run_sharded(function, inputs, mesh, specs):
 
 
 def first_sizes(calls):
-    """Of each call's first buffer. For Mamba-3 that is v, since q and k are shared by the heads of a group."""
-    return sorted({math.prod(shapes[2 * ("mamba3" in name)]) for name, shapes in calls})
+    """Of each call's first buffer. For Mamba-3 that is v, since q and k are shared by the heads of a group.
+
+    A mask that all sequences share has its whole tile map on each device.
+    """
+    return sorted({math.prod(shapes[2 * ("mamba3" in name)]) for name, shapes in calls if "find_tiles" not in name})
 
 
 @functools.cache

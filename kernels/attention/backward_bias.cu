@@ -46,7 +46,8 @@ struct AttentionBackwardBias {
       const int key_tile = own_key_tile + (shares_keys ? take_coordinate(shared_batch, key_tiles.shared) : 0);
       const int row_tile = own_row_tile + (shares_queries ? take_coordinate(shared_batch, row_tiles.shared) : 0);
       const int query_head = own_head + take_coordinate(shared_batch, heads.shared);
-      const KeyHead<C> head(problem, to_batch(own_batch * shared_batches + shared_batch), query_head / C::kGroup);
+      const auto head =
+          KeyHead<C>::for_query_head(problem, to_batch(own_batch * shared_batches + shared_batch), query_head);
       add_tile(sums, shared, head, {row_tile * C::kRows, query_head}, key_tile * C::kKeys);
     }
 
@@ -68,7 +69,8 @@ struct AttentionBackwardBias {
     const Span queries = rows.queries(C::kRows, head.queries()), keys{first_key, first_key + C::kKeys};
     const Span seen = head.visibility.keys_seen_by(queries);
     if (seen.first >= keys.end || seen.end <= keys.first) return;
-    if (!head.visibility.query_ids(queries).meets(head.visibility.key_ids(keys))) return;
+    if (!head.visibility.may_see(queries, head.visibility.query_ids(queries), keys, head.visibility.key_ids(keys)))
+      return;
 
     __syncthreads();
     Tile::load_query(shared.query, head, rows);
@@ -86,13 +88,16 @@ struct AttentionBackwardBias {
     }
     await_tiles();
 
-    // The bias is added after the soft cap, so its gradient has no slope.
     const auto gradient = softmax_gradient<Scores>(head, [&](Place place) { return terms[place.slot()]; });
+    const auto pairs = Tile::template pairs<Scores, false>(head, rows, first_key, first);
     Scores scores = dot_rows<Math, kWarpRows>(shared.query, first, shared.key);
-    Tile::template to_logits<false>(scores, shared.bias, head, rows, first_key, first);
+    pairs.cap_and_bias(scores, Tile::template bias_of<false>(shared.bias, first));
+    if constexpr (!C::ScoreFn::kHasSlope) pairs.score_and_hide(scores);
     Scores dlogits = dot_rows<Math, kWarpRows>(shared.dout, first, shared.value);
+    gradient.subtract_delta(dlogits, pairs);
+    // The bias comes after the soft cap, so its gradient has only the slope of score_fn.
+    if constexpr (C::ScoreFn::kHasSlope) pairs.score_and_hide(scores, &dlogits);
     gradient.to_weights(scores);
-    gradient.subtract_delta(dlogits);
     gradient.to_dlogits(dlogits, scores);
     sums.zip(dlogits, [](float& sum, float term, int, int) { sum += term; });
   }

@@ -55,15 +55,17 @@ struct AttentionBackwardKeyValue {
       await_tiles();
       Tile::load_query(shared.query, head, rows);
       Tile::load_bias(shared.bias, head, rows, first_key);
+      const auto pairs = Tile::template pairs<Scores, true>(head, rows, first_key, first);
       Scores dlogits{};
       if constexpr (C::kForKeys) dlogits = dot_rows<Math, kWarpKeys, true>(shared.value, first, shared.dout);
-      gradient.subtract_delta(dlogits);
+      gradient.subtract_delta(dlogits, pairs);
       await_tiles();
       Scores weights = dot_rows<Math, kWarpKeys, true>(shared.key, first, shared.query);
-      // The cap's slopes go straight into dlogits, since there are no registers to keep them.
-      Tile::template to_logits<true>(weights, shared.bias, head, rows, first_key, first, &dlogits);
+      // The slopes go straight into dlogits, since there are no registers to keep them.
+      pairs.to_logits(weights, Tile::template bias_of<true>(shared.bias, first), &dlogits);
       gradient.to_weights(weights);
       gradient.to_dlogits(dlogits, weights);
+      pairs.drop(weights);
       if constexpr (C::kForValues) add_product<Math>(value_sums, weights, shared.dout);
       __syncthreads();
       walk.advance();
@@ -78,6 +80,7 @@ struct AttentionBackwardKeyValue {
                                         head.template key_rows<C::kHeadDim>(dkey[head.batch], first_key));
     }
     if constexpr (C::kForValues) {
+      value_sums.scale(problem.dropout_scale);
       Tile::template write<C::kValueDim>(shared.value, value_sums, stored_keys,
                                          head.template key_rows<C::kValueDim>(dvalue[head.batch], first_key));
     }

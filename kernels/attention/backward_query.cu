@@ -40,7 +40,7 @@ struct AttentionBackwardQuery {
     const int first = warp_index() * kWarpRows, stored_rows = rows.count_before(head.queries());
     RowTerms* terms = &view_as<RowTerms>(row_terms[head.batch]) + head.row_index(rows.first);
 
-    KeyWalk<C, C::kKeys> walk(head, rows.queries(C::kRows, head.queries()));
+    KeyWalk<C, C::kRows, C::kKeys, C::kGroup> walk(head, rows);
     Tile::load_query(shared.query, head, rows);
     Tile::load_output(shared.dout, head, rows, dout);
     if (!walk.done()) Tile::load_value(shared.value, head, walk.first_key());
@@ -77,6 +77,7 @@ struct AttentionBackwardQuery {
       await_tiles();
       Tile::load_key(shared.key, head, first_key);
       Tile::load_bias(shared.bias, head, rows, first_key);
+      const auto pairs = pairs_of<Scores, false>(head, rows, first_key, first, walk.is_masked());
       Scores dlogits = dot_rows<Math, kWarpRows>(shared.dout, first, shared.value);
       await_tiles();
       walk.advance();
@@ -84,17 +85,19 @@ struct AttentionBackwardQuery {
       Scores weights = dot_rows<Math, kWarpRows>(shared.query, first, shared.key);
       Scores slopes;
       slopes.for_each([](float& slope, int, int) { slope = 1; });
-      Tile::template to_logits<false>(weights, shared.bias, head, rows, first_key, first, &slopes);
+      pairs.to_logits(weights, Tile::template bias_of<false>(shared.bias, first), &slopes);
       gradient.to_weights(weights);
       if constexpr (C::kHasOneTile) {
         PerRow dots{};
-        dlogits.zip(weights, [&](float dp, float p, int slot, int) { dots[slot] += p * dp; });
+        Scores::for_each_place([&](Place place) {
+          dots[place.slot()] += weights[place] * gradient.after_dropout(dlogits[place], pairs, place);
+        });
         UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
           delta[slot] += reduce_quad<Sum>(dots[slot]);
           if (reports(slot) && is_live(slot)) terms[first + Scores::row_of(slot)].delta = delta[slot];
         }
       }
-      gradient.subtract_delta(dlogits);
+      gradient.subtract_delta(dlogits, pairs);
       gradient.to_dlogits(dlogits, weights);
       gradient.apply_slopes(dlogits, slopes, [&](Place place, float term) { drift[place.slot()] += term; });
       auto rounded = [&](int m, int k) {
@@ -108,7 +111,7 @@ struct AttentionBackwardQuery {
     PerRow row_sums;
     UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
       row_sums[slot] = rounded_sums[slot / 2].value[Patch::index(slot % 2, 0)];
-      if (problem.has_softcap) row_sums[slot] -= reduce_quad<Sum>(drift[slot]);
+      if (problem.has_slopes()) row_sums[slot] -= reduce_quad<Sum>(drift[slot]);
     }
     __syncwarp();  // A row's other lanes read its terms.
     centring.apply(sums, row_sums, head, &view_as<RowTerms>(row_terms[head.batch]), rows, first);

@@ -8,8 +8,9 @@
 //
 // The centre is the row's anchor, one of its heaviest keys. Unlike a mean, it holds nothing of a key that is hidden.
 //
-// A sink or dlse gives the row a true sum that is not 0. So does a soft cap, whose slopes multiply the dlogits:
-// with s the slope at the row's peak, Σ dlogit slope = s Σ dlogit + drift, where drift = Σ dlogit (slope - s).
+// A sink or dlse gives the row a true sum that is not 0. So does a soft cap or a score_fn, whose slopes multiply the
+// dlogits. For any s, Σ dlogit slope = s Σ dlogit + drift, where drift = Σ dlogit (slope - s). Under a cap alone, s is
+// the slope at the row's peak. Otherwise that slope is not known, and s is 0.
 #pragma once
 
 #include "attention/problem.cuh"
@@ -49,7 +50,10 @@ struct Centring {
     const bool applies = query < head.visibility.queries && anchor >= 0;
     const T* centre = centres ? head.template query_rows<C::kHeadDim>(centres[head.batch], rows)(row)
                               : head.template key_rows<C::kHeadDim>(head.problem.key[head.batch], anchor)(0);
-    const float excess = row_sum - true_sum(head, terms[index], index, rows.head(row));
+    float excess = row_sum;
+    if (dlse || head.problem.sinks) {
+      excess -= true_sum(head, terms[index], index, rows.head(row)) * head.peak_slope(terms[index].statistics.shift);
+    }
     const T* any_memory = head.problem.key[head.batch];
     return {applies ? centre : any_memory, excess, applies};
   }
@@ -69,12 +73,11 @@ struct Centring {
     }
   }
 
- private:
+  // What a row's dlogits should add up to.
   DEVICE float true_sum(const KeyHead<C>& head, const RowTerms& terms, int64 index, int query_head) const {
-    if (!dlse && !head.problem.sinks) return 0;
     float sum = dlse ? dlse[head.batch][index] : 0;
     if (head.problem.sinks) sum += terms.statistics.probability(*head.sink(query_head), head.rate()) * terms.delta;
-    return sum * head.gain() * (head.problem.has_softcap ? head.slope_at(terms.statistics.shift) : 1);
+    return sum * head.gain();
   }
 };
 

@@ -43,7 +43,7 @@ struct AttentionForward {
     const auto rows = head.rows_from((schedule.tiles - 1 - rank) * C::kRows);  // Later rows see more keys.
     const int first = warp_index() * kWarpRows;
 
-    KeyWalk<C, C::kKeys> walk(head, rows.queries(C::kRows, head.queries()), split, splits);
+    KeyWalk<C, C::kRows, C::kKeys, C::kGroup> walk(head, rows, split, splits);
     auto load_keys = [&] {
       if (walk.done()) return;
       Tile::load_key(shared.in.key, head, walk.first_key());
@@ -58,12 +58,14 @@ struct AttentionForward {
       await_tiles();
       const int first_key = walk.first_key();
       Tile::load_value(shared.in.value, head, first_key);
+      const auto pairs = pairs_of<Scores, false>(head, rows, first_key, first, walk.is_masked());
       Scores scores = dot_rows<Math, kWarpRows>(shared.in.query, first, shared.in.key);
-      Tile::template to_logits<false>(scores, shared.in.bias, head, rows, first_key, first);
+      pairs.to_logits(scores, Tile::template bias_of<false>(shared.in.bias, first));
       await_tiles();
       walk.advance();
       load_keys();
       softmax.absorb(scores, first_key).apply_to(sums);
+      pairs.drop(scores);
       add_product<Math>(sums, scores, shared.in.value);
     }
 
@@ -73,7 +75,7 @@ struct AttentionForward {
     UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
       const int row = first + Scores::row_of(slot);
       const FinishedRow finished = softmax.finish(slot, split == 0 ? head.sink(rows.head(row)) : nullptr);
-      normalizers[slot] = finished.normalizer;
+      normalizers[slot] = finished.normalizer * problem.dropout_scale;
       if (row >= stored_rows || lane_index() % 4) continue;
       const int64 index = earlier_rows + head.row_index(rows.first + row);
       view_as<RowStatistics>(statistics[head.batch] + 2 * index) = finished.statistics;

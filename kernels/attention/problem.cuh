@@ -5,6 +5,7 @@
 // Per-row arrays are [K, T G].
 #pragma once
 
+#include "attention/dropout.cuh"
 #include "attention/online_softmax.cuh"
 #include "attention/visibility.cuh"
 
@@ -35,16 +36,25 @@ struct Schedule {
 
 // Each array here and in Masking is the field of that name in `Inputs` (oajax/_ops/attention/operands.py).
 template <typename C>
-struct Problem : Masking<typename C::Id> {
+struct Problem : Masking<C> {
   using T = Storage<typename C::Math>;
 
   Batched<const T> query, key, value;
   PairArray<typename C::Bias> bias;
+  typename C::ScoreFn score_fn;
   Batched<const float> scale, sinks;
+  Batched<const uint32> dropout_seeds;
+  uint32 dropout_threshold = 0;
+  float dropout_scale = 1;
   Batched<const float> gains;  // [K]: powers of two that keep dlogits within float16's range
   float static_scale = 1, softcap = 1;
   bool has_softcap = false;
   int key_heads;
+
+  // A slope is the derivative of a logit with respect to scale q·k. It is 1 without a soft cap or a score_fn.
+  DEVICE bool has_slopes() const { return has_softcap || C::ScoreFn::kHasSlope; }
+  // Whether KeyHead::slope_at can find them.
+  DEVICE bool has_only_a_cap() const { return has_softcap && !C::kHasBias && !C::ScoreFn::kExists; }
 };
 
 template <typename C>
@@ -55,18 +65,41 @@ struct KeyHead {
   const Problem<C>& problem;
   int64 batch;
   int index;
-  Visibility<typename C::Id> visibility;
+  Visibility<C> visibility;
   float scale;
 
   DEVICE KeyHead(const Problem<C>& problem, int64 batch, int index)
       : problem(problem),
         batch(batch),
         index(index),
-        visibility(problem, batch),
+        visibility(problem, batch, {index * kGroup, (index + 1) * kGroup}),
         scale(problem.scale ? *problem.scale[batch] : problem.static_scale) {}
 
   DEVICE KeyHead(const Problem<C>& problem, uint32 flat)
       : KeyHead(problem, flat / uint32(problem.key_heads), flat % uint32(problem.key_heads)) {}
+
+  // For tiles of one query head, which need not be masked or visited for the sake of the others.
+  static DEVICE KeyHead for_query_head(const Problem<C>& problem, int64 batch, int query_head) {
+    KeyHead head(problem, batch, uint32(query_head) / kGroup);
+    head.visibility.heads = {query_head, query_head + 1};
+    return head;
+  }
+
+  static DEVICE KeyHead for_query_head(const Problem<C>& problem, uint32 flat) {
+    const uint32 heads = problem.key_heads * kGroup;
+    return for_query_head(problem, flat / heads, flat % heads);
+  }
+
+  // Rows past the last query hold zeros, and add nothing unless a bias or a score makes their weights overflow.
+  template <bool kByKey>
+  static constexpr bool kHidesTail = C::ScoreFn::kExists || (C::kHasBias && kByKey);
+
+  // Whether a tile has a hidden pair.
+  template <int kRows, int kKeys, bool kByKey, int kPacked>
+  DEVICE bool is_masked(Rows<kPacked> rows, int first_key) const {
+    return (kHidesTail<kByKey> && rows.query(kRows - 1) >= queries()) ||
+           !visibility.sees_all(rows.queries(kRows, queries()), {first_key, first_key + kKeys});
+  }
 
   // With kRawLogits, the scale is positive and nothing else touches the logits. They are then left as dot
   // products, and the scale joins the multiplication that the exponential needs anyway.
@@ -75,6 +108,11 @@ struct KeyHead {
   DEVICE float gain() const { return problem.gains ? problem.gains[batch][index] : 1; }
   // From a sum of dlogits times keys or queries to a gradient.
   DEVICE float gradient_scale() const { return scale / gain(); }
+
+  // The s of centring.cuh, for a row with this shift.
+  DEVICE float peak_slope(float shift) const {
+    return problem.has_only_a_cap() ? slope_at(shift) : !problem.has_slopes();
+  }
 
   // The slope of the soft cap, from a logit without a bias. It is 0 for a hidden one.
   DEVICE float slope_at(float logit) const {
@@ -103,37 +141,6 @@ struct KeyHead {
     const int stride = problem.key_heads * kWidth;
     return {array + index * kWidth + int64(first_key) * stride, stride};
   }
-
-  // Turns dot products into masked logits. position(slot, column) gives the row and the key of a value.
-  // A `gradient` is multiplied by the slope of the soft cap.
-  template <typename Tile, int kPacked, typename Position>
-  DEVICE void to_logits(Tile& dots, Rows<kPacked> rows, bool masked, Position position, const Tile* bias = nullptr,
-                        Tile* gradient = nullptr) const {
-    if constexpr (!C::kRawLogits) {
-      // Explicit roundings, so that every kernel gets the same bits for a logit.
-      if (problem.has_softcap) {
-        const float into_cap = scale / problem.softcap;
-        Tile::for_each_place([&](Place place) {
-          dots[place] = tanhf(__fmul_rn(dots[place], into_cap));
-          if (gradient) (*gradient)[place] *= fmaf(-dots[place], dots[place], 1);
-        });
-      }
-      const float factor = problem.has_softcap ? problem.softcap : scale;
-      Tile::for_each_place([&](Place place) {
-        dots[place] = C::kHasBias ? fmaf(dots[place], factor, (*bias)[place]) : __fmul_rn(dots[place], factor);
-      });
-    }
-    if (masked) {
-      dots.for_each([&](float& x, int slot, int column) {
-        const auto [row, key] = position(slot, column);
-        if (!visibility.sees(rows.head(row), rows.query(row), key)) x = -kInfinity;
-      });
-    }
-  }
-};
-
-struct RowAndKey {
-  int row, key;
 };
 
 }  // namespace oajax

@@ -2,12 +2,12 @@
 //
 //   p = exp(logit - lse)        dlogit = (dp - delta) gain p
 //
-// The gain keeps float16 dlogits in range (problem.cuh). Under a soft cap, the gradient of q kᵀ is dlogit times the
-// cap's slope. `differentiate` is the whole step. A kernel calls its parts to run some of them while it waits for
-// a product.
+// Dropout zeroes or scales dp as it did the weight. The gain keeps float16 dlogits in range (problem.cuh). Under a soft
+// cap or a score_fn, the gradient of q kᵀ is dlogit times a slope. `differentiate` is the whole step. The portable
+// kernels call its parts, between their loads.
 #pragma once
 
-#include "attention/problem.cuh"
+#include "attention/pairs.cuh"
 
 namespace oajax {
 
@@ -18,24 +18,54 @@ struct SoftmaxGradient {
   TermsAt terms_at;
   float gain;
 
-  // `scores` holds logits and becomes p, and `dp` becomes the gradient of q kᵀ. The logits have no bias.
-  template <typename AddDrift>
-  DEVICE void differentiate(Tile& scores, Tile& dp, AddDrift add_drift) const {
-    subtract_delta(dp);
-    Tile::for_each_place([&](Place place) {
-      const float slope = head.slope_at(scores[place]);
-      scores[place] = weight(scores[place], place);
-      dp[place] *= scores[place];
-      if (head.problem.has_softcap) dp[place] = through_cap(dp[place], slope, place, add_drift);
-    });
+  // `scores` holds q kᵀ and becomes the weights that multiply dout. `dp` becomes the gradient of q kᵀ. As much as can
+  // be is done before await_dp(). shift(logits) comes before the weights are taken.
+  template <bool kIsShortOfRegisters, typename Pairs, typename Bias, typename Shift, typename AwaitDp,
+            typename AddDrift>
+  DEVICE void differentiate(const Pairs& pairs, Tile& scores, Tile& dp, Bias bias, Shift shift, AwaitDp await_dp,
+                            AddDrift add_drift) const {
+    if (!head.problem.has_slopes()) {
+      pairs.to_logits(scores, bias);
+      shift(scores);
+      to_weights(scores);
+      await_dp();
+      subtract_delta(dp, pairs);
+      to_dlogits(dp, scores);
+    } else if (head.problem.has_only_a_cap()) {
+      await_dp();
+      if constexpr (kIsShortOfRegisters) subtract_delta(dp, pairs);  // Later, ptxas would serialise the products.
+      pairs.to_logits(scores, bias);
+      if constexpr (!kIsShortOfRegisters) subtract_delta(dp, pairs);
+      Tile::for_each_place([&](Place place) {
+        const float slope = head.slope_at(scores[place]);
+        scores[place] = weight(scores[place], place);
+        dp[place] = with_slope(dp[place] * scores[place], slope, place, add_drift);
+      });
+    } else {  // There are no registers to keep the slopes, so they go straight into dp.
+      await_dp();
+      subtract_delta(dp, pairs);
+      pairs.to_logits(scores, bias, &dp);
+      shift(scores);
+      to_weights(scores);
+      to_dlogits(dp, scores);
+      Tile::for_each_place([&](Place place) { add_drift(place, dp[place]); });
+    }
+    pairs.drop(scores);
   }
 
   DEVICE void to_weights(Tile& logits) const {
     Tile::for_each_place([&](Place place) { logits[place] = weight(logits[place], place); });
   }
 
-  DEVICE void subtract_delta(Tile& dp) const {
-    Tile::for_each_place([&](Place place) { dp[place] = (dp[place] - terms_at(place).delta) * gain; });
+  template <typename Pairs>
+  DEVICE float after_dropout(float dp, const Pairs& pairs, Place place) const {
+    return pairs.keeps(place) ? dp * head.problem.dropout_scale : 0;
+  }
+
+  template <typename Pairs>
+  DEVICE void subtract_delta(Tile& dp, const Pairs& pairs) const {
+    Tile::for_each_place(
+        [&](Place place) { dp[place] = (after_dropout(dp[place], pairs, place) - terms_at(place).delta) * gain; });
   }
 
   // After subtract_delta.
@@ -45,9 +75,9 @@ struct SoftmaxGradient {
 
   template <typename AddDrift>
   DEVICE void apply_slopes(Tile& dlogits, const Tile& slopes, AddDrift add_drift) const {
-    if (!head.problem.has_softcap) return;
+    if (!head.problem.has_slopes()) return;
     Tile::for_each_place(
-        [&](Place place) { dlogits[place] = through_cap(dlogits[place], slopes[place], place, add_drift); });
+        [&](Place place) { dlogits[place] = with_slope(dlogits[place], slopes[place], place, add_drift); });
   }
 
  private:
@@ -57,8 +87,8 @@ struct SoftmaxGradient {
 
   // add_drift(place, term) takes this value's term of its row's drift, which centring.cuh defines.
   template <typename AddDrift>
-  DEVICE float through_cap(float dlogit, float slope, Place place, AddDrift add_drift) const {
-    add_drift(place, dlogit * (slope - head.slope_at(terms_at(place).statistics.shift)));
+  DEVICE float with_slope(float dlogit, float slope, Place place, AddDrift add_drift) const {
+    add_drift(place, dlogit * (slope - head.peak_slope(terms_at(place).statistics.shift)));
     return dlogit * slope;
   }
 };

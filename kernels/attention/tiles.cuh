@@ -3,6 +3,7 @@
 // Rows past a length, and keys that are not in use, are loaded as zeros: a weight of 0 would not hide a NaN there.
 #pragma once
 
+#include "attention/pairs.cuh"
 #include "attention/walks.cuh"
 
 namespace oajax {
@@ -60,23 +61,23 @@ struct Tiles {
     if constexpr (C::kHasBias) {
       fill_tile<kThreads, C::kBiasRun, kPacked>(
           tile, rows.count_before(head.visibility.queries), head.keys() - first_key, [&](int row, int column) {
-            return head.problem.bias.at(head.batch, rows.head(row), rows.query(row), first_key + column);
+            return head.problem.bias[head.batch].at(rows.head(row), rows.query(row), first_key + column);
           });
     }
   }
 
-  // KeyHead::to_logits for a warp that holds rows, or with kByKey keys, from `first` on within the block's tile.
-  template <bool kByKey, typename Tile, int kPacked>
-  static DEVICE void to_logits(Tile& dots, const Bias& bias, const Head& head, Rows<kPacked> rows, int first_key,
-                               int first, Tile* gradient = nullptr) {
-    Tile biases{};
-    if constexpr (C::kHasBias) biases.template load<kByKey>(bias, first);
-    const bool masked = !head.visibility.sees_all(rows.queries(kRows, head.queries()), {first_key, first_key + kKeys});
-    auto position = [&](int slot, int column) {
-      const int own = first + Tile::row_of(slot);
-      return kByKey ? RowAndKey{column, first_key + own} : RowAndKey{own, first_key + column};
+  // For a warp that holds rows, or with kByKey keys, from `first` on within the block's tile.
+  template <typename Scores, bool kByKey, int kPacked>
+  static DEVICE auto pairs(const Head& head, Rows<kPacked> rows, int first_key, int first) {
+    const bool is_masked = head.template is_masked<kRows, kKeys, kByKey>(rows, first_key);
+    return pairs_of<Scores, kByKey>(head, rows, first_key, first, is_masked);
+  }
+
+  template <bool kByKey>
+  static DEVICE auto bias_of(const Bias& tile, int first) {
+    return [&tile, first](int m, int n) {
+      if constexpr (C::kHasBias) return load_patch<kByKey>(tile, first + 16 * m, 16 * n);
     };
-    head.to_logits(dots, rows, masked, position, &biases, gradient);
   }
 
   // Writes the warps' tiles through shared memory, so that stores are whole vectors.

@@ -1,22 +1,10 @@
 // Which query sees which key. Every attention kernel asks here, both about single pairs and about whole tiles.
 #pragma once
 
-#include "common/batched.cuh"
+#include "attention/tile_map.cuh"
 #include "common/reduce.cuh"
 
 namespace oajax {
-
-// A bias or mask over [N, T, S]. A shared axis has stride 0.
-template <typename T>
-struct PairArray {
-  Batched<const T> array;
-  int64 head_stride = 0, query_stride = 0;
-  bool varies_with_key = true;
-
-  DEVICE const T* at(int64 batch, int head, int query, int key) const {
-    return array[batch] + head * head_stride + query * query_stride + (varies_with_key ? key : 0);
-  }
-};
 
 template <typename Id>
 struct IdRange {
@@ -39,25 +27,29 @@ DEVICE IdRange<Id> range_of(const Id* ranges, Span span) {
   return range;
 }
 
-template <typename Id>
+template <typename C>
 struct Masking {
   int queries, keys;
   Batched<const int> query_length, key_length, lowest_offset, highest_offset;
   bool has_lowest = false, has_highest = false;
   int64 lowest = 0, highest = 0;  // the bounds on key - query, before their offsets
   bool has_garbage = false;       // whether the lengths or the bounds may leave a query or key unused
-  Batched<const Id> query_ids, key_ids, query_ranges, key_ranges;
-  PairArray<bool> mask;
+  Batched<const typename C::Id> query_ids, key_ids, query_ranges, key_ranges;
+  typename C::MaskFn mask_fn;
+  TileMap mask_tiles, mask_fn_tiles;
 };
 
-// The masking of one batch element. Lengths and offsets are clamped here, so that any value is safe.
-template <typename Id>
+// The masking of some heads of one batch element. Lengths and offsets are clamped here, so that any value is safe.
+template <typename C>
 struct Visibility {
-  const Masking<Id>& masking;
+  using Id = typename C::Id;
+
+  const Masking<C>& masking;
   int64 batch;
+  Span heads;
   int queries, keys, lowest, highest;
 
-  DEVICE Visibility(const Masking<Id>& m, int64 batch) : masking(m), batch(batch) {
+  DEVICE Visibility(const Masking<C>& m, int64 batch, Span heads) : masking(m), batch(batch), heads(heads) {
     queries = m.query_length ? clamp(*m.query_length[batch], 0, m.queries) : m.queries;
     keys = m.key_length ? clamp(*m.key_length[batch], 0, m.keys) : m.keys;
     auto shifted = [&](int64 bound, const Batched<const int>& offset) {
@@ -69,6 +61,8 @@ struct Visibility {
   }
 
   DEVICE bool has_segments() const { return bool(masking.query_ids); }
+  // Whether a tile within the band can be hidden.
+  DEVICE bool may_skip() const { return has_segments() || masking.mask_tiles || masking.mask_fn_tiles; }
 
   DEVICE Span keys_seen_by(Span some) const {
     const int end = lesser(some.end, queries);
@@ -101,32 +95,47 @@ struct Visibility {
 
   // Whether every pair is visible, so that the tile needs no masking.
   DEVICE bool sees_all(Span q, Span k) const {
-    return !masking.mask.array && q.end <= queries && k.end <= keys &&
-           (!masking.has_lowest || k.first - (q.end - 1) >= lowest) &&
-           (!masking.has_highest || k.end - 1 - q.first <= highest) && query_ids(q).is_one_id_with(key_ids(k));
+    return q.end <= queries && k.end <= keys && (!masking.has_lowest || k.first - (q.end - 1) >= lowest) &&
+           (!masking.has_highest || k.end - 1 - q.first <= highest) && query_ids(q).is_one_id_with(key_ids(k)) &&
+           !coverage(q, k).has_hidden;
   }
 
-  // Loads are clamped instead of guarded, so that the compiler can share them along rows and columns.
-  DEVICE bool sees(int head, int query, int key) const {
-    int last = masking.has_highest ? lesser(keys - 1, query + highest) : keys - 1;
-    if (masking.query_length && query >= queries) last = -1;
-    bool visible = key <= last;
-    if (masking.has_lowest) visible &= key >= query + lowest;
-    query = lesser(query, masking.queries - 1);
-    key = lesser(key, masking.keys - 1);
-    if (has_segments()) visible &= masking.query_ids[batch][query] == masking.key_ids[batch][key];
-    if (masking.mask.array) visible &= *masking.mask.at(batch, head, query, key);
-    return visible;
+  // What the masks leave of a tile, as far as their maps tell.
+  DEVICE Coverage coverage(Span q, Span k) const {
+    q.end = lesser(q.end, masking.queries);
+    k.end = lesser(k.end, masking.keys);
+    const Coverage dense = masking.mask_tiles.over(batch, heads, q, k);
+    const Coverage computed = masking.mask_fn_tiles.over(batch, heads, q, k);
+    return {dense.has_visible && computed.has_visible, dense.has_hidden || computed.has_hidden};
   }
 
-  // The first tile from `tile` on whose ids meet `own`, or `end`. A warp tries 32 tiles at a time.
-  template <typename IdsOf>
-  DEVICE int skip_unrelated(int tile, int end, IdRange<Id> own, IdsOf ids_of) const {
-    if (!has_segments()) return tile;
+  // A function that says whether a pair is visible, by all but the dense mask, whose bits pairs.cuh reads. With
+  // `hides_tail`, a row past the last query sees nothing.
+  DEVICE auto pair_test(bool hides_tail = false) const {
+    const Id *query_ids = masking.query_ids[batch], *key_ids = masking.key_ids[batch];
+    return [=, this, mask_fn = masking.mask_fn[batch]](const Pair& pair) {
+      int last = masking.has_highest ? lesser(keys - 1, pair.query + highest) : keys - 1;
+      if ((masking.query_length || hides_tail) && pair.query >= queries) last = -1;
+      bool visible = pair.key <= last;
+      if (masking.has_lowest) visible &= pair.key >= pair.query + lowest;
+      if (has_segments()) visible &= query_ids[pair.clamped_query()] == key_ids[pair.clamped_key()];
+      return visible & mask_fn(pair);
+    };
+  }
+
+  // Whether the ids and the masks may leave a pair of this tile visible. Every walk decides by this, so all agree.
+  DEVICE bool may_see(Span q, IdRange<Id> q_ids, Span k, IdRange<Id> k_ids) const {
+    return q_ids.meets(k_ids) && coverage(q, k).has_visible;
+  }
+
+  // The first tile from `tile` on for which may_see(tile) holds, or `end`. A warp tries 32 tiles at a time.
+  template <typename MaySee>
+  DEVICE int skip_hidden(int tile, int end, MaySee may_see) const {
+    if (!may_skip()) return tile;
     for (; tile < end; tile += kWarpSize) {
       const int mine = tile + lane_index();
-      const uint32 related = __ballot_sync(kAllLanes, mine < end && ids_of(mine).meets(own));
-      if (related) return tile + __ffs(related) - 1;
+      const uint32 seen = __ballot_sync(kAllLanes, mine < end && may_see(mine));
+      if (seen) return tile + __ffs(seen) - 1;
     }
     return end;
   }

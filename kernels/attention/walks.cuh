@@ -5,62 +5,96 @@
 
 namespace oajax {
 
-// The key tiles that some rows can see, in order.
-template <typename C, int kKeys>
+// The key tiles that some rows can see. Used by a whole warp.
+//
+// Ids and masks take loads to ask about. So each lane asks about one tile, and the answers serve the next 32 tiles.
+template <typename C, int kRows, int kKeys, int kPacked>
 struct KeyWalk {
-  const KeyHead<C>& head;
-  IdRange<typename C::Id> ids;
-  Span tiles;
+  // Scores such as ALiBi's grow towards the diagonal. Starting there, a row's shift need not rise in every tile.
+  static constexpr bool kFalls = C::ScoreFn::kExists;
 
-  // A `split` of several takes its share of them.
-  DEVICE KeyWalk(const KeyHead<C>& head, Span queries, int split = 0, int splits = 1) : head(head) {
-    ids = head.visibility.query_ids(queries);
-    tiles = tiles_over<kKeys>(head.visibility.keys_seen_by(queries));
+  const KeyHead<C>& head;
+  Rows<kPacked> rows;
+  Span tiles;           // counted in the direction of the walk
+  int mirror;           // Tile t of a walk that falls is key tile mirror - t.
+  int window;           // the first of those tiles
+  uint32 seen, masked;  // a bit for each
+
+  // A `split` of several takes its share of the tiles.
+  DEVICE KeyWalk(const KeyHead<C>& head, Rows<kPacked> rows, int split = 0, int splits = 1) : head(head), rows(rows) {
+    tiles = tiles_over<kKeys>(head.visibility.keys_seen_by(queries()));
     const int share = ceil_div(tiles.end - tiles.first, splits);
     tiles.first += split * share;
     tiles.end = lesser(tiles.end, tiles.first + share);
+    mirror = tiles.first + tiles.end - 1;
+    window = tiles.first - kWarpSize;
+    seen = 0;
     skip();
   }
 
   DEVICE bool done() const { return tiles.first >= tiles.end; }
-  DEVICE int first_key() const { return tiles.first * kKeys; }
+  DEVICE int first_key() const { return first_key_of(tiles.first); }
+  DEVICE bool is_masked() const {
+    return head.visibility.may_skip() ? masked >> (tiles.first - window) & 1 : has_hidden_pair(tiles.first);
+  }
   DEVICE void advance() {
     ++tiles.first;
+    seen &= seen - 1;
     skip();
   }
 
+ private:
+  DEVICE int first_key_of(int tile) const { return (kFalls ? mirror - tile : tile) * kKeys; }
+  DEVICE Span queries() const { return rows.queries(kRows, head.queries()); }
+  DEVICE bool has_hidden_pair(int tile) const {
+    return head.template is_masked<kRows, kKeys, false>(rows, first_key_of(tile));
+  }
+
   DEVICE void skip() {
-    tiles.first = head.visibility.skip_unrelated(tiles.first, tiles.end, ids, [&](int tile) {
-      return head.visibility.key_ids({tile * kKeys, (tile + 1) * kKeys});
-    });
+    const auto& visibility = head.visibility;
+    if (!visibility.may_skip()) return;
+    while (!seen && window + kWarpSize < tiles.end) {
+      window += kWarpSize;
+      const int mine = window + lane_index();
+      const Span keys{first_key_of(mine), first_key_of(mine) + kKeys};
+      const bool is_seen = mine < tiles.end && visibility.may_see(queries(), visibility.query_ids(queries()), keys,
+                                                                  visibility.key_ids(keys));
+      seen = __ballot_sync(kAllLanes, is_seen);
+      masked = __ballot_sync(kAllLanes, is_seen && has_hidden_pair(mine));
+    }
+    tiles.first = seen ? window + __ffs(seen) - 1 : tiles.end;
   }
 };
 
-// The row tiles that can see some keys, in order.
-template <typename C, int kRows, int kKeys>
+// The row tiles that can see some keys, in order. The rows are those of the kPacked heads of `head.visibility`.
+template <typename C, int kRows, int kKeys, int kPacked = C::kGroup>
 struct RowWalk {
   const KeyHead<C>& head;
+  Span keys;
   IdRange<typename C::Id> ids;
   Span tiles;
 
-  DEVICE RowWalk(const KeyHead<C>& head, int first_key) : head(head) {
-    const Span keys{first_key, first_key + kKeys}, queries = head.visibility.queries_that_see(keys);
+  DEVICE RowWalk(const KeyHead<C>& head, int first_key) : head(head), keys{first_key, first_key + kKeys} {
+    const Span queries = head.visibility.queries_that_see(keys);
     ids = head.visibility.key_ids(keys);
-    tiles =
-        queries.first < queries.end ? tiles_over<kRows>({queries.first * C::kGroup, queries.end * C::kGroup}) : Span{};
+    tiles = queries.first < queries.end ? tiles_over<kRows>({queries.first * kPacked, queries.end * kPacked}) : Span{};
     skip();
   }
 
   DEVICE bool done() const { return tiles.first >= tiles.end; }
-  DEVICE Rows<C::kGroup> rows() const { return head.rows_from(tiles.first * kRows); }
+  DEVICE Rows<kPacked> rows() const { return rows_of(tiles.first); }
   DEVICE void advance() {
     ++tiles.first;
     skip();
   }
 
+ private:
+  DEVICE Rows<kPacked> rows_of(int tile) const { return {tile * kRows, head.visibility.heads.first}; }
+
   DEVICE void skip() {
-    tiles.first = head.visibility.skip_unrelated(tiles.first, tiles.end, ids, [&](int tile) {
-      return head.visibility.query_ids(head.rows_from(tile * kRows).queries(kRows, head.queries()));
+    tiles.first = head.visibility.skip_hidden(tiles.first, tiles.end, [&](int tile) {
+      const Span queries = rows_of(tile).queries(kRows, head.queries());
+      return head.visibility.may_see(queries, head.visibility.query_ids(queries), keys, ids);
     });
   }
 };

@@ -11,15 +11,15 @@ struct IndexMap {
   struct Run {
     uint64 divisor = 1, extent = 0;
     int64 stride = 0;
+
+    DEVICE int64 operator()(uint64 index) const {
+      return (extent ? index / divisor % extent : index / divisor) * stride;
+    }
   } runs[4];
 
+  // Not a loop: until that was unrolled, the compiler would keep the whole kernel's members in memory.
   DEVICE int64 operator()(uint64 index) const {
-    int64 offset = 0;
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const uint64 position = index / runs[i].divisor;
-      offset += (runs[i].extent ? position % runs[i].extent : position) * runs[i].stride;
-    }
-    return offset;
+    return runs[0](index) + runs[1](index) + runs[2](index) + runs[3](index);
   }
 };
 

@@ -4,11 +4,13 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from oajax._ops.sizes import vector_width
 from oajax._runtime import Buffer, LaunchPlan, ceil_div
 from oajax._runtime.expression import product
+from oajax.reference._arrays import accumulator
 
 
 def sum_to(gradient: Array, operand: Array) -> Array:
@@ -22,6 +24,28 @@ def gradients_like(operands: Any, gradients: Any) -> Any:
     return jax.tree.map(
         lambda x, like: x if x is None else sum_to(x, like), gradients, operands, is_leaf=lambda x: x is None
     )
+
+
+@jax.custom_vjp
+def take_reproducibly(x: Array, places: Array) -> Array:
+    """`x[places]` for a vector. The gradient adds the terms of a repeated place in a fixed order."""
+    return x.at[places].get(mode="promise_in_bounds")
+
+
+def _sum_by_place(saved: tuple[Array, Array], terms: Array) -> tuple[Array, None]:
+    x, places = saved
+    places, terms = jax.lax.sort_key_val(places.ravel(), terms.ravel().astype(accumulator(x.dtype)))
+
+    def add_within_a_run(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
+        return later[0], later[1] + jnp.where(earlier[0] == later[0], earlier[1], 0)
+
+    _, sums = jax.lax.associative_scan(add_within_a_run, (places, terms))
+    ends_run = jnp.diff(places, append=-1) != 0
+    gradient = jnp.zeros_like(x, sums.dtype).at[jnp.where(ends_run, places, x.size)].add(sums, mode="drop")
+    return gradient.astype(x.dtype), None
+
+
+take_reproducibly.defvjp(lambda x, places: (take_reproducibly(x, places), (x, places)), _sum_by_place)
 
 
 def plan_sum(plan: LaunchPlan, parts: Buffer, out: Buffer, inner_axes: int) -> None:

@@ -16,6 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 import oajax
 from oajax._runtime.explain import note_jnp
 from oajax.reference.attention import Window
+from oajax.reference.pair_functions import MaskFn, ScoreFn
 
 
 def attention_fn(
@@ -43,6 +44,8 @@ def attention_fn(
     sinks: ArrayLike | None = None,
     scale: ArrayLike | None = None,
     segment_ids: Any = None,
+    mask_fn: MaskFn | None = None,
+    score_fn: ScoreFn | None = None,
     implementation: Literal["cuda", "cudnn", "xla"] | None = None,
 ) -> Array:
     """The `attention_fn` of Linen's `MultiHeadDotProductAttention` and NNX's `MultiHeadAttention`.
@@ -54,8 +57,10 @@ def attention_fn(
     One query with a mask over several keys is taken as a decoding step, whose position is that of its last
     visible key.
 
-    Active dropout, `sow_weights` and custom einsums need the whole matrix of weights. Flax's own function
-    then runs, with a `FallbackWarning`, or there is a `ValueError` if that would drop one of those keywords.
+    Dropout runs in the kernels, and drops other weights than Flax's own function does for the same key.
+
+    `sow_weights` and custom einsums need the whole matrix of weights. Flax's own function then
+    runs, with a `FallbackWarning`, or there is a `ValueError` if that would drop one of those keywords.
 
     Args:
         query: `[..., T, N, H]`.
@@ -71,7 +76,7 @@ def attention_fn(
         mask = jax.lax.broadcast_to_rank(jnp.asarray(mask).astype(bool), query.ndim)
         if queries == 1 < keys == mask.shape[-1]:
             is_causal = False  # The cache's mask is the causal one.
-            if local_window_size is not None:
+            if any(reads_positions is not None for reads_positions in (local_window_size, mask_fn, score_fn)):
                 offset = keys - 1 - jnp.argmax(mask.any((-3, -2))[..., ::-1], -1)  # type: ignore[assignment]
 
     options: dict[str, Any] = {
@@ -80,6 +85,8 @@ def attention_fn(
         "sinks": sinks,
         "scale": scale,
         "segment_ids": segment_ids,
+        "mask_fn": mask_fn,
+        "score_fn": score_fn,
         "implementation": implementation,
     }
     einsums: dict[str, Any] = {
@@ -87,11 +94,22 @@ def attention_fn(
         "qk_attn_weights_einsum": qk_attn_weights_einsum,
         "attn_weights_value_einsum": attn_weights_value_einsum,
     }
-    needs = {"dropout": dropout_rate > 0 and not deterministic, "sow_weights": module is not None, **einsums}
+    needs = {"sow_weights": module is not None, **einsums}
     cause = next((name for name, needed in needs.items() if needed), None)
     if cause is None:
         return oajax.dot_product_attention(
-            query, key, value, bias, mask, is_causal=is_causal, query_offset=offset, precision=precision, **options
+            query,
+            key,
+            value,
+            bias,
+            mask,
+            is_causal=is_causal,
+            query_offset=offset,
+            precision=precision,
+            dropout_rate=0.0 if deterministic else dropout_rate,
+            dropout_rng=dropout_rng,
+            broadcast_dropout=broadcast_dropout,
+            **options,
         )
 
     if dropped := [

@@ -3,7 +3,7 @@
 import functools
 import math
 import numbers
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -12,8 +12,10 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
+from oajax.reference import dropout
 from oajax.reference._arrays import accumulator, clip_to_int32, with_rank
 from oajax.reference._signatures import Given, with_arguments_of
+from oajax.reference.pair_functions import MaskFn, ScoreFn, mask_from, scores_from
 from oajax.reference.softmaxes import shifted_exponentials
 
 _INT32_MAX = 2**31 - 1
@@ -21,6 +23,8 @@ _INT32_MAX = 2**31 - 1
 Window = ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None
 SegmentIds = ArrayLike | tuple[ArrayLike, ArrayLike] | None
 Lengths = tuple[ArrayLike | None, ArrayLike | None]
+Rescore = Callable[[Array, Array | None], Array]
+"""From logits, and which of them are visible, to scores that are -inf where hidden."""
 Diagonal = tuple[int | None, Array | None]
 """A bound on `key - query`, as a static part and an array to add to it. Without the static part there is no bound."""
 
@@ -43,6 +47,11 @@ def dot_product_attention(
     softcap: float | None = None,
     sinks: ArrayLike | None = None,
     precision: PrecisionLike = None,
+    mask_fn: MaskFn | None = None,
+    score_fn: ScoreFn | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: Array | None = None,
+    broadcast_dropout: bool = False,
 ) -> Any:
     """The definition of `oajax.dot_product_attention`."""
     out, lse = _attention(Given(**locals()))
@@ -60,12 +69,19 @@ def _attention(given: Given) -> tuple[Array, Array]:
     queries, keys = query.shape[-3], key.shape[-3]
     lengths = given.query_seq_lengths, given.key_value_seq_lengths
     band = diagonals(given.is_causal, given.local_window_size, given.query_offset)
-    visible = visibility(query.shape[:-3], queries, keys, given.mask, lengths, id_pair(given.segment_ids), band)
+    batch, heads = query.shape[:-3], query.shape[-2]
+    offset = 0 if given.query_offset is None else given.query_offset
+    masks = [given.mask, given.mask_fn and mask_from(given.mask_fn, (*batch, heads, queries, keys), offset)]
+    visible = visibility(batch, queries, keys, masks, lengths, id_pair(given.segment_ids), band)
     query = clear_padding(query, given.query_seq_lengths)
     key, value = (clear_unused_keys(x, queries, lengths, band) for x in (key, value))
     scale = default_scale(query.shape[-1]) if given.scale is None else given.scale
-    logits = masked_logits(query, key, scale, given.softcap, given.bias, visible, given.precision)
-    out, shift, total = attend(logits, value, given.sinks, given.precision)
+    rescore = given.score_fn and functools.partial(scores_from, given.score_fn, offset)
+    logits = masked_logits(query, key, scale, given.softcap, given.bias, rescore, visible, given.precision)
+    threshold, seeds = dropout.threshold_of(given.dropout_rate), None
+    if threshold:
+        seeds = dropout.head_seeds(given.dropout_rng, batch, heads, broadcast=given.broadcast_dropout)
+    out, shift, total = attend(logits, value, given.sinks, (seeds, threshold), given.precision)
     return clear_padding(out, given.query_seq_lengths), jnp.swapaxes(log_sum(shift, total), -1, -2)
 
 
@@ -146,7 +162,7 @@ def visibility(
     batch: tuple[int, ...],
     queries: int,
     keys: int,
-    mask: ArrayLike | None,
+    masks: Sequence[ArrayLike | None],
     lengths: Lengths,
     ids: tuple[Array, Array] | None,
     band: tuple[Diagonal, Diagonal],
@@ -155,7 +171,7 @@ def visibility(
     rank = len(batch) + 3
     row = with_rank(jnp.arange(queries, dtype=jnp.int32)[:, None], rank)
     column = with_rank(jnp.arange(keys, dtype=jnp.int32), rank)
-    conditions = [] if mask is None else [with_rank(mask, rank)]
+    conditions = [with_rank(mask, rank) for mask in masks if mask is not None]
     for position, length in zip((row, column), lengths, strict=True):
         if length is not None:
             conditions.append(position < _per_sequence(length, rank))
@@ -210,6 +226,7 @@ def masked_logits(
     scale: ArrayLike,
     softcap: float | None,
     bias: ArrayLike | None,
+    rescore: Rescore | None,
     visible: Array | None,
     precision: PrecisionLike,
 ) -> Array:
@@ -224,13 +241,18 @@ def masked_logits(
         logits = float(softcap) * jnp.tanh(logits / float(softcap))
     if bias is not None:
         logits += with_rank(bias, logits.ndim).astype(dtype)
+    if rescore is not None:
+        return rescore(logits, visible)
     return logits if visible is None else jnp.where(visible, logits, -jnp.inf)
 
 
 def attend(
-    logits: Array, value: Array, sinks: ArrayLike | None, precision: PrecisionLike
+    logits: Array, value: Array, sinks: ArrayLike | None, drops: tuple[Array | None, int], precision: PrecisionLike
 ) -> tuple[Array, Array, Array]:
-    """The output, and each row's shift and sum of exponentials `[..., N, T]`."""
+    """The output, and each row's shift and sum of exponentials `[..., N, T]`.
+
+    `drops` holds dropout's seeds, or None, and its threshold.
+    """
     *batch, heads, queries, keys = logits.shape
     key_heads, dim = value.shape[-2:]
     if sinks is None:
@@ -239,6 +261,11 @@ def attend(
         sink = with_rank(jnp.asarray(sinks, logits.dtype)[..., None, None], logits.ndim)
         weights, shift, total = shifted_exponentials(logits, floor=sink)
         total += jnp.exp(sink - shift)
+    seeds, threshold = drops
+    if seeds is not None:
+        weights = jnp.where(
+            dropout.kept_weights(seeds, queries, keys, threshold), weights * dropout.scale_of(threshold), 0
+        )
     probabilities = (weights / jnp.where(total == 0, 1, total)).astype(value.dtype)
     grouped = probabilities.reshape(*batch, key_heads, heads // max(key_heads, 1), queries, keys)
     out = jnp.einsum("...kgts,...skh->...tkgh", grouped, value, precision=precision)

@@ -18,6 +18,9 @@ struct Config {
   using Math = bf16;
   using Bias = float;
   using Id = int;
+  using MaskFn = NoMaskFn;
+  using ScoreFn = NoScoreFn;
+  static constexpr bool kHasBias = false;
   static constexpr int kGroup = kGroup_, kHeadDim = 16, kValueDim = 16;
 };
 
@@ -49,11 +52,12 @@ void expect(bool holds, const char* what) {
 bool contains(Span span, int x) { return span.first <= x && x < span.end; }
 Span tile(int index, int size) { return {index * size, (index + 1) * size}; }
 
-void check_spans(const Visibility<int>& visibility) {
+void check_spans(const Visibility<Config<1>>& visibility) {
   for (int query = 0; query < current.queries; ++query) {
     for (int key = 0; key < current.keys; ++key) {
       const Span q = tile(query / kRows, kRows), k = tile(key / kKeys, kKeys);
-      expect(visibility.sees(0, query, key) == current.sees(query, key), "sees");
+      expect(visibility.pair_test()({0, query, key, current.queries - 1, current.keys - 1}) == current.sees(query, key),
+             "sees");
       expect(visibility.sees_all(q, k) == (current.count(q, k) == kRows * kKeys), "sees_all");
       expect(contains(visibility.keys_seen_by(q), key) == (current.count(q, {key, key + 1}) > 0), "keys_seen_by");
       expect(contains(visibility.queries_that_see(k), query) == (current.count({query, query + 1}, k) > 0),
@@ -72,7 +76,8 @@ void check_walks(const KeyHead<C>& head) {
   auto queries_of = [&](int rows) { return head.rows_from(rows * kRows).queries(kRows, current.queries); };
   for (int rows = 0; rows < row_tiles; ++rows) {
     for (int split = 0; split < C::kGroup; ++split) {  // The grouped configuration also splits its keys.
-      for (KeyWalk<C, kKeys> walk(head, queries_of(rows), split, C::kGroup); !walk.done(); walk.advance()) {
+      for (KeyWalk<C, kRows, kKeys, C::kGroup> walk(head, head.rows_from(rows * kRows), split, C::kGroup); !walk.done();
+           walk.advance()) {
         ++by_rows[rows][walk.first_key() / kKeys];
       }
     }
@@ -110,9 +115,10 @@ void check_order(const KeyHead<Config<1>>& head, int direction) {
   }
 }
 
-void check_current() {
+template <typename C>
+Problem<C> current_problem() {
   static const int offset = 3;
-  Masking<int> masking{current.queries, current.keys};
+  Masking<C> masking{current.queries, current.keys};
   masking.query_length = {&current.query_length, {}, current.query_length < current.queries};
   masking.key_length = {&current.key_length, {}, current.key_length < current.keys};
   masking.lowest_offset = masking.highest_offset = {&offset, {}, true};
@@ -121,9 +127,12 @@ void check_current() {
   masking.lowest = current.lowest - offset;
   masking.highest = current.highest - offset;
   masking.has_garbage = true;
+  return {masking};
+}
 
-  const Problem<Config<1>> plain{masking};
-  const Problem<Config<3>> grouped{masking};
+void check_current() {
+  const auto plain = current_problem<Config<1>>();
+  const auto grouped = current_problem<Config<3>>();
   const KeyHead head(plain, 0, 0);
   check_spans(head.visibility);
   check_walks(head);
@@ -148,10 +157,10 @@ void check_segments() {
     IdRange<int> ranges[3];
     for (int i = 0; i < kLength; ++i) ids[i] = i >= border;
     for (int i = 0; i < 3; ++i) ranges[i] = {ids[i * kIdGroup], ids[lesser((i + 1) * kIdGroup, kLength) - 1]};
-    Masking<int> masking{kLength, kLength};
+    Masking<Config<1>> masking{kLength, kLength};
     masking.query_ids = masking.key_ids = {ids, {}, true};
     masking.query_ranges = masking.key_ranges = {&ranges[0].low, {}, true};
-    const Visibility<int> visibility(masking, 0);
+    const Visibility<Config<1>> visibility(masking, 0, {0, 1});
     for (Span q : spans) {
       for (Span k : spans) {
         const bool some = ids[q.first] <= ids[k.end - 1] && ids[k.first] <= ids[q.end - 1];
@@ -165,7 +174,7 @@ void check_segments() {
 
 }  // namespace
 
-// Only segment ids make a walk ask its warp.
+// Only segment ids and masks make a walk ask its warp.
 Index3 threadIdx;
 void host::meet_warp(void*, void (*)(void* const*)) { std::abort(); }
 

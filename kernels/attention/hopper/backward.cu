@@ -12,6 +12,7 @@
 // Each query head gets its own dk and dv, which the plan then sums over the group. If a block took the whole
 // group, blocks would drift so far apart that a tile of rows left L2 between its uses.
 #include "attention/hopper/backward_order.cuh"
+#include "attention/hopper/bias.cuh"
 #include "attention/hopper/column_terms.cuh"
 #include "attention/hopper/drifts.cuh"
 #include "attention/hopper/finish_query.cuh"
@@ -29,6 +30,7 @@ struct AttentionHopperBackward {
   using Scores = WarpTile<16, kRows>;
   using Gradient = WarpTile<16, kDim>;
   using Corrections = typename QueryFinisher<C>::Corrections;
+  using Bias = StagedBias<C, true, kRows / 16, kRows / kPanelColumns, kKeys * kPanelColumns * sizeof(T)>;
   using Drift = Drifts<Block::kWarps, kRows>;
 
   struct Addition {
@@ -100,17 +102,16 @@ struct AttentionHopperBackward {
     uint32 use = 0;
     for (uint32 ticket, tile_use = 0; (ticket = take_ticket(tickets)) < order.heads * order.tiles; ++tile_use) {
       const KeyTile keys = order.locate(ticket);
-      const int member = keys.flat_head % C::kGroup, flat_key_head = keys.flat_head / C::kGroup;
-      const KeyHead<C> head(problem, flat_key_head);
-      const int batch = head.batch, query_head = head.index * C::kGroup + member, first_key = keys.index * kKeys;
+      const auto head = KeyHead<C>::for_query_head(problem, keys.flat_head);
+      const int batch = head.batch, query_head = head.visibility.heads.first, first_key = keys.index * kKeys;
       const int first_sums = keys.flat_head * ceil_div(head.queries(), kRows);
       OrderedRowWalk<C, kRows, kKeys> walk(head, keys);
 
       // Keys that no row sees take one step too, in which everything is masked.
       for (bool opens = true; opens || walk.tile >= 0; opens = false, ++use) {
         const int first = greater(walk.tile, 0) * kRows, stage = shared.rows.stage(use);
-        const bool masked =
-            !head.visibility.sees_all({first, lesser(first + kRows, head.queries())}, {first_key, first_key + kKeys});
+        const bool masked = head.template is_masked<kRows, kKeys, true>(Rows<1>{first, query_head}, first_key);
+        prefetch_bias<kRows, kKeys>(head, {first, query_head}, first_key);
         Addition addition{kNoTile, keys.index};
         if (walk.tile >= 0) {
           addition = {first_sums + walk.tile, keys.index, walk.predecessor()};
@@ -153,14 +154,17 @@ struct AttentionHopperBackward {
       if (step.addition.tile == kStop) break;
       if (step.opens) shared.keys.wait_full(tile_use);
 
+      const Bias bias = bias_of(step, shared.dlogits[use % 2]);
+      if constexpr (C::kStagesBias) bias.start();
       Scores weights, dlogits;
       start_dot_rows(weights, shared.key, group * kGroupRows, shared.query[stage]);
       start_dot_rows(dlogits, shared.value, group * kGroupRows, shared.dout[stage]);
-      differentiate(weights, dlogits, step, shared.terms[stage], shared.drifts[use % 2]);
+      differentiate(weights, dlogits, bias, step, shared.terms[stage], shared.drifts[use % 2]);
 
       PackedTile<T, kRows> packed_weights, packed_dlogits;
       packed_weights.pack(weights);
       packed_dlogits.pack(dlogits);
+      if constexpr (C::kStagesBias) __syncwarp();
       packed_dlogits.store(shared.dlogits[use % 2], 16 * warp_index());
       signal(shared.swapped[use % 2]);
 
@@ -178,7 +182,7 @@ struct AttentionHopperBackward {
       shared.rows.release(use);
       finish_products<0>(dquery);
       if (kept.closes) shared.keys.release(tile_use++);
-      UNROLL for (int slot = 0; slot < 2 && problem.has_softcap; ++slot) {
+      UNROLL for (int slot = 0; slot < 2 && problem.has_slopes(); ++slot) {
         const int row = Sums::row_panel(group) * kGroupRows + first_row_of_warp() + Scores::row_of(slot);
         dquery.sums[2 * slot] -= shared.drifts[use % 2].total(row);
       }
@@ -199,31 +203,36 @@ struct AttentionHopperBackward {
     }
   }
 
+  // It passes through the warp's own rows of the buffer that this step's dlogits are about to take.
+  DEVICE Bias bias_of(const Step& step, SwizzledTile<T, kKeys, kRows>& buffer) const {
+    const int first = 16 * warp_index();
+    const Pair corner{step.head, step.first_query, step.addition.key_tile * kKeys + first, problem.queries - 1,
+                      problem.keys - 1};
+    return {&view_as<char>(buffer.panels[0][first]), problem.bias[step.batch], corner};
+  }
+
   // From the two products in flight to pᵀ and dlogitsᵀ. The exponentials, or the soft cap, overlap the second.
-  DEVICE void differentiate(Scores& weights, Scores& dlogits, const Step& step, const ColumnTerms<kRows>& terms,
-                            Drift& drifts) const {
+  DEVICE void differentiate(Scores& weights, Scores& dlogits, const Bias& bias, const Step& step,
+                            const ColumnTerms<kRows>& terms, Drift& drifts) const {
     const KeyHead<C> head(problem, step.batch, uint32(step.head) / C::kGroup);
-    const int first_key = step.addition.key_tile * kKeys + 16 * warp_index();
-    auto position = [&](int slot, int row) { return RowAndKey{row, first_key + Scores::row_of(slot)}; };
+    const Rows<1> rows{step.first_query, step.head};
+    const auto pairs =
+        pairs_of<Scores, true>(head, rows, step.addition.key_tile * kKeys, 16 * warp_index(), step.masked);
     const auto softmax =
         softmax_gradient<Scores>(head, [&](Place place) { return terms.at(place, problem.has_softcap); });
-    const bool subtracts = terms.any_subtracts();
+    const bool subtracts = !problem.has_softcap && terms.any_subtracts();
+    auto shift = [&](Scores& logits) {
+      if (subtracts) terms.subtract_shifts(logits);
+    };
+    auto await_dp = [&] {
+      pin(weights);
+      finish_products<0>(dlogits);
+    };
+    typename Drift::OfLane drift{};
     finish_products<1>(weights);
-    head.to_logits(weights, Rows<1>{step.first_query, step.head}, step.masked, position);
-    if (problem.has_softcap) {
-      pin(weights);
-      finish_products<0>(dlogits);
-      typename Drift::OfLane drift{};
-      softmax.differentiate(weights, dlogits, [&](Place place, float term) { drift[Drift::index_of(place)] += term; });
-      drifts.store(drift);
-    } else {
-      if (subtracts) terms.subtract_shifts(weights);
-      softmax.to_weights(weights);
-      pin(weights);
-      finish_products<0>(dlogits);
-      softmax.subtract_delta(dlogits);
-      softmax.to_dlogits(dlogits, weights);
-    }
+    softmax.template differentiate<true>(pairs, weights, dlogits, staged_or_loaded<C>(bias, pairs), shift, await_dp,
+                                         [&](Place place, float term) { drift[Drift::index_of(place)] += term; });
+    if (problem.has_slopes()) drifts.store(drift);
   }
 
   // Publishes this thread's stores to shared memory.
@@ -264,12 +273,13 @@ struct AttentionHopperBackward {
     }
   }
 
-  DEVICE void write(WarpStaging<T>& staging, Gradient& key_sums, const Gradient& value_sums, const Step& step) const {
+  DEVICE void write(WarpStaging<T>& staging, Gradient& key_sums, Gradient& value_sums, const Step& step) const {
     const KeyHead<C> head(problem, step.batch, uint32(step.head) / C::kGroup);
     const Rows<1> mine{step.addition.key_tile * kKeys + 16 * warp_index(), step.head};
     const auto keys = head.template query_rows<C::kHeadDim>(dkey[step.batch], mine);
     const auto values = head.template query_rows<C::kValueDim>(dvalue[step.batch], mine);
     key_sums.scale(head.gradient_scale());
+    value_sums.scale(problem.dropout_scale);
     write_rows(staging, key_sums, keys(0), keys.stride, head.keys() - mine.first, C::kHeadDim);
     write_rows(staging, value_sums, values(0), values.stride, head.keys() - mine.first, C::kValueDim);
   }

@@ -51,13 +51,19 @@ struct Contributions {
 
   // Against the direction of the key tiles.
   DEVICE int next_row_tile(int key_tile, Span within, int from) const {
-    return next_related(within, from, head.visibility.key_ids(span<kKeys>(key_tile)),
-                        [&](int rows) { return head.visibility.query_ids(span<kRows>(rows)); });
+    const Span keys = span<kKeys>(key_tile);
+    const auto ids = head.visibility.key_ids(keys);
+    return next_visible(within, from, [&](int tile) {
+      return head.visibility.may_see(span<kRows>(tile), head.visibility.query_ids(span<kRows>(tile)), keys, ids);
+    });
   }
 
   DEVICE int key_tile_before(int row_tile, int from) const {
-    return next_related(key_tiles(row_tile), from, head.visibility.query_ids(span<kRows>(row_tile)),
-                        [&](int keys) { return head.visibility.key_ids(span<kKeys>(keys)); });
+    const Span queries = span<kRows>(row_tile);
+    const auto ids = head.visibility.query_ids(queries);
+    return next_visible(key_tiles(row_tile), from, [&](int tile) {
+      return head.visibility.may_see(queries, ids, span<kKeys>(tile), head.visibility.key_ids(span<kKeys>(tile)));
+    });
   }
 
   DEVICE int last_key_tile(int row_tile) const { return key_tile_before(row_tile, beyond(key_tiles(row_tile))); }
@@ -74,11 +80,11 @@ struct Contributions {
     return tiles_over<kKeys>(head.visibility.keys_seen_by(span<kRows>(row_tile)));
   }
 
-  template <typename IdsOf>
-  DEVICE int next_related(Span within, int from, IdRange<typename C::Id> own, IdsOf ids_of) const {
+  template <typename MaySee>
+  DEVICE int next_visible(Span within, int from, MaySee may_see) const {
     const int left = direction > 0 ? from - within.first : within.end - 1 - from;
     auto after = [&](int skipped) { return from - (skipped + 1) * direction; };
-    const int skipped = head.visibility.skip_unrelated(0, left, own, [&](int n) { return ids_of(after(n)); });
+    const int skipped = head.visibility.skip_hidden(0, left, [&](int n) { return may_see(after(n)); });
     return skipped < left ? after(skipped) : -1;
   }
 };

@@ -8,6 +8,7 @@
 // A block owns 128 rows or keys, 64 for each consumer warpgroup, so no sum crosses blocks. A producer warp loads.
 #include "attention/centring.cuh"
 #include "attention/hopper/backward_order.cuh"
+#include "attention/hopper/bias.cuh"
 #include "attention/softmax_gradient.cuh"
 #include "attention/walks.cuh"
 #include "common/pipeline.cuh"
@@ -79,7 +80,7 @@ struct AttentionHopperBackwardWide {
         }
       }
     } else {
-      for (KeyWalk<C, kKeys> walk(head, own.queries(kRows, head.queries())); !walk.done(); walk.advance()) {
+      for (KeyWalk<C, kRows, kKeys, 1> walk(head, own); !walk.done(); walk.advance()) {
         visit(own, walk.first_key());
       }
     }
@@ -98,6 +99,7 @@ struct AttentionHopperBackwardWide {
     for_each_step(head, own, [&](Rows<1> rows, int first_key) {
       const int stage = shared.stream.stage(use);
       Barrier& full = shared.stream.full[stage];
+      prefetch_bias<kRows, kKeys>(head, rows, first_key);
       shared.stream.wait_free(use++);
       if (kOwnsKeys && lane_index() == 0) {
         full.arrive_expecting(sizeof(shared.terms[0]));
@@ -134,20 +136,14 @@ struct AttentionHopperBackwardWide {
       start_dot_rows(weights, shared.owned.logit, group * kGroupRows, streamed.logit);
       if constexpr (kNeedsDlogits) start_dot_rows(dlogits, shared.owned.outer, group * kGroupRows, streamed.outer);
       turns.pass();
-      const bool masked =
-          !head.visibility.sees_all(rows.queries(kRows, head.queries()), {first_key, first_key + kKeys});
+      const bool is_masked = head.template is_masked<kRows, kKeys, kOwnsKeys>(rows, first_key);
+      const auto pairs = pairs_of<Scores, kOwnsKeys>(head, rows, first_key, first, is_masked);
       finish_products<0>(weights);
 
       if constexpr (kNeedsDlogits) pin(dlogits);
-      head.to_logits(weights, rows, masked, [&](int slot, int column) {
-        const int mine = first + Scores::row_of(slot);
-        return kOwnsKeys ? RowAndKey{column, first_key + mine} : RowAndKey{mine, first_key + column};
-      });
-      if constexpr (kNeedsDlogits) {
-        softmax.differentiate(weights, dlogits, [&](Place place, float drift) { row_sums[place.slot()] -= drift; });
-      } else {
-        softmax.to_weights(weights);
-      }
+      auto add_drift = [&](Place place, float term) { row_sums[place.slot()] -= term; };
+      softmax.template differentiate<false>(
+          pairs, weights, dlogits, load_bias(pairs), [](Scores&) {}, [] {}, add_drift);
       PackedTile<T, kStreamed> packed;
       packed.pack(kNeedsDlogits ? dlogits : weights);
       UNROLL for (int i = 0; i < 8 * Scores::kAcross && !kOwnsKeys; ++i) {
@@ -168,7 +164,7 @@ struct AttentionHopperBackwardWide {
       UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) row_sums[slot] = reduce_quad<Sum>(row_sums[slot]);
       centring.apply(sums, row_sums, head, terms, own, first);
     }
-    if constexpr (kNeedsDlogits) sums.scale(head.gradient_scale());
+    sums.scale(kNeedsDlogits ? head.gradient_scale() : problem.dropout_scale);
     const Rows<1> mine{own.first + first, own.first_head};
     const auto memory = kOwnsKeys ? head.template key_rows<kWidth>(gradient[head.batch], mine.first)
                                   : head.template query_rows<kWidth>(gradient[head.batch], mine);

@@ -1,4 +1,4 @@
-// A soft cap's drift (centring.cuh) where warps own keys, so that a row is a column of each warp's scores.
+// The drift of the slopes (centring.cuh) where warps own keys, so that a row is a column of each warp's scores.
 #pragma once
 
 #include "common/warpgroup.cuh"

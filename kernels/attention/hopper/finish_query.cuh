@@ -32,12 +32,12 @@ struct QueryFinisher {
       uint32 flat_head = part;
       const int group = take_coordinate<uint32>(flat_head, Sums::kParts);
       const int row_tile = take_coordinate(flat_head, row_tiles);
-      const KeyHead<C> head(problem, flat_head / C::kGroup);
+      const auto head = KeyHead<C>::for_query_head(problem, flat_head);
       const int last = Contributions<C, C::kRows, kKeys>{head, order.direction(flat_head)}.last_key_tile(row_tile);
       wait_until_equal(flags + part / Sums::kParts, last + 1);
 
       const int first_row = row_tile * C::kRows + Sums::row_panel(group) * kGroupRows;
-      const Rows<1> rows{first_row, int(head.index * C::kGroup + flat_head % C::kGroup)};
+      const Rows<1> rows{first_row, head.visibility.heads.first};
       finish<kRounds>(head, (&view_as<const Sums>(query_sums))[part], last >= 0, rows, Sums::column_panel(group),
                       shared);
     }

@@ -4,6 +4,7 @@
 // walks their key tiles and loads them. To the consumer warpgroups, which own 64 rows each, all that is one
 // stream of steps: each starts the next q kᵀ and the last p v together, and computes exponentials while those
 // run. The end of a row tile therefore leaves no gap on the tensor cores.
+#include "attention/hopper/bias.cuh"
 #include "attention/remainders.cuh"
 #include "attention/walks.cuh"
 #include "common/pipeline.cuh"
@@ -18,6 +19,8 @@ struct AttentionHopperForward {
   using Scores = WarpTile<16, kKeys>;
   using Sums = WarpTile<16, C::kPaddedValueDim>;
   using Softmax = OnlineSoftmax<Scores, C::kFindsAnchors>;
+  static constexpr int kBiasBytes = 16 * kKeys * sizeof(typename C::Bias);  // of a warp
+  using Bias = StagedBias<C, false, kKeys / 16, kBiasBytes / 2048, 2048>;
 
   struct RowTile {
     int batch, head, first;
@@ -37,6 +40,7 @@ struct AttentionHopperForward {
     SwizzledTile<T, kKeys, C::kPaddedDim> key[C::kStages];
     SwizzledTile<T, kKeys, C::kPaddedValueDim> value[C::kStages];
     WarpStaging<T> staging[Block::kWarps];
+    Select<C::kStagesBias, Words<kBiasBytes>, Nothing> bias[Block::kWarps];
     Step step[C::kStages];  // travels with the keys
     Ring<C::kQueryStages> queries;
     Ring<C::kStages> keys, values;
@@ -51,6 +55,7 @@ struct AttentionHopperForward {
   Batched<int> anchors;
   Batched<uint32> remainders;
   uint32* tickets;
+  bool shares_bias = false;  // between sequences
 
   DEVICE void run(Shared& shared) const {
     Block::set_up_barriers([&] {
@@ -65,7 +70,7 @@ struct AttentionHopperForward {
     Block::take_roles(producer, [&](int group) { consume(shared, group); });
   }
 
-  DEVICE KeyHead<C> head_of(RowTile rows) const { return {problem, rows.batch, int(uint32(rows.head) / C::kGroup)}; }
+  DEVICE KeyHead<C> head_of(RowTile rows) const { return KeyHead<C>::for_query_head(problem, rows.batch, rows.head); }
 
   DEVICE void produce(Shared& shared) const {
     TileLoader loader{shared.landed, problem.has_garbage};
@@ -73,11 +78,15 @@ struct AttentionHopperForward {
     for (uint32 ticket = blockIdx.x; ticket < schedule.heads * schedule.tiles; ++tile_use) {
       uint32 batch, rank;
       schedule.locate(ticket, batch, rank);
-      const int query_head = take_coordinate<uint32>(batch, problem.key_heads * C::kGroup);
+      const uint32 heads = problem.key_heads * C::kGroup;
+      if (shares_bias) {  // The sequences of a head go together, and find its bias in L2.
+        const uint32 sequence = take_coordinate(batch, schedule.heads / heads);
+        batch += sequence * heads;
+      }
+      const int query_head = take_coordinate(batch, heads);
       const RowTile rows{int(batch), query_head, int(schedule.tiles - 1 - rank) * kRows};  // Later rows see more keys.
       const KeyHead<C> head = head_of(rows);
-      const Span queries{rows.first, lesser(rows.first + kRows, head.queries())};
-      KeyWalk<C, kKeys> walk(head, queries);
+      KeyWalk<C, kRows, kKeys, 1> walk(head, {rows.first, rows.head});
 
       // Rows past a length are masked whole, so their garbage goes nowhere.
       shared.queries.wait_free(tile_use);
@@ -88,7 +97,8 @@ struct AttentionHopperForward {
       // Rows that see no key take one step too, in which everything is masked.
       for (bool opens = true; opens || !walk.done(); opens = false, ++use) {
         const int first_key = walk.done() ? 0 : walk.first_key(), stage = shared.keys.stage(use);
-        const bool masked = !head.visibility.sees_all(queries, {first_key, first_key + kKeys});
+        const bool masked = walk.done() || walk.is_masked();
+        prefetch_bias<kRows, kKeys>(head, {rows.first, rows.head}, first_key);
         walk.advance();
         shared.keys.wait_free(use);
         const int flags = opens * Step::kOpens | walk.done() * Step::kCloses | masked * Step::kMasked;
@@ -126,6 +136,7 @@ struct AttentionHopperForward {
       shared.keys.wait_full(use);
       Step step = shared.step[shared.keys.stage(use)];
       step.key_and_flags = __shfl_sync(kAllLanes, step.key_and_flags, 0);  // tells the compiler that it is uniform
+      if (C::kStagesBias && !step.is(Step::kStop)) bias_of(shared, step).start();
       return step;
     };
 
@@ -136,9 +147,7 @@ struct AttentionHopperForward {
     turns.take();
     start_dot_rows(scores, queries(tile_use), group * kGroupRows, keys(use));
     turns.pass();
-    finish_products<0>(scores);
-    release_keys(first_step);
-    absorb(softmax, scores, first_step);
+    absorb<0>(shared, softmax, scores, first_step, release_keys);
     weights.pack(scores);
 
     for (Step step = await_step(++use); !step.is(Step::kStop);) {
@@ -154,9 +163,7 @@ struct AttentionHopperForward {
         normalizers = close(softmax, rows);
         softmax = open(step.rows);
       }
-      finish_products<1>(scores);
-      release_keys(step);
-      const auto shrink = absorb(softmax, scores, step);
+      const auto shrink = absorb<1>(shared, softmax, scores, step, release_keys);
       pin(scores);
 
       // This wait is a loop, which keeps ptxas from hoisting the next one above the exponentials.
@@ -185,12 +192,25 @@ struct AttentionHopperForward {
 
   DEVICE Softmax open(RowTile rows) const { return Softmax(head_of(rows).rate()); }
 
-  DEVICE auto absorb(Softmax& softmax, Scores& scores, const Step& step) const {
-    auto position = [&](int slot, int column) {
-      return RowAndKey{16 * warp_index() + Scores::row_of(slot), step.first_key() + column};
-    };
-    head_of(step.rows).to_logits(scores, Rows<1>{step.rows.first, step.rows.head}, step.is(Step::kMasked), position);
-    return softmax.absorb(scores, step.first_key());
+  DEVICE Bias bias_of(Shared& shared, const Step& step) const {
+    const RowTile rows = step.rows;
+    const Pair corner{rows.head, rows.first + 16 * warp_index(), step.first_key(), problem.queries - 1,
+                      problem.keys - 1};
+    return {&view_as<char>(&shared.bias[warp_index()]), problem.bias[rows.batch], corner};
+  }
+
+  // Waits for the scores, which were started before kLater other products, and turns them into weights.
+  template <int kLater, typename Release>
+  DEVICE auto absorb(Shared& shared, Softmax& softmax, Scores& scores, const Step& step, Release release_keys) const {
+    const KeyHead<C> head = head_of(step.rows);
+    const Rows<1> rows{step.rows.first, step.rows.head};
+    const auto pairs = pairs_of<Scores, false>(head, rows, step.first_key(), 16 * warp_index(), step.is(Step::kMasked));
+    finish_products<kLater>(scores);
+    release_keys(step);
+    pairs.to_logits(scores, staged_or_loaded<C>(bias_of(shared, step), pairs));
+    const auto shrink = softmax.absorb(scores, step.first_key());
+    pairs.drop(scores);
+    return shrink;
   }
 
   DEVICE typename Sums::PerRow close(const Softmax& softmax, RowTile rows) const {
@@ -198,7 +218,7 @@ struct AttentionHopperForward {
     typename Sums::PerRow normalizers;
     UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
       const FinishedRow finished = softmax.finish(slot, head.sink(rows.head));
-      normalizers[slot] = finished.normalizer;
+      normalizers[slot] = finished.normalizer * problem.dropout_scale;
       const int query = rows.first + 16 * warp_index() + Scores::row_of(slot);
       if (query >= head.queries() || lane_index() % 4) continue;
       const int64 index = head.row_index(query, rows.head);

@@ -1,5 +1,7 @@
 """The public attention functions."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -11,13 +13,16 @@ from jax.typing import ArrayLike
 from oajax import reference
 from oajax._ops import checks
 from oajax._ops.attention.arguments import check_arguments
+from oajax._ops.attention.functions import Pairs
 from oajax._ops.attention.gradients import LseUse, attend
-from oajax._ops.attention.kernels import Forward
+from oajax._ops.attention.kernels import Forward, Unserved
 from oajax._ops.attention.operands import Inputs, Options
 from oajax._ops.attention.twins import plain_attention
-from oajax._runtime import Implementation, align
+from oajax._ops.scalar.indexing import UntranslatableError
+from oajax._runtime import Implementation, align, call
 from oajax.reference._signatures import Given, with_arguments_of
 from oajax.reference.attention import SegmentIds, Window
+from oajax.reference.pair_functions import MaskFn, ScoreFn, mask_from, scores_from
 
 AttentionImplementation = Implementation | Literal["cudnn"]
 
@@ -40,12 +45,17 @@ def dot_product_attention(
     softcap: float | None = None,
     sinks: ArrayLike | None = None,
     precision: PrecisionLike = None,
+    mask_fn: MaskFn | None = None,
+    score_fn: ScoreFn | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: Array | None = None,
+    broadcast_dropout: bool = False,
     implementation: AttentionImplementation = None,
 ) -> Any:
     """Flash attention: a drop-in for `jax.nn.dot_product_attention`, with memory linear in length.
 
-    Logits are `scale * q·k`, then soft-capped, then biased, then masked. A row that sees no key returns 0
-    and adds nothing to any gradient, where `jax.nn` returns the mean of all values.
+    Logits are `scale * q·k`, then soft-capped, then biased, then passed through `score_fn`, then masked. A row that
+    sees no key returns 0 and adds nothing to any gradient, where `jax.nn` returns the mean of all values.
 
     Args:
         query: `[..., T, N, H]`.
@@ -68,15 +78,24 @@ def dot_product_attention(
         softcap: Logits become `softcap * tanh(logits / softcap)`.
         sinks: `[N]`, one more logit per head that has no value. It is not scaled, capped or masked.
         precision: For float32, "highest" gives float32 accuracy; otherwise products use TF32.
+        mask_fn: `mask_fn(b, n, i, j)` says whether a pair is visible. It is a jnp function of int32 scalars: the
+            index in the flattened batch, the query head, and the positions of the query and the key. It may close
+            over arrays and index them. It is compiled into the kernels, which skip the tiles that it hides.
+        score_fn: `score_fn(logit, b, n, i, j)` gives a new logit, in the same way. The float arrays that it closes
+            over get gradients. A score of -inf hides its key.
+        dropout_rate: The share of the weights to drop after the softmax, to the nearest 1/256. The others are
+            scaled to keep the mean. No mask is stored.
+        dropout_rng: A JAX key, needed if the rate is above 0. It drops the same weights on every platform.
+        broadcast_dropout: Drop the same weights in every sequence and head.
         implementation: As for `softmax`. "cudnn" is another name for "cuda".
 
     Returns:
         `[..., T, N, Hv]`, or that and the residual.
     """
-    inputs, options = check_arguments(Given(**locals()))
+    given = Given(**locals())
     if not checks.flag("return_residual", return_residual):
-        return _attention(inputs, options, implementation, lse_use=None)[0]
-    out, lse = _attention(inputs, options, implementation, lse_use="constant")
+        return _attention(given, lse_use=None)[0]
+    out, lse = _attention(given, lse_use="constant")
     return out, jax.lax.stop_gradient(lse).astype(out.dtype)
 
 
@@ -88,8 +107,7 @@ def attention_with_lse(given: Given) -> tuple[Array, Array]:
         The output `[..., T, N, Hv]` and the float32 log-sum-exp `[..., T, N]`, which includes the sink.
         For a row that sees no key it is the sink, or -inf without one.
     """
-    inputs, options = check_arguments(given)
-    return _attention(inputs, options, given.implementation, lse_use="differentiable")
+    return _attention(given, lse_use="differentiable")
 
 
 def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tuple[Array, Array]:
@@ -113,10 +131,35 @@ def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tup
     return reference.merge_attention(parts, logs)
 
 
-def _attention(
-    inputs: Inputs, options: Options, implementation: AttentionImplementation, *, lse_use: LseUse
-) -> tuple[Array, Any]:
-    target = checks.target("dot_product_attention", "cuda" if implementation == "cudnn" else implementation)
-    if implementation == "xla":
-        return plain_attention(options, inputs)
+def _attention(given: Given, *, lse_use: LseUse) -> tuple[Array, Any]:
+    inputs, options, pairs = check_arguments(given)
+    functions = {"mask_fn": given.mask_fn, "score_fn": given.score_fn}
+    traced = {name: pairs.check(name, function) for name, function in functions.items() if function is not None}
+    target = checks.target("dot_product_attention", "cuda" if given.implementation == "cudnn" else given.implementation)
+    if target.implementation == "xla":
+        return _in_jnp(given, inputs, options, pairs)
+
+    programs: dict[str, Any] = {}
+    captured = {}
+    for name, program in traced.items():
+        try:
+            programs[name], captured[name] = pairs.translate(program)
+        except UntranslatableError as error:
+            query = call(
+                Unserved(f"the kernels cannot run {name}, because it uses {error}"), target, inputs.nbatch, inputs.query
+            )
+            return _in_jnp(given, inputs._replace(query=query), options, pairs)
+    if traced:
+        inputs, options = inputs._replace(**captured), dataclasses.replace(options, **programs)
     return attend(options, target, lse_use, *align(inputs.nbatch, (inputs,), Forward(options)))
+
+
+def _in_jnp(given: Given, inputs: Inputs, options: Options, pairs: Pairs) -> tuple[Array, Array]:
+    """It calls the user's functions as they are."""
+    if given.mask_fn is not None:
+        *batch, queries, heads, _ = inputs.query.shape
+        mask = mask_from(given.mask_fn, (*batch, heads, queries, pairs.keys), pairs.query_offset)
+        inputs = inputs._replace(mask=mask if inputs.mask is None else mask & inputs.mask)
+    return plain_attention(
+        options, inputs, given.score_fn and functools.partial(scores_from, given.score_fn, pairs.query_offset)
+    )

@@ -4,20 +4,23 @@ import numbers
 import warnings
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from oajax._ops import checks
+from oajax._ops.attention.functions import Pairs
 from oajax._ops.attention.operands import Inputs, Options
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime.declarations import axes_of, letter, may_be_shared
+from oajax.reference import dropout
 from oajax.reference._arrays import accumulator, clip_to_int32
 from oajax.reference._signatures import Given
 from oajax.reference.attention import default_scale, diagonals
 
 
-def check_arguments(given: Given) -> tuple[Inputs, Options]:
-    """`given` has the arguments of `attention_with_lse`."""
+def check_arguments(given: Given) -> tuple[Inputs, Options, Pairs]:
+    """`given` has the arguments of `attention_with_lse`. Its `mask_fn` and `score_fn` are left to the `Pairs`."""
     query, key, value = _check_qkv(given.query, given.key, given.value)
     batch, wide = query.shape[:-3], accumulator(query.dtype)
     sizes = {"T": query.shape[-3], "N": query.shape[-2], "S": key.shape[-3], "K": key.shape[-2]}
@@ -45,6 +48,7 @@ def check_arguments(given: Given) -> tuple[Inputs, Options]:
     (lowest, lowest_offset), (highest, highest_offset) = diagonals(is_causal, window, offset)
     query_ids, key_ids = _check_segment_ids(given.segment_ids, batch, sizes["T"], sizes["S"])
     sinks = operand("sinks", "float")
+    seeds, threshold = _check_dropout(given, batch, sizes["N"])
 
     inputs = Inputs(
         query=query,
@@ -53,6 +57,7 @@ def check_arguments(given: Given) -> tuple[Inputs, Options]:
         bias=operand("bias", "float"),
         mask=operand("mask", "bool"),
         scale=None if isinstance(scale, float) else scale.astype(wide).reshape((1,) * len(batch)),
+        dropout_seeds=seeds,
         sinks=None if sinks is None else sinks.astype(wide),
         query_length=_check_per_sequence("query_seq_lengths", given.query_seq_lengths, batch),
         key_length=_check_per_sequence("key_value_seq_lengths", given.key_value_seq_lengths, batch),
@@ -66,8 +71,27 @@ def check_arguments(given: Given) -> tuple[Inputs, Options]:
         diagonals=(lowest, highest),
         softcap=softcap,
         precision=resolve_precision(given.precision),
+        dropout_threshold=threshold,
     )
-    return inputs, options
+    return inputs, options, Pairs(query, sizes["S"], offset)
+
+
+def _check_dropout(given: Given, batch: tuple[int, ...], heads: int) -> tuple[Array | None, int]:
+    rate, rng = checks.number("dropout_rate", given.dropout_rate), given.dropout_rng
+    broadcast = checks.flag("broadcast_dropout", given.broadcast_dropout)
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}")
+    if rate == 0:
+        return None, 0
+    if rng is None:
+        raise ValueError(f"dropout_rng is needed with a dropout_rate of {rate}, got None")
+    dtype = getattr(rng, "dtype", None)
+    is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (rng.shape == () if is_typed else dtype == jnp.uint32 and rng.shape in ((2,), (4,))):
+        got = type(rng).__name__ if dtype is None else f"{dtype}{list(rng.shape)}"
+        raise TypeError(f"dropout_rng must be one key from jax.random.key or jax.random.PRNGKey, got {got}")
+    threshold = dropout.threshold_of(rate)
+    return dropout.head_seeds(rng, batch, heads, broadcast=broadcast) if threshold else None, threshold
 
 
 def _check_qkv(query: Any, key: Any, value: Any) -> tuple[Array, Array, Array]:

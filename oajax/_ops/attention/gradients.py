@@ -8,51 +8,67 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from oajax._ops.attention import twins
+from oajax._ops.attention.captured_gradients import captured_gradients
 from oajax._ops.attention.kernels import Backward, BiasGradient, Forward
 from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs
 from oajax._ops.attention.portable import ONE_TILE
 from oajax._ops.attention.segments import with_id_ranges
+from oajax._ops.attention.tile_maps import find_tile_maps
 from oajax._ops.sums import gradients_like
 from oajax._runtime import Target, call, differentiable
 from oajax.reference.attention import clear_padding
+from oajax.reference.dropout import scale_of
 
 RESIDUAL_NAME = "oajax_attention"
 LseUse = Literal["constant", "differentiable"] | None
 
 
 def _primal(options: Options, target: Target, lse_use: LseUse, inputs: Inputs) -> tuple[Array, Array | None]:
-    outputs = call(Forward(options), target, inputs.nbatch, with_id_ranges(inputs))
+    outputs = call(Forward(options), target, inputs.nbatch, _with_summaries(options, target, inputs))
     return _public(options, lse_use, inputs, outputs)
 
 
 def _forward(options: Options, target: Target, lse_use: LseUse, inputs: Inputs) -> tuple[Any, Any]:
-    inputs = with_id_ranges(inputs)
+    inputs = _with_summaries(options, target, inputs)
     keys = inputs.key.shape[-3]
     kernel = Forward(options, with_anchors=True, with_remainders=isinstance(keys, int) and keys > ONE_TILE)
     outputs = name_residuals(call(kernel, target, inputs.nbatch, inputs))
     return _public(options, lse_use, inputs, outputs), (inputs, outputs)
 
 
+def _with_summaries(options: Options, target: Target, inputs: Inputs) -> Inputs:
+    """Adds what the kernels skip tiles by."""
+    inputs = with_id_ranges(inputs)
+    mask_tiles, mask_fn_tiles = name_residuals(find_tile_maps(options, target, inputs))
+    return inputs._replace(mask_tiles=mask_tiles, mask_fn_tiles=mask_fn_tiles)
+
+
 def _public(options: Options, lse_use: LseUse, inputs: Inputs, outputs: Outputs) -> tuple[Array, Array | None]:
     return outputs.out, None if lse_use is None else twins.log_sum_exp(options, inputs, outputs.statistics)
 
 
-def name_residuals(outputs: Outputs) -> Outputs:
-    return jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), outputs)
+def name_residuals(residuals: Any) -> Any:
+    return jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), residuals)
 
 
-def float16_gains(inputs: Inputs, cotangents: Cotangents, largest: Array) -> Array:
-    """A power of two for each key head, by which the kernels multiply dlogits before they round them to float16.
-
-    It takes the bound `|dlogit| ≤ Σ |dout| max |value| / 2 + |dlse|` to just below float16's largest value. A scaled
-    loss then overflows only if a gradient does, and an unscaled one does not underflow.
-    """
+def dlogit_bounds(options: Options, inputs: Inputs, cotangents: Cotangents, largest: Array) -> Array:
+    """`[..., K, T, G]`: a row's |dlogit| is at most `Σ |dout| max |value| / 2 + |dlse|`, and their sum 4 times that."""
     sizes = twins.pack_rows(_finite_sizes(clear_padding(cotangents.dout, inputs.query_length)).sum(-1), inputs)
-    bounds = sizes * largest[..., None, None] / 2
+    bounds = sizes * largest[..., None, None] * (scale_of(options.dropout_threshold) / 2)
     if cotangents.dlse is not None:
         bounds += _finite_sizes(cotangents.dlse)
-    exponent = jnp.frexp(jax.lax.stop_gradient(bounds).max((-2, -1), initial=2.0**-64))[1]
-    return ((127 + 15 - exponent) << 23).view(jnp.float32)  # 2^(15 - exponent), exactly
+    return jax.lax.stop_gradient(bounds)
+
+
+def float16_gains(options: Options, bounds: Array) -> Array:
+    """A power of two for each key head, by which the kernels multiply dlogits before they round them to float16.
+
+    It takes their bound to just below float16's largest value. A scaled loss then overflows only if a gradient does,
+    and an unscaled one does not underflow. A `score_fn` with a slope of its own gets room for slopes up to 256.
+    """
+    highest = 7 if options.score_fn is not None and options.score_fn.has_slope else 15
+    exponent = jnp.frexp(bounds.max((-2, -1), initial=2.0**-64))[1]
+    return ((127 + highest - exponent) << 23).view(jnp.float32)  # 2^(highest - exponent), exactly
 
 
 def largest_value(value: Array) -> Array:
@@ -70,9 +86,13 @@ def _backward(
     inputs, outputs = saved
     dout, dlse = of_results
     cotangents = Cotangents(dout=dout, dlse=twins.pack_rows(dlse, inputs) if lse_use == "differentiable" else None)
-    gains = None
-    if dout.dtype == jnp.float16:
-        gains = float16_gains(inputs, cotangents, largest_value(twins.keys_in_use(options, inputs, inputs.value)))
+
+    def bounds() -> Array:
+        return dlogit_bounds(
+            options, inputs, cotangents, largest_value(twins.keys_in_use(options, inputs, inputs.value))
+        )
+
+    gains = float16_gains(options, bounds()) if dout.dtype == jnp.float16 else None
     found = call(Backward(options), target, inputs.nbatch, inputs._replace(gains=gains), outputs, cotangents)
 
     gradients = Inputs(query=found.dquery, key=found.dkey, value=found.dvalue)
@@ -83,6 +103,10 @@ def _backward(
         )
         of_bias = call(BiasGradient(options), target, own, inputs, Gradients(row_terms=found.row_terms), cotangents)
         gradients = gradients._replace(bias=of_bias.dbias)
+    if options.score_fn is not None and (options.score_fn.sides or options.score_fn.reads):
+        gradients = gradients._replace(
+            score_fn=captured_gradients(options, target, inputs, found, cotangents, 4 * bounds())
+        )
     if inputs.scale is not None:
         gradients = gradients._replace(scale=scale_gradient(found))
     if inputs.sinks is not None:

@@ -1,6 +1,7 @@
 """Launch plans of the Hopper tier."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -33,12 +34,10 @@ FORWARD = {128: ForwardTiles(128, 3, 2), 256: ForwardTiles(128, 2, 2), 512: Forw
 
 
 def obstacle(problem: Problem) -> str | None:
-    inputs = problem.inputs
     if problem.dtype.itemsize != 2:
         return f"it takes bfloat16 and float16, not {problem.dtype.name}"
-    for name, operand in {"bias": inputs.bias, "mask": inputs.mask, "traced scale": inputs.scale}.items():
-        if operand is not None:
-            return f"it takes no {name}"
+    if problem.inputs.scale is not None:
+        return "it takes no traced scale"
     if any(dim % 8 or dim <= PANEL // 2 for dim in (problem.dim, problem.value_dim)):  # TMA needs strides of 16 bytes.
         return (
             f"it needs head dims above {PANEL // 2} that are multiples of 8, "
@@ -52,6 +51,9 @@ def obstacle(problem: Problem) -> str | None:
 def plan_forward(problem: Problem, outputs: Outputs) -> None:
     dim, value_dim = round_up(problem.dim, PANEL), round_up(problem.value_dim, PANEL)
     tiles = next(tiles for limit, tiles in FORWARD.items() if dim + max(dim, value_dim) <= limit)
+    stages_bias = _can_stage_bias(problem) and max(dim, value_dim) <= 2 * PANEL
+    if stages_bias and max(dim, value_dim) > PANEL:  # It takes the place of the second stage of queries.
+        tiles = ForwardTiles(256 // problem.inputs.bias.dtype.itemsize, tiles.stages, query_stages=1)
     rows = 2 * _GROUP_ROWS
     schedule = problem.schedule(ceil_div(problem.queries, rows), problem.keys, problem.group)
     tickets = problem.plan.scratch((1,), jnp.uint32)
@@ -64,6 +66,7 @@ def plan_forward(problem: Problem, outputs: Outputs) -> None:
             "kKeys": tiles.keys,
             "kStages": tiles.stages,
             "kQueryStages": tiles.query_stages,
+            "kStagesBias": stages_bias,
             "kFindsAnchors": outputs.anchors is not None,
         },
         {
@@ -71,6 +74,7 @@ def plan_forward(problem: Problem, outputs: Outputs) -> None:
             "schedule": schedule,
             **problem.each_batched(**outputs._asdict()),
             "tickets": tickets,
+            "shares_bias": _shares_a_large_bias(problem),
         },
         blocks=minimum(PROCESSORS, schedule["heads"] * schedule["tiles"]),
     )
@@ -92,15 +96,15 @@ def _plan_five_products(problem: Problem, gradients: Gradients, outputs: Outputs
         "tickets": plan.scratch((2,), jnp.uint32),
     }
     heads = plan.batch * problem.heads
-    is_causal = problem.options.diagonals[1] is not None
+    is_causal = problem.options.diagonals[1] is not None or problem.has_tile_map
     dkey, dvalue = gradients.dkey, gradients.dvalue
     if problem.group > 1:  # Each query head gets its own.
         dkey = plan.scratch((problem.keys, problem.heads, problem.dim), problem.dtype)
         dvalue = plan.scratch((problem.keys, problem.heads, problem.value_dim), problem.dtype)
     terms = plan.scratch((problem.heads, row_tiles, 3, rows), jnp.float32)
     tile_bytes = 12 * rows
-    # The consumers of narrow heads need all that they can get, unless segment ids make the producer the slower side.
-    producer_registers = 40 if dim == PANEL and problem.inputs.query_ids is None else 56
+    # The consumers of narrow heads need all that they can get, unless the producer has tiles to skip.
+    producer_registers = 40 if dim == PANEL and problem.inputs.query_ids is None and not problem.has_tile_map else 56
     _plan_row_terms(
         problem,
         gradients,
@@ -114,7 +118,12 @@ def _plan_five_products(problem: Problem, gradients: Gradients, outputs: Outputs
     )
     problem.launch(
         "hopper/backward.cu:AttentionHopperBackward",
-        {"kPaddedDim": dim, "kRows": rows, "kProducerRegisters": producer_registers},
+        {
+            "kPaddedDim": dim,
+            "kRows": rows,
+            "kProducerRegisters": producer_registers,
+            "kStagesBias": _can_stage_bias(problem),
+        },
         {
             **_boxed_qkv(problem, rows, _BACKWARD_KEYS),
             **sums,
@@ -189,6 +198,21 @@ def _plan_row_terms(
     rows = ceil_div(problem.queries, tile_rows) * tile_rows * problem.heads
     blocks = problem.plan.batch * ceil_div(rows, _ROW_TERM_THREADS // config["kLanes"])
     problem.launch("hopper/row_terms.cu:AttentionRowTerms", config, arguments | others, blocks=blocks)
+
+
+def _shares_a_large_bias(problem: Problem) -> bool:
+    """Whether a head's bias serves several sequences, and is larger than the keys and values that its group shares."""
+    bias = problem.inputs.bias
+    if bias is None or math.prod(bias.shape[:-3]) > 1:
+        return False
+    heads, queries, keys = bias.shape[-3:]
+    return heads > 1 and queries * keys > problem.keys * (problem.dim + problem.value_dim)
+
+
+def _can_stage_bias(problem: Problem) -> bool:
+    """Copies move 16 aligned bytes. A bias that all queries share is cheap to load directly."""
+    bias = problem.inputs.bias
+    return bias is not None and bias.shape[-2] > 1 and bias.shape[-1] * bias.dtype.itemsize % 16 == 0
 
 
 def _boxed_qkv(problem: Problem, rows: int, keys: int) -> dict[str, Any]:

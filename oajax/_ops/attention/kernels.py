@@ -1,4 +1,4 @@
-"""The records of attention's three passes."""
+"""The records of attention's passes."""
 
 import dataclasses
 import types
@@ -14,7 +14,7 @@ MAX_LENGTH = 2**30 - 1024  # Kernels add two positions and a tile in 32 bits.
 
 
 @dataclasses.dataclass(frozen=True)
-class _Pass(Kernel):
+class AttentionPass(Kernel):
     options: Options
 
     def extents(self, inputs: Inputs, *_: Any) -> tuple[int, ...]:
@@ -35,7 +35,7 @@ class _Pass(Kernel):
 
 
 @dataclasses.dataclass(frozen=True)
-class Forward(_Pass):
+class Forward(AttentionPass):
     """The anchors and the remainders are for the backward pass. Asking for them changes no bit of the other outputs."""
 
     name = "dot_product_attention"
@@ -50,7 +50,7 @@ class Forward(_Pass):
         _tier(problem).plan_forward(problem, outputs)
 
 
-class Backward(_Pass):
+class Backward(AttentionPass):
     """With `outputs.centres`, the outputs cover more keys than `inputs`, and this gives the share of these.
 
     The kernels then move a multiple of the centres between the shares of dq, which leaves their sum as it is.
@@ -70,19 +70,40 @@ class Backward(_Pass):
         _tier(problem).plan_backward(problem, gradients, outputs, cotangents)
 
 
-class BiasGradient(_Pass):
+class BiasGradient(AttentionPass):
     """It reads the row terms of `Backward`. Its core axes may start with batch axes along which the bias is shared."""
 
     name = "dot_product_attention's bias gradient"
 
     def twin(self, inputs: Inputs, _earlier: Gradients, cotangents: Cotangents) -> Gradients:
-        return Gradients(dbias=twins.bias_gradient(self.options, inputs, cotangents))
+        (dbias,) = twins.pull_back(self.options, lambda bias: inputs._replace(bias=bias), (inputs.bias,), cotangents)
+        return Gradients(dbias=dbias)
 
     def plan(
         self, plan: LaunchPlan, gradients: Gradients, inputs: Inputs, earlier: Gradients, cotangents: Cotangents
     ) -> None:
         problem = Problem(plan, self.options, inputs, earlier.row_terms)
         portable.plan_bias_gradient(problem, gradients.dbias, earlier.row_terms, cotangents.dout)
+
+
+@dataclasses.dataclass(frozen=True)
+class Unserved(Kernel):
+    """Passes the query on to jnp. Only lowering knows whether the platform has kernels, and so whether to warn."""
+
+    name = "dot_product_attention"
+    reason: str
+
+    def twin(self, query: Any) -> Any:
+        return query
+
+    def obstacle(self, _query: Any) -> str:
+        return self.reason
+
+    def split_axes(self, _query: Any) -> list[Any]:
+        return [0, 1, 2]
+
+    def plan(self, *_: Any) -> None:
+        raise AssertionError("a call with an obstacle is not planned")
 
 
 def _tier(problem: Problem) -> types.ModuleType:

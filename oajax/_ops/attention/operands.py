@@ -5,11 +5,30 @@ checked, sharded and indexed. Every array also has the query's batch axes, or si
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
 from jax.lax import Precision
 
+from oajax._ops.scalar.program import Program
 from oajax.reference.attention import Diagonal
+
+PAIRS = "N or 1, T or 1, S or 1"
+
+
+class Captured(NamedTuple):
+    """The arrays that a `mask_fn` or `score_fn` reads. oajax/_ops/scalar/translate.py says how they are found."""
+
+    sides: Annotated[tuple[Any, ...], PAIRS]  # None of them has both T and S.
+    tables: Annotated[tuple[Any, ...], "entries"]
+
+
+class TileMap(NamedTuple):
+    """As in kernels/attention/tile_map.cuh."""
+
+    blocks: Annotated[Any, "N or 1, T / 128 or 1, S / 128 or 1"]
+    by_query: Annotated[Any, "N or 1, T or 1, words or 1"] = None
+    by_key: Annotated[Any, "N or 1, S or 1, words or 1"] = None
 
 
 class Inputs(NamedTuple):
@@ -18,8 +37,13 @@ class Inputs(NamedTuple):
     query: Annotated[Any, "T, N, H"]
     key: Annotated[Any, "S, K, H"]
     value: Annotated[Any, "S, K, Hv"]
-    bias: Annotated[Any, "N or 1, T or 1, S or 1"] = None
-    mask: Annotated[Any, "N or 1, T or 1, S or 1"] = None
+    bias: Annotated[Any, PAIRS] = None
+    mask: Annotated[Any, PAIRS] = None
+    mask_fn: Any = None  # a `Captured`
+    score_fn: Any = None  # a `Captured`
+    mask_tiles: Any = None  # a `TileMap`
+    mask_fn_tiles: Any = None  # a `TileMap`
+    dropout_seeds: Annotated[Any, "N, 2"] = None
     scale: Annotated[Any, ""] = None  # if it is traced
     sinks: Annotated[Any, "N"] = None
     query_length: Annotated[Any, ""] = None
@@ -63,7 +87,41 @@ class Gradients(NamedTuple):
     dkey: Annotated[Any, "S, K, H"] = None
     dvalue: Annotated[Any, "S, K, Hv"] = None
     row_terms: Annotated[Any, "K, T, G, 4"] = None  # `RowTerms` of kernels/attention/online_softmax.cuh
-    dbias: Annotated[Any, "N or 1, T or 1, S or 1"] = None
+    dbias: Annotated[Any, PAIRS] = None
+
+
+class TableRead(NamedTuple):
+    table: int
+    largest_partial: float  # a bound on the score's derivative with respect to the entry, which may be infinite
+
+
+class ScoreOutputs(NamedTuple):
+    """As `Score` in kernels/attention/pair_arrays.cuh."""
+
+    value: Any
+    slope: Any
+    of_sides: Sequence[Any]
+    of_reads: Sequence[Any]
+    places: Sequence[Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class PairFunction:
+    """A translated `mask_fn`, or a `score_fn` with the derivatives that its program also gives."""
+
+    program: Program
+    has_slope: bool = False  # whether the derivative with respect to the logit may differ from 1
+    sides: tuple[int, ...] = ()  # the numbers of those that have a gradient
+    reads: tuple[TableRead, ...] = ()
+
+    def split(self, outputs: Sequence[Any]) -> ScoreOutputs:
+        value, slope, *others = outputs
+        sides, reads = len(self.sides), len(self.reads)
+        return ScoreOutputs(value, slope, others[:sides], others[sides : sides + reads], others[sides + reads :])
+
+    def bound_for(self, table: int) -> float:
+        """On the sum of the score's derivatives with respect to that table's entries."""
+        return sum(read.largest_partial for read in self.reads if read.table == table)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,11 +130,14 @@ class Options:
     diagonals: tuple[int | None, int | None]  # the lowest and highest visible key - query, before the offset inputs
     softcap: float | None
     precision: Precision
+    mask_fn: PairFunction | None = None
+    score_fn: PairFunction | None = None
+    dropout_threshold: int = 0  # see oajax/reference/dropout.py
 
     def band(self, inputs: Inputs) -> tuple[Diagonal, Diagonal]:
         return (self.diagonals[0], inputs.lowest_offset), (self.diagonals[1], inputs.highest_offset)
 
     def logit_unit(self, inputs: Inputs) -> float | None:
         """The scale, if the kernels can leave logits as dot products and apply it in the exponent."""
-        untouched = inputs.bias is None and inputs.sinks is None and self.softcap is None
+        untouched = inputs.bias is None and inputs.sinks is None and self.softcap is None and inputs.score_fn is None
         return self.scale if untouched and self.scale is not None and 1e-20 < self.scale < 1e20 else None

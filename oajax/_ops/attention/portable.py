@@ -38,7 +38,7 @@ def plan_forward(problem: Problem, outputs: Outputs) -> None:
             statistics=plan.scratch((splits, *outputs.statistics.core_dims), jnp.float32),
             anchors=outputs.anchors and plan.scratch((splits, *outputs.anchors.core_dims), jnp.int32),
         )
-    _launch(
+    launch_tiled(
         problem,
         "forward.cu:AttentionForward",
         tiles,
@@ -83,7 +83,7 @@ def plan_backward(problem: Problem, gradients: Gradients, outputs: Outputs, cota
         count = ceil_div(owned, tiles.owned)
         arguments = arguments | {"schedule": problem.schedule(count, streamed)}
         blocks = problem.plan.batch * (problem.key_heads * count)
-        _launch(problem, kernel, tiles, config, arguments, blocks=blocks, owns_keys=owns_keys)
+        launch_tiled(problem, kernel, tiles, config, arguments, blocks=blocks, owns_keys=owns_keys)
 
     arguments = {
         **problem.delta_sources(outputs, cotangents),
@@ -129,7 +129,7 @@ def plan_bias_gradient(problem: Problem, dbias: Buffer, terms: Buffer, dout: Buf
     splits = max(min(4 * _ENOUGH_WARPS // (math.prod(map(global_size, owners)) * tiles.warps), visits // 4), 1)
     count = splits * (tiles.owned if shares_queries else 1) * (tiles.streamed if shares_keys else 1)
     parts = dbias if count == 1 else plan.scratch((*dbias.core_dims[:-3], count, *dbias.dims[-3:]), jnp.float32)
-    _launch(
+    launch_tiled(
         problem,
         "backward_bias.cu:AttentionBackwardBias",
         tiles,
@@ -151,7 +151,7 @@ def plan_bias_gradient(problem: Problem, dbias: Buffer, terms: Buffer, dout: Buf
         plan_sum(plan, parts, dbias, inner_axes=3)
 
 
-def _launch(
+def launch_tiled(
     problem: Problem,
     kernel: str,
     tiles: Tiles,

@@ -4,12 +4,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from oajax._ops.attention.generated import mask_struct, score_struct
+from oajax._ops.attention.members import array_members
 from oajax._ops.attention.operands import Cotangents, Inputs, Options, Outputs
 from oajax._ops.sizes import vector_width
 from oajax._ops.tensor_cores import math_type
 from oajax._runtime import Buffer, LaunchPlan
-from oajax._runtime.declarations import Axes, axes_of, may_be_shared
 from oajax.reference.attention import has_garbage
+from oajax.reference.dropout import LEVELS, scale_of
 
 _FAR = 2**40  # beyond any position plus offset
 # An H100's L2 is two halves of 25 MB that copy each other, and the owned operands pass through it too.
@@ -59,9 +61,14 @@ class Problem:
         head_bytes = streamed_rows * (self.dim + self.value_dim) * self.dtype.itemsize
         wave = min(max(_WAVE_BYTES // head_bytes, 1) * sharers, tiles * tiles, 2**30 // tiles)
         # With few or equal tiles there is no tail to shorten, and neighbouring blocks should share their operands.
-        if self.options.diagonals.count(None) != 1:
+        if self.options.diagonals.count(None) != 1 and not self.has_tile_map:
             wave = sharers
         return {"heads": self.plan.batch * (self.key_heads * sharers), "tiles": tiles, "wave": wave}
+
+    @property
+    def has_tile_map(self) -> bool:
+        """Tiles are then scheduled as if causal, which most masks resemble."""
+        return self.inputs.mask_tiles is not None or self.inputs.mask_fn_tiles is not None
 
     @property
     def rate(self) -> float:
@@ -73,6 +80,8 @@ class Problem:
             "Math": self.math,
             "Bias": "float" if bias is None else bias.dtype,
             "Id": "int" if ids is None else ids.dtype,
+            "MaskFn": mask_struct(self.options.mask_fn, self.inputs.mask_fn),
+            "ScoreFn": score_struct(self.options.score_fn, self.inputs.score_fn),
             "kGroup": self.group,
             "kHeadDim": self.dim,
             "kValueDim": self.value_dim,
@@ -84,7 +93,8 @@ class Problem:
     def _members(self) -> dict[str, Any]:
         inputs, options = self.inputs, self.options
         members: dict[str, Any] = {
-            **{field: self._array(getattr(inputs, field), axes) for field, axes in axes_of(Inputs).items()},
+            # The kernels read the mask's packed bits instead.
+            **array_members(inputs._replace(mask=None), self.batched),
             "queries": self.queries,
             "keys": self.keys,
             "key_heads": self.key_heads,
@@ -93,21 +103,11 @@ class Problem:
             "softcap": options.softcap,
             "has_softcap": options.softcap is not None,
         }
+        if threshold := options.dropout_threshold:
+            members |= {"dropout_threshold": min(threshold, LEVELS - 1), "dropout_scale": scale_of(threshold)}
         lowest, highest = options.diagonals
         if lowest is not None:
             members |= {"has_lowest": True, "lowest": min(max(lowest, -_FAR), _FAR)}
         if highest is not None:
             members |= {"has_highest": True, "highest": min(max(highest, -_FAR), _FAR)}
         return members
-
-    def _array(self, buffer: Buffer | None, axes: Axes) -> dict[str, Any] | None:
-        """A `Batched`, or a `PairArray` if its heads, queries and keys may be shared."""
-        if buffer is None or not axes or not all(map(may_be_shared, axes)):
-            return self.batched(buffer)
-        heads, queries, keys = buffer.shape[-3:]
-        return {
-            "array": self.batched(buffer),
-            "head_stride": queries * keys if heads > 1 else None,
-            "query_stride": keys if queries > 1 else None,
-            "varies_with_key": keys > 1,
-        }

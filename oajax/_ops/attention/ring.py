@@ -17,7 +17,7 @@ from oajax._ops import checks
 from oajax._ops.attention import remainders
 from oajax._ops.attention.api import attention_with_lse
 from oajax._ops.attention.arguments import check_arguments
-from oajax._ops.attention.gradients import float16_gains, largest_value, name_residuals, scale_gradient
+from oajax._ops.attention.gradients import dlogit_bounds, float16_gains, largest_value, name_residuals, scale_gradient
 from oajax._ops.attention.kernels import Backward, Forward
 from oajax._ops.attention.operands import Cotangents, Inputs, Options, Outputs
 from oajax._ops.attention.segments import with_id_ranges
@@ -68,7 +68,7 @@ def ring_attention(
         "segment_ids": segment_ids,
         "precision": precision,
     }
-    inputs, options = check_arguments(bind(inspect.signature(attention_with_lse), query, key, value, **keywords))
+    inputs, options, _ = check_arguments(bind(inspect.signature(attention_with_lse), query, key, value, **keywords))
     if implementation == "xla":
         return reference.ring_attention(query, key, value, axis_name=axis_name, **keywords)
     inputs = inputs._replace(highest_offset=jax.lax.broadcast_to_rank(index, inputs.nbatch))
@@ -98,7 +98,7 @@ def _backward(options: Options, target: Target, axis_name: Hashable, saved: Any,
     cotangents = Cotangents(dout)
     if dout.dtype == jnp.float16:
         largest = jax.lax.pmax(largest_value(inputs.value), axis_name)
-        inputs = inputs._replace(gains=float16_gains(inputs, cotangents, largest))
+        inputs = inputs._replace(gains=float16_gains(options, dlogit_bounds(options, inputs, cotangents, largest)))
 
     def differentiate(shard: Inputs) -> tuple[Any, Any]:
         found = call(Backward(options), target, inputs.nbatch, shard, outputs, cotangents)

@@ -50,6 +50,11 @@ BIAS: Table = {
     "tf32": {256: Tiles(4, 16, 32)},
     "tf32x3": {256: Tiles(4, 16, 32)},
 }
+CAPTURED: Table = {
+    "16-bit": {128: Tiles(4, 16, 64, 3), 256: Tiles(4, 16, 32)},
+    "tf32": {256: Tiles(4, 16, 32)},
+    "tf32x3": {256: Tiles(4, 16, 32)},
+}
 
 
 def choose(problem: Problem, table: Table, *, owns_keys: bool = False, with_dout: bool = True) -> Tiles:

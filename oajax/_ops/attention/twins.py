@@ -1,12 +1,16 @@
 """Attention's passes in jnp, with the results that the kernels give."""
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from oajax._ops.attention import remainders
+from oajax._ops.attention.functions import run_on_pairs, scores_of
 from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs
 from oajax.reference import attention as definition
 from oajax.reference._arrays import accumulator
@@ -15,10 +19,9 @@ EMPTY = 2.0**100
 """The log total of a row that sees no key."""
 
 
-def plain_attention(options: Options, inputs: Inputs) -> tuple[Array, Array]:
-    """The output and the log-sum-exp, for any batch axes."""
-    scale = _scale(options, inputs)
-    return _from_logits(options, inputs, _logits(options, inputs, scale))
+def plain_attention(options: Options, inputs: Inputs, rescore: definition.Rescore | None = None) -> tuple[Array, Array]:
+    """The output and the log-sum-exp, for any batch axes. `rescore` stands for a `score_fn` that is not translated."""
+    return _from_logits(options, inputs, _logits(options, inputs, _scale(options, inputs), rescore))
 
 
 def forward(options: Options, inputs: Inputs, with_anchors: bool = False, with_remainders: bool = False) -> Outputs:
@@ -71,10 +74,12 @@ def cotangents_of_part(options: Options, part: Inputs, whole: Outputs, dout: Arr
     return Cotangents(dout=weighted.astype(dout.dtype), dlse=pack_rows((weighted * excess).sum(-1), part))
 
 
-def bias_gradient(options: Options, inputs: Inputs, cotangents: Cotangents) -> Array:
-    dout, dlse = cotangents
-    (_, lse), pull = jax.vjp(lambda bias: plain_attention(options, inputs._replace(bias=bias)), inputs.bias)
-    return pull((dout, jnp.zeros_like(lse) if dlse is None else unpack_rows(dlse)))[0]
+def pull_back(
+    options: Options, inputs_from: Callable[..., Inputs], varied: tuple[Any, ...], cotangents: Cotangents
+) -> Any:
+    """The gradients of `varied`, where the attention's inputs are `inputs_from(*varied)`."""
+    (_, lse), pull = jax.vjp(lambda *arrays: plain_attention(options, inputs_from(*arrays)), *varied)
+    return pull((cotangents.dout, jnp.zeros_like(lse) if cotangents.dlse is None else unpack_rows(cotangents.dlse)))
 
 
 def log_sum_exp(options: Options, inputs: Inputs, statistics: Array) -> Array:
@@ -102,26 +107,30 @@ def _scale(options: Options, inputs: Inputs) -> Array | float:
     return inputs.scale[..., None, None, None] if options.scale is None else options.scale
 
 
-def _logits(options: Options, inputs: Inputs, scale: Array | float) -> Array:
-    visible = definition.visibility(
-        inputs.query.shape[:-3],
-        inputs.query.shape[-3],
-        inputs.key.shape[-3],
-        inputs.mask,
-        inputs.lengths,
-        None if inputs.query_ids is None else (inputs.query_ids, inputs.key_ids),
-        options.band(inputs),
-    )
+def _logits(options: Options, inputs: Inputs, scale: Array | float, rescore: definition.Rescore | None = None) -> Array:
+    *batch, queries, heads, _ = inputs.query.shape
+    keys = inputs.key.shape[-3]
+    masks = [inputs.mask]
+    if options.mask_fn is not None:
+        masks += run_on_pairs(options.mask_fn, inputs.mask_fn, (*batch, heads, queries, keys))
+    if options.score_fn is not None:
+        rescore = functools.partial(scores_of, options.score_fn, inputs.score_fn)
+    ids = None if inputs.query_ids is None else (inputs.query_ids, inputs.key_ids)
+    visible = definition.visibility(tuple(batch), queries, keys, masks, inputs.lengths, ids, options.band(inputs))
     query = definition.clear_padding(inputs.query, inputs.query_length)
     key = keys_in_use(options, inputs, inputs.key)
-    return definition.masked_logits(query, key, scale, options.softcap, inputs.bias, visible, options.precision)
+    return definition.masked_logits(
+        query, key, scale, options.softcap, inputs.bias, rescore, visible, options.precision
+    )
 
 
 def _attend(options: Options, inputs: Inputs, logits: Array) -> tuple[Array, Array, Array]:
     value = keys_in_use(options, inputs, inputs.value)
     if value.dtype == jnp.float16:  # A scaled loss can take `dout · value` past float16's range.
         value = value.astype(jnp.float32)
-    out, shift, total = definition.attend(logits, value, inputs.sinks, options.precision)
+    out, shift, total = definition.attend(
+        logits, value, inputs.sinks, (inputs.dropout_seeds, options.dropout_threshold), options.precision
+    )
     return definition.clear_padding(out.astype(inputs.value.dtype), inputs.query_length), shift, total
 
 

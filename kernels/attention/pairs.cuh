@@ -1,0 +1,188 @@
+// One warp's pairs of queries and keys, and all that happens to their logits. problem.cuh has the shapes.
+//
+//   logit = score_fn(softcap tanh(scale q·k / softcap) + bias), or -inf if the pair is hidden
+//
+// The rows of the warp's tile are the problem's rows, and its columns are keys. With kByKey it is the other way round.
+#pragma once
+
+#include "attention/problem.cuh"
+
+namespace oajax {
+
+// Stands for an array. Indexing one would keep its whole struct in memory until the loops are unrolled, and with it all
+// that the struct refers to. By then the kernel's members have too many uses for the compiler to fold them.
+template <int kCount>
+struct RowWords {
+  uint32 last;
+  RowWords<kCount - 1> others;
+
+  DEVICE uint32 operator[](int index) const { return index == kCount - 1 ? last : others[index]; }
+
+  template <typename Make>
+  static DEVICE RowWords from(Make make) {
+    return {make(kCount - 1), RowWords<kCount - 1>::from(make)};
+  }
+};
+
+template <>
+struct RowWords<0> {
+  DEVICE uint32 operator[](int) const { return 0; }
+
+  template <typename Make>
+  static DEVICE RowWords from(Make) {
+    return {};
+  }
+};
+
+template <typename C, typename Tile, bool kByKey, int kPacked>
+struct Pairs {
+  using ScoreFn = typename C::ScoreFn;
+  // Whether a row of the tile is one row of a mask's packed bits. Packed columns belong to several heads.
+  static constexpr bool kHasWords = !kByKey || kPacked == 1;
+  static constexpr bool kHasBiasPairs = !kByKey && C::kBiasRun > 1;  // whether two columns are one aligned load
+
+  const KeyHead<C>& head;
+  Rows<kPacked> rows;  // from the block's first on
+  int first_key;       // of the block
+  int first;           // the warp's first row or key within the block
+  bool is_masked;
+  RowWords<Tile::kSlots> mask_words;
+  Dropout dropout;
+
+  // It starts to load the mask, so make it before waiting for a product.
+  DEVICE Pairs(const KeyHead<C>& head, Rows<kPacked> rows, int first_key, int first, bool is_masked)
+      : head(head), rows(rows), first_key(first_key), first(first), is_masked(is_masked) {
+    dropout = {head.problem.dropout_seeds[head.batch], head.problem.dropout_threshold};
+    const TileMap& tiles = head.problem.mask_tiles;
+    if (!kHasWords || !tiles) return;
+    mask_words = RowWords<Tile::kSlots>::from([&](int slot) {
+      const Pair pair = at({slot / 2, 0, Patch::index(slot % 2, 0)});
+      const int row = kByKey ? pair.clamped_key() : pair.clamped_query();
+      const auto words = (kByKey ? tiles.by_key : tiles.by_query)[head.batch];
+      return is_masked ? bits_from(words, pair.head, row, kByKey ? pair.query : pair.key) : 0;
+    });
+  }
+
+  DEVICE Pair at(Place place) const {
+    const int own = first + Tile::row_of(place.slot()), row = kByKey ? place.column() : own;
+    const int key = first_key + (kByKey ? own : place.column());
+    return {rows.head(row), rows.query(row), key, head.queries() - 1, head.keys() - 1};
+  }
+
+  // The same, as constants added to one corner. The compiler then sees which pairs are equally far apart, and computes
+  // a user's function of that distance once for them.
+  DEVICE auto from_the_corner() const {
+    Pair corner = at({0, 0, 0});
+    corner.query = opaque_index(corner.query);
+    corner.key = opaque_index(corner.key);
+    corner.distance = corner.key - corner.query;
+    return [corner, this](Place place) {
+      if constexpr (kPacked > 1) return at(place);
+      const int down = 8 * place.slot(), right = 16 * place.n + place.i / 4 * 8 + place.i % 2;
+      Pair pair = corner;
+      pair.query += kByKey ? right : down;
+      pair.key += kByKey ? down : right;
+      pair.distance += kByKey ? down - right : right - down;
+      return pair;
+    };
+  }
+
+  // Turns dot products into logits. bias(m, n) gives a patch of the bias, and is called only if there is one.
+  // A `gradient` is multiplied by the logits' slopes, leaving out the scale.
+  template <typename Bias>
+  DEVICE void to_logits(Tile& dots, Bias bias, Tile* gradient = nullptr) const {
+    cap_and_bias(dots, bias, gradient);
+    score_and_hide(dots, gradient);
+  }
+
+  // Roundings are explicit, so that every kernel gets the same bits for a logit. The results still lack score_factor().
+  template <typename Bias>
+  DEVICE void cap_and_bias(Tile& dots, Bias bias, Tile* gradient = nullptr) const {
+    if constexpr (C::kRawLogits) return;
+    if (head.problem.has_softcap) {
+      const float into_cap = head.scale / head.problem.softcap;
+      Tile::for_each_place([&](Place place) {
+        dots[place] = tanhf(__fmul_rn(dots[place], into_cap));
+        if (gradient) (*gradient)[place] *= fmaf(-dots[place], dots[place], 1);
+      });
+    }
+    if constexpr (C::kHasBias) {
+      UNROLL for (int m = 0; m < Tile::kDown; ++m) {
+        UNROLL for (int n = 0; n < Tile::kAcross; ++n) {
+          const Patch added = bias(m, n);
+          UNROLL for (int i = 0; i < 8; ++i) dots[{m, n, i}] = fmaf(dots[{m, n, i}], factor(), added.value[i]);
+        }
+      }
+    } else if constexpr (!ScoreFn::kExists) {
+      dots.for_each([&](float& x, int, int) { x = __fmul_rn(x, factor()); });
+    }
+  }
+
+  // score_fn takes the logit as a product, which it can fuse into its own sum.
+  DEVICE float score_factor() const { return C::kHasBias ? 1 : factor(); }
+
+  DEVICE void score_and_hide(Tile& dots, Tile* gradient = nullptr) const {
+    if constexpr (ScoreFn::kExists) {
+      const auto score_fn = head.problem.score_fn[head.batch];
+      const auto pair_at = from_the_corner();
+      Tile::for_each_place([&](Place place) {
+        const auto score = score_fn(pair_at(place), dots[place], score_factor());
+        dots[place] = C::kHasBias && dots[place] == -kInfinity ? -kInfinity : score.value;
+        if (gradient && ScoreFn::kHasSlope) (*gradient)[place] *= score.slope;
+      });
+    }
+    hide(dots);
+    if (gradient && ScoreFn::kHasSlope) {  // A hidden pair's slope may be NaN.
+      Tile::for_each_place(
+          [&](Place place) { (*gradient)[place] = dots[place] == -kInfinity ? 0 : (*gradient)[place]; });
+    }
+  }
+
+  DEVICE void hide(Tile& logits) const {
+    if (!is_masked) return;
+    const auto sees = head.visibility.pair_test(KeyHead<C>::template kHidesTail<kByKey>);
+    const auto words = head.problem.mask_tiles.by_query[head.batch];
+    const auto pair_at = from_the_corner();
+    Tile::for_each_place([&](Place place) {
+      if (!(sees(C::MaskFn::kExists ? pair_at(place) : at(place)) & mask_shows(place, words)))
+        logits[place] = -kInfinity;
+    });
+  }
+
+  DEVICE bool keeps(Place place) const {
+    if (!head.problem.dropout_seeds) return true;
+    if constexpr (kPacked == 1) {  // Four values of a patch then share a hash, which the compiler computes once.
+      const bool is_lower = Patch::half(place.i), is_right = place.i / 4;
+      const uint32 hash = dropout.hash(at({place.m, place.n, place.i % 2}));
+      return dropout.keeps(hash, kByKey ? is_right : is_lower, kByKey ? is_lower : is_right);
+    }
+    Pair corner = at(place);
+    const bool is_later_query = corner.query & 8, is_later_key = kByKey ? Patch::half(place.i) : place.i / 4;
+    corner.query &= ~8;
+    corner.key = at({place.m, place.n, place.i % 2}).key;
+    return dropout.keeps(dropout.hash(corner), is_later_query, is_later_key);
+  }
+
+  // The kept weights are not scaled here: their sums are.
+  DEVICE void drop(Tile& weights) const {
+    Tile::for_each_place([&](Place place) { weights[place] = keeps(place) ? weights[place] : 0; });
+  }
+
+ private:
+  DEVICE float factor() const { return head.problem.has_softcap ? head.problem.softcap : head.scale; }
+
+  DEVICE bool mask_shows(Place place, const PairView<uint32>& by_query) const {
+    if (!head.problem.mask_tiles) return true;
+    if constexpr (kHasWords) return mask_words[place.slot()] >> (4 * place.n + place.i / 4 * 2 + place.i % 2) & 1;
+    const Pair pair = at(place);
+    return bits_from(by_query, pair.head, pair.clamped_query(), pair.clamped_key()) & 1;
+  }
+};
+
+template <typename Tile, bool kByKey, typename C, int kPacked>
+DEVICE Pairs<C, Tile, kByKey, kPacked> pairs_of(const KeyHead<C>& head, Rows<kPacked> rows, int first_key, int first,
+                                                bool is_masked) {
+  return {head, rows, first_key, first, is_masked};
+}
+
+}  // namespace oajax
