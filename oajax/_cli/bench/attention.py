@@ -13,7 +13,7 @@ from jax import Array
 
 import oajax
 from oajax._cli.bench.case import Case, Function, normal
-from oajax._cli.bench.peers import cudnn_packed_attention, has_cudnn_packing
+from oajax._cli.bench.peers import cudnn_packed_attention, has_private_cudnn
 
 _MOST_LOGITS_FOR_JNP = 2**30
 
@@ -70,7 +70,7 @@ class Attention:
             constants = {"key_value_seq_lengths": jnp.asarray(filled)}
 
         peers: dict[str, Function] = {}
-        if self.documents and has_cudnn_packing():
+        if self.documents and has_private_cudnn():
             peers["cuDNN packed"] = lambda q, k, v, x: cudnn_packed_attention(q, k, v, x["lengths"], x["offsets"])
         if self.dtype == "float32":
             peers["jax.nn"] = functools.partial(self._stock, "xla")
@@ -131,6 +131,7 @@ ROWS = [
     Attention(4, 4096, 16, 16, 128, causal=False),
     Attention(2, 8192, 16, 16, 128, documents=1000),
     Attention(384, 384, 4, 4, 32, causal=False, bias=True),
+    Attention(8, 2048, 16, 16, 64, causal=False, bias=True),
     Attention(4096, 32, 8, 8, 64),
     Attention(32, 8192, 32, 8, 128, decoding=True),
     Attention(1, 131072, 32, 8, 128, decoding=True),

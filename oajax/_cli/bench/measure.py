@@ -56,7 +56,7 @@ def measure_case(case: Case) -> list[dict[str, Any]]:
     for name, calls in compile_passes(case).items():
         peer, index = next(iter(case.peers)), name == "f+b"
         judge = Contender(case, case.judge, name == "f+b") if case.judge else calls[peer]
-        check(calls["oajax"](), judge(), f"{name}, against {'jnp in float32' if case.judge else peer}")
+        check(calls["oajax"](), judge(), f"{name}, against {'jnp' if case.judge else peer}")
         rates = {"flops": case.flops and case.flops[index], "bytes": case.bytes and case.bytes[index]}
         recorded = {"recorded_seconds": {who: seconds[index] for who, seconds in case.recorded.items()}}
         results.append(time_pass(name, calls) | rates | (recorded if case.recorded else {}))

@@ -19,7 +19,7 @@ def peer_versions() -> dict[str, str]:
     return {name: version for name, version in found if name.startswith(("nvidia-cudnn", "flash", "optax"))}
 
 
-def has_cudnn_packing() -> bool:
+def has_private_cudnn() -> bool:
     return importlib.util.find_spec(_CUDNN) is not None
 
 
@@ -29,6 +29,14 @@ def cudnn_packed_attention(q: Array, k: Array, v: Array, lengths: Array, offsets
     packing = {"q_seqlen": lengths, "kv_seqlen": lengths, "q_offsets": offsets, "kv_offsets": offsets}
     scale, causal = q.shape[-1] ** -0.5, cudnn.MaskType.PADDING_CAUSAL
     return cudnn.dot_product_attention(q, k, v, **packing, scale=scale, mask_type=causal)
+
+
+def cudnn_attention_with_dropout(q: Array, k: Array, v: Array, is_causal: bool, dropout_rate: float) -> Array:
+    cudnn = importlib.import_module(_CUDNN)
+    mask_type = cudnn.MaskType.CAUSAL if is_causal else cudnn.MaskType.NO_MASK
+    return cudnn.dot_product_attention(
+        q, k, v, scale=q.shape[-1] ** -0.5, mask_type=mask_type, dropout_rate=dropout_rate
+    )
 
 
 def has_pallas_products() -> bool:
