@@ -20,8 +20,7 @@ struct SoftmaxGradient {
 
   // `scores` holds q kᵀ and becomes the weights that multiply dout. `dp` becomes the gradient of q kᵀ. As much as can
   // be is done before await_dp(). shift(logits) comes before the weights are taken.
-  template <bool kIsShortOfRegisters, typename Pairs, typename Bias, typename Shift, typename AwaitDp,
-            typename AddDrift>
+  template <typename Pairs, typename Bias, typename Shift, typename AwaitDp, typename AddDrift>
   DEVICE void differentiate(const Pairs& pairs, Tile& scores, Tile& dp, Bias bias, Shift shift, AwaitDp await_dp,
                             AddDrift add_drift) const {
     if (!head.problem.has_slopes()) {
@@ -33,9 +32,8 @@ struct SoftmaxGradient {
       to_dlogits(dp, scores);
     } else if (head.problem.has_only_a_cap()) {
       await_dp();
-      if constexpr (kIsShortOfRegisters) subtract_delta(dp, pairs);  // Later, ptxas would serialise the products.
       pairs.to_logits(scores, bias);
-      if constexpr (!kIsShortOfRegisters) subtract_delta(dp, pairs);
+      subtract_delta(dp, pairs);
       Tile::for_each_place([&](Place place) {
         const float slope = head.slope_at(scores[place]);
         scores[place] = weight(scores[place], place);

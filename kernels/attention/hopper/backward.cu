@@ -230,8 +230,8 @@ struct AttentionHopperBackward {
     };
     typename Drift::OfLane drift{};
     finish_products<1>(weights);
-    softmax.template differentiate<true>(pairs, weights, dlogits, staged_or_loaded<C>(bias, pairs), shift, await_dp,
-                                         [&](Place place, float term) { drift[Drift::index_of(place)] += term; });
+    softmax.differentiate(pairs, weights, dlogits, staged_or_loaded<C>(bias, pairs), shift, await_dp,
+                          [&](Place place, float term) { drift[Drift::index_of(place)] += term; });
     if (problem.has_slopes()) drifts.store(drift);
   }
 

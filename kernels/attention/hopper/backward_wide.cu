@@ -142,8 +142,7 @@ struct AttentionHopperBackwardWide {
 
       if constexpr (kNeedsDlogits) pin(dlogits);
       auto add_drift = [&](Place place, float term) { row_sums[place.slot()] -= term; };
-      softmax.template differentiate<false>(
-          pairs, weights, dlogits, load_bias(pairs), [](Scores&) {}, [] {}, add_drift);
+      softmax.differentiate(pairs, weights, dlogits, load_bias(pairs), [](Scores&) {}, [] {}, add_drift);
       PackedTile<T, kStreamed> packed;
       packed.pack(kNeedsDlogits ? dlogits : weights);
       UNROLL for (int i = 0; i < 8 * Scores::kAcross && !kOwnsKeys; ++i) {

@@ -22,7 +22,8 @@ struct Drifts {
     UNROLL for (int bit = 16, kept = kPerLane / 2; bit >= 4; bit /= 2, kept /= 2) {
       const bool keeps_second = lane_index() & bit;
       UNROLL for (int i = 0; i < kept; ++i) {
-        const float mine = keeps_second ? sums[kept + i] : sums[i], theirs = keeps_second ? sums[i] : sums[kept + i];
+        const float lower = sums[i], upper = sums[kept + i];  // A choice between elements would index memory.
+        const float mine = keeps_second ? upper : lower, theirs = keeps_second ? lower : upper;
         sums[i] = mine + __shfl_xor_sync(kAllLanes, theirs, bit);
       }
       first += keeps_second * kept;
