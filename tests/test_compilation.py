@@ -85,19 +85,21 @@ def architectures_for(variant):
     return [IN_TURN[variant], *["sm_90a"] * has_own_kernels]
 
 
-def stack_bytes(binary):
-    """From the cubin's EIATTR_FRAME_SIZE records."""
-    sizes = re.findall(rb"\x04\x11\x08\x00.{4}(.{4})", binary.image, re.DOTALL)
-    return max(int.from_bytes(size, "little") for size in sizes)
-
-
 def assert_compiles(variant, planned, compiled, monkeypatch):
-    binaries = []
+    binaries, reports = [], []
+    run_nvrtc = compiler.run_nvrtc
+
+    def run_and_keep_report(*arguments):
+        symbol, image, report = run_nvrtc(*arguments)
+        reports.append(report)
+        return symbol, image, report
 
     def compile_and_keep(source, _local):
-        binaries.append(compiler.compile_kernel(source, Architecture.parse(compiled)))
+        binaries.append(compiler.compile_kernel.__wrapped__(source, Architecture.parse(compiled)))
         return binaries[-1]
 
+    monkeypatch.setattr(compiler.cache, "read", lambda _key: None)  # A cached kernel has no report.
+    monkeypatch.setattr(compiler, "run_nvrtc", run_and_keep_report)
     monkeypatch.setitem(vars(lowering.CUDA), "compile", compile_and_keep)
     function, *inputs = VARIANTS[variant]
     with oajax.plan_for(planned):
@@ -107,7 +109,7 @@ def assert_compiles(variant, planned, compiled, monkeypatch):
     assert all(binary.image.startswith(b"\x7fELF") for binary in binaries)
     assert max(binary.shared_bytes for binary in binaries) <= SHARED_BYTES[compiled]
     # Spills take less. A kernel whose members the compiler failed to fold takes more.
-    assert max(map(stack_bytes, binaries)) < 2048
+    assert max(map(int, re.findall(r"(\d+) bytes stack frame", "".join(reports)))) < 2048
 
 
 @pytest.mark.slow
