@@ -1,7 +1,13 @@
 """Fast, reproducible CUDA kernels for JAX."""
 
 from oajax import reference
-from oajax._ops.attention import attention_with_lse, dot_product_attention, merge_attention, ring_attention
+from oajax._ops.attention import (
+    attention_with_lse,
+    dot_product_attention,
+    merge_attention,
+    paged_attention,
+    ring_attention,
+)
 from oajax._ops.mamba3 import mamba3_mimo, mamba3_step
 from oajax._ops.moe import (
     moe_balance_loss,
@@ -46,6 +52,7 @@ __all__ = [
     "moe_plan",
     "moe_route",
     "moe_route_weights",
+    "paged_attention",
     "plan_for",
     "ragged_dot",
     "reference",

@@ -110,6 +110,15 @@ def accuracy_check(kernel, reference, *, plain=None, tf32=False):
     return check
 
 
+def assert_output_accurate(kernel, reference, inputs, *, tf32=False):
+    """The rule on the output alone, which it returns."""
+    ours = jax.device_get(jax.jit(kernel)(*inputs))
+    with rounded_products() if tf32 else contextlib.nullcontext():
+        baseline = on_cpu(reference, *inputs)
+    _apply_the_rule((ours,), (baseline,), (in_float64(reference, *inputs),), None, tf32)
+    return ours
+
+
 def _apply_the_rule(ours, baseline, exact, terms, tf32):
     outputs = jax.tree.leaves(baseline[0])
     leaves = zip(jax.tree.leaves_with_path(ours), jax.tree.leaves(baseline), jax.tree.leaves(exact), strict=True)

@@ -11,7 +11,7 @@ from attention_cases import attention, attention_check, check_attention, random_
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oajax._ops.attention import hopper
+from oajax._ops.attention import hopper_backward
 
 pytestmark = pytest.mark.usefixtures("hopper_tier")
 
@@ -35,7 +35,7 @@ def test_head_dims(dim, value_dim, dtype):
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_falling_and_rising_heads(dim, is_causal, monkeypatch):
-    monkeypatch.setattr(hopper, "_WAVE_TILES", 8)
+    monkeypatch.setattr(hopper_backward, "_WAVE_TILES", 8)
     check_attention(random_qkv(390, 390, 3, dim=dim), is_causal=is_causal)
 
 

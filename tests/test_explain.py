@@ -52,7 +52,7 @@ LONG_SOFTMAX = functools.partial(oajax.softmax, floats(4, 131072))
         (attention(scale=np.ones(())), "portable", {"hopper": "it takes no traced scale"}),
         (attention(dtype="float32"), "portable", {"hopper": "not float32"}),
         (attention(dim=36), "portable", {"hopper": "multiples of 8, got H = 36"}),
-        (attention(queries=1), "portable", {"hopper": "more than 64 queries and keys, got T = 1"}),
+        (attention(queries=1), "hopper", {}),
         (attention(dim=264), "jnp", {"kernels": "head dims up to 256"}),
         (attention(dim=264, implementation="cuda"), "error", {"kernels": "head dims up to 256"}),
         (attention(implementation="xla"), "jnp", {"kernels": 'implementation="xla"'}),

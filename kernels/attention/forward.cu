@@ -3,9 +3,9 @@
 // A block owns kRows rows of one key head, and streams over the key tiles that they see. Each warp owns its
 // share of the rows. Values load while q kᵀ runs, and the next keys while p v runs.
 //
-// When there are too few rows to fill the GPU, `splits` blocks share the keys. Each writes a float result of
-// its own, and merge_splits.cu joins them.
-#include "attention/remainders.cuh"
+// Several blocks may share the keys (splits.cuh), or the columns of values that are too wide for one.
+#include "attention/results.cuh"
+#include "attention/splits.cuh"
 #include "attention/tiles.cuh"
 
 namespace oajax {
@@ -15,6 +15,7 @@ struct AttentionForward {
   using Math = typename C::Math;
   using Tile = Tiles<C>;
   static constexpr int kThreads = Tile::kThreads, kWarpRows = C::kRows / C::kWarps;
+  static constexpr uint32 kColumnParts = ceil_div(C::kValueDim, kWidestSums);
   using Scores = WarpTile<kWarpRows, C::kKeys>;
 
   union Shared {
@@ -29,21 +30,21 @@ struct AttentionForward {
 
   Problem<C> problem;
   Schedule schedule;
-  uint32 splits = 1;
-  Batched<typename C::Out> out;  // [splits, T, N, Hv]
-  Batched<float> statistics;     // [splits, K, T G]
-  Batched<int> anchors;          // the same
-  Batched<uint32> remainders;    // [T, N]
+  Splits splits;
+  Results<C> results;
 
   DEVICE void run(Shared& shared) const {
     uint32 block = blockIdx.x, flat_head, rank;
-    const int split = take_coordinate(block, splits);
+    const int first_column = take_coordinate(block, kColumnParts) * kWidestSums;
+    const int split = take_coordinate<uint32>(block, splits.most);
     schedule.locate(block, flat_head, rank);
     const KeyHead<C> head(problem, flat_head);
     const auto rows = head.rows_from((schedule.tiles - 1 - rank) * C::kRows);  // Later rows see more keys.
     const int first = warp_index() * kWarpRows;
+    const int sharers = splits.count(head.visibility);
+    if (split >= sharers) return;
 
-    KeyWalk<C, C::kRows, C::kKeys, C::kGroup> walk(head, rows, split, splits);
+    KeyWalk<C, C::kRows, C::kKeys, C::kGroup> walk(head, rows, split, sharers);
     auto load_keys = [&] {
       if (walk.done()) return;
       Tile::load_key(shared.in.key, head, walk.first_key());
@@ -57,7 +58,7 @@ struct AttentionForward {
     while (!walk.done()) {
       await_tiles();
       const int first_key = walk.first_key();
-      Tile::load_value(shared.in.value, head, first_key);
+      Tile::load_value(shared.in.value, head, first_key, first_column);
       const auto pairs = pairs_of<Scores, false>(head, rows, first_key, first, walk.is_masked());
       Scores scores = dot_rows<Math, kWarpRows>(shared.in.query, first, shared.in.key);
       pairs.to_logits(scores, Tile::template bias_of<false>(shared.in.bias, first));
@@ -70,27 +71,14 @@ struct AttentionForward {
     }
 
     const int stored_rows = rows.count_before(head.queries());
-    const int64 earlier_rows = split * (int64(problem.key_heads) * head.queries() * C::kGroup);
-    typename Scores::PerRow normalizers;
-    UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
-      const int row = first + Scores::row_of(slot);
-      const FinishedRow finished = softmax.finish(slot, split == 0 ? head.sink(rows.head(row)) : nullptr);
-      normalizers[slot] = finished.normalizer * problem.dropout_scale;
-      if (row >= stored_rows || lane_index() % 4) continue;
-      const int64 index = earlier_rows + head.row_index(rows.first + row);
-      view_as<RowStatistics>(statistics[head.batch] + 2 * index) = finished.statistics;
-      if (anchors) anchors[head.batch][index] = finished.anchor;
+    const WarpRows<C::kGroup> mine{head.rows_from(rows.first + first), stored_rows - first, split};
+    sums.scale_rows(results.close(head, softmax, mine, first_column == 0));
+    if constexpr (kColumnParts == 1) {
+      results.write_remainders(head, sums, mine);
+      Tile::template write<C::kValueDim>(shared.out, sums, stored_rows, results.out_rows(head, rows, split));
+    } else {
+      results.write_columns(head, sums, mine, first_column);
     }
-    sums.scale_rows(normalizers);
-    UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
-      using Low = Remainders<typename C::Out, C::kValueDim>;
-      if (const int row = first + Scores::row_of(slot); remainders && row < stored_rows) {
-        Low::store(head.template query_rows<Low::kWords>(remainders[head.batch], rows)(row), sums, slot);
-      }
-    }
-    Tile::template write<C::kValueDim>(
-        shared.out, sums, stored_rows,
-        head.template query_rows<C::kValueDim>(out[head.batch] + earlier_rows * C::kValueDim, rows));
   }
 };
 

@@ -3,6 +3,9 @@
 // query [T, N, H], key [S, K, H], value [S, K, Hv]. The G = N / K query heads of a key head are packed into
 // T G rows, token-major: a key tile then serves all of them, and sums over them need no extra pass.
 // Per-row arrays are [K, T G].
+//
+// With a page table, key and value are pools of pages, and S counts the slots that the table's pages have. The value
+// may be the key itself: its rows are then kStoredValueDim wide, of which Hv columns count.
 #pragma once
 
 #include "attention/dropout.cuh"
@@ -40,6 +43,8 @@ struct Problem : Masking<C> {
   using T = Storage<typename C::Math>;
 
   Batched<const T> query, key, value;
+  Batched<const int> page_table;
+  int pages = 0;  // in the pool
   PairArray<typename C::Bias> bias;
   typename C::ScoreFn score_fn;
   Batched<const float> scale, sinks;
@@ -78,10 +83,10 @@ struct KeyHead {
   DEVICE KeyHead(const Problem<C>& problem, uint32 flat)
       : KeyHead(problem, flat / uint32(problem.key_heads), flat % uint32(problem.key_heads)) {}
 
-  // For tiles of one query head, which need not be masked or visited for the sake of the others.
-  static DEVICE KeyHead for_query_head(const Problem<C>& problem, int64 batch, int query_head) {
+  // For tiles of `count` query heads, which need not be masked or visited for the sake of the others.
+  static DEVICE KeyHead for_query_head(const Problem<C>& problem, int64 batch, int query_head, int count = 1) {
     KeyHead head(problem, batch, uint32(query_head) / kGroup);
-    head.visibility.heads = {query_head, query_head + 1};
+    head.visibility.heads = {query_head, query_head + count};
     return head;
   }
 
@@ -133,6 +138,16 @@ struct KeyHead {
   DEVICE RowsInMemory<Element, kWidth, kPacked> query_rows(Element* array, Rows<kPacked> rows) const {
     const int stride = problem.key_heads * kGroup * kWidth;
     return {array + rows.first_head * kWidth + int64(rows.query(0)) * stride, stride, uint32(rows.first) % kPacked};
+  }
+
+  // Where a key lies in `key` and `value`. Any table is safe.
+  DEVICE int slot_of(uint32 key) const {
+    if constexpr (C::kPageSize == 0) {
+      return key;
+    } else {
+      const int page = problem.page_table[batch][key / C::kPageSize];
+      return clamp(page, 0, problem.pages - 1) * C::kPageSize + key % C::kPageSize;
+    }
   }
 
   // Some keys of an array [S, K, kWidth].

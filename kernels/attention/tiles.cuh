@@ -8,12 +8,15 @@
 
 namespace oajax {
 
+// A warp has registers for this many columns of sums. Wider values are shared out between blocks.
+constexpr int kWidestSums = 256;
+
 template <typename C>
 struct Tiles {
   using T = Storage<typename C::Math>;
   using Head = KeyHead<C>;
   static constexpr int kThreads = C::kWarps * kWarpSize, kRows = C::kRows, kKeys = C::kKeys;
-  static constexpr int kDim = round_up(C::kHeadDim, 16), kValueDim = round_up(C::kValueDim, 16);
+  static constexpr int kDim = round_up(C::kHeadDim, 16), kValueDim = lesser(round_up(C::kValueDim, 16), kWidestSums);
 
   using Query = SharedTile<T, kRows, kDim>;
   using Output = SharedTile<T, kRows, kValueDim>;
@@ -45,16 +48,37 @@ struct Tiles {
     load_keys_in_use<C::kHeadDim>(tile, head, head.problem.key, first);
   }
 
-  static DEVICE void load_value(Value& tile, const Head& head, int first) {
-    load_keys_in_use<C::kValueDim>(tile, head, head.problem.value, first);
+  static DEVICE void load_value(Value& tile, const Head& head, int first, int first_column = 0) {
+    load_keys_in_use<C::kStoredValueDim>(tile, head, head.problem.value, first, first_column);
   }
 
   template <int kWidth, typename Tile>
-  static DEVICE void load_keys_in_use(Tile& tile, const Head& head, const Batched<const T>& array, int first) {
+  static DEVICE void load_keys_in_use(Tile& tile, const Head& head, const Batched<const T>& array, int first,
+                                      int first_column = 0) {
     const Span used = head.visibility.keys_in_use();
-    load_rows<kThreads, kWidth>(tile, used.end - first, head.template key_rows<kWidth>(array[head.batch], first),
-                                used.first ? used.first - first : 0);
+    auto fill = [&](auto rows) {
+      fill_tile<kThreads, kRunOf<T, kWidth>, decltype(rows)::kPeriod>(tile, used.end - first, kWidth - first_column,
+                                                                      rows, used.first ? used.first - first : 0);
+    };
+    if constexpr (C::kPageSize % kKeys == 0) {
+      fill(head.template key_rows<kWidth>(array[head.batch] + first_column, head.slot_of(first)));
+    } else {
+      fill(RowsInPages<kWidth>{head, array[head.batch] + first_column, first});
+    }
   }
+
+  // Keys from `first` on, in a tile that crosses the ends of pages.
+  template <int kWidth>
+  struct RowsInPages {
+    static constexpr int kPeriod = 2 * kThreads;  // longer than any step: each row has a lookup of its own
+    const Head& head;
+    const T* pool;
+    int first;
+
+    DEVICE const T* operator()(int row, int column) const {
+      return head.template key_rows<kWidth>(pool, head.slot_of(lesser(first + row, head.keys() - 1)))(0, column);
+    }
+  };
 
   template <int kPacked>
   static DEVICE void load_bias(Bias& tile, const Head& head, Rows<kPacked> rows, int first_key) {

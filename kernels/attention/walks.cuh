@@ -15,19 +15,18 @@ struct KeyWalk {
 
   const KeyHead<C>& head;
   Rows<kPacked> rows;
-  Span tiles;           // counted in the direction of the walk
-  int mirror;           // Tile t of a walk that falls is key tile mirror - t.
-  int window;           // the first of those tiles
+  Span tiles;           // the steps that are left
+  int origin, stride;   // Step t visits key tile origin + t stride.
+  int window;           // the first of the 32 steps that have answers
   uint32 seen, masked;  // a bit for each
 
-  // A `split` of several takes its share of the tiles.
+  // Splits take the tiles in turn, so their shares are even wherever a mask leaves keys visible.
   DEVICE KeyWalk(const KeyHead<C>& head, Rows<kPacked> rows, int split = 0, int splits = 1) : head(head), rows(rows) {
-    tiles = tiles_over<kKeys>(head.visibility.keys_seen_by(queries()));
-    const int share = ceil_div(tiles.end - tiles.first, splits);
-    tiles.first += split * share;
-    tiles.end = lesser(tiles.end, tiles.first + share);
-    mirror = tiles.first + tiles.end - 1;
-    window = tiles.first - kWarpSize;
+    const Span all = tiles_over<kKeys>(head.visibility.keys_seen_by(queries()));
+    tiles = {0, ceil_div(all.end - all.first - split, splits)};
+    origin = kFalls ? all.end - 1 - split : all.first + split;
+    stride = kFalls ? -splits : splits;
+    window = -kWarpSize;
     seen = 0;
     skip();
   }
@@ -44,7 +43,7 @@ struct KeyWalk {
   }
 
  private:
-  DEVICE int first_key_of(int tile) const { return (kFalls ? mirror - tile : tile) * kKeys; }
+  DEVICE int first_key_of(int tile) const { return (origin + tile * stride) * kKeys; }
   DEVICE Span queries() const { return rows.queries(kRows, head.queries()); }
   DEVICE bool has_hidden_pair(int tile) const {
     return head.template is_masked<kRows, kKeys, false>(rows, first_key_of(tile));

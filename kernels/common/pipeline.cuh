@@ -35,11 +35,11 @@ struct Ring {
   DEVICE void release(uint32 use) { free.send(use); }
 };
 
-// A block of two consumer warpgroups and one that produces for them. Its threads start with 168 registers each, and
-// the producers give the consumers all but kProducerRegisters of theirs.
-template <int kProducerRegisters>
+// A block of consumer warpgroups and one that produces for them. With two consumers, the threads start with 168
+// registers each, and the producers give the consumers all but kProducerRegisters of theirs. One has enough as it is.
+template <int kProducerRegisters, int kGroups = 2>
 struct WarpSpecialized {
-  static constexpr int kWarps = 8;  // of consumers
+  static constexpr int kWarps = 4 * kGroups;  // of consumers
   static constexpr int kConsumers = kWarps * kWarpSize;
   static constexpr int kThreads = kConsumers + kGroupThreads;
 
@@ -56,11 +56,11 @@ struct WarpSpecialized {
   // Calls produce(warp) in the four producer warps, and consume(warpgroup) in the others. Both count from 0.
   template <typename Produce, typename Consume>
   static DEVICE void take_roles(Produce produce, Consume consume) {
-    if (const int group = warpgroup_index(); group == 2) {
-      give_up_registers<kProducerRegisters>();
+    if (const int group = warpgroup_index(); group == kGroups) {
+      if constexpr (kGroups > 1) give_up_registers<kProducerRegisters>();
       produce(warp_index() - kWarps);
     } else {
-      claim_registers<(3 * 168 - kProducerRegisters) / 2>();
+      if constexpr (kGroups > 1) claim_registers<(3 * 168 - kProducerRegisters) / 2>();
       consume(group);
     }
   }
@@ -68,14 +68,19 @@ struct WarpSpecialized {
 
 // Makes two warpgroups start their products in turn, so that one computes exponentials while the tensor cores
 // work for the other. Left alone, they fall into step and wait together.
+template <int kGroups = 2>
 struct Turns {
   int group;
 
   DEVICE explicit Turns(int group) : group(group) {
     if (group == 1) pass();
   }
-  DEVICE void take() const { named_barrier_sync(1 + group, 2 * kGroupThreads); }
-  DEVICE void pass() const { named_barrier_arrive(2 - group, 2 * kGroupThreads); }
+  DEVICE void take() const {
+    if (kGroups > 1) named_barrier_sync(1 + group, 2 * kGroupThreads);
+  }
+  DEVICE void pass() const {
+    if (kGroups > 1) named_barrier_arrive(2 - group, 2 * kGroupThreads);
+  }
   DEVICE void end() const {
     if (group == 0) take();
   }
@@ -90,20 +95,28 @@ struct BoxedArray {
   DEVICE explicit operator bool() const { return present; }
 };
 
-// Starts loading rows from `first` on. What lies outside the array is 0. One thread calls this.
-template <typename Tile>
-DEVICE void start_tile(Tile& tile, const BoxedArray& array, int batch, int head, int first, Barrier& landed,
-                       int column = 0) {
-  UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    load_box(tile.panels[panel], array.map, column + panel * kPanelColumns, head, first, array.batch(batch), landed);
-  }
-}
+constexpr Span kEveryRow{0, 1 << 30};
 
 // Which rows of a BoxedArray to load. Those outside `valid` may hold anything, even NaN, and become 0.
 struct RowBox {
   int batch, head, first;
   Span valid = {0, 1 << 30};
 };
+
+// Starts loading one box into a tile, from its `row` on. What lies outside the array is 0. One thread calls this.
+template <typename Tile>
+DEVICE void start_rows(Tile& tile, int row, const BoxedArray& array, RowBox box, Barrier& landed, int column = 0) {
+  UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel) {
+    load_box(tile.panels[panel][row], array.map, column + panel * kPanelColumns, box.head, box.first,
+             array.batch(box.batch), landed);
+  }
+}
+
+template <typename Tile>
+DEVICE void start_tile(Tile& tile, const BoxedArray& array, int batch, int head, int first, Barrier& landed,
+                       int column = 0) {
+  start_rows(tile, 0, array, {batch, head, first}, landed, column);
+}
 
 // Used by a whole warp.
 struct TileLoader {
@@ -114,19 +127,26 @@ struct TileLoader {
   // Makes one arrival at `full`.
   template <typename Tile>
   DEVICE void load(Tile& tile, const BoxedArray& array, RowBox box, Barrier& full) {
+    load(tile, box.first, box.valid, full, [&](Barrier& barrier) {
+      if (lane_index() == 0) start_rows(tile, 0, array, box, barrier);
+    });
+  }
+
+  // The same, where start(barrier) starts the copies of the rows from `first` on.
+  template <typename Tile, typename Start>
+  DEVICE void load(Tile& tile, int first, Span valid, Barrier& full, Start start) {
     // The hardware gives zeros only past the array's end, so a tile with garbage is cleared before it is published.
-    const bool is_cut = has_garbage && (box.valid.first > box.first || box.valid.end < box.first + Tile::kRows);
+    const bool is_cut = has_garbage && (valid.first > first || valid.end < first + Tile::kRows);
+    Barrier& barrier = is_cut ? landed : full;
     __syncwarp();
-    if (lane_index() == 0) {
-      Barrier& barrier = is_cut ? landed : full;
-      barrier.arrive_expecting(sizeof(Tile));
-      start_tile(tile, array, box.batch, box.head, box.first, barrier);
-    }
+    if (lane_index() == 0) barrier.arrive_expecting(sizeof(Tile));
+    __syncwarp();
+    start(barrier);
     if (!is_cut) return;
     landed.wait(parity);
     parity ^= 1;
     _Pragma("unroll 1") for (int row = lane_index() / 8; row < Tile::kRows; row += 4) {
-      if (box.first + row >= box.valid.first && box.first + row < box.valid.end) continue;
+      if (first + row >= valid.first && first + row < valid.end) continue;
       UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel) {
         store_words(tile.panels[panel][row] + lane_index() % 8 * 8, Words<16>{});
       }

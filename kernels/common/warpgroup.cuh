@@ -30,6 +30,12 @@ struct alignas(1024) SwizzledTile {
     return panels[corner_column / kPanelColumns][corner_row] + (down * kPanelColumns + column);
   }
 
+  // Whole panels, from column `first` on.
+  template <int kWidth>
+  DEVICE const auto& columns(int first) const {
+    return view_as<SwizzledTile<T, kRows, kWidth>>(panels[first / kPanelColumns]);
+  }
+
   // Of the operand that starts there. Groups of 8 rows lie 1024 bytes apart, and mode 1 is the 128-byte swizzle.
   DEVICE uint64 descriptor(int row, int column, uint32 to_next_panel = sizeof(panels[0])) const {
     const uint32 offset =
@@ -182,11 +188,10 @@ template <typename T>
 using WarpStaging = SwizzledTile<T, 16, kPanelColumns>;
 
 // Writes a warp's tile, a panel at a time through its own `staging`, so that each row goes out in 128 bytes.
-template <typename T, int kColumns>
-DEVICE void write_rows(WarpStaging<T>& staging, const WarpTile<16, kColumns>& tile, T* first_row, int stride, int rows,
+template <typename T, int kColumns, typename Memory>
+DEVICE void write_rows(WarpStaging<T>& staging, const WarpTile<16, kColumns>& tile, Memory memory, int rows,
                        int width) {
   const int row = lane_index() / 8, column = lane_index() % 8 * 8;
-  T* mine = first_row + int64(row) * stride + column;
   UNROLL for (int panel = 0; panel < kColumns; panel += kPanelColumns) {
     PackedTile<T, kPanelColumns> packed;
     UNROLL for (int k = 0; k < 4; ++k) packed.patch[k] = Operand<T>(tile.patch[0][panel / 16 + k]);
@@ -194,7 +199,7 @@ DEVICE void write_rows(WarpStaging<T>& staging, const WarpTile<16, kColumns>& ti
     __syncwarp();
     UNROLL for (int down = 0; down < 16; down += 4) {
       const auto chunk = view_as<Words<16>>(staging.at(0, 0, row + down, column));
-      if (row + down < rows && panel + column < width) store_words(mine + int64(down) * stride + panel, chunk);
+      if (row + down < rows && panel + column < width) store_words(memory(row + down, column) + panel, chunk);
     }
     __syncwarp();
   }

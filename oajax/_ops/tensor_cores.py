@@ -56,6 +56,7 @@ def boxed(
     box_rows: int,
     view: tuple[Any, ...] | None = None,
     steps: tuple[int, int] | None = None,
+    box_heads: int = 1,
 ) -> dict[str, Any]:
     """The members of a `BoxedArray`, which sees each batch element as `view`: [rows, heads, columns].
 
@@ -67,5 +68,5 @@ def boxed(
     sizes = (columns, heads, rows, product(buffer.dims[: buffer.nbatch]))
     strides = (head_step * columns * itemsize, row_step * columns * itemsize, product(buffer.core_dims) * itemsize)
     box_columns, swizzle = (PANEL, 128) if itemsize == 2 else (buffer.shape[-1], 0)
-    tensor = TensorMap(buffer, sizes, strides, (box_columns, 1, box_rows, 1), swizzle)
+    tensor = TensorMap(buffer, sizes, strides, (box_columns, box_heads, box_rows, 1), swizzle)
     return {"map": tensor, "batch": plan.batch_map(buffer), "present": True}

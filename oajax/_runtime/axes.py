@@ -20,6 +20,11 @@ class SplitAxis:
 
     places: tuple[int | None, ...]
     size: int  # the most pieces into which every array divides
+    fixed: int = 0  # the number of leading arrays that must stay in place
+
+    @property
+    def cuts_fixed(self) -> bool:
+        return any(place is not None for place in self.places[: self.fixed])
 
 
 def split_axes(kernel: Kernel | None, nbatch: int, operands: Any, results: Any = None) -> list[SplitAxis]:
@@ -33,10 +38,11 @@ def split_axes(kernel: Kernel | None, nbatch: int, operands: Any, results: Any =
                 [nbatch + axis] * len(shapes) if isinstance(axis, int) else find_axis(axis, (operands, results))
             )
 
+    fixed = len(jax.tree.leaves(operands[0])) if kernel is not None and kernel.first_stays_in_place else 0
     axes = []
     for candidate in candidates:
         sizes = [1 if place is None else shape[place] for place, shape in zip(candidate, shapes, strict=True)]
         if own := [size for size in sizes if size != 1]:
             kept = tuple(None if size == 1 else place for place, size in zip(candidate, sizes, strict=True))
-            axes.append(SplitAxis(kept, math.gcd(*own) if all(isinstance(size, int) for size in own) else 1))
+            axes.append(SplitAxis(kept, math.gcd(*own) if all(isinstance(size, int) for size in own) else 1, fixed))
     return axes

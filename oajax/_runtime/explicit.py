@@ -42,11 +42,14 @@ def mesh_of(types: Sequence[Any]) -> Any:
 
 
 def choose_specs(axes: Sequence[SplitAxis], operands: Sequence[Any], ranks: Sequence[int]) -> list[jax.P]:
-    """Each split axis takes the first sharding that an operand has there, if that is free and divides it."""
+    """Each split axis takes the first sharding that an operand has there, if that is free and divides it.
+
+    Operands that must stay in place choose first, and alone, on the axes that they have.
+    """
     specs: list[list[Any]] = [[None] * rank for rank in ranks]
     taken: set[str] = set()
-    for axis in axes:
-        for operand, place in zip(operands, axis.places, strict=False):
+    for axis in sorted(axes, key=lambda axis: not axis.cuts_fixed):
+        for operand, place in zip(operands[: axis.fixed] if axis.cuts_fixed else operands, axis.places, strict=False):
             entry = None if place is None else operand.sharding.spec[place]
             names = _names([entry])
             if names and not names & taken and axis.size % math.prod(map(operand.sharding.mesh.shape.get, names)) == 0:

@@ -14,6 +14,8 @@ class Kernel(abc.ABC):
     """
 
     name: ClassVar[str]
+    first_stays_in_place: ClassVar[bool] = False
+    """Whether the first operand is too large to copy or reshard, as a cache is. The others then follow its sharding."""
 
     @abc.abstractmethod
     def twin(self, *operands: Any, **kwargs: Any) -> Any:

@@ -24,6 +24,7 @@ def choose_pieces(axes: Sequence[SplitAxis], arrays: Sequence[Any], operands: in
 
     Copies are free along an axis that XLA does cut, and wasted along one that it does not. The first axis is taken to
     be cut, as in data parallelism. Along the others, an array is copied only while it stays the smaller one.
+    One that must stay in place is never copied.
     """
     sizes = [math.prod(x.shape) for x in arrays]
     limit, pieces = max(sizes), []
@@ -32,6 +33,8 @@ def choose_pieces(axes: Sequence[SplitAxis], arrays: Sequence[Any], operands: in
         count = math.gcd(axis.size, devices) if sharers else axis.size
         # An uneven shard holds padding, which a kernel would add into a summed result.
         if devices == 1 or (devices.bit_count() > 1 and any(array >= operands for array in sharers)):
+            count = 1
+        if any(array < axis.fixed for array in sharers):
             count = 1
         if index > 0:
             fitting = (n for n in range(1, count + 1) if all(sizes[array] * n <= limit for array in sharers))

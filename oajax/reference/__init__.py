@@ -4,6 +4,7 @@ from oajax.reference.attention import attention_with_lse, dot_product_attention,
 from oajax.reference.experts import Plan, moe_combine, moe_dispatch, moe_plan, ragged_dot
 from oajax.reference.mamba3 import Mamba3State, Mamba3Weights, mamba3_mimo, mamba3_step
 from oajax.reference.moe import Routing, moe_balance_loss, moe_route, moe_route_weights
+from oajax.reference.paged import paged_attention
 from oajax.reference.softmaxes import log_softmax, masked_softmax, softmax, softmax_cross_entropy
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "moe_plan",
     "moe_route",
     "moe_route_weights",
+    "paged_attention",
     "ragged_dot",
     "ring_attention",
     "softmax",

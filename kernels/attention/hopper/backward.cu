@@ -111,7 +111,7 @@ struct AttentionHopperBackward {
       for (bool opens = true; opens || walk.tile >= 0; opens = false, ++use) {
         const int first = greater(walk.tile, 0) * kRows, stage = shared.rows.stage(use);
         const bool masked = head.template is_masked<kRows, kKeys, true>(Rows<1>{first, query_head}, first_key);
-        prefetch_bias<kRows, kKeys>(head, {first, query_head}, first_key);
+        prefetch_bias<kRows, kKeys>(head, Rows<1>{first, query_head}, first_key);
         Addition addition{kNoTile, keys.index};
         if (walk.tile >= 0) {
           addition = {first_sums + walk.tile, keys.index, walk.predecessor()};
@@ -280,8 +280,8 @@ struct AttentionHopperBackward {
     const auto values = head.template query_rows<C::kValueDim>(dvalue[step.batch], mine);
     key_sums.scale(head.gradient_scale());
     value_sums.scale(problem.dropout_scale);
-    write_rows(staging, key_sums, keys(0), keys.stride, head.keys() - mine.first, C::kHeadDim);
-    write_rows(staging, value_sums, values(0), values.stride, head.keys() - mine.first, C::kValueDim);
+    write_rows(staging, key_sums, keys, head.keys() - mine.first, C::kHeadDim);
+    write_rows(staging, value_sums, values, head.keys() - mine.first, C::kValueDim);
   }
 };
 

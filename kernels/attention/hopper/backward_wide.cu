@@ -168,8 +168,7 @@ struct AttentionHopperBackwardWide {
     const auto memory = kOwnsKeys ? head.template key_rows<kWidth>(gradient[head.batch], mine.first)
                                   : head.template query_rows<kWidth>(gradient[head.batch], mine);
     auto& staging = view_as<WarpStaging<T>>(shared.owned.logit.panels[0][first]);  // No other warp reads these rows.
-    write_rows(staging, sums, memory(0), memory.stride, (kOwnsKeys ? head.keys() : head.queries()) - mine.first,
-               kWidth);
+    write_rows(staging, sums, memory, (kOwnsKeys ? head.keys() : head.queries()) - mine.first, kWidth);
   }
 };
 

@@ -29,14 +29,14 @@ DEVICE auto load_bias(const Pairs& pairs) {
 }
 
 // Called by the producer, some steps before the consumers need the tile.
-template <int kRows, int kKeys, typename C>
-DEVICE void prefetch_bias(const KeyHead<C>& head, Rows<1> rows, int first_key) {
+template <int kRows, int kKeys, typename C, int kPacked>
+DEVICE void prefetch_bias(const KeyHead<C>& head, Rows<kPacked> rows, int first_key) {
   if constexpr (C::kHasBias) {
     const auto view = head.problem.bias[head.batch];
-    UNROLL for (int row = 0; row < (view.query_stride ? kRows : 1); row += kWarpSize) {
+    UNROLL for (int row = 0; row < (view.query_stride || kPacked > 1 ? kRows : 1); row += kWarpSize) {
       UNROLL for (int key = 0; key < kKeys; key += 128 / sizeof(typename C::Bias)) {
-        const int query = lesser(rows.first + row + lane_index(), head.queries() - 1);
-        prefetch_to_l2(view.at(rows.first_head, query, lesser(first_key + key, head.keys() - 1)));
+        const int query = lesser(rows.query(row + lane_index()), head.queries() - 1);
+        prefetch_to_l2(view.at(rows.head(row + lane_index()), query, lesser(first_key + key, head.keys() - 1)));
       }
     }
   }

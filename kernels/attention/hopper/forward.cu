@@ -1,149 +1,74 @@
 // out = softmax(logits(q kᵀ)) v on Hopper, with the row statistics. problem.cuh has the shapes.
 //
-// Blocks are persistent, and take row tiles of one query head by ticket, the longest first. A producer warp
-// walks their key tiles and loads them. To the consumer warpgroups, which own 64 rows each, all that is one
-// stream of steps: each starts the next q kᵀ and the last p v together, and computes exponentials while those
-// run. The end of a row tile therefore leaves no gap on the tensor cores.
-#include "attention/hopper/bias.cuh"
-#include "attention/remainders.cuh"
-#include "attention/walks.cuh"
-#include "common/pipeline.cuh"
+// Blocks are persistent, and feed.cuh sends them a stream of steps. Each consumer warpgroup owns 64 rows; in decoding
+// there is only one. A step starts the next q kᵀ and the last p v together, and computes exponentials while those run.
+// The end of a row tile therefore leaves no gap on the tensor cores.
+#include "attention/hopper/feed.cuh"
 
 namespace oajax {
 
 template <typename C>
 struct AttentionHopperForward {
   using T = typename C::Math;
-  using Block = WarpSpecialized<56>;
-  static constexpr int kThreads = Block::kThreads, kRows = 2 * kGroupRows, kKeys = C::kKeys;
+  static constexpr int kGroups = C::kRows / kGroupRows, kKeys = C::kKeys;
+  using Block = WarpSpecialized<56, kGroups>;
+  using Source = Feed<C, true>;
+  static constexpr int kThreads = Block::kThreads;
   using Scores = WarpTile<16, kKeys>;
   using Sums = WarpTile<16, C::kPaddedValueDim>;
   using Softmax = OnlineSoftmax<Scores, C::kFindsAnchors>;
   static constexpr int kBiasBytes = 16 * kKeys * sizeof(typename C::Bias);  // of a warp
   using Bias = StagedBias<C, false, kKeys / 16, kBiasBytes / 2048, 2048>;
 
-  struct RowTile {
-    int batch, head, first;
-  };
-  // One 16-byte load. Key tiles start at multiples of 64, which leaves the low bits for flags.
-  struct alignas(16) Step {
-    enum Flag { kOpens = 1, kCloses = 2, kMasked = 4, kStop = 8 };
-    RowTile rows;
-    int key_and_flags;
-
-    DEVICE int first_key() const { return key_and_flags & -16; }
-    DEVICE bool is(Flag flag) const { return key_and_flags & flag; }
-  };
-
   struct Shared {
-    SwizzledTile<T, kRows, C::kPaddedDim> query[C::kQueryStages];
-    SwizzledTile<T, kKeys, C::kPaddedDim> key[C::kStages];
-    SwizzledTile<T, kKeys, C::kPaddedValueDim> value[C::kStages];
+    typename Source::Tiles tiles;
     WarpStaging<T> staging[Block::kWarps];
     Select<C::kStagesBias, Words<kBiasBytes>, Nothing> bias[Block::kWarps];
-    Step step[C::kStages];  // travels with the keys
-    Ring<C::kQueryStages> queries;
-    Ring<C::kStages> keys, values;
-    Barrier landed;
+    typename Source::Stream stream;
   };
 
   Problem<C> problem;
-  Schedule schedule;
-  BoxedArray query, key, value;
-  Batched<T> out;
-  Batched<float> statistics;
-  Batched<int> anchors;
-  Batched<uint32> remainders;
-  uint32* tickets;
-  bool shares_bias = false;  // between sequences
+  Source feed;
+  Results<C> results;
 
   DEVICE void run(Shared& shared) const {
-    Block::set_up_barriers([&] {
-      shared.queries.initialize(1, Block::kConsumers);
-      shared.keys.initialize(1, Block::kConsumers);
-      shared.values.initialize(1, Block::kConsumers);
-      shared.landed.initialize(1);
-    });
+    Block::set_up_barriers([&] { shared.stream.initialize(Block::kConsumers, Block::kConsumers); });
     auto producer = [&](int warp) {
-      if (warp == 0) produce(shared);
+      if (warp == 0) feed.produce(problem, shared.tiles, shared.stream);
     };
     Block::take_roles(producer, [&](int group) { consume(shared, group); });
   }
 
-  DEVICE KeyHead<C> head_of(RowTile rows) const { return KeyHead<C>::for_query_head(problem, rows.batch, rows.head); }
-
-  DEVICE void produce(Shared& shared) const {
-    TileLoader loader{shared.landed, problem.has_garbage};
-    uint32 use = 0, tile_use = 0;
-    for (uint32 ticket = blockIdx.x; ticket < schedule.heads * schedule.tiles; ++tile_use) {
-      uint32 batch, rank;
-      schedule.locate(ticket, batch, rank);
-      const uint32 heads = problem.key_heads * C::kGroup;
-      if (shares_bias) {  // The sequences of a head go together, and find its bias in L2.
-        const uint32 sequence = take_coordinate(batch, schedule.heads / heads);
-        batch += sequence * heads;
-      }
-      const int query_head = take_coordinate(batch, heads);
-      const RowTile rows{int(batch), query_head, int(schedule.tiles - 1 - rank) * kRows};  // Later rows see more keys.
-      const KeyHead<C> head = head_of(rows);
-      KeyWalk<C, kRows, kKeys, 1> walk(head, {rows.first, rows.head});
-
-      // Rows past a length are masked whole, so their garbage goes nowhere.
-      shared.queries.wait_free(tile_use);
-      const int query_stage = shared.queries.stage(tile_use);
-      loader.load(shared.query[query_stage], query, {rows.batch, rows.head, rows.first},
-                  shared.queries.full[query_stage]);
-
-      // Rows that see no key take one step too, in which everything is masked.
-      for (bool opens = true; opens || !walk.done(); opens = false, ++use) {
-        const int first_key = walk.done() ? 0 : walk.first_key(), stage = shared.keys.stage(use);
-        const bool masked = walk.done() || walk.is_masked();
-        prefetch_bias<kRows, kKeys>(head, {rows.first, rows.head}, first_key);
-        walk.advance();
-        shared.keys.wait_free(use);
-        const int flags = opens * Step::kOpens | walk.done() * Step::kCloses | masked * Step::kMasked;
-        if (lane_index() == 0) shared.step[stage] = {rows, first_key | flags};
-        loader.load(shared.key[stage], key, {rows.batch, head.index, first_key}, shared.keys.full[stage]);
-        if (opens) ticket = gridDim.x + take_ticket(tickets);
-        shared.values.wait_free(use);
-        loader.load(shared.value[stage], value, {rows.batch, head.index, first_key, head.visibility.keys_in_use()},
-                    shared.values.full[stage]);
-      }
-    }
-    if (lane_index() == 0) {
-      shared.keys.wait_free(use);
-      shared.step[shared.keys.stage(use)].key_and_flags = Step::kStop;
-      shared.keys.full[shared.keys.stage(use)].arrive();
-    }
-  }
+  DEVICE KeyHead<C> head_of(RowTile tile) const { return feed.work.head_of(problem, tile); }
+  DEVICE auto my_rows(RowTile tile) const { return feed.warp_rows(problem, tile, 16 * warp_index()); }
 
   DEVICE void consume(Shared& shared, int group) const {
-    const Turns turns(group);
+    auto& stream = shared.stream;
     Scores scores;
     PackedTile<T, kKeys> weights;
     Sums sums{};
     uint32 use = 0, tile_use = 0;
 
-    auto queries = [&](uint32 use) -> auto& { return shared.query[shared.queries.stage(use)]; };
-    auto keys = [&](uint32 use) -> auto& { return shared.key[shared.keys.stage(use)]; };
-    auto values = [&](uint32 use) -> auto& { return shared.value[shared.values.stage(use)]; };
+    auto queries = [&](uint32 use) -> auto& { return shared.tiles.query[stream.queries.stage(use)]; };
+    auto keys = [&](uint32 use) -> auto& { return shared.tiles.key[stream.keys.stage(use)]; };
+    auto values = [&](uint32 use) -> auto& { return shared.tiles.value[stream.values.stage(use)]; };
     auto release_keys = [&](const Step& step) {
-      shared.keys.release(use);
-      if (step.is(Step::kCloses)) shared.queries.release(tile_use);
+      stream.keys.release(use);
+      if (step.is(Step::kCloses)) stream.queries.release(tile_use);
       tile_use += step.is(Step::kCloses);
     };
     auto await_step = [&](uint32 use) {
-      shared.keys.wait_full(use);
-      Step step = shared.step[shared.keys.stage(use)];
-      step.key_and_flags = __shfl_sync(kAllLanes, step.key_and_flags, 0);  // tells the compiler that it is uniform
+      const Step step = stream.await(use);
       if (C::kStagesBias && !step.is(Step::kStop)) bias_of(shared, step).start();
       return step;
     };
 
     const Step first_step = await_step(0);
-    shared.queries.wait_full(0);
-    RowTile rows = first_step.rows;
-    Softmax softmax = open(rows);
+    if (first_step.is(Step::kStop)) return;
+    const Turns<kGroups> turns(group);
+    stream.queries.wait_full(0);
+    RowTile tile = first_step.tile;
+    Softmax softmax = open(tile);
     turns.take();
     start_dot_rows(scores, queries(tile_use), group * kGroupRows, keys(use));
     turns.pass();
@@ -151,17 +76,17 @@ struct AttentionHopperForward {
     weights.pack(scores);
 
     for (Step step = await_step(++use); !step.is(Step::kStop);) {
-      if (step.is(Step::kOpens)) shared.queries.wait_full(tile_use);
+      if (step.is(Step::kOpens)) stream.queries.wait_full(tile_use);
       turns.take();
       start_dot_rows(scores, queries(tile_use), group * kGroupRows, keys(use));
-      shared.values.wait_full(use - 1);
+      stream.values.wait_full(use - 1);
       start_add_product(sums, weights, values(use - 1));
       turns.pass();
 
       typename Sums::PerRow normalizers{};
       if (step.is(Step::kOpens)) {
-        normalizers = close(softmax, rows);
-        softmax = open(step.rows);
+        normalizers = close(softmax, tile);
+        softmax = open(step.tile);
       }
       const auto shrink = absorb<1>(shared, softmax, scores, step, release_keys);
       pin(scores);
@@ -169,10 +94,10 @@ struct AttentionHopperForward {
       // This wait is a loop, which keeps ptxas from hoisting the next one above the exponentials.
       const Step next = await_step(use + 1);
       finish_products<0>(sums, weights);
-      shared.values.release(use - 1);
+      stream.values.release(use - 1);
       if (step.is(Step::kOpens)) {
-        write(shared, sums, normalizers, rows);
-        rows = step.rows;
+        write(shared, sums, normalizers, tile);
+        tile = step.tile;
         sums = {};
       } else {
         shrink.apply_to(sums);
@@ -182,64 +107,52 @@ struct AttentionHopperForward {
       ++use;
     }
 
-    shared.values.wait_full(use - 1);
+    stream.values.wait_full(use - 1);
     start_add_product(sums, weights, values(use - 1));
-    const auto normalizers = close(softmax, rows);
+    const auto normalizers = close(softmax, tile);
     finish_products<0>(sums, weights);
-    write(shared, sums, normalizers, rows);
+    write(shared, sums, normalizers, tile);
     turns.end();
   }
 
-  DEVICE Softmax open(RowTile rows) const { return Softmax(head_of(rows).rate()); }
+  DEVICE Softmax open(RowTile tile) const { return Softmax(head_of(tile).rate()); }
+
+  DEVICE auto close(const Softmax& softmax, RowTile tile) const {
+    return results.close(head_of(tile), softmax, my_rows(tile));
+  }
 
   DEVICE Bias bias_of(Shared& shared, const Step& step) const {
-    const RowTile rows = step.rows;
-    const Pair corner{rows.head, rows.first + 16 * warp_index(), step.first_key(), problem.queries - 1,
+    const RowTile tile = step.tile;
+    const Pair corner{tile.first_head, tile.first_query + 16 * warp_index(), step.first_key(), problem.queries - 1,
                       problem.keys - 1};
-    return {&view_as<char>(&shared.bias[warp_index()]), problem.bias[rows.batch], corner};
+    return {&view_as<char>(&shared.bias[warp_index()]), problem.bias[tile.batch], corner};
   }
 
   // Waits for the scores, which were started before kLater other products, and turns them into weights.
   template <int kLater, typename Release>
   DEVICE auto absorb(Shared& shared, Softmax& softmax, Scores& scores, const Step& step, Release release_keys) const {
-    const KeyHead<C> head = head_of(step.rows);
-    const Rows<1> rows{step.rows.first, step.rows.head};
+    const KeyHead<C> head = head_of(step.tile);
+    const auto rows = feed.work.rows_of(step.tile);
     const auto pairs = pairs_of<Scores, false>(head, rows, step.first_key(), 16 * warp_index(), step.is(Step::kMasked));
     finish_products<kLater>(scores);
     release_keys(step);
     pairs.to_logits(scores, staged_or_loaded<C>(bias_of(shared, step), pairs));
+    feed.hide_if_empty(step, scores);
     const auto shrink = softmax.absorb(scores, step.first_key());
     pairs.drop(scores);
     return shrink;
   }
 
-  DEVICE typename Sums::PerRow close(const Softmax& softmax, RowTile rows) const {
-    const KeyHead<C> head = head_of(rows);
-    typename Sums::PerRow normalizers;
-    UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
-      const FinishedRow finished = softmax.finish(slot, head.sink(rows.head));
-      normalizers[slot] = finished.normalizer * problem.dropout_scale;
-      const int query = rows.first + 16 * warp_index() + Scores::row_of(slot);
-      if (query >= head.queries() || lane_index() % 4) continue;
-      const int64 index = head.row_index(query, rows.head);
-      view_as<RowStatistics>(statistics[rows.batch] + 2 * index) = finished.statistics;
-      if (anchors) anchors[rows.batch][index] = finished.anchor;
-    }
-    return normalizers;
-  }
-
-  DEVICE void write(Shared& shared, Sums& sums, const typename Sums::PerRow& normalizers, RowTile rows) const {
-    const Rows<1> mine{rows.first + 16 * warp_index(), rows.head};
-    const auto memory = head_of(rows).template query_rows<C::kValueDim>(out[rows.batch], mine);
+  DEVICE void write(Shared& shared, Sums& sums, const typename Sums::PerRow& normalizers, RowTile tile) const {
+    const KeyHead<C> head = head_of(tile);
+    const auto mine = my_rows(tile);
     sums.scale_rows(normalizers);
-    UNROLL for (int slot = 0; slot < Sums::kSlots; ++slot) {
-      using Low = Remainders<T, C::kValueDim>;
-      if (const int row = Sums::row_of(slot); remainders && mine.query(row) < problem.queries) {
-        Low::store(head_of(rows).template query_rows<Low::kWords>(remainders[rows.batch], mine)(row), sums, slot);
-      }
+    if constexpr (kSame<typename C::Out, T>) {
+      results.write_remainders(head, sums, mine);
+      write_rows(shared.staging[warp_index()], sums, results.out_rows(head, mine.rows, 0), mine.count, C::kValueDim);
+    } else {
+      results.write_columns(head, sums, mine, 0);
     }
-    write_rows(shared.staging[warp_index()], sums, memory(0), memory.stride, problem.queries - mine.first,
-               C::kValueDim);
   }
 };
 

@@ -118,8 +118,8 @@ struct HopperRaggedDot : GroupedProduct<C> {
 
       const int down = 16 * warp_index();
       if constexpr (kSame<typename C::Out, T>) {
-        write_rows(shared.staging[warp_index()], sums, this->corner(tile, down), this->width, rows - down,
-                   this->width - tile.column);
+        const RowsInMemory<T, kColumns> memory{this->corner(tile, down), this->width};
+        write_rows(shared.staging[warp_index()], sums, memory, rows - down, this->width - tile.column);
       } else {
         this->store(sums, tile, down);
       }

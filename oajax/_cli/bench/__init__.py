@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 import oajax
-from oajax._cli.bench import attention, mamba3, moe, programmable, softmax
+from oajax._cli.bench import attention, mamba3, moe, programmable, serving, softmax
 from oajax._cli.bench.case import normal
 from oajax._cli.bench.measure import WrongResult, measure_case
 from oajax._cli.bench.peers import peer_versions
@@ -59,7 +59,15 @@ class Transformer:
 
 
 TRANSFORMERS = [Transformer(8, 8, 64, hidden=8192), Transformer(3, 4, 128, hidden=768, experts=128)]
-ROWS: list[Any] = [*attention.ROWS, *programmable.ROWS, *mamba3.ROWS, *moe.ROWS, *softmax.ROWS, *TRANSFORMERS]
+ROWS: list[Any] = [
+    *attention.ROWS,
+    *programmable.ROWS,
+    *serving.ROWS,
+    *mamba3.ROWS,
+    *moe.ROWS,
+    *softmax.ROWS,
+    *TRANSFORMERS,
+]
 # The hybrid model's peer needs more memory than JAX takes of an 80 GB card by default.
 ONLY_BY_NAME: list[Any] = [*softmax.SWEEP, WholeModel()]
 

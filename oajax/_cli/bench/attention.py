@@ -30,8 +30,6 @@ class Attention:
     window: int | None = None
     documents: int | None = None  # their length
     bias: bool = False
-    decoding: bool = False  # one query, on a cache of `length`
-    uneven: bool = False  # The cache is filled to lengths that are uniform in [256, 4096).
     precision: str | None = None
     plan_for: str | None = None
 
@@ -43,20 +41,14 @@ class Attention:
             f"window {self.window}": self.window,
             f"documents of {self.documents}": self.documents,
             "bias": self.bias,
-            "decoding": self.decoding,
-            "uneven": self.uneven,
             f"{self.precision}": self.precision,
             f"as {self.plan_for}": self.plan_for,
         }
         return " ".join(["attention", sizes, self.dtype, *(word for word, applies in words.items() if applies)])
 
     def build(self) -> Case:
-        queries = 1 if self.decoding else self.length
-        shapes = [
-            (self.batch, queries, self.heads, self.dim),
-            *[(self.batch, self.length, self.key_heads, self.dim)] * 2,
-        ]
-        shapes += [(1, self.heads, queries, self.length)] * self.bias
+        shapes = [(self.batch, self.length, heads, self.dim) for heads in (self.heads, self.key_heads, self.key_heads)]
+        shapes += [(1, self.heads, self.length, self.length)] * self.bias
         inputs = tuple(normal(seed, shape, self.dtype) for seed, shape in enumerate(shapes))
         constants: dict[str, Array] = {}
         if self.documents:
@@ -65,9 +57,6 @@ class Attention:
             starts = np.arange(0, self.length, self.documents)
             packing = {"lengths": np.diff(starts, append=self.length), "offsets": np.append(starts, -1)}
             constants |= {name: jnp.tile(x, (self.batch, 1)) for name, x in packing.items()}
-        filled = np.random.default_rng(0).integers(256, 4096, self.batch) if self.uneven else [self.length] * self.batch
-        if self.decoding:
-            constants = {"key_value_seq_lengths": jnp.asarray(filled)}
 
         peers: dict[str, Function] = {}
         if self.documents and has_private_cudnn():
@@ -78,13 +67,10 @@ class Attention:
             peers["cuDNN"] = functools.partial(self._stock, "cudnn")
         if self.dim == 128 and self.causal and not constants and importlib.util.find_spec("flash_attn3_jax"):
             peers["FA3"] = self._flash_attention_3
-        if self.batch * self.heads * queries * self.length <= _MOST_LOGITS_FOR_JNP:
+        if self.batch * self.heads * self.length**2 <= _MOST_LOGITS_FOR_JNP:
             peers["xla"] = functools.partial(self._ours, "xla")
 
         ours = functools.partial(self._ours, "cuda")
-        if self.decoding:
-            read = 2 * inputs[1].nbytes * float(np.mean(filled)) / self.length
-            return Case(ours, peers, inputs, (constants,), backward=False, bytes=(read, 0))
         flops = 4.0 * self.batch * self.heads * self.dim * self._visible_pairs()
         return Case(ours, peers, inputs, (constants,), flops=(flops, 3.5 * flops))
 
@@ -95,11 +81,11 @@ class Attention:
     @property
     def _options(self) -> dict[str, Any]:
         window = self.window and (self.window - 1, 0)
-        return {"is_causal": self.causal and not self.decoding, "local_window_size": window}
+        return {"is_causal": self.causal, "local_window_size": window}
 
     def _ours(self, implementation: Any, *arguments: Any) -> Array:
         *inputs, constants = arguments
-        options = self._options | {name: constants.get(name) for name in ("segment_ids", "key_value_seq_lengths")}
+        options = self._options | {"segment_ids": constants.get("segment_ids")}
         with oajax.plan_for(self.plan_for) if self.plan_for else contextlib.nullcontext():
             return oajax.dot_product_attention(
                 *inputs, **options, precision=self.precision, implementation=implementation
@@ -108,8 +94,6 @@ class Attention:
     def _stock(self, implementation: Any, *arguments: Any) -> Array:
         *inputs, constants = arguments
         options = self._options | {"mask": constants.get("mask")}
-        if self.uneven:
-            options["key_value_seq_lengths"] = constants["key_value_seq_lengths"]
         with jax.default_matmul_precision(self.precision):
             return jax.nn.dot_product_attention(*inputs, **options, implementation=implementation)
 
@@ -133,11 +117,6 @@ ROWS = [
     Attention(384, 384, 4, 4, 32, causal=False, bias=True),
     Attention(8, 2048, 16, 16, 64, causal=False, bias=True),
     Attention(4096, 32, 8, 8, 64),
-    Attention(32, 8192, 32, 8, 128, decoding=True),
-    Attention(1, 131072, 32, 8, 128, decoding=True),
-    Attention(1, 2048, 32, 8, 128, decoding=True),
-    Attention(8, 8192, 32, 8, 128, decoding=True, uneven=True),
-    Attention(64, 8192, 32, 8, 128, decoding=True, uneven=True),
     Attention(16, 1024, 16, 16, 64, "float32"),
     Attention(16, 1024, 16, 16, 64, "float32", precision="highest"),
     Attention(4, 4096, 16, 16, 128, plan_for="sm_80"),

@@ -31,6 +31,13 @@ def cudnn_packed_attention(q: Array, k: Array, v: Array, lengths: Array, offsets
     return cudnn.dot_product_attention(q, k, v, **packing, scale=scale, mask_type=causal)
 
 
+def cudnn_paged_attention(q: Array, k: Array, v: Array, query_lengths: Array, lengths: Array, table: Array) -> Array:
+    cudnn = importlib.import_module(_CUDNN)
+    tables = [table[:, None, :, None]] * 2
+    scale, padding = q.shape[-1] ** -0.5, cudnn.MaskType.PADDING
+    return cudnn.paged_attention(q, k, v, query_lengths, lengths, *tables, scale=scale, mask_type=padding)
+
+
 def cudnn_attention_with_dropout(q: Array, k: Array, v: Array, is_causal: bool, dropout_rate: float) -> Array:
     cudnn = importlib.import_module(_CUDNN)
     mask_type = cudnn.MaskType.CAUSAL if is_causal else cudnn.MaskType.NO_MASK

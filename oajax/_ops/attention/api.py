@@ -1,6 +1,5 @@
 """The public attention functions."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -13,16 +12,14 @@ from jax.typing import ArrayLike
 from oajax import reference
 from oajax._ops import checks
 from oajax._ops.attention.arguments import check_arguments
-from oajax._ops.attention.functions import Pairs
+from oajax._ops.attention.dispatch import dispatch, with_users_functions
 from oajax._ops.attention.gradients import LseUse, attend
-from oajax._ops.attention.kernels import Forward, Unserved
+from oajax._ops.attention.kernels import Forward
 from oajax._ops.attention.operands import Inputs, Options
-from oajax._ops.attention.twins import plain_attention
-from oajax._ops.scalar.indexing import UntranslatableError
-from oajax._runtime import Implementation, align, call
+from oajax._runtime import Implementation, Target, align
 from oajax.reference._signatures import Given, with_arguments_of
 from oajax.reference.attention import SegmentIds, Window
-from oajax.reference.pair_functions import MaskFn, ScoreFn, mask_from, scores_from
+from oajax.reference.pair_functions import MaskFn, ScoreFn
 
 AttentionImplementation = Implementation | Literal["cudnn"]
 
@@ -132,34 +129,10 @@ def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tup
 
 
 def _attention(given: Given, *, lse_use: LseUse) -> tuple[Array, Any]:
-    inputs, options, pairs = check_arguments(given)
-    functions = {"mask_fn": given.mask_fn, "score_fn": given.score_fn}
-    traced = {name: pairs.check(name, function) for name, function in functions.items() if function is not None}
-    target = checks.target("dot_product_attention", "cuda" if given.implementation == "cudnn" else given.implementation)
-    if target.implementation == "xla":
-        return _in_jnp(given, inputs, options, pairs)
+    checked = _, options, pairs = check_arguments(given)
 
-    programs: dict[str, Any] = {}
-    captured = {}
-    for name, program in traced.items():
-        try:
-            programs[name], captured[name] = pairs.translate(program)
-        except UntranslatableError as error:
-            query = call(
-                Unserved(f"the kernels cannot run {name}, because it uses {error}"), target, inputs.nbatch, inputs.query
-            )
-            return _in_jnp(given, inputs._replace(query=query), options, pairs)
-    if traced:
-        inputs, options = inputs._replace(**captured), dataclasses.replace(options, **programs)
-    return attend(options, target, lse_use, *align(inputs.nbatch, (inputs,), Forward(options)))
+    def in_kernels(options: Options, target: Target, inputs: Inputs) -> tuple[Array, Any]:
+        return attend(options, target, lse_use, *align(inputs.nbatch, (inputs,), Forward(options)))
 
-
-def _in_jnp(given: Given, inputs: Inputs, options: Options, pairs: Pairs) -> tuple[Array, Array]:
-    """It calls the user's functions as they are."""
-    if given.mask_fn is not None:
-        *batch, queries, heads, _ = inputs.query.shape
-        mask = mask_from(given.mask_fn, (*batch, heads, queries, pairs.keys), pairs.query_offset)
-        inputs = inputs._replace(mask=mask if inputs.mask is None else mask & inputs.mask)
-    return plain_attention(
-        options, inputs, given.score_fn and functools.partial(scores_from, given.score_fn, pairs.query_offset)
-    )
+    in_jnp = functools.partial(with_users_functions, given, options, pairs)
+    return dispatch("dot_product_attention", given, checked, in_kernels, in_jnp)

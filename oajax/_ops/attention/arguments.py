@@ -22,8 +22,14 @@ from oajax.reference.attention import default_scale, diagonals
 def check_arguments(given: Given) -> tuple[Inputs, Options, Pairs]:
     """`given` has the arguments of `attention_with_lse`. Its `mask_fn` and `score_fn` are left to the `Pairs`."""
     query, key, value = _check_qkv(given.query, given.key, given.value)
+    inputs, options, pairs = check_options(given, query, *key.shape[-3:-1])
+    return inputs._replace(key=key, value=value), options, pairs
+
+
+def check_options(given: Given, query: Array, keys: int, key_heads: int) -> tuple[Inputs, Options, Pairs]:
+    """The same without the key and the value."""
     batch, wide = query.shape[:-3], accumulator(query.dtype)
-    sizes = {"T": query.shape[-3], "N": query.shape[-2], "S": key.shape[-3], "K": key.shape[-2]}
+    sizes = {"T": query.shape[-3], "N": query.shape[-2], "S": keys, "K": key_heads}
 
     def operand(field: str, kind: str) -> Array | None:
         """The argument of that name, checked against its field's axes and given all batch axes."""
@@ -42,7 +48,7 @@ def check_arguments(given: Given) -> tuple[Inputs, Options, Pairs]:
     scale = default_scale(query.shape[-1]) if given.scale is None else checks.scalar("scale", given.scale)
     offset: Any = 0 if given.query_offset is None else given.query_offset
     if not isinstance(offset, numbers.Integral):
-        offset = _check_per_sequence("query_offset", offset, batch)
+        offset = check_per_sequence("query_offset", offset, batch)
     is_causal = checks.flag("is_causal", given.is_causal)
     window = _check_window(given.local_window_size, is_causal, batch)
     (lowest, lowest_offset), (highest, highest_offset) = diagonals(is_causal, window, offset)
@@ -52,15 +58,15 @@ def check_arguments(given: Given) -> tuple[Inputs, Options, Pairs]:
 
     inputs = Inputs(
         query=query,
-        key=key,
-        value=value,
+        key=None,
+        value=None,
         bias=operand("bias", "float"),
         mask=operand("mask", "bool"),
         scale=None if isinstance(scale, float) else scale.astype(wide).reshape((1,) * len(batch)),
         dropout_seeds=seeds,
         sinks=None if sinks is None else sinks.astype(wide),
-        query_length=_check_per_sequence("query_seq_lengths", given.query_seq_lengths, batch),
-        key_length=_check_per_sequence("key_value_seq_lengths", given.key_value_seq_lengths, batch),
+        query_length=check_per_sequence("query_seq_lengths", given.query_seq_lengths, batch),
+        key_length=check_per_sequence("key_value_seq_lengths", given.key_value_seq_lengths, batch),
         lowest_offset=lowest_offset,
         highest_offset=highest_offset,
         query_ids=query_ids,
@@ -105,10 +111,13 @@ def _check_qkv(query: Any, key: Any, value: Any) -> tuple[Array, Array, Array]:
     checks.same_dtype("key", key, "query", query)
     checks.same_dtype("value", value, "query", query)
     checks.indexable("T + S", query.shape[-3] + key.shape[-3])
-    heads, key_heads = query.shape[-2], key.shape[-2]
+    check_heads(query.shape[-2], key.shape[-2])
+    return query, key, value
+
+
+def check_heads(heads: int, key_heads: int) -> None:
     if heads % key_heads if key_heads else heads:
         raise ValueError(f"query's heads must be a multiple of key's, got N = {heads} and K = {key_heads}")
-    return query, key, value
 
 
 def _check_window(window: Any, is_causal: bool, batch: tuple[int, ...]) -> tuple[Any, Any]:
@@ -117,7 +126,7 @@ def _check_window(window: Any, is_causal: bool, batch: tuple[int, ...]) -> tuple
             return side
         if getattr(side, "shape", None) != () or not jnp.issubdtype(side.dtype, jnp.integer):
             raise TypeError(f"local_window_size must be an int or a pair, each an int or None, got {window!r}")
-        return _check_per_sequence("local_window_size", side, batch)
+        return check_per_sequence("local_window_size", side, batch)
 
     left, right = map(check_side, window if isinstance(window, tuple | list) and len(window) == 2 else (window, window))
     reaches = [int(right)] if isinstance(right, numbers.Integral) else []
@@ -129,9 +138,11 @@ def _check_window(window: Any, is_causal: bool, batch: tuple[int, ...]) -> tuple
     return left, right
 
 
-def _check_per_sequence(name: str, values: Any, batch: tuple[int, ...]) -> Array | None:
-    if values is None:
-        return None
+def check_per_sequence(name: str, values: Any, batch: tuple[int, ...]) -> Array | None:
+    return None if values is None else per_sequence(name, values, batch)
+
+
+def per_sequence(name: str, values: Any, batch: tuple[int, ...]) -> Array:
     values = checks.array(name, values, "integer")
     if not batch and values.shape == (1,):  # JAX's form for a single sequence
         values = values[0]

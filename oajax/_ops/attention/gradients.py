@@ -39,7 +39,7 @@ def _forward(options: Options, target: Target, lse_use: LseUse, inputs: Inputs) 
 def _with_summaries(options: Options, target: Target, inputs: Inputs) -> Inputs:
     """Adds what the kernels skip tiles by."""
     inputs = with_id_ranges(inputs)
-    mask_tiles, mask_fn_tiles = name_residuals(find_tile_maps(options, target, inputs))
+    mask_tiles, mask_fn_tiles = name_residuals(find_tile_maps(options, target, inputs, inputs.key.shape[-3]))
     return inputs._replace(mask_tiles=mask_tiles, mask_fn_tiles=mask_fn_tiles)
 
 

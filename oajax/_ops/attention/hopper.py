@@ -1,36 +1,10 @@
-"""Launch plans of the Hopper tier."""
+"""What the Hopper tier's forward and backward plans share."""
 
-import dataclasses
-import math
-from typing import Any
-
-import jax.numpy as jnp
-
-from oajax._ops.attention.operands import Cotangents, Gradients, Outputs
 from oajax._ops.attention.problem import Problem
-from oajax._ops.sizes import round_up
-from oajax._ops.sums import plan_sum
-from oajax._ops.tensor_cores import PANEL, boxed
-from oajax._runtime import Buffer, ceil_div
-from oajax._runtime.expression import PROCESSORS, minimum
-from oajax._runtime.plan import TensorMap
+from oajax._ops.tensor_cores import PANEL
 
-_GROUP_ROWS, _BACKWARD_KEYS = 64, 128
-_ROW_TERM_THREADS = 256
-# Key tiles in a wave of heads: about two for each processor under a causal mask, so that a tile starts well after
-# its predecessor. Equal tiles fall into step by themselves, and half as many keep more of their rows in L2.
-_WAVE_TILES = 256
-
-
-@dataclasses.dataclass(frozen=True)
-class ForwardTiles:
-    keys: int
-    stages: int
-    query_stages: int
-
-
-# By the padded H + max(H, Hv), which bounds the shared memory: the queries are as wide as the keys.
-FORWARD = {128: ForwardTiles(128, 3, 2), 256: ForwardTiles(128, 2, 2), 512: ForwardTiles(64, 2, 1)}
+GROUP_ROWS = 64
+"""The rows of one warpgroup."""
 
 
 def obstacle(problem: Problem) -> str | None:
@@ -43,187 +17,12 @@ def obstacle(problem: Problem) -> str | None:
             f"it needs head dims above {PANEL // 2} that are multiples of 8, "
             f"got H = {problem.dim} and Hv = {problem.value_dim}"
         )
-    if min(problem.queries, problem.keys) <= _GROUP_ROWS:
-        return f"it needs more than {_GROUP_ROWS} queries and keys, got T = {problem.queries} and S = {problem.keys}"
+    if problem.keys <= GROUP_ROWS:
+        return f"it needs more than {GROUP_ROWS} keys, got S = {problem.keys}"
     return None
 
 
-def plan_forward(problem: Problem, outputs: Outputs) -> None:
-    dim, value_dim = round_up(problem.dim, PANEL), round_up(problem.value_dim, PANEL)
-    tiles = next(tiles for limit, tiles in FORWARD.items() if dim + max(dim, value_dim) <= limit)
-    stages_bias = _can_stage_bias(problem) and max(dim, value_dim) <= 2 * PANEL
-    if stages_bias and max(dim, value_dim) > PANEL:  # It takes the place of the second stage of queries.
-        tiles = ForwardTiles(256 // problem.inputs.bias.dtype.itemsize, tiles.stages, query_stages=1)
-    rows = 2 * _GROUP_ROWS
-    schedule = problem.schedule(ceil_div(problem.queries, rows), problem.keys, problem.group)
-    tickets = problem.plan.scratch((1,), jnp.uint32)
-    problem.plan.zero(tickets)
-    problem.launch(
-        "hopper/forward.cu:AttentionHopperForward",
-        {
-            "kPaddedDim": dim,
-            "kPaddedValueDim": value_dim,
-            "kKeys": tiles.keys,
-            "kStages": tiles.stages,
-            "kQueryStages": tiles.query_stages,
-            "kStagesBias": stages_bias,
-            "kFindsAnchors": outputs.anchors is not None,
-        },
-        {
-            **_boxed_qkv(problem, rows, tiles.keys),
-            "schedule": schedule,
-            **problem.each_batched(**outputs._asdict()),
-            "tickets": tickets,
-            "shares_bias": _shares_a_large_bias(problem),
-        },
-        blocks=minimum(PROCESSORS, schedule["heads"] * schedule["tiles"]),
-    )
-
-
-def plan_backward(problem: Problem, gradients: Gradients, outputs: Outputs, cotangents: Cotangents) -> None:
-    # Wider heads leave no registers for scores beside the sums of dk and dv.
-    plan_products = _plan_five_products if max(problem.dim, problem.value_dim) <= 128 else _plan_one_by_one
-    plan_products(problem, gradients, outputs, cotangents)
-
-
-def _plan_five_products(problem: Problem, gradients: Gradients, outputs: Outputs, cotangents: Cotangents) -> None:
-    plan, dim = problem.plan, round_up(max(problem.dim, problem.value_dim), PANEL)
-    rows = 2 * _GROUP_ROWS * PANEL // dim
-    row_tiles, key_tiles = ceil_div(problem.queries, rows), ceil_div(problem.keys, _BACKWARD_KEYS)
-    sums = {
-        "query_sums": plan.scratch((problem.heads, row_tiles, 2, _GROUP_ROWS * (PANEL + 1)), jnp.float32),
-        "flags": plan.scratch((problem.heads, row_tiles), jnp.int32),
-        "tickets": plan.scratch((2,), jnp.uint32),
-    }
-    heads = plan.batch * problem.heads
-    is_causal = problem.options.diagonals[1] is not None or problem.has_tile_map
-    dkey, dvalue = gradients.dkey, gradients.dvalue
-    if problem.group > 1:  # Each query head gets its own.
-        dkey = plan.scratch((problem.keys, problem.heads, problem.dim), problem.dtype)
-        dvalue = plan.scratch((problem.keys, problem.heads, problem.value_dim), problem.dtype)
-    terms = plan.scratch((problem.heads, row_tiles, 3, rows), jnp.float32)
-    tile_bytes = 12 * rows
-    # The consumers of narrow heads need all that they can get, unless the producer has tiles to skip.
-    producer_registers = 40 if dim == PANEL and problem.inputs.query_ids is None and not problem.has_tile_map else 56
-    _plan_row_terms(
-        problem,
-        gradients,
-        outputs,
-        cotangents,
-        rows,
-        column_terms=problem.batched(terms),
-        flags=sums["flags"],
-        flag_count=heads * row_tiles,
-        tickets=sums["tickets"],
-    )
-    problem.launch(
-        "hopper/backward.cu:AttentionHopperBackward",
-        {
-            "kPaddedDim": dim,
-            "kRows": rows,
-            "kProducerRegisters": producer_registers,
-            "kStagesBias": _can_stage_bias(problem),
-        },
-        {
-            **_boxed_qkv(problem, rows, _BACKWARD_KEYS),
-            **sums,
-            "dout": boxed(problem.plan, cotangents.dout, rows),
-            "column_terms": TensorMap(
-                terms, (rows, 3, row_tiles, heads), (4 * rows, tile_bytes, tile_bytes * row_tiles), (rows, 3, 1, 1)
-            ),
-            "order": {
-                "heads": heads,
-                "tiles": key_tiles,
-                "wave": ceil_div(_WAVE_TILES if is_causal else _WAVE_TILES // 2, key_tiles),
-                "may_fall": is_causal,
-            },
-            **problem.each_batched(dkey=dkey, dvalue=dvalue),
-            "finisher": {
-                **sums,
-                **problem.each_batched(dquery=gradients.dquery, row_terms=gradients.row_terms),
-                "centring": problem.centring(outputs, cotangents),
-            },
-        },
-        blocks=minimum(PROCESSORS, heads * key_tiles),
-    )
-    if problem.group > 1:
-        plan_sum(plan, dkey, gradients.dkey, inner_axes=1)
-        plan_sum(plan, dvalue, gradients.dvalue, inner_axes=1)
-
-
-def _plan_one_by_one(problem: Problem, gradients: Gradients, outputs: Outputs, cotangents: Cotangents) -> None:
-    dim, value_dim = round_up(problem.dim, PANEL), round_up(problem.value_dim, PANEL)
-    owned = 2 * _GROUP_ROWS
-    _plan_row_terms(problem, gradients, outputs, cotangents)
-    for index, gradient in enumerate((gradients.dquery, gradients.dkey, gradients.dvalue)):  # as in `WideGradient`
-        # Three stages where they fit. The gradient of the values keeps only the keys, which leaves room for more rows.
-        streamed = 64 if gradient is gradients.dvalue or dim + value_dim <= 320 else 32
-        stages = 3 if streamed * (dim + value_dim) <= 64 * 320 else 2
-        if gradient is gradients.dquery:
-            rows, keys = owned, streamed
-            schedule = problem.schedule(ceil_div(problem.queries, owned), problem.keys, problem.group)
-            terms: dict[str, Any] = {
-                "row_terms": problem.batched(gradients.row_terms),
-                "centring": problem.centring(outputs, cotangents),
-            }
-        else:
-            rows, keys = streamed, owned
-            schedule = problem.schedule(ceil_div(problem.keys, owned), problem.rows)
-            terms = {"boxed_terms": _boxed_terms(problem, gradients.row_terms, rows)}
-        problem.launch(
-            "hopper/backward_wide.cu:AttentionHopperBackwardWide",
-            {
-                "kPaddedDim": dim,
-                "kPaddedValueDim": value_dim,
-                "kGradient": index,
-                "kStreamed": streamed,
-                "kStages": stages,
-            },
-            {
-                **_boxed_qkv(problem, rows, keys),
-                **terms,
-                "dout": boxed(problem.plan, cotangents.dout, rows),
-                "schedule": schedule,
-                "gradient": problem.batched(gradient),
-            },
-            blocks=schedule["heads"] * schedule["tiles"],
-        )
-
-
-def _plan_row_terms(
-    problem: Problem, gradients: Gradients, outputs: Outputs, cotangents: Cotangents, tile_rows: int = 16, **others: Any
-) -> None:
-    config = {"kThreads": _ROW_TERM_THREADS, "kLanes": 4 if problem.value_dim <= PANEL else 8, "kRows": tile_rows}
-    arguments = problem.delta_sources(outputs, cotangents) | {"row_terms": problem.batched(gradients.row_terms)}
-    rows = ceil_div(problem.queries, tile_rows) * tile_rows * problem.heads
-    blocks = problem.plan.batch * ceil_div(rows, _ROW_TERM_THREADS // config["kLanes"])
-    problem.launch("hopper/row_terms.cu:AttentionRowTerms", config, arguments | others, blocks=blocks)
-
-
-def _shares_a_large_bias(problem: Problem) -> bool:
-    """Whether a head's bias serves several sequences, and is larger than the keys and values that its group shares."""
-    bias = problem.inputs.bias
-    if bias is None or math.prod(bias.shape[:-3]) > 1:
-        return False
-    heads, queries, keys = bias.shape[-3:]
-    return heads > 1 and queries * keys > problem.keys * (problem.dim + problem.value_dim)
-
-
-def _can_stage_bias(problem: Problem) -> bool:
+def can_stage_bias(problem: Problem) -> bool:
     """Copies move 16 aligned bytes. A bias that all queries share is cheap to load directly."""
     bias = problem.inputs.bias
     return bias is not None and bias.shape[-2] > 1 and bias.shape[-1] * bias.dtype.itemsize % 16 == 0
-
-
-def _boxed_qkv(problem: Problem, rows: int, keys: int) -> dict[str, Any]:
-    plan, inputs = problem.plan, problem.inputs
-    return {
-        "query": boxed(plan, inputs.query, rows),
-        "key": boxed(plan, inputs.key, keys),
-        "value": boxed(plan, inputs.value, keys),
-    }
-
-
-def _boxed_terms(problem: Problem, terms: Buffer, rows: int) -> TensorMap:
-    sizes = (4, problem.group, problem.queries, problem.plan.batch * problem.key_heads)
-    return TensorMap(terms, sizes, (16, 16 * problem.group, 16 * problem.rows), (4, 1, rows, 1))

@@ -1,10 +1,9 @@
 """The records of attention's passes."""
 
 import dataclasses
-import types
 from typing import Any
 
-from oajax._ops.attention import hopper, portable, twins
+from oajax._ops.attention import hopper_backward, hopper_forward, portable, twins
 from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs
 from oajax._ops.attention.problem import Problem
 from oajax._runtime import HOPPER, Kernel, LaunchPlan
@@ -46,8 +45,7 @@ class Forward(AttentionPass):
         return twins.forward(self.options, inputs, self.with_anchors, self.with_remainders)
 
     def plan(self, plan: LaunchPlan, outputs: Outputs, inputs: Inputs) -> None:
-        problem = Problem(plan, self.options, inputs, outputs.out)
-        _tier(problem).plan_forward(problem, outputs)
+        plan_forward(Problem(plan, self.options, inputs, outputs.out), outputs)
 
 
 class Backward(AttentionPass):
@@ -67,7 +65,8 @@ class Backward(AttentionPass):
         self, plan: LaunchPlan, gradients: Gradients, inputs: Inputs, outputs: Outputs, cotangents: Cotangents
     ) -> None:
         problem = Problem(plan, self.options, inputs, gradients.dquery)
-        _tier(problem).plan_backward(problem, gradients, outputs, cotangents)
+        tier = plan.choose_tier({HOPPER: hopper_backward.obstacle(problem)})
+        (hopper_backward if tier is HOPPER else portable).plan_backward(problem, gradients, outputs, cotangents)
 
 
 class BiasGradient(AttentionPass):
@@ -90,7 +89,7 @@ class BiasGradient(AttentionPass):
 class Unserved(Kernel):
     """Passes the query on to jnp. Only lowering knows whether the platform has kernels, and so whether to warn."""
 
-    name = "dot_product_attention"
+    name: str  # type: ignore[misc]
     reason: str
 
     def twin(self, query: Any) -> Any:
@@ -106,6 +105,6 @@ class Unserved(Kernel):
         raise AssertionError("a call with an obstacle is not planned")
 
 
-def _tier(problem: Problem) -> types.ModuleType:
-    tier = problem.plan.choose_tier({HOPPER: hopper.obstacle(problem)})
-    return hopper if tier is HOPPER else portable
+def plan_forward(problem: Problem, outputs: Outputs) -> None:
+    tier = problem.plan.choose_tier({HOPPER: hopper_forward.obstacle(problem)})
+    (hopper_forward if tier is HOPPER else portable).plan_forward(problem, outputs)

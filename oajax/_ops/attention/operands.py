@@ -37,6 +37,7 @@ class Inputs(NamedTuple):
     query: Annotated[Any, "T, N, H"]
     key: Annotated[Any, "S, K, H"]
     value: Annotated[Any, "S, K, Hv"]
+    page_table: Annotated[Any, "M"] = None  # into a key and a value that are then pools: see paged.py
     bias: Annotated[Any, PAIRS] = None
     mask: Annotated[Any, PAIRS] = None
     mask_fn: Any = None  # a `Captured`

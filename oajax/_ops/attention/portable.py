@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from oajax._ops.attention import tiles as tile_tables
 from oajax._ops.attention.operands import Cotangents, Gradients, Outputs
-from oajax._ops.attention.problem import Problem
+from oajax._ops.attention.problem import WIDEST_SUMS, Problem
+from oajax._ops.attention.splits import choose_splits, merged
 from oajax._ops.attention.tiles import Tiles, choose
 from oajax._ops.sizes import round_up
 from oajax._ops.sums import plan_sum
@@ -20,8 +21,7 @@ from oajax._runtime.plan import adjacent_axes, index_map
 # Work is split until it has this many warps, a few for each scheduler of a large card. It is a constant, not the
 # card's own count, because a split changes the order of sums.
 _ENOUGH_WARPS = 1024
-_MIN_SPLIT_KEYS = 256
-_MERGE_WARPS = 8
+_SHORTEST_SPLIT, _LONGEST_SPLIT = 256, 512
 ONE_TILE = 32
 """Up to this many keys, the backward pass needs no remainders."""
 
@@ -29,49 +29,23 @@ ONE_TILE = 32
 def plan_forward(problem: Problem, outputs: Outputs) -> None:
     plan, tiles = problem.plan, choose(problem, tile_tables.FORWARD, with_dout=False)
     row_tiles = ceil_div(problem.rows, tiles.owned)
-    warps = plan.global_batch * global_size(problem.key_heads) * row_tiles * tiles.warps
-    splits = max(min(_ENOUGH_WARPS // warps, problem.keys // _MIN_SPLIT_KEYS), 1)
-    written, anchoring = outputs, {"kFindsAnchors": outputs.anchors is not None}
-    if splits > 1:
-        written = Outputs(
-            out=plan.scratch((splits, *outputs.out.core_dims), jnp.float32),
-            statistics=plan.scratch((splits, *outputs.statistics.core_dims), jnp.float32),
-            anchors=outputs.anchors and plan.scratch((splits, *outputs.anchors.core_dims), jnp.int32),
-        )
-    launch_tiled(
+    column_parts = ceil_div(problem.value_dim, WIDEST_SUMS)
+    warps = global_size(problem.key_heads) * row_tiles * column_parts * tiles.warps  # of a sequence
+    splits = choose_splits(
         problem,
-        "forward.cu:AttentionForward",
-        tiles,
-        {"Out": written.out.dtype, **anchoring},
-        {
-            "schedule": problem.schedule(row_tiles, problem.keys),
-            "splits": splits if splits > 1 else None,
-            **problem.each_batched(**written._asdict()),
-        },
-        blocks=plan.batch * (problem.key_heads * row_tiles * splits),
+        wanted=_ENOUGH_WARPS // (plan.global_batch * warps),
+        alone=_ENOUGH_WARPS // warps if row_tiles == 1 else 1,
+        shortest=_SHORTEST_SPLIT,
+        longest=_LONGEST_SPLIT,
     )
-    if splits > 1:
-        plan.launch(
-            "attention/merge_splits.cu:AttentionMergeSplits",
-            {
-                "Out": outputs.out.dtype,
-                "kWarps": _MERGE_WARPS,
-                "kGroup": problem.group,
-                "kValueDim": problem.value_dim,
-                "kHasRemainders": outputs.remainders is not None,
-                **anchoring,
-            },
-            {
-                "split_outs": written.out,
-                "split_statistics": written.statistics,
-                "split_anchors": written.anchors,
-                **outputs._asdict(),
-                "splits": splits,
-                "queries": problem.queries,
-                "key_heads": problem.key_heads,
-                "rate": problem.rate,
-            },
-            blocks=plan.batch * (problem.key_heads * problem.rows),
+    with merged(problem, splits, outputs) as (config, results):
+        launch_tiled(
+            problem,
+            "forward.cu:AttentionForward",
+            tiles,
+            config,
+            {"schedule": problem.schedule(row_tiles, problem.keys), "splits": splits.members, "results": results},
+            blocks=plan.batch * (problem.key_heads * (row_tiles * splits.most * column_parts)),
         )
 
 

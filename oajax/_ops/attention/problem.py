@@ -13,6 +13,8 @@ from oajax._runtime import Buffer, LaunchPlan
 from oajax.reference.attention import has_garbage
 from oajax.reference.dropout import LEVELS, scale_of
 
+WIDEST_SUMS = 256
+"""The columns of the output for which a warp has registers."""
 _FAR = 2**40  # beyond any position plus offset
 # An H100's L2 is two halves of 25 MB that copy each other, and the owned operands pass through it too.
 _WAVE_BYTES = 16 << 20
@@ -21,14 +23,21 @@ _WAVE_BYTES = 16 << 20
 class Problem:
     """One call's sizes, and what all of its launches are given."""
 
-    def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs, whole: Buffer) -> None:
-        """`whole` is a buffer that is shared along none of the batch axes."""
+    def __init__(
+        self, plan: LaunchPlan, options: Options, inputs: Inputs, whole: Buffer, value_dim: int | None = None
+    ) -> None:
+        """`whole` is a buffer that is shared along none of the batch axes. A `value_dim` cuts the values short."""
         self.plan = plan
         self.options = options
         self.inputs = inputs
         self.whole = whole
         self.queries, self.global_heads, self.dim = inputs.query.shape[-3:]
-        self.keys, global_key_heads, self.value_dim = inputs.value.shape[-3:]
+        self.keys, global_key_heads, self.stored_value_dim = inputs.value.shape[-3:]
+        self.value_dim = value_dim or self.stored_value_dim
+        self.page_size = 0
+        if inputs.page_table is not None:
+            self.page_size = self.keys
+            self.keys = self.page_size * inputs.page_table.shape[-1]
         self.heads = inputs.query.dims[-2]
         self.key_heads = inputs.key.dims[-2]
         self.group = self.global_heads // global_key_heads
@@ -71,6 +80,21 @@ class Problem:
         return self.inputs.mask_tiles is not None or self.inputs.mask_fn_tiles is not None
 
     @property
+    def has_uneven_keys(self) -> bool:
+        """Whether only the device knows how many keys a sequence sees."""
+        return any(
+            x is not None for x in (self.inputs.key_length, self.inputs.lowest_offset, self.inputs.highest_offset)
+        )
+
+    @property
+    def keys_in_reach(self) -> int:
+        """Of a sequence's queries, if the width of their window is static. It only guides the splits."""
+        lowest, highest = self.options.diagonals
+        if lowest is None or highest is None or lowest >= highest:  # A traced side has no static part.
+            return self.keys
+        return min(self.keys, self.queries + highest - lowest)
+
+    @property
     def rate(self) -> float:
         return (self.options.logit_unit(self.inputs) or 1) * math.log2(math.e)
 
@@ -85,6 +109,8 @@ class Problem:
             "kGroup": self.group,
             "kHeadDim": self.dim,
             "kValueDim": self.value_dim,
+            "kStoredValueDim": self.stored_value_dim,
+            "kPageSize": self.page_size,
             "kHasBias": bias is not None,
             "kBiasRun": 1 if bias is None else vector_width(bias.shape[-1], bias.dtype.itemsize),
             "kRawLogits": self.options.logit_unit(self.inputs) is not None,
@@ -98,6 +124,7 @@ class Problem:
             "queries": self.queries,
             "keys": self.keys,
             "key_heads": self.key_heads,
+            "pages": inputs.key.shape[-4] if self.page_size else None,
             "has_garbage": has_garbage(self.queries, self.keys, inputs.lengths, options.band(inputs)),
             "static_scale": options.scale,
             "softcap": options.softcap,

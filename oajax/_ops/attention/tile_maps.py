@@ -25,7 +25,9 @@ class Source(NamedTuple):
     mask_fn: Any = None  # a `Captured`
 
 
-def find_tile_maps(options: Options, target: Target, inputs: Inputs) -> tuple[TileMap | None, TileMap | None]:
+def find_tile_maps(
+    options: Options, target: Target, inputs: Inputs, keys: int
+) -> tuple[TileMap | None, TileMap | None]:
     """Those of the dense mask and of `mask_fn`."""
     dense = computed = None
     if inputs.mask is not None:
@@ -36,7 +38,7 @@ def find_tile_maps(options: Options, target: Target, inputs: Inputs) -> tuple[Ti
         queries = (
             inputs.query.shape[-3] if program.reads("i", "distance") or any(x.shape[-2] != 1 for x in sides) else 1
         )
-        keys = inputs.key.shape[-3] if program.reads("j", "distance") or any(x.shape[-1] != 1 for x in sides) else 1
+        keys = keys if program.reads("j", "distance") or any(x.shape[-1] != 1 for x in sides) else 1
         source = Source(jnp.ones((1,) * (inputs.nbatch + 3), bool), inputs.mask_fn)
         computed = call(FindTiles(options.mask_fn, queries, keys), target, inputs.nbatch, source)
     return dense, computed

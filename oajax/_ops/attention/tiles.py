@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from oajax._ops.attention.problem import Problem
+from oajax._ops.attention.problem import WIDEST_SUMS, Problem
 from oajax._ops.sizes import next_power_of_two, round_up
 from oajax._ops.tensor_cores import tile_bytes
 
@@ -31,9 +31,9 @@ class Tiles:
 # A warp with 32 rows uses each operand from shared memory twice; with 16, shared memory limits the speed.
 Table = dict[str, dict[int, Tiles]]
 FORWARD: Table = {
-    "16-bit": {64: Tiles(4, 32, 64, 3), 128: Tiles(4, 32, 64), 256: Tiles(4, 16, 64)},
-    "tf32": {64: Tiles(4, 32, 64), 256: Tiles(4, 16, 32)},
-    "tf32x3": {64: Tiles(4, 32, 32), 256: Tiles(4, 16, 32)},
+    "16-bit": {64: Tiles(4, 32, 64, 3), 128: Tiles(4, 32, 64), 256: Tiles(4, 16, 64), 576: Tiles(4, 16, 32)},
+    "tf32": {64: Tiles(4, 32, 64), 576: Tiles(4, 16, 32)},
+    "tf32x3": {64: Tiles(4, 32, 32), 576: Tiles(4, 16, 32)},
 }
 QUERY: Table = {
     "16-bit": {64: Tiles(4, 32, 32, 3), 128: Tiles(4, 32, 32), 256: Tiles(4, 16, 32)},
@@ -58,7 +58,7 @@ CAPTURED: Table = {
 
 
 def choose(problem: Problem, table: Table, *, owns_keys: bool = False, with_dout: bool = True) -> Tiles:
-    dim, value_dim = round_up(problem.dim, 16), round_up(problem.value_dim, 16)
+    dim, value_dim = round_up(problem.dim, 16), min(round_up(problem.value_dim, 16), WIDEST_SUMS)
     by_dim = table["16-bit" if problem.dtype.itemsize == 2 else problem.math]
     tiles = next(tiles for limit, tiles in by_dim.items() if max(dim, value_dim) <= limit)
 

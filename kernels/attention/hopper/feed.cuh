@@ -1,0 +1,147 @@
+// The producer of Hopper's forward kernels. One warp takes items of work, walks their key tiles and loads them.
+// To the consumers, all that is one stream of steps.
+//
+// A key tile comes in boxes of kBoxKeys, one for each lane. A box lies within one page, and is read only if some of its
+// keys are in use.
+#pragma once
+
+#include "attention/hopper/bias.cuh"
+#include "attention/hopper/work.cuh"
+#include "attention/results.cuh"
+
+namespace oajax {
+
+// Without splits, one 16-byte load. Key tiles start at multiples of 64, which leaves the low bits for flags.
+struct alignas(16) Step {
+  enum Flag { kOpens = 1, kCloses = 2, kMasked = 4, kStop = 8, kEmpty = 16 };
+  int key_and_flags;
+  RowTile tile;
+
+  DEVICE int first_key() const { return key_and_flags & -64; }
+  DEVICE bool is(Flag flag) const { return key_and_flags & flag; }
+};
+
+template <typename C, bool kLoadsValues>
+struct Feed {
+  using T = typename C::Math;
+  using Items = Work<C>;
+  static constexpr int kKeys = C::kKeys, kBoxKeys = C::kBoxKeys;
+  static constexpr bool kSplits = !kSame<typename C::Out, T>;
+
+  struct WithoutValues {
+    SwizzledTile<T, C::kRows, C::kPaddedDim> query[C::kQueryStages];
+    SwizzledTile<T, kKeys, C::kPaddedDim> key[C::kStages];
+  };
+  struct WithValues : WithoutValues {
+    SwizzledTile<T, kKeys, C::kPaddedValueDim> value[C::kStages];
+  };
+  using Tiles = Select<kLoadsValues, WithValues, WithoutValues>;
+
+  struct Stream {
+    Step steps[C::kStages];  // travel with the keys
+    Ring<C::kQueryStages> queries;
+    Ring<C::kStages> keys, values;
+    Barrier landed;
+
+    DEVICE void initialize(int query_readers, int readers) {
+      queries.initialize(1, query_readers);
+      keys.initialize(1, readers);
+      values.initialize(1, readers);
+      landed.initialize(1);
+    }
+
+    DEVICE Step await(uint32 use) {
+      keys.wait_full(use);
+      Step step = steps[keys.stage(use)];
+      step.key_and_flags = __shfl_sync(kAllLanes, step.key_and_flags, 0);  // tells the compiler that it is uniform
+      if (!kSplits) step.tile.split = 0;
+      return step;
+    }
+  };
+
+  Items work;
+  BoxedArray query, key, value;
+
+  DEVICE void produce(const Problem<C>& problem, Tiles& tiles, Stream& stream) const {
+    TileLoader loader{stream.landed, problem.has_garbage};
+    uint32 use = 0, tile_use = 0;
+    const uint32 tickets = work.ticket_count();
+    for (uint32 ticket = blockIdx.x; ticket < tickets;) {
+      const RowTile tile = work.locate(problem, work.item_of(ticket));
+      const KeyHead<C> head = work.head_of(problem, tile);
+      const int splits = work.splits.count(head.visibility);
+      if (tile.split >= splits) {
+        ticket = work.next_ticket();
+        continue;
+      }
+      KeyWalk<C, Items::kRows, kKeys, C::kPacked> walk(head, work.rows_of(tile), tile.split, splits);
+      load_queries(tiles, stream, tile, tile_use++);
+
+      // Rows that see no key take one step too, in which everything is masked.
+      for (bool opens = true; opens || !walk.done(); opens = false, ++use) {
+        const int first_key = walk.done() ? 0 : walk.first_key(), stage = stream.keys.stage(use);
+        const int hiding = walk.done() ? Step::kMasked | Step::kEmpty : walk.is_masked() * Step::kMasked;
+        const Span used = walk.done() ? Span{0, 0} : head.visibility.keys_in_use();
+        const int box_row = row_of_my_box(head, first_key, used);
+        prefetch_bias<Items::kRows, kKeys>(head, work.rows_of(tile), first_key);
+        walk.advance();
+
+        // Garbage in a key is masked. In a value it is cleared, unless it lies in boxes that are not read.
+        const Span clean{used.first % kBoxKeys ? used.first : 0, used.end % kBoxKeys ? used.end : kEveryRow.end};
+        auto load = [&](auto& keys, const BoxedArray& array, Span valid, Barrier& full) {
+          loader.load(keys, first_key, valid, full, [&](Barrier& landed) {
+            if (lane_index() < kKeys / kBoxKeys) {
+              start_rows(keys, lane_index() * kBoxKeys, array, {tile.batch, head.index, box_row}, landed);
+            }
+          });
+        };
+        stream.keys.wait_free(use);
+        const int flags = opens * Step::kOpens | walk.done() * Step::kCloses | hiding;
+        if (lane_index() == 0) stream.steps[stage] = {first_key | flags, tile};
+        load(tiles.key[stage], key, kLoadsValues ? kEveryRow : clean, stream.keys.full[stage]);
+        if (opens) ticket = work.next_ticket();
+        if constexpr (kLoadsValues) {
+          stream.values.wait_free(use);
+          load(tiles.value[stage], value, clean, stream.values.full[stage]);
+        }
+      }
+    }
+    if (lane_index() == 0) {
+      stream.keys.wait_free(use);
+      stream.steps[stream.keys.stage(use)].key_and_flags = Step::kStop;
+      stream.keys.full[stream.keys.stage(use)].arrive();
+    }
+  }
+
+  // The step of a split that has no keys of its own would see those of another.
+  template <typename Scores>
+  static DEVICE void hide_if_empty(const Step& step, Scores& logits) {
+    if (kSplits && step.is(Step::kEmpty)) logits.for_each([](float& logit, int, int) { logit = -kInfinity; });
+  }
+
+  // The 16 rows of a tile from `first` on.
+  static DEVICE WarpRows<C::kPacked> warp_rows(const Problem<C>& problem, RowTile tile, int first) {
+    const auto rows = Items::rows_of(tile, first);
+    const int count = rows.count_before(problem.queries);
+    return {rows, Items::kRows == C::kRows ? count : lesser(count, Items::kRows - first), tile.split};
+  }
+
+ private:
+  // Rows past a length are masked whole, so their garbage goes nowhere.
+  DEVICE void load_queries(Tiles& tiles, Stream& stream, RowTile tile, uint32 use) const {
+    const int stage = stream.queries.stage(use);
+    stream.queries.wait_free(use);
+    if (lane_index() != 0) return;
+    Barrier& full = stream.queries.full[stage];
+    full.arrive_expecting(Items::kRows * C::kPaddedDim * sizeof(T));
+    start_tile(tiles.query[stage], query, tile.batch, tile.first_head, tile.first_query, full);
+  }
+
+  // A box that lies outside the array becomes zeros, and reads nothing.
+  static DEVICE int row_of_my_box(const KeyHead<C>& head, int first_key, Span used) {
+    const int first = first_key + lane_index() % (kKeys / kBoxKeys) * kBoxKeys;
+    return first < used.end && first + kBoxKeys > used.first ? head.slot_of(first) : -kBoxKeys;
+  }
+};
+
+}  // namespace oajax

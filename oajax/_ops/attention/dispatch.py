@@ -1,0 +1,56 @@
+"""Sends a checked call to the kernels, or to jnp if it asks for that or has a function that they cannot run."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from jax import Array
+
+from oajax._ops import checks
+from oajax._ops.attention.functions import Pairs
+from oajax._ops.attention.kernels import Unserved
+from oajax._ops.attention.operands import Inputs, Options
+from oajax._ops.attention.twins import plain_attention
+from oajax._ops.scalar.indexing import UntranslatableError
+from oajax._runtime import Target, call
+from oajax.reference._signatures import Given
+from oajax.reference.pair_functions import mask_from, scores_from
+
+_Result = TypeVar("_Result")
+
+
+def dispatch(
+    operation: str,
+    given: Given,
+    checked: tuple[Inputs, Options, Pairs],
+    in_kernels: Callable[[Options, Target, Inputs], _Result],
+    in_jnp: Callable[[Inputs], _Result],
+) -> _Result:
+    inputs, options, pairs = checked
+    functions = {"mask_fn": given.mask_fn, "score_fn": given.score_fn}
+    traced = {name: pairs.check(name, function) for name, function in functions.items() if function is not None}
+    target = checks.target(operation, "cuda" if given.implementation == "cudnn" else given.implementation)
+    if target.implementation == "xla":
+        return in_jnp(inputs)
+
+    programs: dict[str, Any] = {}
+    captured = {}
+    for name, program in traced.items():
+        try:
+            programs[name], captured[name] = pairs.translate(program)
+        except UntranslatableError as error:
+            unserved = Unserved(operation, f"the kernels cannot run {name}, because it uses {error}")
+            return in_jnp(inputs._replace(query=call(unserved, target, inputs.nbatch, inputs.query)))
+    return in_kernels(dataclasses.replace(options, **programs), target, inputs._replace(**captured))
+
+
+def with_users_functions(given: Given, options: Options, pairs: Pairs, inputs: Inputs) -> tuple[Array, Array]:
+    """The output and the log-sum-exp in jnp. It calls `mask_fn` and `score_fn` as they are."""
+    if given.mask_fn is not None:
+        *batch, queries, heads, _ = inputs.query.shape
+        mask = mask_from(given.mask_fn, (*batch, heads, queries, pairs.keys), pairs.query_offset)
+        inputs = inputs._replace(mask=mask if inputs.mask is None else mask & inputs.mask)
+    return plain_attention(
+        options, inputs, given.score_fn and functools.partial(scores_from, given.score_fn, pairs.query_offset)
+    )

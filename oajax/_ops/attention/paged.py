@@ -1,0 +1,209 @@
+"""Attention on a paged cache. It runs the forward kernels, which find each key through the page table."""
+
+import dataclasses
+import functools
+import inspect
+from typing import Annotated, Any, NamedTuple, NoReturn
+
+import jax
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike
+
+from oajax import reference
+from oajax._ops import checks
+from oajax._ops.attention import twins
+from oajax._ops.attention.arguments import check_heads, check_options, check_per_sequence, per_sequence
+from oajax._ops.attention.dispatch import dispatch, with_users_functions
+from oajax._ops.attention.kernels import MAX_LENGTH, plan_forward
+from oajax._ops.attention.operands import Inputs, Options, Outputs
+from oajax._ops.attention.problem import Problem
+from oajax._ops.attention.tile_maps import find_tile_maps
+from oajax._runtime import Implementation, Kernel, LaunchPlan, Target, call
+from oajax.reference._arrays import clip_to_int32
+from oajax.reference._signatures import Given, bind
+from oajax.reference.attention import Window
+from oajax.reference.paged import clamp_lengths, gather_cache
+from oajax.reference.pair_functions import MaskFn, ScoreFn
+
+MAX_KEY_DIM, MAX_VALUE_DIM = 576, 512
+
+
+def paged_attention(
+    query: ArrayLike,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike | None,
+    page_table: ArrayLike,
+    lengths: ArrayLike,
+    *,
+    query_lengths: ArrayLike | None = None,
+    value_dim: int | None = None,
+    scale: ArrayLike | None = None,
+    local_window_size: Window = None,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    mask_fn: MaskFn | None = None,
+    score_fn: ScoreFn | None = None,
+    precision: PrecisionLike = None,
+    implementation: Implementation = None,
+) -> Array:
+    """Causal attention of each sequence's last tokens on a paged cache, which is never copied. It has no gradient.
+
+    Key j of a sequence is `key_pages[page_table[j // page], j % page]`. Entries and slots past a length, or outside
+    every query's window, never matter, even NaN. Any lengths and any table are safe.
+
+    Args:
+        query: `[..., T, N, H]`.
+        key_pages: `[P, page, K, H]`, shared by the batch. The kernels serve any page size, and H up to 576.
+        value_pages: `[P, page, K, Hv]` with Hv up to 512, or None for a latent cache.
+        page_table: Integers `[..., M]`, clamped to `[0, P)`. Sequences may share pages.
+        lengths: Integers `[...]`, clamped to `[0, M * page]`: the number of keys, with those of the new tokens.
+        query_lengths: Integers `[...]`, clamped to `[0, T]`: the number of new tokens, by default T. Query i has
+            position `lengths - query_lengths + i`. Later rows, and rows at negative positions, are 0.
+        value_dim: With `value_pages=None`, a value is the first `value_dim` channels of its key.
+        scale: As for `dot_product_attention`, like `local_window_size`, `softcap`, `sinks`, `mask_fn`, `score_fn` and
+            `precision`. The functions get positions in the sequence, not slots of the pool.
+        implementation: As for `softmax`.
+
+    Returns:
+        `[..., T, N, Hv]`.
+    """
+    query = checks.array("query", query, "float")
+    checks.rank("query", query, "T, N, H")
+    batch = query.shape[:-3]
+    pool, value_dim = _check_pool(query, key_pages, value_pages, value_dim)
+    table = _check_table(page_table, batch)
+    capacity = table.shape[-1] * pool.key.shape[1]
+    checks.indexable("T + M * page", query.shape[-3] + capacity)
+    lengths, query_lengths, first_position = clamp_lengths(
+        per_sequence("lengths", lengths, batch),
+        check_per_sequence("query_lengths", query_lengths, batch),
+        query.shape[-3],
+        capacity,
+    )
+    given = bind(
+        inspect.signature(reference.attention_with_lse),
+        query,
+        key=None,
+        value=None,
+        scale=scale,
+        is_causal=True,
+        query_seq_lengths=query_lengths,
+        key_value_seq_lengths=lengths,
+        local_window_size=local_window_size,
+        query_offset=first_position,
+        softcap=softcap,
+        sinks=sinks,
+        precision=precision,
+        mask_fn=mask_fn,
+        score_fn=score_fn,
+    )
+    given = Given(**vars(given), implementation=implementation)
+    checked = _, options, pairs = check_options(given, query, capacity, pool.key.shape[2])
+
+    def in_kernels(options: Options, target: Target, inputs: Inputs) -> Array:
+        return _attend(options, target, value_dim, pool, inputs._replace(page_table=table))
+
+    def in_jnp(inputs: Inputs) -> Array:
+        key, value = gather_cache(*pool, table, value_dim, batch)
+        return with_users_functions(given, options, pairs, inputs._replace(key=key, value=value))[0]
+
+    return _without_gradient(dispatch("paged_attention", given, checked, in_kernels, in_jnp))
+
+
+class Pool(NamedTuple):
+    key: Annotated[Any, "P, page, K, H"]
+    value: Annotated[Any, "P, page, K, Hv"]  # None in a latent cache
+
+
+@dataclasses.dataclass(frozen=True)
+class Paged(Kernel):
+    """Its `Inputs` have a page table, and no key or value."""
+
+    name = "paged_attention"
+    first_stays_in_place = True
+    options: Options
+    value_dim: int
+
+    def twin(self, pool: Pool, inputs: Inputs) -> Outputs:
+        key, value = gather_cache(*pool, inputs.page_table, self.value_dim, ())
+        return twins.forward(self.options, inputs._replace(key=key, value=value))
+
+    def extents(self, pool: Pool, inputs: Inputs) -> tuple[int, ...]:
+        return *inputs.query.shape, *inputs.page_table.shape, self.value_dim
+
+    def obstacle(self, pool: Pool, inputs: Inputs) -> str | None:
+        (queries, heads, dim), (pages, page_size, key_heads) = inputs.query.shape[-3:], pool.key.shape[-4:-1]
+        if dim > MAX_KEY_DIM or self.value_dim > MAX_VALUE_DIM:
+            return (
+                f"the kernels serve H up to {MAX_KEY_DIM} and Hv up to {MAX_VALUE_DIM}, "
+                f"got H = {dim} and Hv = {self.value_dim}"
+            )
+        slots = max(pages, inputs.page_table.shape[-1]) * page_size
+        if max(queries * heads // key_heads, slots, heads * MAX_KEY_DIM) > MAX_LENGTH:
+            return (
+                f"the kernels serve T N / K, 576 N and slots below 2^30, got T = {queries}, N = {heads}, {slots} slots"
+            )
+        return None
+
+    def split_axes(self, pool: Pool, _inputs: Inputs) -> list[Any]:
+        return [("N", "K")] if pool.key.shape[-2] != 1 else []
+
+    def plan(self, plan: LaunchPlan, outputs: Outputs, pool: Pool, inputs: Inputs) -> None:
+        inputs = inputs._replace(key=pool.key, value=pool.value or pool.key)
+        plan_forward(Problem(plan, self.options, inputs, outputs.out, self.value_dim), outputs)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _attend(options: Options, target: Target, value_dim: int, pool: Pool, inputs: Inputs) -> Array:
+    capacity = inputs.page_table.shape[-1] * pool.key.shape[1]
+    inputs = inputs._replace(mask_fn_tiles=find_tile_maps(options, target, inputs, capacity)[1])
+    shared = jax.tree.map(lambda pages: jax.lax.broadcast_to_rank(pages, inputs.nbatch + 4), pool)
+    return call(Paged(options, value_dim), target, inputs.nbatch, shared, inputs).out
+
+
+@jax.custom_jvp
+def _without_gradient(out: Array) -> Array:
+    return out
+
+
+@_without_gradient.defjvp
+def _refuse(*_: Any) -> NoReturn:
+    raise TypeError(
+        "paged_attention has no gradient. To train, use dot_product_attention with is_causal=True; "
+        "to sample inside a differentiated function, pass the inputs through jax.lax.stop_gradient."
+    )
+
+
+def _check_pool(query: Array, key_pages: Any, value_pages: Any, value_dim: Any) -> tuple[Pool, int]:
+    def check(name: str, pages: Any, width: str) -> Array:
+        pages = checks.array(name, pages, "float")
+        checks.exact_rank(name, pages, f"P, page, K, {width}")
+        checks.same_dtype(name, pages, "query", query)
+        if any((spec := jax.typeof(pages).sharding.spec)[axis] for axis in (0, 1, 3)):
+            raise ValueError(
+                f"{name} may be sharded only over its key heads, or it would be copied, got {spec}. "
+                "Use jax.shard_map to give each shard a pool of its own."
+            )
+        return pages
+
+    key = check("key_pages", key_pages, "H")
+    checks.shape("key_pages", key, "P, page, K, H", (*key.shape[:3], query.shape[-1]))
+    check_heads(query.shape[-2], key.shape[2])
+    if 0 in key.shape[:2]:
+        raise ValueError(f"key_pages must have at least one page of at least one key, got {key.shape}")
+    if value_pages is None:
+        if value_dim is None:
+            raise ValueError("value_dim is needed with value_pages=None: a value is that many channels of its key")
+        return Pool(key, None), checks.count("value_dim", value_dim, most=key.shape[-1])
+    value = check("value_pages", value_pages, "Hv")
+    checks.shape("value_pages", value, "P, page, K, Hv", (*key.shape[:3], value.shape[-1]))
+    if value_dim is not None and value_dim != value.shape[-1]:
+        raise ValueError(f"value_dim must be None or the Hv of value_pages, {value.shape[-1]}, got {value_dim}")
+    return Pool(key, value), value.shape[-1]
+
+
+def _check_table(page_table: Any, batch: tuple[int, ...]) -> Array:
+    table = checks.array("page_table", page_table, "integer")
+    checks.rank("page_table", table, "M")
+    return checks.broadcastable("page_table", clip_to_int32(table), "..., M", (*batch, table.shape[-1]))
