@@ -39,7 +39,11 @@ def check_functions(qkv, arrays, functions_of, **options):
 
 @pytest.mark.parametrize("shape", [(2, 1, 300, 176), (1, 2, 1, 333), (1, 1, 131, 1)])
 def test_the_map_of_a_dense_mask(shape):
-    arguments = FindTiles(None, *shape[-2:]), 1, Source(blocky_mask(1, shape) | (np.arange(shape[-1]) == 130))
+    arguments = (
+        FindTiles(None, *shape[-2:], by_key=True),
+        1,
+        Source(blocky_mask(1, shape) | (np.arange(shape[-1]) == 130)),
+    )
     ours = call(arguments[0], current_target("cuda"), *arguments[1:])
     jax.tree.map(np.testing.assert_array_equal, ours, jax.jit(call_twin, static_argnums=(0, 1))(*arguments))
 

@@ -45,7 +45,7 @@ struct AttentionFindTiles {
         const uint32 spread = visible >> 2 * lane & 0x03030303;
         words[lane] |= spread * 0x01041040 >> 24 << 8 * cell;  // The product gathers two bits of each byte.
       }
-      if (pair.key >= keys) continue;
+      if (!by_key || pair.key >= keys) continue;
       uint32 of_my_key = 0;
       UNROLL for (int column = 0; column < kMapCell; ++column) {
         const uint32 vote = __ballot_sync(kAllLanes, visible >> column & 1);

@@ -1,6 +1,8 @@
-// Joins the results of blocks that shared a row's keys: out = Σ_s share_s out_s, with shares from the statistics.
+// Joins the results of the splits of a row (splits.cuh): out = Σ weight out / Σ weight, with weights from their
+// statistics.
 //
-// A block owns a row. Its warps take every kWarps-th split, and their lanes the columns.
+// A block owns a row, and its lanes the columns. In decoding the kernel's time is its trips to memory, so a warp loads
+// kAtOnce splits in one trip, and keeps a running peak where a common one would take a trip more.
 #include "attention/problem.cuh"
 #include "attention/remainders.cuh"
 #include "attention/splits.cuh"
@@ -11,9 +13,11 @@ template <typename C>
 struct AttentionMergeSplits {
   static constexpr int kThreads = C::kWarps * kWarpSize, kWidth = C::kValueDim;
   static constexpr int kPerLane = next_power_of_two(ceil_div(kWidth, kWarpSize));
+  using Sums = Floats<kPerLane + 1>;  // The last is that of the weights.
   struct Shared {
-    ThreadReduction<kThreads, kThreads, 1, 1> peaks, totals, anchored_peaks, anchored_splits;
-    ThreadReduction<kThreads, C::kWarps, kWarpSize, kPerLane> columns;
+    ThreadReduction<kThreads, C::kWarps, kWarpSize, 1> peaks;
+    ThreadReduction<kThreads, C::kWarps, kWarpSize, kPerLane + 1> sums;
+    ThreadReduction<kThreads, kThreads, 1, 1> anchored_peaks, anchored_splits;
   };
 
   Problem<C> problem;
@@ -39,32 +43,43 @@ struct AttentionMergeSplits {
     const float* outs = split_outs + (batch * splits.most * rows + out_row) * kWidth;
     const uint32 count = splits.count(Visibility<C>(problem, batch, {}));
 
-    // The kernel is a few trips to memory long, so these go together with the statistics.
-    for (uint32 split = warp_index(); split < count; split += C::kWarps) {
-      prefetch(outs + split * rows * kWidth + lesser(lane_index() * kPerLane, kWidth - 1));
-    }
-    Floats<1> peak{-kInfinity}, total{};
-    for (uint32 split = threadIdx.x; split < count; split += kThreads) {
-      if (!parts[split * rows].is_empty()) peak[0] = fmaxf(peak[0], parts[split * rows].shift);
-    }
-    shared.peaks.template reduce<Max>(peak);
-    auto weight = [&](RowStatistics part) {
-      return part.is_empty() ? 0 : fast_exp2(fmaf(part.shift - peak[0], rate, part.log_total));
+    float peak = -kInfinity;
+    Sums sums{};
+    auto raise_peak = [&](float higher) {
+      const float shrink = higher == peak ? 1 : fast_exp2((peak - higher) * rate);
+      UNROLL for (int i = 0; i <= kPerLane; ++i) sums[i] *= shrink;
+      peak = higher;
     };
-    for (uint32 split = threadIdx.x; split < count; split += kThreads) total[0] += weight(parts[split * rows]);
-    shared.totals.template reduce<Sum>(total);
-
-    Floats<kPerLane> sums{};
-    _Pragma("unroll 4") for (uint32 split = warp_index(); split < count; split += C::kWarps) {
-      const float share = total[0] == 0 ? 0 : weight(parts[split * rows]) / total[0];
-      const auto values = load_columns<kPerLane, kWidth>(outs + split * rows * kWidth, lane_index() * kPerLane);
-      UNROLL for (int i = 0; i < kPerLane; ++i) sums[i] += share * values[i];
+    for (uint32 first = warp_index() * C::kAtOnce; first < count; first += C::kWarps * C::kAtOnce) {
+      RowStatistics loaded[C::kAtOnce];
+      Floats<kPerLane> values[C::kAtOnce];
+      UNROLL for (int i = 0; i < C::kAtOnce; ++i) {
+        const uint32 split = lesser(first + i, count - 1);
+        loaded[i] = parts[split * rows];
+        values[i] = load_columns<kPerLane, kWidth>(outs + split * rows * kWidth, lane_index() * kPerLane);
+      }
+      float highest = peak;
+      UNROLL for (RowStatistics part : loaded) highest = fmaxf(highest, part.is_empty() ? -kInfinity : part.shift);
+      raise_peak(highest);
+      UNROLL for (int i = 0; i < C::kAtOnce; ++i) {
+        const float exponent = fmaf(loaded[i].shift - peak, rate, loaded[i].log_total);
+        const float weight = fast_exp2(first + i < count && !loaded[i].is_empty() ? exponent : -kInfinity);
+        UNROLL for (int column = 0; column < kPerLane; ++column) sums[column] += weight * values[i][column];
+        sums[kPerLane] += weight;
+      }
     }
-    shared.columns.template reduce<Sum>(sums);
-    if (warp_index() == 0) write(batch * rows + out_row, sums);
+    Floats<1> highest{peak};
+    shared.peaks.template reduce<Max>(highest);
+    raise_peak(highest[0]);
+    shared.sums.template reduce<Sum>(sums);
+
+    const float total = sums[kPerLane], normalizer = total == 0 ? 0 : fast_reciprocal(total);
+    Floats<kPerLane> outputs;
+    UNROLL for (int i = 0; i < kPerLane; ++i) outputs[i] = sums[i] * normalizer;
+    if (warp_index() == 0) write(batch * rows + out_row, outputs);
     if (threadIdx.x == 0) {
       view_as<RowStatistics>(statistics + 2 * int64(blockIdx.x)) =
-          total[0] == 0 ? RowStatistics::empty() : RowStatistics{peak[0], log2f(total[0])};
+          total == 0 ? RowStatistics::empty() : RowStatistics{peak, log2f(total)};
     }
     if constexpr (C::kFindsAnchors) choose_anchor(shared, parts, split_anchors + first_part, count, rows);
   }

@@ -95,8 +95,6 @@ struct BoxedArray {
   DEVICE explicit operator bool() const { return present; }
 };
 
-constexpr Span kEveryRow{0, 1 << 30};
-
 // Which rows of a BoxedArray to load. Those outside `valid` may hold anything, even NaN, and become 0.
 struct RowBox {
   int batch, head, first;
@@ -118,6 +116,20 @@ DEVICE void start_tile(Tile& tile, const BoxedArray& array, int batch, int head,
   start_rows(tile, 0, array, {batch, head, first}, landed, column);
 }
 
+// Makes the rows of a tile outside `valid` 0, and then one arrival at `full`. A whole warp calls this.
+template <typename Tile>
+DEVICE void clear_and_publish(Tile& tile, Span valid, Barrier& full) {
+  _Pragma("unroll 1") for (int row = lane_index() / 8; row < Tile::kRows; row += 4) {
+    if (row >= valid.first && row < valid.end) continue;
+    UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      store_words(tile.panels[panel][row] + lane_index() % 8 * 8, Words<16>{});
+    }
+  }
+  fence_async_shared();
+  __syncwarp();
+  if (lane_index() == 0) full.arrive();
+}
+
 // Used by a whole warp.
 struct TileLoader {
   Barrier& landed;  // its own, with one arrival
@@ -127,33 +139,18 @@ struct TileLoader {
   // Makes one arrival at `full`.
   template <typename Tile>
   DEVICE void load(Tile& tile, const BoxedArray& array, RowBox box, Barrier& full) {
-    load(tile, box.first, box.valid, full, [&](Barrier& barrier) {
-      if (lane_index() == 0) start_rows(tile, 0, array, box, barrier);
-    });
-  }
-
-  // The same, where start(barrier) starts the copies of the rows from `first` on.
-  template <typename Tile, typename Start>
-  DEVICE void load(Tile& tile, int first, Span valid, Barrier& full, Start start) {
     // The hardware gives zeros only past the array's end, so a tile with garbage is cleared before it is published.
-    const bool is_cut = has_garbage && (valid.first > first || valid.end < first + Tile::kRows);
-    Barrier& barrier = is_cut ? landed : full;
+    const bool is_cut = has_garbage && (box.valid.first > box.first || box.valid.end < box.first + Tile::kRows);
     __syncwarp();
-    if (lane_index() == 0) barrier.arrive_expecting(sizeof(Tile));
-    __syncwarp();
-    start(barrier);
+    if (lane_index() == 0) {
+      Barrier& barrier = is_cut ? landed : full;
+      barrier.arrive_expecting(sizeof(Tile));
+      start_rows(tile, 0, array, box, barrier);
+    }
     if (!is_cut) return;
     landed.wait(parity);
     parity ^= 1;
-    _Pragma("unroll 1") for (int row = lane_index() / 8; row < Tile::kRows; row += 4) {
-      if (first + row >= valid.first && first + row < valid.end) continue;
-      UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        store_words(tile.panels[panel][row] + lane_index() % 8 * 8, Words<16>{});
-      }
-    }
-    fence_async_shared();
-    __syncwarp();
-    if (lane_index() == 0) full.arrive();
+    clear_and_publish(tile, {box.valid.first - box.first, box.valid.end - box.first}, full);
   }
 };
 

@@ -2,7 +2,8 @@
 // To the consumers, all that is one stream of steps.
 //
 // A key tile comes in boxes of kBoxKeys, one for each lane. A box lies within one page, and is read only if some of its
-// keys are in use.
+// keys are in use. Garbage in the others is masked in a key, but must be cleared in a value. A second warp does that,
+// so that the first can go on to the next sequence while the last tile of this one lands.
 #pragma once
 
 #include "attention/hopper/bias.cuh"
@@ -31,24 +32,36 @@ struct Feed {
   struct WithoutValues {
     SwizzledTile<T, C::kRows, C::kPaddedDim> query[C::kQueryStages];
     SwizzledTile<T, kKeys, C::kPaddedDim> key[C::kStages];
+
+    DEVICE auto& values(int stage) { return key[stage]; }
   };
   struct WithValues : WithoutValues {
     SwizzledTile<T, kKeys, C::kPaddedValueDim> value[C::kStages];
+
+    DEVICE auto& values(int stage) { return value[stage]; }
   };
   using Tiles = Select<kLoadsValues, WithValues, WithoutValues>;
+
+  struct Cut {
+    int stage;  // -1 after the last
+    Span valid;
+  };
 
   struct Stream {
     Step steps[C::kStages];  // travel with the keys
     Ring<C::kQueryStages> queries;
     Ring<C::kStages> keys, values;
-    Barrier landed;
+    Cut cut;
+    Ring<1> cuts;  // full when the cut tile has landed
 
     DEVICE void initialize(int query_readers, int readers) {
       queries.initialize(1, query_readers);
       keys.initialize(1, readers);
       values.initialize(1, readers);
-      landed.initialize(1);
+      cuts.initialize(1, kWarpSize);
     }
+
+    DEVICE auto& ring_of_values() { return kLoadsValues ? values : keys; }
 
     DEVICE Step await(uint32 use) {
       keys.wait_full(use);
@@ -62,9 +75,27 @@ struct Feed {
   Items work;
   BoxedArray query, key, value;
 
-  DEVICE void produce(const Problem<C>& problem, Tiles& tiles, Stream& stream) const {
-    TileLoader loader{stream.landed, problem.has_garbage};
-    uint32 use = 0, tile_use = 0;
+  DEVICE void produce(int warp, const Problem<C>& problem, Tiles& tiles, Stream& stream) const {
+    if (warp == 0) load(problem, tiles, stream);
+    if (warp == 1 && problem.has_garbage) clear(tiles, stream);
+  }
+
+  // The step of a split that has no keys of its own would see those of another.
+  template <typename Scores>
+  static DEVICE void hide_if_empty(const Step& step, Scores& logits) {
+    if (kSplits && step.is(Step::kEmpty)) logits.for_each([](float& logit, int, int) { logit = -kInfinity; });
+  }
+
+  // The 16 rows of a tile from `first` on.
+  static DEVICE WarpRows<C::kPacked> warp_rows(const Problem<C>& problem, RowTile tile, int first) {
+    const auto rows = Items::rows_of(tile, first);
+    const int count = rows.count_before(problem.queries);
+    return {rows, Items::kRows == C::kRows ? count : lesser(count, Items::kRows - first), tile.split};
+  }
+
+ private:
+  DEVICE void load(const Problem<C>& problem, Tiles& tiles, Stream& stream) const {
+    uint32 use = 0, tile_use = 0, cut_use = 0;
     const uint32 tickets = work.ticket_count();
     for (uint32 ticket = blockIdx.x; ticket < tickets;) {
       const RowTile tile = work.locate(problem, work.item_of(ticket));
@@ -86,47 +117,57 @@ struct Feed {
         prefetch_bias<Items::kRows, kKeys>(head, work.rows_of(tile), first_key);
         walk.advance();
 
-        // Garbage in a key is masked. In a value it is cleared, unless it lies in boxes that are not read.
-        const Span clean{used.first % kBoxKeys ? used.first : 0, used.end % kBoxKeys ? used.end : kEveryRow.end};
-        auto load = [&](auto& keys, const BoxedArray& array, Span valid, Barrier& full) {
-          loader.load(keys, first_key, valid, full, [&](Barrier& landed) {
-            if (lane_index() < kKeys / kBoxKeys) {
-              start_rows(keys, lane_index() * kBoxKeys, array, {tile.batch, head.index, box_row}, landed);
-            }
-          });
+        auto start = [&](auto& keys, const BoxedArray& array, Barrier& landed) {
+          if (lane_index() == 0) landed.arrive_expecting(sizeof(keys));
+          __syncwarp();
+          if (lane_index() >= kKeys / kBoxKeys) return;
+          start_rows(keys, lane_index() * kBoxKeys, array, {tile.batch, head.index, box_row}, landed);
+        };
+        auto values_land_at = [&]() -> Barrier& {
+          const Span valid{used.first - first_key, used.end - first_key};
+          auto cuts_a_box = [](int edge) { return edge > 0 && edge < kKeys && edge % kBoxKeys; };
+          if (!problem.has_garbage || !(cuts_a_box(valid.first) || cuts_a_box(valid.end))) {
+            return stream.ring_of_values().full[stage];
+          }
+          stream.cuts.wait_free(cut_use++);
+          __syncwarp();
+          if (lane_index() == 0) stream.cut = {stage, valid};
+          return stream.cuts.full[0];
         };
         stream.keys.wait_free(use);
         const int flags = opens * Step::kOpens | walk.done() * Step::kCloses | hiding;
         if (lane_index() == 0) stream.steps[stage] = {first_key | flags, tile};
-        load(tiles.key[stage], key, kLoadsValues ? kEveryRow : clean, stream.keys.full[stage]);
-        if (opens) ticket = work.next_ticket();
+        __syncwarp();
+        start(tiles.key[stage], key, kLoadsValues ? stream.keys.full[stage] : values_land_at());
         if constexpr (kLoadsValues) {
           stream.values.wait_free(use);
-          load(tiles.value[stage], value, clean, stream.values.full[stage]);
+          __syncwarp();
+          start(tiles.value[stage], value, values_land_at());
         }
+        if (opens) ticket = work.next_ticket();
       }
     }
-    if (lane_index() == 0) {
-      stream.keys.wait_free(use);
-      stream.steps[stream.keys.stage(use)].key_and_flags = Step::kStop;
-      stream.keys.full[stream.keys.stage(use)].arrive();
+    __syncwarp();
+    if (lane_index() != 0) return;
+    stream.keys.wait_free(use);
+    stream.steps[stream.keys.stage(use)].key_and_flags = Step::kStop;
+    stream.keys.full.send(use);
+    if (!problem.has_garbage) return;
+    stream.cuts.wait_free(cut_use);
+    stream.cut.stage = -1;
+    stream.cuts.full.send(cut_use);
+  }
+
+  static DEVICE void clear(Tiles& tiles, Stream& stream) {
+    for (uint32 use = 0;; ++use) {
+      stream.cuts.wait_full(use);
+      const Cut cut = stream.cut;
+      if (cut.stage < 0) return;
+      stream.cuts.release(use);
+      clear_and_publish(tiles.values(cut.stage), cut.valid, stream.ring_of_values().full[cut.stage]);
     }
   }
 
-  // The step of a split that has no keys of its own would see those of another.
-  template <typename Scores>
-  static DEVICE void hide_if_empty(const Step& step, Scores& logits) {
-    if (kSplits && step.is(Step::kEmpty)) logits.for_each([](float& logit, int, int) { logit = -kInfinity; });
-  }
-
-  // The 16 rows of a tile from `first` on.
-  static DEVICE WarpRows<C::kPacked> warp_rows(const Problem<C>& problem, RowTile tile, int first) {
-    const auto rows = Items::rows_of(tile, first);
-    const int count = rows.count_before(problem.queries);
-    return {rows, Items::kRows == C::kRows ? count : lesser(count, Items::kRows - first), tile.split};
-  }
-
- private:
   // Rows past a length are masked whole, so their garbage goes nowhere.
   DEVICE void load_queries(Tiles& tiles, Stream& stream, RowTile tile, uint32 use) const {
     const int stage = stream.queries.stage(use);

@@ -14,6 +14,7 @@ struct AttentionHopperForward {
   using Block = WarpSpecialized<56, kGroups>;
   using Source = Feed<C, true>;
   static constexpr int kThreads = Block::kThreads;
+  static constexpr bool kStagesOut = !Source::kSplits && kGroups > 1;
   using Scores = WarpTile<16, kKeys>;
   using Sums = WarpTile<16, C::kPaddedValueDim>;
   using Softmax = OnlineSoftmax<Scores, C::kFindsAnchors>;
@@ -22,7 +23,7 @@ struct AttentionHopperForward {
 
   struct Shared {
     typename Source::Tiles tiles;
-    WarpStaging<T> staging[Block::kWarps];
+    Select<kStagesOut, WarpStaging<T>, Nothing> staging[Block::kWarps];
     Select<C::kStagesBias, Words<kBiasBytes>, Nothing> bias[Block::kWarps];
     typename Source::Stream stream;
   };
@@ -33,9 +34,7 @@ struct AttentionHopperForward {
 
   DEVICE void run(Shared& shared) const {
     Block::set_up_barriers([&] { shared.stream.initialize(Block::kConsumers, Block::kConsumers); });
-    auto producer = [&](int warp) {
-      if (warp == 0) feed.produce(problem, shared.tiles, shared.stream);
-    };
+    auto producer = [&](int warp) { feed.produce(warp, problem, shared.tiles, shared.stream); };
     Block::take_roles(producer, [&](int group) { consume(shared, group); });
   }
 
@@ -147,8 +146,8 @@ struct AttentionHopperForward {
     const KeyHead<C> head = head_of(tile);
     const auto mine = my_rows(tile);
     sums.scale_rows(normalizers);
-    if constexpr (kSame<typename C::Out, T>) {
-      results.write_remainders(head, sums, mine);
+    results.write_remainders(head, sums, mine);
+    if constexpr (kStagesOut) {
       write_rows(shared.staging[warp_index()], sums, results.out_rows(head, mine.rows, 0), mine.count, C::kValueDim);
     } else {
       results.write_columns(head, sums, mine, 0);

@@ -43,9 +43,7 @@ struct AttentionHopperForwardLatent {
       shared.stream.initialize(kGroupThreads, Block::kConsumers);
       shared.updates.initialize(kGroupThreads, kGroupThreads);
     });
-    auto producer = [&](int warp) {
-      if (warp == 0) feed.produce(problem, shared.tiles, shared.stream);
-    };
+    auto producer = [&](int warp) { feed.produce(warp, problem, shared.tiles, shared.stream); };
     Block::take_roles(producer, [&](int group) { group == 0 ? lead(shared) : follow(shared); });
   }
 

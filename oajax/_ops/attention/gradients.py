@@ -29,17 +29,18 @@ def _primal(options: Options, target: Target, lse_use: LseUse, inputs: Inputs) -
 
 
 def _forward(options: Options, target: Target, lse_use: LseUse, inputs: Inputs) -> tuple[Any, Any]:
-    inputs = _with_summaries(options, target, inputs)
+    inputs = _with_summaries(options, target, inputs, for_gradient=True)
     keys = inputs.key.shape[-3]
     kernel = Forward(options, with_anchors=True, with_remainders=isinstance(keys, int) and keys > ONE_TILE)
     outputs = name_residuals(call(kernel, target, inputs.nbatch, inputs))
     return _public(options, lse_use, inputs, outputs), (inputs, outputs)
 
 
-def _with_summaries(options: Options, target: Target, inputs: Inputs) -> Inputs:
+def _with_summaries(options: Options, target: Target, inputs: Inputs, *, for_gradient: bool = False) -> Inputs:
     """Adds what the kernels skip tiles by."""
     inputs = with_id_ranges(inputs)
-    mask_tiles, mask_fn_tiles = name_residuals(find_tile_maps(options, target, inputs, inputs.key.shape[-3]))
+    maps = find_tile_maps(options, target, inputs, inputs.key.shape[-3], for_gradient=for_gradient)
+    mask_tiles, mask_fn_tiles = name_residuals(maps)
     return inputs._replace(mask_tiles=mask_tiles, mask_fn_tiles=mask_fn_tiles)
 
 

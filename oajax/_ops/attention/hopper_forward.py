@@ -20,6 +20,8 @@ from oajax._runtime.expression import PROCESSORS, Integer, minimum
 _PROCESSORS = 132
 _LONGEST_SPLIT = 4096
 _SWIZZLE_ROWS = 8
+_TILE_BYTES = 224 << 10
+_WAVES_WITHOUT_TICKETS = 1
 _DECODING_BOX = 32  # Smaller boxes read less past the end of a sequence.
 _ORDER_THREADS, _MOST_ORDERED_TILES = 512, 8192  # With more, the last item is a small share of the time.
 
@@ -82,6 +84,9 @@ def plan_forward(problem: Problem, outputs: Outputs) -> None:
     stages_bias = tiles.packed == 1 and can_stage_bias(problem) and max(dim, value_dim) <= 2 * PANEL
     if stages_bias and max(dim, value_dim) > PANEL:  # It takes the place of the second stage of queries.
         stages = Stages(256 // inputs.bias.dtype.itemsize, stages.stages, query_stages=1)
+    elif tiles.rows == GROUP_ROWS and not (stages_bias or _is_wide(problem)):  # It waits on memory: fill what is left.
+        left = _TILE_BYTES - 2 * stages.query_stages * tiles.rows * dim
+        stages = dataclasses.replace(stages, stages=left // (2 * stages.keys * (dim + value_dim)))
     is_decoding = tiles.per_pack == 1 and problem.has_uneven_keys
     box_keys = math.gcd(problem.page_size, _DECODING_BOX if is_decoding else stages.keys)
 
@@ -162,7 +167,7 @@ def _plan_work(tiles: RowTiles, splits: Splits, shape: dict[str, Any]) -> tuple[
         "shares_bias": _shares_a_large_bias(problem),
     }
     items = problem.key_heads * (packs * tiles.per_pack * splits.most)  # of a sequence
-    if tiles.count * splits.most <= _PROCESSORS:
+    if tiles.count * splits.most <= _WAVES_WITHOUT_TICKETS * _PROCESSORS:
         return work, plan.batch * items
 
     work["tickets"] = tickets = plan.scratch((1,), jnp.uint32)

@@ -13,7 +13,7 @@ from oajax._ops.sizes import next_power_of_two
 from oajax._runtime import ceil_div
 
 _SCRATCH_BYTES = 32 << 20
-_MERGE_WARPS, _SPLITS_PER_MERGE_WARP = 8, 4
+_MERGE_WARPS, _MERGED_AT_ONCE = 8, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,10 +57,16 @@ def merged(problem: Problem, splits: Splits, outputs: Outputs) -> Iterator[tuple
     yield config, problem.each_batched(**written._asdict())
     if splits.most == 1:
         return
-    warps = min(next_power_of_two(ceil_div(splits.most, _SPLITS_PER_MERGE_WARP)), _MERGE_WARPS)
+    at_once = min(next_power_of_two(splits.most), _MERGED_AT_ONCE)
     problem.launch(
         "merge_splits.cu:AttentionMergeSplits",
-        config | {"Out": outputs.out.dtype, "kWarps": warps, "kHasRemainders": outputs.remainders is not None},
+        {
+            **config,
+            "Out": outputs.out.dtype,
+            "kAtOnce": at_once,
+            "kWarps": min(next_power_of_two(ceil_div(splits.most, at_once)), _MERGE_WARPS),
+            "kHasRemainders": outputs.remainders is not None,
+        },
         {
             "splits": splits.members,
             "split_outs": written.out,

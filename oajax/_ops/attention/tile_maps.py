@@ -26,12 +26,12 @@ class Source(NamedTuple):
 
 
 def find_tile_maps(
-    options: Options, target: Target, inputs: Inputs, keys: int
+    options: Options, target: Target, inputs: Inputs, keys: int, *, for_gradient: bool = False
 ) -> tuple[TileMap | None, TileMap | None]:
     """Those of the dense mask and of `mask_fn`."""
     dense = computed = None
     if inputs.mask is not None:
-        record = FindTiles(None, *inputs.mask.shape[-2:])
+        record = FindTiles(None, inputs.mask.shape[-2], inputs.mask.shape[-1], by_key=for_gradient)
         dense = call(record, target, inputs.nbatch, Source(inputs.mask))
     if options.mask_fn is not None:
         sides, program = inputs.mask_fn.sides, options.mask_fn.program
@@ -52,13 +52,16 @@ class FindTiles(Kernel):
     function: PairFunction | None
     queries: int
     keys: int
+    by_key: bool = False  # Only backward passes read those bits, which take most of the time.
 
     def twin(self, source: Source) -> TileMap:
         visible = source.mask
         if self.function is not None:
             visible &= run_on_pairs(self.function, source.mask_fn, (1, self.queries, self.keys))[0]
         visible = jnp.broadcast_to(visible, (len(visible), self.queries, self.keys))
-        return TileMap(_blocks(visible), *([] if self.function else [_bits(visible), _bits(visible.mT)]))
+        return TileMap(
+            _blocks(visible), None if self.function else _bits(visible), _bits(visible.mT) if self.by_key else None
+        )
 
     def extents(self, source: Source) -> tuple[int, ...]:
         return self.queries, self.keys
