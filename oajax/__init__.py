@@ -8,6 +8,7 @@ from oajax._ops.attention import (
     paged_attention,
     ring_attention,
 )
+from oajax._ops.linear import linear
 from oajax._ops.mamba3 import mamba3_mimo, mamba3_step
 from oajax._ops.moe import (
     moe_balance_loss,
@@ -18,13 +19,13 @@ from oajax._ops.moe import (
     moe_route_weights,
     ragged_dot,
 )
-from oajax._ops.softmax import log_softmax, masked_softmax, softmax, softmax_cross_entropy
+from oajax._ops.softmax import log_softmax, masked_softmax, rms_norm, softmax, softmax_cross_entropy
 from oajax._runtime.compiler import CompileError
 from oajax._runtime.explain import ExplainedCall, Explanation, explain
 from oajax._runtime.launcher import export_checks
 from oajax._runtime.lowering import FallbackWarning
 from oajax._runtime.report import Status, status
-from oajax._runtime.target import plan_for
+from oajax._runtime.target import batch_invariant, plan_for
 from oajax.reference import Mamba3State, Mamba3Weights, Plan, Routing
 
 __all__ = [
@@ -38,9 +39,11 @@ __all__ = [
     "Routing",
     "Status",
     "attention_with_lse",
+    "batch_invariant",
     "dot_product_attention",
     "explain",
     "export_checks",
+    "linear",
     "log_softmax",
     "mamba3_mimo",
     "mamba3_step",
@@ -57,6 +60,7 @@ __all__ = [
     "ragged_dot",
     "reference",
     "ring_attention",
+    "rms_norm",
     "softmax",
     "softmax_cross_entropy",
     "status",

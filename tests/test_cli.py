@@ -172,7 +172,7 @@ def test_the_transformers_contenders_compute_the_same(monkeypatch):
     row = bench.Transformer(1, 1, 16, hidden=8, experts=4, slots=2, heads=2, width=16, vocabulary=256)
     parameters = jax.tree.map(lambda x: x.astype("float32"), transformer.initialize(row))
     ours, stock = (transformer.contenders(row)[who] for who in ("oajax", "stock"))
-    run = jax.jit(jax.value_and_grad(transformer.loss), static_argnums=(2, 3))
+    run = jax.jit(jax.value_and_grad(lambda *arguments: transformer.losses(*arguments).mean()), static_argnums=(2, 3))
     with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):
         without_cudnn = stock._replace(attend=jax.nn.dot_product_attention)
         assert_close(*(run(parameters, WINDOWS[:, :17], row, operations) for operations in (ours, without_cudnn)))

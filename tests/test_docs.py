@@ -51,4 +51,10 @@ def test_every_public_name_has_a_docstring_and_a_definition():
         for name in module.__all__:
             assert len(getattr(module, name).__doc__) > 40, name
     operations = {name for name in oajax.__all__ if getattr(oajax, name).__class__ is types.FunctionType}
-    assert operations - set(oajax.reference.__all__) == {"explain", "export_checks", "plan_for", "status"}
+    assert operations - set(oajax.reference.__all__) == {
+        "batch_invariant",
+        "explain",
+        "export_checks",
+        "plan_for",
+        "status",
+    }

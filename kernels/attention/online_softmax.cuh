@@ -94,7 +94,7 @@ struct OnlineSoftmax {
         subtracted[slot] = subtracts_first && peak[slot] != -kInfinity ? peak[slot] : 0;
         offset[slot] = subtracts_first ? 0 : offset[slot];
       }
-      logits.for_each([&](float& logit, int slot, int) { logit -= subtracted[slot]; });
+      logits.for_each([&](float& logit, int slot, int) { logit = __fadd_rn(logit, -subtracted[slot]); });
       UNROLL for (int slot = 0; slot < Tile::kSlots && kFindsAnchors; ++slot) {
         const int column = logits.find_zero(slot);
         if (has_risen[slot]) anchor[slot] = column < 0 ? -1 : first_key + column;

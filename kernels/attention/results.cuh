@@ -57,14 +57,7 @@ struct Results {
   // Straight from the registers, for floats and for rows that are too few to be worth a pass through shared memory.
   template <typename Tile, int kPacked>
   DEVICE void write_columns(const KeyHead<C>& head, const Tile& outputs, WarpRows<kPacked> mine, int first) const {
-    UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
-      if (Tile::row_of(slot) >= mine.count) continue;
-      Out* row = out_rows(head, mine.rows, mine.split)(Tile::row_of(slot));
-      UNROLL for (int pair = 0; pair < 2 * Tile::kAcross; ++pair) {
-        const Place left{slot / 2, pair / 2, Patch::index(slot % 2, pair % 2 * 2)}, right{left.m, left.n, left.i + 1};
-        store_columns<C::kValueDim>(row, first + left.column(), Floats<2>{outputs[left], outputs[right]});
-      }
-    }
+    outputs.template store_columns<C::kValueDim>(out_rows(head, mine.rows, mine.split), mine.count, first);
   }
 
  private:

@@ -48,7 +48,8 @@ struct Tiles {
     load_keys_in_use<C::kHeadDim>(tile, head, head.problem.key, first);
   }
 
-  static DEVICE void load_value(Value& tile, const Head& head, int first, int first_column = 0) {
+  template <typename Tile>
+  static DEVICE void load_value(Tile& tile, const Head& head, int first, int first_column = 0) {
     load_keys_in_use<C::kStoredValueDim>(tile, head, head.problem.value, first, first_column);
   }
 
@@ -60,8 +61,9 @@ struct Tiles {
       fill_tile<kThreads, kRunOf<T, kWidth>, decltype(rows)::kPeriod>(tile, used.end - first, kWidth - first_column,
                                                                       rows, used.first ? used.first - first : 0);
     };
-    if constexpr (C::kPageSize % kKeys == 0) {
-      fill(head.template key_rows<kWidth>(array[head.batch] + first_column, head.slot_of(first)));
+    if constexpr (C::kPageSize % Tile::kRows == 0) {
+      fill(head.template key_rows<kWidth>(array[head.batch] + first_column,
+                                          head.slot_of(C::kPageSize ? lesser(first, head.keys() - 1) : first)));
     } else {
       fill(RowsInPages<kWidth>{head, array[head.batch] + first_column, first});
     }

@@ -22,19 +22,19 @@ DEVICE Wrapping<T> bits_of(T x) {
   return Wrapping<T>(x) & Wrapping<T>(-1) >> (kBits<Wrapping<T>> - kBits<T>);
 }
 
+// Float sums and products are rounded by themselves, so that no kernel fuses two while another does not.
 template <typename T>
 DEVICE T add(T a, T b) {
-  if constexpr (kIsFloat<T>) return a + b;
+  if constexpr (kIsFloat<T>) return __fadd_rn(a, b);
   return Wrapping<T>(a) + Wrapping<T>(b);
 }
 
 template <typename T>
 DEVICE T sub(T a, T b) {
-  if constexpr (kIsFloat<T>) return a - b;
+  if constexpr (kIsFloat<T>) return __fadd_rn(a, -b);
   return Wrapping<T>(a) - Wrapping<T>(b);
 }
 
-// A float product is rounded by itself, so that no kernel fuses it into a sum while another does not.
 template <typename T>
 DEVICE T mul(T a, T b) {
   if constexpr (kIsFloat<T>) return __fmul_rn(a, b);

@@ -33,9 +33,10 @@ struct alignas(16) SharedTile {
 template <int kThreads, int kRun, int kPeriod, typename Tile, typename Address, typename Visit>
 DEVICE void for_each_run(Tile& tile, Span rows, int columns, Address address, Visit visit) {
   constexpr int kPerRow = Tile::kColumns / kRun, kRuns = Tile::kRows * kPerRow, kStep = kThreads / kPerRow;
+  const uint32 thread = kThreads == kWarpSize ? lane_index() : threadIdx.x;  // Any warp may fill a tile alone.
   if constexpr (kThreads % kPerRow == 0 && kRuns % kThreads == 0 && kRuns <= 32 * kThreads && kStep % kPeriod == 0 &&
                 kStep % 4 == 0) {
-    const int row = threadIdx.x / kPerRow, column = threadIdx.x % kPerRow * kRun;
+    const int row = thread / kPerRow, column = thread % kPerRow * kRun;
     const int rows_left = column < columns ? rows.end - row : 0;
     const int64 stride = address(kStep, 0) - address(0, 0);
     auto* memory = address(row, column);
@@ -44,7 +45,7 @@ DEVICE void for_each_run(Tile& tile, Span rows, int columns, Address address, Vi
             step < rows_left && (!rows.first || row + step >= rows.first));
     }
   } else {
-    _Pragma("unroll 4") for (uint32 run = threadIdx.x; run < kRuns; run += kThreads) {
+    _Pragma("unroll 4") for (uint32 run = thread; run < kRuns; run += kThreads) {
       const int row = run / kPerRow, column = run % kPerRow * kRun;
       visit(tile.row(row) + column, address(row, column), row >= rows.first && row < rows.end && column < columns);
     }

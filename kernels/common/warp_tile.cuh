@@ -80,6 +80,19 @@ struct WarpTile {
       UNROLL for (int n = 0; n < kAcross; ++n) store_patch(tile, first + 16 * m, 16 * n, patch[m][n]);
     }
   }
+
+  // Straight to the first `rows` rows of `memory`, which are kWidth wide, from their column `first` on.
+  template <int kWidth, typename Memory>
+  DEVICE void store_columns(Memory memory, int rows, int first = 0) const {
+    UNROLL for (int slot = 0; slot < kSlots; ++slot) {
+      if (row_of(slot) >= rows) continue;
+      UNROLL for (int pair = 0; pair < 2 * kAcross; ++pair) {
+        const Place left{slot / 2, pair / 2, Patch::index(slot % 2, pair % 2 * 2)}, right{left.m, left.n, left.i + 1};
+        const Floats<2> two{(*this)[left], (*this)[right]};
+        oajax::store_columns<kWidth>(memory(row_of(slot)), first + left.column(), two);
+      }
+    }
+  }
 };
 
 // Completes a reduction along rows, whose values lie in the four lanes of a quad.

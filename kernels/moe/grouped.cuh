@@ -6,6 +6,7 @@
 //   drhs[e]       lhsᵀ     dout      [D, F]     the sum           kTransposeA
 //
 // One block owns a tile of `out` and its whole sum. cut_groups.cu turns the sizes into tiles, on the device.
+// `linear` has one group, and needs no such launch.
 #pragma once
 
 #include "common/batched.cuh"
@@ -26,19 +27,27 @@ struct alignas(16) OutputTile {
 
 template <typename C>
 struct GroupedProduct {
-  const int* cuts;  // a Cut for each row tile, or with kTransposeA for each group
+  const int* cuts = nullptr;  // a Cut for each row tile, or with kTransposeA for each group
   Batched<typename C::Out> out;
   int groups, cuts_per_batch;
+  uint32 row_tiles, band = 1;
   int height, width, depth;  // out is [height, width], or E of those; `depth` is the whole length of the summed axis
 
-  // Neighbours in this order share rows of a, and soon all of b.
+  // A band of row tiles goes through the columns together, so that neighbours share both operands in L2.
   DEVICE OutputTile locate(uint32 index) const {
-    const int column = take_coordinate<uint32>(index, ceil_div(width, C::kColumns)) * C::kColumns;
-    const int row = C::kTransposeA ? take_coordinate<uint32>(index, ceil_div(height, C::kRows)) * C::kRows : 0;
-    const Cut cut = view_as<const Cut>(cuts + 4 * int64(index));
-    const int batch = index / cuts_per_batch, size = cut.end - cut.first;
+    const uint32 band_start = index / (band * ceil_div(width, C::kColumns)) * band;
+    index -= band_start * ceil_div(width, C::kColumns);
+    uint32 down = band_start + (band == 1 ? 0 : take_coordinate(index, lesser(band, row_tiles - band_start)));
+    const int column = index * C::kColumns;
+    const int row = C::kTransposeA ? take_coordinate<uint32>(down, ceil_div(height, C::kRows)) * C::kRows : 0;
+    const Cut cut = cuts ? view_as<const Cut>(cuts + 4 * int64(down)) : of_one_group(down % cuts_per_batch);
+    const int batch = down / cuts_per_batch, size = cut.end - cut.first;
     if (C::kTransposeA) return {batch, cut.group, row, column, lesser(height - row, C::kRows), cut.first, size};
     return {batch, cut.group, cut.first, column, size, 0, cut.group < groups ? depth : 0};
+  }
+
+  DEVICE Cut of_one_group(int tile) const {
+    return C::kTransposeA ? Cut{0, 0, depth} : Cut{0, tile * C::kRows, lesser((tile + 1) * C::kRows, height)};
   }
 
   DEVICE auto* corner(const OutputTile& tile, int down) const {

@@ -6,7 +6,7 @@ from oajax._runtime.expression import ceil_div
 from oajax._runtime.kernel import Kernel
 from oajax._runtime.plan import Buffer, LaunchPlan
 from oajax._runtime.primitive import call, call_twin, differentiable
-from oajax._runtime.target import Implementation, Target, current_target
+from oajax._runtime.target import Implementation, Target, current_target, is_batch_invariant
 
 __all__ = [
     "CLUSTERED",
@@ -23,4 +23,5 @@ __all__ = [
     "ceil_div",
     "current_target",
     "differentiable",
+    "is_batch_invariant",
 ]

@@ -100,7 +100,8 @@ def _explain_call(call: Call, operands: Sequence[Any]) -> Iterator[ExplainedCall
     if not call.has_work(operands):
         yield ExplainedCall(call.kernel.name, shown, "jnp", (), {"kernels": "there is nothing to compute"})
     elif cause := _obstacle(call, operands):
-        tier = "error" if call.target.implementation == "cuda" else "jnp"
+        is_for_gpu = call.target.requested or is_nvidia(jax.local_devices()[0])
+        tier = "error" if call.target.implementation == "cuda" or (is_for_gpu and call.target.is_invariant) else "jnp"
         yield ExplainedCall(call.kernel.name, shown, tier, (), {"kernels": cause})
     else:
         plan = planning.plan_call(call, operands, jax.tree.leaves(call.result_shapes(operands)))

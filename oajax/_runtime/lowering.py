@@ -50,8 +50,8 @@ def lower_to_kernels(backend: Backend, context: LoweringContext, *operands: Any,
     if cause is None:
         plan = planning.plan_call(call, context.operands, context.results, context.automatic_devices)
         return _lower_plan(backend, context, operands, plan, _compile(backend, plan, call.target.compiled))
-    if call.target.implementation == "cuda":
-        raise ValueError(f'{call.kernel.name} cannot run with implementation="cuda": {cause}')
+    if call.target.insistence:
+        raise ValueError(f"{call.kernel.name} cannot run {call.target.insistence}: {cause}")
     warnings.warn(f"{call.kernel.name} runs as jnp: {cause}", FallbackWarning, stacklevel=1)
     return context.emit(call.twin, operands)
 

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
-from oajax._runtime.architecture import PORTABLE, Architecture, Tier
+from oajax._runtime.architecture import PORTABLE, Tier
 from oajax._runtime.expression import Constant, Integer, global_size, product
+from oajax._runtime.target import Target
 
 MAX_RUNS = 4
 """Of `IndexMap` in kernels/common/batched.cuh."""
@@ -103,8 +104,9 @@ def launches_in(steps: Sequence[Step]) -> Iterator[Launch]:
 class LaunchPlan:
     """Collects the steps of one call. XLA may cut its split axes into `pieces`."""
 
-    def __init__(self, architecture: Architecture, buffers: Sequence[Buffer], pieces: tuple[int, ...]) -> None:
-        self.architecture = architecture
+    def __init__(self, target: Target, buffers: Sequence[Buffer], pieces: tuple[int, ...]) -> None:
+        self.architecture = target.planned
+        self.is_invariant = target.is_invariant
         self.buffers = list(buffers)
         self.pieces = pieces
         self.steps: list[Step] = []

@@ -35,7 +35,7 @@ def plan_call(call: Call, operands: Sequence[Any], results: Sequence[Any], devic
     buffers = _buffers(call, operands, results, cuts)
     read, written = buffers[: len(operands)], buffers[len(operands) :]
 
-    plan = LaunchPlan(call.target.planned, list(filter(None, buffers)), tuple(count for _, count in cuts))
+    plan = LaunchPlan(call.target, list(filter(None, buffers)), tuple(count for _, count in cuts))
     for result in filter(None, written):
         if partitioning.View.of(result, plan.pieces).copies:  # Kernels write only the first, and all are summed.
             plan.zero(result)

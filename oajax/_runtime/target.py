@@ -21,6 +21,14 @@ class Target:
     implementation: Implementation
     requested: Architecture | None
     card: Architecture | None = None  # that the program is compiled for, which only lowering knows
+    is_invariant: bool = False
+
+    @property
+    def insistence(self) -> str | None:
+        """What makes a fallback to jnp on a GPU an error, if anything does."""
+        if self.implementation == "cuda":
+            return 'with implementation="cuda"'
+        return "inside batch_invariant()" if self.is_invariant else None
 
     def on(self, devices: Iterable[Any]) -> "Target":
         """For a program that is compiled for `devices`, or for the local GPUs if none of those is an NVIDIA GPU."""
@@ -54,6 +62,7 @@ class Target:
 
 
 _requested = jax.make_user_context(os.environ.get("OAJAX_PLAN_FOR") or None)
+_invariant = jax.make_user_context(os.environ.get("OAJAX_BATCH_INVARIANT", "0") not in ("", "0"))
 
 
 def plan_for(architecture: str) -> contextlib.AbstractContextManager[None]:
@@ -65,10 +74,29 @@ def plan_for(architecture: str) -> contextlib.AbstractContextManager[None]:
     return _requested(Architecture.parse(architecture).name)
 
 
+def batch_invariant(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Within this context, a token's forward bits depend only on the values and positions that it sees.
+
+    They do not depend on the batch, on a cache's capacity or pages, or on how a sequence is cut into calls. So
+    decoding gives the bits of the training pass. On a GPU, a call that no kernel serves is then an error.
+
+    It is read when an op is traced, and is part of `jit`'s cache key. `OAJAX_BATCH_INVARIANT=1` makes it the default,
+    which `enabled=False` turns off again.
+    """
+    if not isinstance(enabled, bool):
+        raise TypeError(f"enabled must be True or False, got {enabled!r}")
+    return _invariant(enabled)
+
+
+def is_batch_invariant() -> bool:
+    return _invariant.value
+
+
 def current_target(implementation: Implementation) -> Target:
     if implementation not in (None, "cuda", "xla"):
         raise ValueError(f'implementation must be None, "cuda" or "xla", got {implementation!r}')
-    return Target(implementation, _requested.value and Architecture.parse(_requested.value))
+    requested = _requested.value and Architecture.parse(_requested.value)
+    return Target(implementation, requested, is_invariant=_invariant.value)
 
 
 def is_nvidia(device: Any) -> bool:

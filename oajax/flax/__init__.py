@@ -6,7 +6,8 @@ if importlib.util.find_spec("flax") is None:
     raise ModuleNotFoundError('oajax.flax needs the flax extra: pip install flax "jax<0.12.2"', name="flax")
 
 from oajax.flax.attention import attention_fn, make_attention_fn
+from oajax.flax.invariant import RMSNorm, dot_general, use_invariant_layers
 from oajax.flax.mamba3 import Mamba3
 from oajax.flax.moe import MoE
 
-__all__ = ["Mamba3", "MoE", "attention_fn", "make_attention_fn"]
+__all__ = ["Mamba3", "MoE", "RMSNorm", "attention_fn", "dot_general", "make_attention_fn", "use_invariant_layers"]

@@ -14,6 +14,8 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 import oajax
+from oajax._ops.attention.kernels import Unserved
+from oajax._runtime import call, current_target, is_batch_invariant
 from oajax._runtime.explain import note_jnp
 from oajax.reference.attention import Window
 from oajax.reference.pair_functions import MaskFn, ScoreFn
@@ -118,6 +120,9 @@ def attention_fn(
         if given is not None and not (name == "implementation" and given == "xla")
     ]:
         raise ValueError(f"{cause} needs Flax's own attention, which would drop {', '.join(dropped)}")
+    if is_batch_invariant():  # an error if the program turns out to be for a GPU
+        unserved = Unserved("attention_fn", f"{cause} needs Flax's own attention")
+        query = call(unserved, current_target(None), query.ndim - 3, query)
     warnings.warn(f"attention_fn runs Flax's own attention, because of {cause}", oajax.FallbackWarning, stacklevel=2)
     note_jnp("attention_fn", f"{cause} needs Flax's own attention")
     if is_causal:

@@ -15,6 +15,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 import oajax
+from oajax._runtime import is_batch_invariant
+from oajax.flax.invariant import layers_dot
 
 # The authors' names, and where each lies in this layer. Their linear weights are [out, in].
 _PATHS = {
@@ -148,13 +150,16 @@ class Mamba3(nnx.Module):
         # The kernels need z and v as whole arrays, and slicing the weights copies less than slicing their product.
         # The barrier keeps XLA from merging the three products again.
         parts = jnp.split(self.in_proj.kernel[...].astype(dtype), [inner, 2 * inner], -1)
-        z, v, rest = map(jnp.dot, jax.lax.optimization_barrier((u.astype(dtype),) * 3), parts)
+        z, v, rest = map(layers_dot(self.implementation), jax.lax.optimization_barrier((u.astype(dtype),) * 3), parts)
         k, q, *scalars = jnp.split(rest, list(itertools.accumulate(self.split_sizes[2:-1])), -1)
         wide = jnp.float64 if v.dtype == jnp.float64 else jnp.float32
         dt, a, trap_logit, angles = (part.astype(wide) for part in scalars)
 
         def normalized(x: Array, weight: nnx.Param) -> Array:
-            x = x.reshape(*tokens, rank, self.groups, size).astype(wide)
+            x = x.reshape(*tokens, rank, self.groups, size)
+            if is_batch_invariant():
+                return oajax.rms_norm(x, weight[...], eps=_EPS, implementation=self.implementation)
+            x = x.astype(wide)
             x *= jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + _EPS)
             return (x * jnp.broadcast_to(weight[...].astype(wide), x.shape)).astype(v.dtype)
 
@@ -176,7 +181,10 @@ class Mamba3(nnx.Module):
         }
 
     def _project(self, y: Array) -> Array:
-        return self.out_proj(jax.lax.collapse(y, y.ndim - 2))
+        y = jax.lax.collapse(y, y.ndim - 2)
+        if not is_batch_invariant():
+            return self.out_proj(y)
+        return oajax.linear(y, self.out_proj.kernel[...].astype(y.dtype), implementation=self.implementation)
 
 
 def _infer_sizes(given: Mapping[str, Array]) -> dict[str, Any]:

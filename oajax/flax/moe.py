@@ -9,6 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 import oajax
+from oajax.flax.invariant import layers_dot
+from oajax.reference._arrays import accumulator
 
 
 class MoE(nnx.Module):
@@ -64,7 +66,7 @@ class MoE(nnx.Module):
         dtype = self.dtype or jnp.result_type(x, self.router.dtype)
         tokens = x.reshape(-1, d_model).astype(dtype)
         router, gate_up, down = (weight[...].astype(dtype) for weight in (self.router, self.gate_up, self.down))
-        logits = jnp.dot(tokens, router, preferred_element_type=jnp.float64 if dtype == jnp.float64 else jnp.float32)
+        logits = layers_dot(self.implementation)(tokens, router, preferred_element_type=accumulator(dtype))
 
         weights, indices = oajax.moe_route(logits, self.k, score=self.score, implementation=self.implementation)
         plan = oajax.moe_plan(indices, experts, implementation=self.implementation)

@@ -1,7 +1,7 @@
 // The products of ../grouped.cuh on Hopper.
 //
-// Blocks are persistent, and take tiles by ticket. One thread loads their operands, running ahead into the next tile
-// while the two consumer warpgroups, which own 64 rows each, store the last.
+// Blocks are persistent, and take tiles by ticket, or in turn if they are few and equal. One thread loads their
+// operands, running ahead into the next tile while the consumer warpgroups, which own 64 rows each, store the last.
 #include "common/pipeline.cuh"
 #include "moe/grouped.cuh"
 
@@ -10,14 +10,15 @@ namespace oajax {
 template <typename C>
 struct HopperRaggedDot : GroupedProduct<C> {
   using T = typename C::Math;
-  using Block = WarpSpecialized<40>;
-  static constexpr int kThreads = Block::kThreads, kDepth = kPanelColumns, kColumns = C::kColumns;
-  static_assert(C::kRows == 2 * kGroupRows);
+  static constexpr int kGroups = C::kRows / kGroupRows;
+  using Block = WarpSpecialized<40, kGroups>;
+  static constexpr int kThreads = Block::kThreads, kDepth = C::kDepth, kColumns = C::kColumns;
+  static_assert(kDepth == kGroupRows || !C::kTransposeA);
   using Sums = WarpTile<16, kColumns>;
 
-  // Each tile lies as its operand does in memory. Either way, a warpgroup's part of a is 64 x 64.
+  // Each tile lies as its operand does in memory. A warpgroup's part of a is square where it is transposed.
   struct Operands {
-    SwizzledTile<T, kGroupRows, kDepth> a[2];
+    SwizzledTile<T, kGroupRows, kDepth> a[kGroups];
     Select<C::kTransposeB, SwizzledTile<T, kColumns, kDepth>, SwizzledTile<T, kDepth, kColumns>> b;
   };
   struct Shared {
@@ -29,7 +30,7 @@ struct HopperRaggedDot : GroupedProduct<C> {
   };
 
   BoxedArray a, b;
-  uint32* tickets;
+  uint32* tickets = nullptr;
   uint32 tiles;
 
   DEVICE void run(Shared& shared) const {
@@ -52,7 +53,7 @@ struct HopperRaggedDot : GroupedProduct<C> {
     };
     for (uint32 ticket = blockIdx.x; ticket < tiles;) {
       const OutputTile tile = this->locate(ticket);
-      ticket = gridDim.x + atomicAdd(tickets, 1u);
+      ticket = gridDim.x + (tickets ? atomicAdd(tickets, 1u) : ticket);
       if (tile.rows == 0) continue;
       announce(tile);
       for (int done = 0; done < tile.length; done += kDepth, ++use) {
@@ -68,7 +69,7 @@ struct HopperRaggedDot : GroupedProduct<C> {
   // that starts at any row. A step of n rows starts 64 - n rows before its window, and gets zeros for those.
   DEVICE void load(Operands& operands, const OutputTile& tile, int done, Barrier& full) const {
     const int halves = ceil_div(tile.rows, kGroupRows), in_window = lesser(tile.length - done - kDepth, 0);
-    full.arrive_expecting(halves * sizeof(operands.a[0]) + sizeof(operands.b));
+    full.arrive_expecting(halves * C::kBoxRows * kDepth * sizeof(T) + sizeof(operands.b));
     for (int half = 0; half < halves; ++half) {
       const int row = tile.row + half * kGroupRows;
       if constexpr (C::kTransposeA) {

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 import oajax
-from oajax._cli.bench import attention, mamba3, moe, programmable, serving, softmax
+from oajax._cli.bench import attention, invariance, mamba3, moe, programmable, serving, softmax
 from oajax._cli.bench.case import normal
 from oajax._cli.bench.measure import WrongResult, measure_case
 from oajax._cli.bench.peers import peer_versions
@@ -58,6 +58,17 @@ class Transformer:
         return f"transformer {'experts' if self.experts else 'dense'} {self.batch}x{self.length} bfloat16"
 
 
+@dataclasses.dataclass(frozen=True)
+class InvariantModel:
+    """invariant_model.py measures it, and needs the demo extra too."""
+
+    sizes: Transformer
+
+    @property
+    def name(self) -> str:
+        return f"invariant {self.sizes.name}"
+
+
 TRANSFORMERS = [Transformer(8, 8, 64, hidden=8192), Transformer(3, 4, 128, hidden=768, experts=128)]
 ROWS: list[Any] = [
     *attention.ROWS,
@@ -67,6 +78,8 @@ ROWS: list[Any] = [
     *moe.ROWS,
     *softmax.ROWS,
     *TRANSFORMERS,
+    *invariance.ROWS,
+    *map(InvariantModel, TRANSFORMERS),
 ]
 # The hybrid model's peer needs more memory than JAX takes of an 80 GB card by default.
 ONLY_BY_NAME: list[Any] = [*softmax.SWEEP, WholeModel()]
@@ -110,8 +123,9 @@ def run(rows: list[str], names_only: bool, json_path: pathlib.Path | None) -> No
 
 
 def _measure(row: Any) -> list[dict[str, Any]]:
-    if module := {WholeModel: "model", Transformer: "transformer"}.get(type(row)):
-        require_demo_extra(f"the {module}'s row")
+    modules = {WholeModel: "model", Transformer: "transformer", InvariantModel: "invariant_model"}
+    if module := modules.get(type(row)):
+        require_demo_extra(f"the {module.replace('_', ' ')}'s row")
         return importlib.import_module(f"oajax._cli.bench.{module}").measure(row)
     return measure_case(row.build())
 
@@ -129,6 +143,8 @@ def describe(result: dict[str, Any], copy_rate: float) -> str:
     clock = "  (device time)" * (result["clock"] == "device")
     if "peak_bytes" in result:
         clock += "".join(f"  {who} {size / 2**30:.1f} GiB" for who, size in result["peak_bytes"].items())
+    for who, share in result.get("differing_share", {}).items():
+        clock += f"  {who}: {share:.1%} of log-probabilities differ from training"
     if "is_repeatable" in result:
         clock += f"  two runs end {'equal' if result['is_repeatable'] else 'DIFFERENT'}"
     return f"  {result['pass']:8}{ours * 1e3:8.3f} ms {rate:>13}  {ratios}{clock}"

@@ -9,7 +9,7 @@ from jax import Array
 from oajax._cli.bench.measure import check, time_pass
 
 
-def measure_steps(steps: dict[str, Any], start: Callable[[], Any], windows: Array) -> dict[str, Any]:
+def measure_steps(steps: dict[str, Any], start: Callable[[], Any], windows: Any) -> dict[str, Any]:
     """Each compiled step maps a donated state and `windows` to the next state and a loss. `start` makes a state."""
     memory = {who: step.memory_analysis() for who, step in steps.items()}
     peaks = {who: use.argument_size_in_bytes + use.temp_size_in_bytes for who, use in memory.items()}

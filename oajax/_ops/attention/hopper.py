@@ -1,13 +1,15 @@
 """What the Hopper tier's forward and backward plans share."""
 
 from oajax._ops.attention.problem import Problem
-from oajax._ops.tensor_cores import PANEL
-
-GROUP_ROWS = 64
-"""The rows of one warpgroup."""
+from oajax._ops.tensor_cores import GROUP_ROWS, PANEL
 
 
 def obstacle(problem: Problem) -> str | None:
+    too_few = f"it needs more than {GROUP_ROWS} keys, got S = {problem.keys}"
+    return obstacle_at_any_length(problem) or (too_few if problem.keys <= GROUP_ROWS else None)
+
+
+def obstacle_at_any_length(problem: Problem) -> str | None:
     if problem.dtype.itemsize != 2:
         return f"it takes bfloat16 and float16, not {problem.dtype.name}"
     if problem.inputs.scale is not None:
@@ -17,8 +19,6 @@ def obstacle(problem: Problem) -> str | None:
             f"it needs head dims above {PANEL // 2} that are multiples of 8, "
             f"got H = {problem.dim} and Hv = {problem.value_dim}"
         )
-    if problem.keys <= GROUP_ROWS:
-        return f"it needs more than {GROUP_ROWS} keys, got S = {problem.keys}"
     return None
 
 

@@ -5,12 +5,12 @@ from typing import Any
 import jax.numpy as jnp
 
 from oajax._ops.attention import hopper
-from oajax._ops.attention.hopper import GROUP_ROWS, can_stage_bias
+from oajax._ops.attention.hopper import can_stage_bias
 from oajax._ops.attention.operands import Cotangents, Gradients, Outputs
 from oajax._ops.attention.problem import Problem
 from oajax._ops.sizes import round_up
 from oajax._ops.sums import plan_sum
-from oajax._ops.tensor_cores import PANEL, boxed
+from oajax._ops.tensor_cores import GROUP_ROWS, PANEL, boxed
 from oajax._runtime import Buffer, ceil_div
 from oajax._runtime.expression import PROCESSORS, minimum
 from oajax._runtime.plan import TensorMap

@@ -7,17 +7,15 @@ from typing import Any
 import jax.numpy as jnp
 
 from oajax._ops.attention import hopper
-from oajax._ops.attention.hopper import GROUP_ROWS, can_stage_bias
+from oajax._ops.attention.hopper import can_stage_bias
 from oajax._ops.attention.operands import Outputs
 from oajax._ops.attention.problem import WIDEST_SUMS, Problem
 from oajax._ops.attention.splits import Splits, choose_splits, merged, most_splits
 from oajax._ops.sizes import round_up
-from oajax._ops.tensor_cores import PANEL, boxed
+from oajax._ops.tensor_cores import GROUP_ROWS, H100_PROCESSORS, PANEL, boxed
 from oajax._runtime import Buffer, ceil_div
 from oajax._runtime.expression import PROCESSORS, Integer, minimum
 
-# An H100's. It is a constant, not the card's own count, because a split changes the order of sums.
-_PROCESSORS = 132
 _LONGEST_SPLIT = 4096
 _SWIZZLE_ROWS = 8
 _TILE_BYTES = 224 << 10
@@ -73,20 +71,12 @@ def obstacle(problem: Problem) -> str | None:
 
 def plan_forward(problem: Problem, outputs: Outputs) -> None:
     plan, inputs = problem.plan, problem.inputs
-    dim, value_dim = round_up(problem.dim, PANEL), round_up(problem.value_dim, PANEL)
-    kernel = "forward.cu:AttentionHopperForward"
-    if _is_wide(problem):
-        kernel = "forward_latent.cu:AttentionHopperForwardLatent"
-        value_dim = round_up(value_dim, 2 * PANEL)
-        dim = max(dim, value_dim)
-    stages = next(stages for limit, stages in STAGES.items() if dim + max(dim, value_dim) <= limit)
+    dim, value_dim = _padded_dims(problem)
+    kernel = (
+        "forward_latent.cu:AttentionHopperForwardLatent" if _is_wide(problem) else "forward.cu:AttentionHopperForward"
+    )
     tiles = _choose_row_tiles(problem)
-    stages_bias = tiles.packed == 1 and can_stage_bias(problem) and max(dim, value_dim) <= 2 * PANEL
-    if stages_bias and max(dim, value_dim) > PANEL:  # It takes the place of the second stage of queries.
-        stages = Stages(256 // inputs.bias.dtype.itemsize, stages.stages, query_stages=1)
-    elif tiles.rows == GROUP_ROWS and not (stages_bias or _is_wide(problem)):  # It waits on memory: fill what is left.
-        left = _TILE_BYTES - 2 * stages.query_stages * tiles.rows * dim
-        stages = dataclasses.replace(stages, stages=left // (2 * stages.keys * (dim + value_dim)))
+    stages, stages_bias = _choose_stages(tiles)
     is_decoding = tiles.per_pack == 1 and problem.has_uneven_keys
     box_keys = math.gcd(problem.page_size, _DECODING_BOX if is_decoding else stages.keys)
 
@@ -127,6 +117,34 @@ def _is_wide(problem: Problem) -> bool:
     return max(problem.dim, problem.value_dim) > WIDEST_SUMS
 
 
+def _padded_dims(problem: Problem) -> tuple[int, int]:
+    if not _is_wide(problem):
+        return round_up(problem.dim, PANEL), round_up(problem.value_dim, PANEL)
+    value_dim = round_up(problem.value_dim, 2 * PANEL)
+    return max(round_up(problem.dim, PANEL), value_dim), value_dim
+
+
+def usual_stages(problem: Problem) -> Stages:
+    dim, value_dim = _padded_dims(problem)
+    return next(stages for limit, stages in STAGES.items() if dim + max(dim, value_dim) <= limit)
+
+
+def _choose_stages(tiles: RowTiles) -> tuple[Stages, bool]:
+    """And whether the bias passes through shared memory."""
+    problem = tiles.problem
+    stages, (dim, value_dim) = usual_stages(problem), _padded_dims(problem)
+    if tiles.packed == 1 and can_stage_bias(problem) and max(dim, value_dim) <= 2 * PANEL:
+        if max(dim, value_dim) == PANEL:
+            return stages, True
+        keys = 256 // problem.inputs.bias.dtype.itemsize  # The bias takes the place of the second stage of queries.
+        if keys == stages.keys or not problem.plan.is_invariant:
+            return Stages(keys, stages.stages, query_stages=1), True
+    if tiles.rows == GROUP_ROWS and not _is_wide(problem):  # It waits on memory, so stages fill all that is left.
+        left = _TILE_BYTES - 2 * stages.query_stages * tiles.rows * dim
+        stages = dataclasses.replace(stages, stages=left // (2 * stages.keys * (dim + value_dim)))
+    return stages, False
+
+
 def _choose_row_tiles(problem: Problem) -> RowTiles:
     rows = GROUP_ROWS if problem.rows <= GROUP_ROWS or _is_wide(problem) else 2 * GROUP_ROWS
     choices = [RowTiles(problem, rows, packed) for packed in range(1, rows + 1) if problem.group % packed == 0]
@@ -141,18 +159,18 @@ def _choose_row_tiles(problem: Problem) -> RowTiles:
 def _choose_splits(tiles: RowTiles, tile_keys: int) -> Splits:
     problem = tiles.problem
     shortest = max(tile_keys, problem.queries)  # so a training pass never splits
-    wanted = _PROCESSORS // tiles.count
+    wanted = H100_PROCESSORS // tiles.count
     if problem.rows > GROUP_ROWS:  # The products then take longer than the loads, so idle processors are lost time.
         steps = ceil_div(problem.keys_in_reach, tile_keys)
 
         def time_in_steps(splits: int) -> float:
             """An item costs about one step more than it has, and the merge three, beside reading the results."""
-            waves = ceil_div(tiles.count * splits, _PROCESSORS)
-            return waves * (steps / splits + 1) + (splits > 1) * (3 + 2 * tiles.count * splits / _PROCESSORS)
+            waves = ceil_div(tiles.count * splits, H100_PROCESSORS)
+            return waves * (steps / splits + 1) + (splits > 1) * (3 + 2 * tiles.count * splits / H100_PROCESSORS)
 
-        wanted = min(range(1, min(most_splits(problem, shortest), _PROCESSORS) + 1), key=time_in_steps)
+        wanted = min(range(1, min(most_splits(problem, shortest), H100_PROCESSORS) + 1), key=time_in_steps)
     # Half of the processors draw all that the memory can give.
-    alone = _PROCESSORS // 2 // tiles.per_sequence
+    alone = H100_PROCESSORS // 2 // tiles.per_sequence
     return choose_splits(problem, wanted=wanted, alone=alone, shortest=shortest, longest=_LONGEST_SPLIT)
 
 
@@ -167,7 +185,7 @@ def _plan_work(tiles: RowTiles, splits: Splits, shape: dict[str, Any]) -> tuple[
         "shares_bias": _shares_a_large_bias(problem),
     }
     items = problem.key_heads * (packs * tiles.per_pack * splits.most)  # of a sequence
-    if tiles.count * splits.most <= _WAVES_WITHOUT_TICKETS * _PROCESSORS:
+    if tiles.count * splits.most <= _WAVES_WITHOUT_TICKETS * H100_PROCESSORS:
         return work, plan.batch * items
 
     work["tickets"] = tickets = plan.scratch((1,), jnp.uint32)

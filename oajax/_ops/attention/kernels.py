@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from oajax._ops.attention import hopper_backward, hopper_forward, portable, twins
+from oajax._ops.attention import hopper_backward, hopper_forward, invariant, portable, twins
 from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs
 from oajax._ops.attention.problem import Problem
 from oajax._runtime import HOPPER, Kernel, LaunchPlan
@@ -106,5 +106,12 @@ class Unserved(Kernel):
 
 
 def plan_forward(problem: Problem, outputs: Outputs) -> None:
-    tier = problem.plan.choose_tier({HOPPER: hopper_forward.obstacle(problem)})
-    (hopper_forward if tier is HOPPER else portable).plan_forward(problem, outputs)
+    step = invariant.key_step(problem) if problem.plan.is_invariant else None
+    in_two = step is not None and invariant.is_faster_in_two(problem, outputs)
+    obstacle = "a few long sequences are faster in two passes" if in_two else hopper_forward.obstacle(problem)
+    if problem.plan.choose_tier({HOPPER: obstacle}) is HOPPER:
+        hopper_forward.plan_forward(problem, outputs)
+    elif step and in_two:
+        invariant.plan_in_two(problem, outputs, step)
+    else:
+        portable.plan_forward(problem, outputs, step)

@@ -26,8 +26,9 @@ ONE_TILE = 32
 """Up to this many keys, the backward pass needs no remainders."""
 
 
-def plan_forward(problem: Problem, outputs: Outputs) -> None:
-    plan, tiles = problem.plan, choose(problem, tile_tables.FORWARD, with_dout=False)
+def plan_forward(problem: Problem, outputs: Outputs, step: int | None = None) -> None:
+    """`step` fixes the number of keys that it takes at a time."""
+    plan, tiles = problem.plan, choose(problem, tile_tables.FORWARD, with_dout=False, streamed=step)
     row_tiles = ceil_div(problem.rows, tiles.owned)
     column_parts = ceil_div(problem.value_dim, WIDEST_SUMS)
     warps = global_size(problem.key_heads) * row_tiles * column_parts * tiles.warps  # of a sequence

@@ -32,6 +32,8 @@ class Splits:
 
 def most_splits(problem: Problem, shortest: int) -> int:
     """That have `shortest` keys each, and whose results fit in the scratch."""
+    if problem.plan.is_invariant:
+        return 1
     split_bytes = 4 * problem.plan.global_batch * problem.queries * problem.global_heads * problem.value_dim
     return max(min(problem.keys_in_reach // shortest, _SCRATCH_BYTES // split_bytes), 1)
 

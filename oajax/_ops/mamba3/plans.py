@@ -16,7 +16,7 @@ _TOKEN_WARPS = 4
 
 
 def plan_forward(plan: LaunchPlan, options: Options, inputs: Inputs, outputs: Outputs) -> None:
-    scans = _scans(plan, options, inputs)
+    scans = _scans(plan, options, inputs, is_invariant=plan.is_invariant)
     scans.plan_running_sums()
     scans.plan_forward(outputs)
 
@@ -80,6 +80,6 @@ def plan_step(plan: LaunchPlan, options: Options, inputs: Inputs, before: Any, y
     )
 
 
-def _scans(plan: LaunchPlan, options: Options, inputs: Inputs) -> Scans:
+def _scans(plan: LaunchPlan, options: Options, inputs: Inputs, *, is_invariant: bool = False) -> Scans:
     tier = plan.choose_tier({HOPPER: hopper.obstacle(options, inputs)})
-    return (hopper.HopperScans if tier is HOPPER else PortableScans)(plan, options, inputs)
+    return (hopper.HopperScans if tier is HOPPER else PortableScans)(plan, options, inputs, is_invariant=is_invariant)

@@ -13,8 +13,8 @@ _CHUNK_ROWS = (32, 16)  # More rows cost scores that are half masked; fewer cost
 class PortableScans(Scans):
     enough_blocks = 256
 
-    def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs) -> None:
-        super().__init__(plan, options, inputs)
+    def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs, *, is_invariant: bool) -> None:
+        super().__init__(plan, options, inputs, is_invariant=is_invariant)
         self.config["kRows"] = next(
             rows for rows in _CHUNK_ROWS if self._shared_bytes(rows) <= plan.architecture.shared_bytes
         )

@@ -1,6 +1,7 @@
 """What all of one call's scans share, on either tier. Only the methods named `plan_...` add launches."""
 
 import abc
+import sys
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -34,14 +35,15 @@ class Scans(abc.ABC):
     parts_per_split: ClassVar[int] = 1  # of a weight's gradient
     blocks_per_processor = 1
 
-    def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs) -> None:
+    def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs, *, is_invariant: bool) -> None:
         self.plan = plan
         self.options = options
         self.inputs = inputs
         self.config = size_config(options, inputs)
         self.length = inputs.v.core[0]
         self.heads = inputs.v.dims[-2]
-        self.global_scans = plan.global_batch * inputs.v.core[1]
+        # An invariant pass is divided as if its scans filled the GPU, which is not at all.
+        self.global_scans = sys.maxsize if is_invariant else plan.global_batch * inputs.v.core[1]
         self.stored = jnp.dtype(jnp.bfloat16 if self.config["Math"] == "bf16" else jnp.float32)
         wanted = min(self.enough_blocks // self.global_scans, _MAX_SPLITS, self.length // _MIN_SPLIT_LENGTH)
         self.split_length = round_up(ceil_div(self.length, max(wanted, 1)), SPAN)

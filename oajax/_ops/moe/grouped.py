@@ -1,4 +1,4 @@
-"""The records and launch plans of the grouped products. kernels/moe/grouped.cuh explains them."""
+"""The records of the grouped products. kernels/moe/grouped.cuh explains them."""
 
 import dataclasses
 from typing import Any
@@ -10,13 +10,8 @@ from jax import Array
 from jax.lax import Precision
 
 from oajax._ops.moe.padded import padded_product
-from oajax._ops.sizes import vector_width
-from oajax._ops.tensor_cores import PANEL, boxed, math_type
-from oajax._runtime import HOPPER, Buffer, Kernel, LaunchPlan, ceil_div
-from oajax._runtime.expression import PROCESSORS, minimum
-
-MAX_SIZE = 2**31 - 1024  # of one axis, with room to round up to a tile
-_ROWS = 128
+from oajax._ops.products import Product, size_obstacle
+from oajax._runtime import Buffer, Kernel, LaunchPlan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,52 +23,7 @@ class _Product(Kernel):
         return *a.shape, *b.shape, *sizes.shape
 
     def obstacle(self, a: Buffer, b: Buffer, _sizes: Buffer) -> str | None:
-        size = max(*a.core, *b.core)
-        return f"the kernels serve axes up to {MAX_SIZE}, got {size}" if size > MAX_SIZE else None
-
-    def _plan(
-        self, plan: LaunchPlan, out: Buffer, a: Buffer, b: Buffer, sizes: Buffer, *, outer: bool, transposed: bool
-    ) -> None:
-        (groups,), rows, (height, width) = sizes.core, a.core[0], out.core[-2:]
-        run = min(vector_width(x.core[-1], x.dtype.itemsize) for x in (a, b))
-        on_hopper = plan.choose_tier({HOPPER: _hopper_obstacle(a, b, out)}) is HOPPER
-        columns = 256 if on_hopper and width > 128 else 128
-        # Every group, and the rows past them, may end in a tile that is not full.
-        count = groups if outer else min(rows // _ROWS + groups + 1, rows)
-        tiles = plan.batch * (count * ceil_div(width, columns) * (ceil_div(height, _ROWS) if outer else 1))
-        cuts = {"cuts": plan.scratch((count, 4), jnp.int32), "cuts_per_batch": count, "groups": groups}
-        cuts["tickets"] = plan.scratch((1,), jnp.uint32) if on_hopper else None
-        plan.launch(
-            "moe/cut_groups.cu:CutGroups",
-            {"kRows": _ROWS, "kWholeGroups": outer},
-            cuts | {"sizes": plan.batched(sizes), "rows": rows},
-            blocks=plan.batch,
-        )
-
-        config = {
-            "Math": math_type(a.dtype, self.precision),
-            "Out": out.dtype,
-            "kRows": _ROWS,
-            "kColumns": columns,
-            "kTransposeA": outer,
-            "kTransposeB": transposed,
-            "kEvenWidth": width % 2 == 0,
-        }
-        arguments = cuts | {"out": plan.batched(out), "height": height, "width": width, "depth": a.core[not outer]}
-        if on_hopper:
-            plan.launch(
-                "moe/hopper/ragged_dot.cu:HopperRaggedDot",
-                config | {"kStages": 4 if columns == 256 else 6},
-                arguments | _boxed_operands(plan, a, b, columns if transposed else PANEL) | {"tiles": tiles},
-                blocks=minimum(PROCESSORS, tiles),
-            )
-        else:
-            plan.launch(
-                "moe/ragged_dot.cu:RaggedDot",
-                config | {"kDepth": 128 // a.dtype.itemsize, "kRun": run},
-                arguments | {"a": plan.batched(a), "b": plan.batched(b)},
-                blocks=tiles,
-            )
+        return size_obstacle(*a.core, *b.core)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,8 +38,8 @@ class GroupedProduct(_Product):
             self.dtype
         )
 
-    def plan(self, plan: LaunchPlan, out: Buffer, *operands: Buffer) -> None:
-        self._plan(plan, out, *operands, outer=False, transposed=self.transposed)
+    def plan(self, plan: LaunchPlan, out: Buffer, rows: Buffer, matrices: Buffer, sizes: Buffer) -> None:
+        Product(plan, self.precision, out, rows, matrices, sizes, transposed=self.transposed).launch()
 
 
 class GroupedOuterProduct(_Product):
@@ -102,23 +52,5 @@ class GroupedOuterProduct(_Product):
         out, pull = jax.vjp(lambda matrices: padded_product(left, matrices, sizes, self.precision), matrices)
         return pull(right.astype(out.dtype))[0].astype(self.dtype)
 
-    def plan(self, plan: LaunchPlan, out: Buffer, *operands: Buffer) -> None:
-        self._plan(plan, out, *operands, outer=True, transposed=False)
-
-
-def _hopper_obstacle(a: Buffer, b: Buffer, out: Buffer) -> str | None:
-    if a.dtype.itemsize != 2:
-        return f"it takes bfloat16 and float16, not {a.dtype.name}"
-    if widths := [x.core[-1] for x in (a, b, out) if x.core[-1] % 8]:  # TMA needs strides of 16 bytes.
-        return f"it needs widths that are multiples of 8, got {widths[0]}"
-    return None
-
-
-def _boxed_operands(plan: LaunchPlan, a: Buffer, b: Buffer, b_rows: int) -> dict[str, Any]:
-    if len(b.core) == 2:  # the overlapping windows of hopper/ragged_dot.cu
-        return {name: boxed(plan, x, PANEL, (PANEL, *x.core), (1, 1)) for name, x in {"a": a, "b": b}.items()}
-    groups, rows, columns = b.core
-    return {
-        "a": boxed(plan, a, PANEL, (a.core[0], 1, a.core[1])),
-        "b": boxed(plan, b, b_rows, (rows, groups, columns), (1, rows)),
-    }
+    def plan(self, plan: LaunchPlan, out: Buffer, left: Buffer, right: Buffer, sizes: Buffer) -> None:
+        Product(plan, self.precision, out, left, right, sizes, outer=True).launch()

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
@@ -13,10 +11,10 @@ from jax.typing import ArrayLike, DTypeLike
 from oajax._ops import checks
 from oajax._ops.moe.grouped import GroupedOuterProduct, GroupedProduct
 from oajax._ops.moe.route_gradient import RESIDUAL_NAME
+from oajax._ops.products import check_factors, for_gradients
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime import Implementation, Target, align, call, call_twin, differentiable
 from oajax.reference._arrays import clip_to_int32
-from oajax.reference.experts import promote_factors
 
 
 def ragged_dot(
@@ -53,12 +51,7 @@ def ragged_dot(
     checks.shape("group_sizes", sizes, "E", rhs.shape[:1])
     checks.indexable("M", lhs.shape[0])
     checks.indexable("E", rhs.shape[0])
-    lhs, rhs = promote_factors(lhs, rhs)
-    if not jnp.issubdtype(lhs.dtype, jnp.floating):
-        raise TypeError(f"lhs must have a float dtype if rhs has none, got {lhs.dtype}")
-    dtype = lhs.dtype if preferred_element_type is None else jax.dtypes.canonicalize_dtype(preferred_element_type)
-    if not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"preferred_element_type must be a float dtype, got {dtype}")
+    lhs, rhs, dtype = check_factors(lhs, rhs, preferred_element_type, names=("lhs", "rhs"))
     operands = (lhs, rhs, clip_to_int32(sizes))
     if implementation == "xla":
         return call_twin(GroupedProduct(dtype, resolve_precision(precision)), 0, *operands)
@@ -69,12 +62,10 @@ def _forward(target: Target, dtype: np.dtype, precision: Precision, *operands: A
     return checkpoint_name(call(GroupedProduct(dtype, precision), target, 0, *operands), RESIDUAL_NAME), operands
 
 
-def _backward(target: Target, dtype: np.dtype, precision: Precision, saved: Any, dout: Array) -> Any:
+def _backward(target: Target, _dtype: np.dtype, precision: Precision, saved: Any, dout: Array) -> Any:
     lhs, rhs, sizes = saved
     own = lhs.dtype
-    # A cotangent of another dtype may pass float16's range. It rounds to bfloat16 safely.
-    common = jnp.float32 if own == jnp.float16 and dtype != own else own
-    lhs, rhs, dout = (x.astype(common) for x in (lhs, rhs, dout))
+    lhs, rhs, dout = for_gradients(lhs, rhs, dout)
     return (
         call(GroupedProduct(own, precision, transposed=True), target, 0, dout, rhs, sizes),
         call(GroupedOuterProduct(own, precision), target, 0, lhs, dout, sizes),

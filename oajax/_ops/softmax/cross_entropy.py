@@ -61,7 +61,8 @@ class Forward(Kernel):
 
     def plan(self, plan: LaunchPlan, results: tuple[Buffer, Buffer], logits: Buffer, labels: Buffer) -> None:
         (loss, summaries), x, (length,) = results, {"x": plan.batched(logits)}, logits.core
-        LinePlan(plan, [logits], length, inner=False, whole=False).measure(FORWARD, {}, x, summaries)
+        lines = LinePlan(plan, [logits], length, inner=False, whole=False, is_invariant=plan.is_invariant)
+        lines.measure(FORWARD, {}, x, summaries)
         plan.launch(
             "softmax/cross_entropy.cu:CrossEntropyLoss",
             {"T": logits.dtype, "kThreads": _THREADS},

@@ -69,7 +69,8 @@ def _along_axes(log: bool, x: ArrayLike, axis: Axis, where: ArrayLike | None, im
     if implementation == "xla":
         return (reference.log_softmax if log else reference.softmax)(x, axes, where)
 
-    first = axes[-1] + 1 - len(axes) if axes else x.ndim
+    # The sizes of later axes choose how threads share a line, so an invariant call has none.
+    first = (axes[-1] + 1 if axes and not target.is_invariant else x.ndim) - len(axes)
     adjacent = tuple(range(first, first + len(axes)))
     x = jnp.moveaxis(x, axes, adjacent)
     if where is not None:
@@ -115,7 +116,8 @@ class _AlongAxes(Kernel):
         where: Buffer | None,
         arguments: dict[str, Any],
     ) -> None:
-        lines = LinePlan(plan, arrays, math.prod(arrays[0].core[: self.axes]), inner=True, can_pack=where is None)
+        length, is_invariant = math.prod(arrays[0].core[: self.axes]), plan.is_invariant and kernel == FORWARD
+        lines = LinePlan(plan, arrays, length, inner=True, can_pack=where is None, is_invariant=is_invariant)
         if where is not None:
             positions, inner = math.prod(where.core[: self.axes]), math.prod(where.core[self.axes :])
             arguments["mask"] = {

@@ -30,7 +30,9 @@ class LinePlan:
         can_stage: bool = True,
         can_pack: bool = False,
         whole: bool = True,
+        is_invariant: bool = False,
     ) -> None:
+        """With `is_invariant`, the order of a line's sum does not follow its address."""
         self.plan, self.dtype, self.length = plan, arrays[0].dtype, length
         self.lines = math.prod(arrays[0].core) // length if inner else product(arrays[0].core_dims[:-1])
         self.kind = size_classes.Lines(
@@ -42,6 +44,7 @@ class LinePlan:
             can_be_ragged=all(math.prod(x.shape[: x.nbatch]) == plan.global_batch for x in arrays),
             can_pack=can_pack,
             has_clusters=True,
+            is_invariant=is_invariant,
         )
         self.size_class = size_classes.size_class(self.kind) if whole else size_classes.cut_class(self.kind)
         if self.size_class.cluster > 1 and plan.choose_tier({CLUSTERED: None}) is not CLUSTERED:

@@ -30,6 +30,12 @@ class Lines:
     can_be_ragged: bool  # whether a line lies equally far into a vector in every array
     can_pack: bool  # whether the pass needs nothing but these arrays
     has_clusters: bool
+    is_invariant: bool = False
+
+    @property
+    def can_start_early(self) -> bool:
+        """Whether vectors may be aligned in memory and not in the line, which moves values between threads."""
+        return self.can_be_ragged and not self.is_invariant
 
     @property
     def is_ragged(self) -> bool:
@@ -77,7 +83,7 @@ def size_class(lines: Lines) -> SizeClass:
         return _staged(lines) if lines.can_stage and lines.length > _THREADS * _MAX_VALUES else _in_registers(lines)
     if lines.length <= _LONGEST_PACKED:
         return _packed(lines) if lines.can_pack and lines.can_be_ragged else _in_registers(lines)
-    return _staged(lines) if lines.can_stage and lines.can_be_ragged else _in_registers(lines)
+    return _staged(lines) if lines.can_stage and lines.can_start_early else _in_registers(lines)
 
 
 def _packed(lines: Lines) -> SizeClass:
@@ -118,7 +124,7 @@ def _staged(lines: Lines) -> SizeClass:
 
 def cut_class(lines: Lines) -> SizeClass:
     """For a pass that does not have to hold whole lines."""
-    if lines.bytes <= _PART_BYTES or (lines.is_ragged and not lines.can_be_ragged):
+    if lines.bytes <= _PART_BYTES or (lines.is_ragged and not lines.can_start_early):
         return size_class(dataclasses.replace(lines, has_clusters=False))
     steps = ceil_div(lines.vectors, ceil_div(lines.bytes, _PART_BYTES) * _THREADS)
     return SizeClass(False, 16 // lines.itemsize, steps, _THREADS, 1, 1, lines.arrays, lines.is_ragged)

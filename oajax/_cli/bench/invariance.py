@@ -1,0 +1,78 @@
+"""Rows inside `batch_invariant`, beside the default mode and XLA's products and norms."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+
+import oajax
+from oajax._cli.bench.attention import Attention
+from oajax._cli.bench.case import Case, normal, with_implementations
+from oajax._cli.bench.serving import Decoding
+
+
+@dataclasses.dataclass(frozen=True)
+class Invariant:
+    """Another row, beside itself outside the context."""
+
+    row: Any
+
+    @property
+    def name(self) -> str:
+        return f"invariant {self.row.name}"
+
+    def build(self) -> Case:
+        case = self.row.build()
+
+        def inside(*arguments: Any) -> Any:
+            with oajax.batch_invariant():
+                return case.ours(*arguments)
+
+        return dataclasses.replace(case, ours=inside, peers={"default": case.ours}, judge=None, recorded={})
+
+
+@dataclasses.dataclass(frozen=True)
+class Linear:
+    rows: int
+    depth: int
+    width: int
+    backward: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"invariant linear {self.rows}x{self.depth}x{self.width} bfloat16"
+
+    def build(self) -> Case:
+        inputs = normal(0, (self.rows, self.depth), "bfloat16"), normal(1, (self.depth, self.width), "bfloat16")
+        flops = 2.0 * self.rows * self.depth * self.width
+        case = Case(with_implementations(oajax.linear)[0], {"jnp.dot": jnp.dot}, inputs, backward=self.backward)
+        if self.backward:
+            return dataclasses.replace(case, flops=(flops, 3 * flops))
+        return dataclasses.replace(case, bytes=(inputs[1].nbytes, 0))
+
+
+@dataclasses.dataclass(frozen=True)
+class RmsNorm:
+    rows: int
+    width: int
+
+    @property
+    def name(self) -> str:
+        return f"invariant rms_norm {self.rows}x{self.width} bfloat16"
+
+    def build(self) -> Case:
+        x, weight = normal(0, (self.rows, self.width), "bfloat16"), normal(1, (self.width,), "bfloat16")
+        ours, in_jnp = with_implementations(oajax.rms_norm)
+        return Case(ours, {"xla": in_jnp}, (x, weight), bytes=(2 * x.nbytes, 5 * x.nbytes))
+
+
+ROWS = [
+    Invariant(Attention(4, 4096, 16, 16, 128)),
+    *(Invariant(Decoding(batch, 8192, uneven=True)) for batch in (64, 8, 1)),
+    Invariant(Decoding(1, 32768)),
+    Linear(16384, 4096, 4096, backward=True),
+    Linear(8, 4096, 14336),
+    Linear(8, 14336, 4096),
+    Linear(128, 4096, 4096),
+    RmsNorm(65536, 4096),
+]

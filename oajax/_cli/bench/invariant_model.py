@@ -1,0 +1,71 @@
+"""A transformer inside `batch_invariant`, beside the same outside it on XLA's products and norms."""
+
+import concurrent.futures
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import oajax
+from oajax._cli.bench import llama, sampling, transformer
+from oajax._cli.bench.measure import WrongResult
+from oajax._cli.bench.steps import measure_steps
+
+_MODES = {"oajax": llama.INVARIANT, "default": llama.Operations()}
+_DECODING_BATCH, _NEW_TOKENS, _SAMPLING_BATCHES, _SAMPLED_LENGTH = 64, 256, (8, 3, 1), 1536
+
+
+def measure(row: Any) -> list[dict[str, Any]]:
+    sizes = row.sizes
+    training = measure_steps(_compile(transformer.lower_step, sizes), *transformer.start_and_windows(sizes))
+    differing = {who: _share_that_differs(sizes, operations) for who, operations in _MODES.items()}
+    if differing["oajax"]:
+        raise WrongResult(f"{differing['oajax']:.2%} of the sampler's log-probabilities differ from the trainer's")
+    decoding = measure_steps(_compile(_lower_decoding, sizes), *_start_and_request(sizes))
+    return [training, decoding | {"pass": "decode", "differing_share": differing}]
+
+
+def _compile(lower: Callable[..., Any], sizes: Any) -> dict[str, Any]:
+    def compile_mode(operations: llama.Operations) -> Any:
+        with oajax.batch_invariant(operations is llama.INVARIANT):
+            return lower(sizes, operations).compile(
+                sampling.COMPILER_OPTIONS if operations is llama.INVARIANT else None
+            )
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        return dict(zip(_MODES, pool.map(compile_mode, _MODES.values()), strict=True))
+
+
+def _share_that_differs(sizes: Any, operations: llama.Operations) -> float:
+    sizes = dataclasses.replace(sizes, length=_SAMPLED_LENGTH)
+    with oajax.batch_invariant(operations is llama.INVARIANT):
+        sampled, trained = sampling.sample_and_train(
+            llama.initialize(sizes), sizes, operations, _NEW_TOKENS, _SAMPLING_BATCHES
+        )
+    return float(np.mean(sampled != trained))
+
+
+def _start_and_request(sizes: Any) -> tuple[Callable[[], Any], sampling.Request]:
+    random = np.random.default_rng(0)
+    table = random.permutation(_DECODING_BATCH * sizes.length // sampling.PAGE).reshape(_DECODING_BATCH, -1)
+    tokens = random.integers(sizes.vocabulary, size=(_DECODING_BATCH, 1))
+    lengths = random.integers(256, sizes.length, _DECODING_BATCH)
+
+    def start() -> Any:
+        return llama.initialize(sizes), sampling.empty_pools(sizes, table.size, jnp.bfloat16)
+
+    return start, jax.device_put(sampling.Request(tokens, np.ones_like(lengths), lengths, table))
+
+
+def _lower_decoding(sizes: Any, operations: llama.Operations) -> Any:
+    def step(state: Any, request: sampling.Request) -> tuple[Any, Array]:
+        parameters, pools = state
+        logits, pools = sampling.extend(parameters, pools, request, sizes, operations)
+        return (parameters, pools), operations.cross_entropy(logits, request.tokens[:, 0]).mean()
+
+    start, request = _start_and_request(sizes)
+    return jax.jit(step, donate_argnums=0).lower(jax.eval_shape(start), request)

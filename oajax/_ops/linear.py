@@ -1,0 +1,125 @@
+"""The dense product: the grouped one with a single group."""
+
+import dataclasses
+import math
+from typing import Annotated, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.lax import Precision, PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from oajax import reference
+from oajax._ops import checks
+from oajax._ops.products import Product, check_factors, for_gradients, size_obstacle
+from oajax._ops.tensor_cores import resolve_precision
+from oajax._runtime import Buffer, Implementation, Kernel, LaunchPlan, Target, align, call, differentiable
+from oajax.reference._arrays import accumulator
+
+RESIDUAL_NAME = "oajax_linear"
+
+
+def linear(
+    x: ArrayLike,
+    weight: ArrayLike,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    implementation: Implementation = None,
+) -> Array:
+    """`x @ weight`. Unlike XLA's, a row's bits do not depend on the other rows, inside `batch_invariant` or outside it.
+
+    Args:
+        x: `[..., D]`.
+        weight: `[D, F]`. If its dtype is not that of `x`, both are promoted as `jax.lax.dot` promotes them.
+        precision: For float32, "highest" gives float32 accuracy; otherwise products use TF32.
+        preferred_element_type: The float dtype of the result; by default the promoted one.
+        implementation: As for `softmax`.
+
+    Returns:
+        `[..., F]`.
+    """
+    target = checks.target("linear", implementation)
+    x, weight = checks.array("x", x, "float", "integer"), checks.array("weight", weight, "float", "integer")
+    checks.rank("x", x, "D")
+    checks.exact_rank("weight", weight, "D, F")
+    checks.shape("weight", weight, "D, F", (x.shape[-1], weight.shape[1]))
+    x, weight, dtype = check_factors(x, weight, preferred_element_type, names=("x", "weight"))
+    precision = resolve_precision(precision)
+    if implementation == "xla":
+        return reference.linear(x, weight, precision, dtype)
+    given = Factors(x=x, weight=jax.lax.broadcast_to_rank(weight, x.ndim + 1))
+    return _linear(target, dtype, precision, *align(0, (given,), Linear(dtype, precision)))
+
+
+class Factors(NamedTuple):
+    """The three sides of the product. All have the leading axes of x, on which the weight has size 1."""
+
+    x: Annotated[Any, "D"] = None
+    weight: Annotated[Any, "D, F"] = None
+    out: Annotated[Any, "F"] = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Linear(Kernel):
+    """From two sides it gives the third. With a cotangent as `out`, that is the gradient of the missing factor."""
+
+    name = "linear"
+    dtype: np.dtype
+    precision: Precision
+
+    def twin(self, given: Factors) -> Factors:
+        x, weight, out = given
+
+        def contract(spec: str, left: Array, right: Array) -> Array:
+            wide = accumulator(left.dtype)
+            return jnp.einsum(spec, left, right, precision=self.precision, preferred_element_type=wide).astype(
+                self.dtype
+            )
+
+        if weight is None:
+            rows = math.prod(x.shape[:-1])
+            summed = contract("md,mf->df", x.reshape(rows, x.shape[-1]), out.reshape(rows, out.shape[-1]))
+            return Factors(weight=jax.lax.broadcast_to_rank(summed, x.ndim + 1))
+        matrix = weight.reshape(weight.shape[-2:])
+        if out is None:
+            return Factors(out=contract("...d,df->...f", x, matrix))
+        return Factors(x=contract("...f,df->...d", out, matrix))
+
+    def extents(self, given: Factors) -> tuple[int, ...]:
+        return tuple(size for side in jax.tree.leaves(given) for size in side.shape)
+
+    def obstacle(self, given: Factors) -> str | None:
+        rows = math.prod((given.x or given.out).shape[:-1])
+        return size_obstacle(rows, *self.extents(given))
+
+    def split_axes(self, given: Factors) -> list[Any]:
+        rows = given.out if given.x is None else given.x
+        return [*range(rows.ndim - 1), ("F",)]
+
+    def plan(self, plan: LaunchPlan, found: Factors, given: Factors) -> None:
+        if given.weight is None:
+            Product(plan, self.precision, found.weight, given.x, given.out, outer=True).launch()
+            return
+        buffers: list[Buffer] = [found.out or found.x, given.x or given.out, given.weight]
+        if math.prod(given.weight.shape[:-2]) == 1:  # What `vmap` adds is only more rows.
+            buffers = [dataclasses.replace(buffer, nbatch=0) for buffer in buffers]
+        out, rows, weight = buffers
+        Product(plan, self.precision, out, rows, weight, transposed=given.x is None).launch()
+
+
+def _forward(target: Target, dtype: np.dtype, precision: Precision, given: Factors) -> tuple[Array, Factors]:
+    return checkpoint_name(call(Linear(dtype, precision), target, 0, given).out, RESIDUAL_NAME), given
+
+
+def _backward(target: Target, _dtype: np.dtype, precision: Precision, given: Factors, dout: Array) -> tuple[Factors]:
+    kernel = Linear(given.x.dtype, precision)
+    x, weight, dout = for_gradients(given.x, given.weight, dout)
+    dx = call(kernel, target, 0, Factors(weight=weight, out=dout)).x
+    return (Factors(x=dx, weight=call(kernel, target, 0, Factors(x=x, out=dout)).weight),)
+
+
+_linear = differentiable(_forward, _backward, static=3)

@@ -1,0 +1,77 @@
+"""Puts `oajax.linear` and `oajax.rms_norm` into Flax's layers, whose products and sums are otherwise XLA's."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.typing import DTypeLike
+
+import oajax
+from oajax._runtime import Implementation, is_batch_invariant
+
+_Module = TypeVar("_Module", bound=nnx.Module)
+_NO_INVARIANT_FORM = (nnx.LayerNorm, nnx.GroupNorm, nnx.InstanceNorm, nnx.BatchNorm, nnx.Einsum, nnx.Conv)
+
+
+def dot_general(
+    lhs: Array,
+    rhs: Array,
+    dimension_numbers: jax.lax.DotDimensionNumbers,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: Any = None,
+) -> Array:
+    """`jax.lax.dot_general` on `oajax.linear`, without batch dimensions.
+
+    It is the `dot_general` argument of NNX's `Linear` and `LinearGeneral`, and of Linen's `Dense` and `DenseGeneral`.
+    """
+    (left, right), batch = dimension_numbers
+    if any(map(len, batch)):
+        raise ValueError(f"dimension_numbers must have no batch dimensions, got {batch}")
+    x = jax.lax.collapse(jnp.moveaxis(lhs, left, range(-len(left), 0)), lhs.ndim - len(left))
+    weight = jnp.moveaxis(rhs, right, range(len(right)))
+    features = weight.shape[len(right) :]
+    matrix = weight.reshape(math.prod(weight.shape[: len(right)]), math.prod(features))
+    out = oajax.linear(x, matrix, precision, preferred_element_type).reshape(*x.shape[:-1], *features)
+    return out if out_sharding is None else jax.reshard(out, out_sharding)
+
+
+def layers_dot(implementation: Implementation) -> Callable[..., Array]:
+    """The product of oajax's own layers, which is XLA's outside `batch_invariant`."""
+    return functools.partial(oajax.linear, implementation=implementation) if is_batch_invariant() else jnp.dot
+
+
+class RMSNorm(nnx.RMSNorm):
+    """`nnx.RMSNorm` on `oajax.rms_norm`, with the same arguments and parameters. It serves the last axis alone."""
+
+    def __call__(self, x: Array, mask: Array | None = None) -> Array:
+        axes = {axis % x.ndim for axis in jax.tree.leaves((self.reduction_axes, self.feature_axes))}
+        if axes != {x.ndim - 1} or mask is not None or self.axis_name is not None:
+            raise ValueError("oajax.flax.RMSNorm normalises the last axis alone, with no mask and no axis_name")
+        x, scale = self.promote_dtype((x, None if self.scale is None else self.scale[...]), dtype=self.dtype)
+        return oajax.rms_norm(x, scale, eps=self.epsilon)
+
+
+def use_invariant_layers(model: _Module) -> _Module:
+    """Changes every `Linear`, `LinearGeneral` and `RMSNorm` in an NNX model to oajax's, and returns the model.
+
+    The parameters stay as they are. A layer that has no invariant form, such as `LayerNorm`, is an error.
+    """
+    layers = list(nnx.iter_modules(model))
+    for path, layer in layers:
+        if isinstance(layer, _NO_INVARIANT_FORM):
+            name = ".".join(map(str, ("model", *path)))
+            raise ValueError(f"{name} is a {type(layer).__name__}, which has no batch-invariant form")
+    for _, layer in layers:
+        if isinstance(layer, nnx.Linear | nnx.LinearGeneral):
+            layer.dot_general = dot_general
+        elif type(layer) is nnx.RMSNorm:
+            layer.__class__ = RMSNorm
+    return model

@@ -1,0 +1,94 @@
+"""The dense product."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from accuracy import DTYPES, assert_accurate, normal
+
+import oajax
+from oajax import reference
+from oajax._ops import products
+
+linear = functools.partial(oajax.linear, implementation="cuda")
+
+
+def check_linear(rows, depth, width, dtype="bfloat16", **options):
+    inputs = normal(0, (*rows, depth), dtype), normal(1, (depth, width), dtype)
+    tf32 = dtype == "float32" and options.get("precision") != "highest"
+    assert_accurate(
+        *(functools.partial(function, **options) for function in (linear, reference.linear)), inputs, tf32=tf32
+    )
+
+
+@pytest.mark.usefixtures("each_tier")
+class TestEachTier:
+    @pytest.mark.parametrize(
+        ("rows", "depth", "width", "dtype"),
+        [
+            ((), 264, 72, "bfloat16"),
+            ((3, 50), 136, 328, "float16"),
+            ((9,), 37, 101, "bfloat16"),
+            ((70,), 96, 65, "float32"),
+        ],
+    )
+    def test_shapes(self, rows, depth, width, dtype):
+        check_linear(rows, depth, width, dtype)
+
+    def test_many_tiles_in_bands(self, monkeypatch):
+        monkeypatch.setattr(products, "H100_PROCESSORS", 2)
+        monkeypatch.setattr(products, "_BAND", 2)
+        check_linear((600,), 392, 520)
+
+    def test_a_wider_result(self):
+        check_linear((20,), 128, 64, "float16", preferred_element_type="float32")
+
+    @pytest.mark.parametrize("dtype", DTYPES)
+    def test_a_row_has_the_same_bits_on_every_tile(self, dtype, monkeypatch):
+        monkeypatch.setattr(products, "H100_PROCESSORS", 3)
+        x, weight = normal(0, (300, 328), dtype), normal(1, (328, 264), dtype)
+        wide = functools.partial(linear, weight=weight, preferred_element_type="float32")
+        whole = wide(x)
+        for rows in (299, slice(5, 13), slice(100, 200)):
+            np.testing.assert_array_equal(wide(x[rows]), whole[rows])
+        np.testing.assert_array_equal(jax.vmap(wide)(x[:7]), whole[:7])
+
+
+def test_float32_accuracy():
+    check_linear((20,), 100, 40, "float32", precision="highest")
+
+
+def test_vmap_over_the_weight_alone():
+    x, weights = normal(0, (5, 16), "bfloat16"), normal(1, (3, 16, 24), "bfloat16")
+    with oajax.plan_for("sm_90"):
+        np.testing.assert_array_equal(jax.vmap(linear, (None, 0))(x, weights), [linear(x, w) for w in weights])
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 3), (2, 0, 3), (2, 4, 0)])
+def test_empty_sizes(shape):
+    inputs = np.ones(shape[:2], "f4"), np.ones(shape[1:], "f4")
+    ours, theirs = (
+        jax.value_and_grad(lambda *x, f=f: f(*x).sum(), (0, 1))(*inputs) for f in (linear, reference.linear)
+    )
+    jax.tree.map(np.testing.assert_array_equal, ours, theirs)
+
+
+def test_mixed_dtypes_are_promoted():
+    assert linear(np.ones((2, 8), "i4"), normal(0, (8, 8), "bfloat16")).dtype == "bfloat16"
+    assert linear(np.ones((2, 8), "f4"), normal(0, (8, 8), "bfloat16")).dtype == "float32"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ((np.ones(()), np.ones((1, 2))), ValueError, r"x must have shape \[..., D\]"),
+        ((np.ones(3), np.ones(3)), ValueError, r"weight must have shape \[D, F\]"),
+        ((np.ones(3), np.ones((4, 2))), ValueError, r"weight must have shape \[D, F\] = \(3, 2\)"),
+        ((np.ones(3, "i4"), np.ones((3, 2), "i4")), TypeError, "x must have a float dtype"),
+        ((np.ones(3), np.ones((3, 2)), None, "int32"), TypeError, "preferred_element_type must be a float"),
+    ],
+)
+def test_bad_arguments(arguments, error, message):
+    with pytest.raises(error, match=message):
+        oajax.linear(*arguments)
