@@ -41,6 +41,17 @@ def programmable(q, k, v, table):
     return oajax.dot_product_attention(q, k, v, np.ones((512, 512), "f4"), IDS[0] == 0, **options, **dropout)
 
 
+def paged(queries, heads, dim, dtype, page=16, *, is_invariant=False, **options):
+    """It has no gradient."""
+
+    def attend(query, pages):
+        with oajax.batch_invariant(is_invariant):
+            values = None if "value_dim" in options else pages
+            return oajax.paged_attention(query, pages, values, IDS, IDS[:, 0], **options)
+
+    return attend, Shaped((2, queries, heads, dim), dtype), Shaped((9, page, 1, dim), dtype)
+
+
 VARIANTS = {
     "attention": attention(512, 512, 128, "bfloat16", is_causal=True, segment_ids=IDS),
     "attention, dim 64": attention(512, 512, 64, "float16", softcap=30.0, query_seq_lengths=IDS[:, 0]),
@@ -49,6 +60,12 @@ VARIANTS = {
     "attention, widest": attention(512, 512, 256, "float32", Shaped((512, 512), "float32")),
     "attention, highest": attention(20, 20, 16, "float32", precision="highest"),
     "attention, programmable": (programmable, *attention(512, 512, 128, "bfloat16", Shaped((4, 9), "float32"))[1:]),
+    "paged, mixed": paged(100, 7, 128, "bfloat16", query_lengths=IDS[:, 0]),
+    "paged, latent": paged(1, 16, 576, "bfloat16", value_dim=512),
+    "paged, widest": paged(9, 16, 576, "float32", page=3, value_dim=512),
+    "paged, invariant and widest": paged(1, 16, 576, "float16", is_invariant=True, value_dim=512),
+    "linear": (oajax.linear, Shaped((8, 4096), "bfloat16"), Shaped((4096, 4096), "bfloat16")),
+    "rms_norm": (oajax.rms_norm, Shaped((8, 4096), "bfloat16"), Shaped((4096,), "float32")),
     "mamba3": (bind(oajax.mamba3_mimo), random_inputs(600, state=128, dim=64, angles=64)),
     "mamba3, widest": (bind(oajax.mamba3_mimo), random_inputs(64, rank=1, state=256, dim=128, dtype="float32")),
     "mamba3, split": (bind(oajax.mamba3_mimo, return_state=True), random_inputs(600, rank=1, dtype="float16")),
@@ -103,7 +120,10 @@ def assert_compiles(variant, planned, compiled, monkeypatch):
     monkeypatch.setitem(vars(lowering.CUDA), "compile", compile_and_keep)
     function, *inputs = VARIANTS[variant]
     with oajax.plan_for(planned):
-        traced = jax.jit(with_gradients(function)).trace(inputs, jax.eval_shape(function, *inputs))
+        if "paged" in variant:
+            traced = jax.jit(function).trace(*inputs)
+        else:
+            traced = jax.jit(with_gradients(function)).trace(inputs, jax.eval_shape(function, *inputs))
         traced.lower(lowering_platforms=("cuda",))
     assert len(binaries) >= 2
     assert all(binary.image.startswith(b"\x7fELF") for binary in binaries)

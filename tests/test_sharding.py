@@ -203,3 +203,20 @@ def test_eager_calls_on_an_explicit_mesh(implementation):
     result = operation.on(implementation)([jax.device_put(scores, NamedSharding(mesh, P("data")))], shared)
     assert result.sharding.spec[0] == "data"
     assert_close(result, operation.on("xla")([scores], shared))
+
+
+@each_kind
+@pytest.mark.parametrize("width", [64, 40])
+def test_linear_over_tokens_and_columns(kind, width):
+    """A share of 40 columns is too narrow for Hopper's copies."""
+    inputs = normal(0, (4, 5, 16), "bfloat16"), normal(1, (16, width), "bfloat16")
+    function = functools.partial(oajax.linear, preferred_element_type="float32", implementation="cuda")
+    with oajax.plan_for("sm_90"):
+        specs, mesh = (P("data"), P(None, "model")), make_mesh(kind, kind)
+        out, calls, collectives = run_sharded(function, inputs, mesh, specs)
+        gradients = run_sharded(gradient_of(function), inputs, mesh, specs)[0][1]
+        np.testing.assert_array_equal(out, on_cpu(function, *inputs))
+        for got, expected in zip(gradients, on_cpu(gradient_of(function), *inputs)[1], strict=True):
+            np.testing.assert_allclose(got.astype("f4"), expected.astype("f4"), atol=0.02 * float(abs(expected).max()))
+    assert not collectives
+    assert {math.prod(shapes[2]) for _, shapes in calls} == {out.size // 4}

@@ -2,6 +2,7 @@
 //
 // A block owns 128 x 128 pairs, and a thread one query. Past the last query or key, that one is repeated. The threads
 // are in the order of the packed bits, so that a warp's vote on a key is one of that key's words.
+// For a single query, the first warp is enough: it has rows in every cell.
 #include "attention/tile_map.cuh"
 #include "common/reduce.cuh"
 
@@ -9,7 +10,7 @@ namespace oajax {
 
 template <typename C>
 struct AttentionFindTiles {
-  static constexpr int kThreads = kMapBlock, kWarps = kThreads / kWarpSize, kCells = kMapBlock / kMapCell;
+  static constexpr int kWarps = C::kWarps, kThreads = kWarps * kWarpSize, kCells = kMapBlock / kMapCell;
   struct Shared {
     uint32 cells[kWarps];
   };
@@ -59,7 +60,8 @@ struct AttentionFindTiles {
 
     shared.cells[warp_index()] = reduce_lanes<Either>(cells);
     __syncthreads();
-    if (threadIdx.x == 0) blocks[blockIdx.x] = shared.cells[0] | shared.cells[1] | shared.cells[2] | shared.cells[3];
+    UNROLL for (uint32 of_warp : shared.cells) cells |= of_warp;
+    if (threadIdx.x == 0) blocks[blockIdx.x] = cells;
   }
 
   DEVICE auto visibility(int64 batch) const {

@@ -54,65 +54,88 @@ struct AttentionLogits {
   }
 };
 
-// A block owns kColumns columns. Its first warp only computes, and each of the others loads every kStages-th step.
+// A block owns kColumns columns, and its warps take the steps in turn. Each loads and exponentiates its own, side by
+// side. Only two things pass from step to step, as in a relay: the rows' peaks, and later their sums.
 template <typename C>
 struct AttentionSumsInOrder {
   using Tile = Tiles<C>;
   using Scores = WarpTile<16, C::kStep>;
-  using Walk = KeyWalk<C, 16, C::kStep, C::kGroup>;
-  static constexpr int kStages = C::kStages, kThreads = (1 + kStages) * kWarpSize, kColumns = C::kColumns;
-  struct Stage {
-    SharedTile<float, 16, C::kStep> logits;
-    SharedTile<typename Tile::T, C::kStep, kColumns> values;
+  using Sums = WarpTile<16, C::kColumns>;
+  using PerRow = typename Scores::PerRow;
+  using Values = SharedTile<typename Tile::T, C::kStep, C::kColumns>;
+  static constexpr int kRunners = C::kRunners, kThreads = kRunners * kWarpSize;
+
+  // Each lane's value goes to the same lane of the next warp, through named barriers from kFirst on.
+  template <typename Value, int kFirst>
+  struct Relay {
+    static constexpr int kWords = sizeof(Value) / 8;
+    Words<8> words[kWords][kWarpSize];
+
+    DEVICE void pass(const Value& value) {
+      const auto mine = __builtin_bit_cast(Array<Words<8>, kWords>, value);
+      UNROLL for (int i = 0; i < kWords; ++i) words[i][lane_index()] = mine[i];
+      named_barrier_arrive(kFirst + (warp_index() + 1) % kRunners, 2 * kWarpSize);
+    }
+
+    DEVICE Value take() const {
+      named_barrier_sync(kFirst + warp_index(), 2 * kWarpSize);
+      Array<Words<8>, kWords> mine;
+      UNROLL for (int i = 0; i < kWords; ++i) mine[i] = words[i][lane_index()];
+      return __builtin_bit_cast(Value, mine);
+    }
   };
-  using Shared = Array<Stage, kStages>;
+  struct Totals {
+    PerRow of_weights;
+    Sums of_values;
+  };
+  struct Shared {
+    Values values[kRunners][2];
+    Relay<PerRow, 1> peaks;
+    Relay<Totals, 1 + kRunners> totals;
+  };
 
   Problem<C> problem;
   float* logits;
   Results<C> results;
 
-  // Named barriers, each between the first warp and one other.
-  static DEVICE int full(int stage) { return 1 + stage; }
-  static DEVICE int free(int stage) { return 1 + kStages + stage; }
-
   DEVICE void run(Shared& shared) const {
     uint32 block = blockIdx.x;
-    const int first_column = take_coordinate<uint32>(block, ceil_div(C::kValueDim, kColumns)) * kColumns;
+    const int first_column = take_coordinate<uint32>(block, ceil_div(C::kValueDim, C::kColumns)) * C::kColumns;
     const KeyHead<C> head(problem, block);
-    if (const int stage = warp_index() - 1; stage >= 0) {
-      load(shared[stage], stage, head, first_column);
-    } else {
-      add(shared, head, first_column);
-    }
-  }
-
-  DEVICE void load(Stage& tiles, int stage, const KeyHead<C>& head, int first_column) const {
-    Walk walk(head, head.rows_from(0));
-    for (int step = 0; !walk.done(); ++step, walk.advance()) {
-      if (step % kStages != stage) continue;
-      const int first_key = walk.first_key();
-      load_rows<kWarpSize, C::kStep>(tiles.logits, head.queries() * C::kGroup, logit_rows(head, logits, first_key));
-      Tile::load_value(tiles.values, head, first_key, first_column);
-      wait_copies();
-      named_barrier_arrive(full(stage), 2 * kWarpSize);
-      named_barrier_sync(free(stage), 2 * kWarpSize);
-    }
-  }
-
-  DEVICE void add(Shared& shared, const KeyHead<C>& head, int first_column) const {
-    WarpTile<16, kColumns> sums{};
+    KeyWalk<C, 16, C::kStep, C::kGroup> walk(head, head.rows_from(0));
     OnlineSoftmax<Scores, false> softmax(head.rate());
-    int stage = 0;
-    for (Walk walk(head, head.rows_from(0)); !walk.done(); walk.advance(), stage = (stage + 1) % kStages) {
-      named_barrier_sync(full(stage), 2 * kWarpSize);
-      Scores scores;
-      scores.load(shared[stage].logits, 0);
-      // The exponentials are most of this warp's time, and the compiler drops those of rows that are constant.
-      scores.for_each([](float& logit, int slot, int) { logit = 8 * slot < C::kUsedRows ? logit : 0; });
-      softmax.absorb(scores, walk.first_key()).apply_to(sums);
-      add_product<typename C::Math>(sums, scores, shared[stage].values);
-      named_barrier_arrive(free(stage), 2 * kWarpSize);
+    Sums sums{};
+    Scores loaded{};
+    auto start_loads = [&](int steps_ahead, int round) {
+      for (int step = 0; step < steps_ahead; ++step) walk.advance();
+      if (walk.done()) return;
+      Tile::load_value(shared.values[warp_index()][round % 2], head, walk.first_key(), first_column);
+      loaded.load_columns(logit_rows(head, logits, walk.first_key()), C::kUsedRows);
+    };
+
+    bool is_last = walk.done() && warp_index() == 0;
+    start_loads(warp_index(), 0);
+    for (int round = 0; !walk.done(); ++round) {
+      const bool is_first = round == 0 && warp_index() == 0;
+      Scores scores = loaded;
+      const PerRow highest = softmax.highest_of(scores);
+      walk.advance();
+      is_last = walk.done();
+      if (!is_first) softmax.peak = shared.peaks.take();
+      if (!is_last) shared.peaks.pass(softmax.peak_after(highest));
+
+      wait_copies();
+      __syncwarp();
+      start_loads(kRunners - 1, round + 1);
+      const auto shrink = softmax.absorb(scores, 0);
+      const Totals before = is_first ? Totals{} : shared.totals.take();
+      softmax.count_again(before.of_weights, shrink, scores);
+      sums = before.of_values;
+      shrink.apply_to(sums);
+      add_product<typename C::Math>(sums, scores, shared.values[warp_index()][round % 2]);
+      if (!is_last) shared.totals.pass({softmax.total, sums});
     }
+    if (!is_last) return;
     const WarpRows<C::kGroup> mine{head.rows_from(0), C::kUsedRows, 0};
     sums.scale_rows(results.close(head, softmax, mine, first_column == 0));
     results.write_columns(head, sums, mine, first_column);

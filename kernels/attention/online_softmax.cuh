@@ -67,16 +67,17 @@ struct OnlineSoftmax {
     }
   }
 
+  DEVICE bool must_rise(int slot, const PerRow& highest) const { return (highest[slot] - peak[slot]) * rate > kSlack; }
+
   // Turns logits into weights.
   DEVICE Shrink<Tile::kSlots> absorb(Tile& logits, int first_key) {
     PerRow highest = peak, offset;
     logits.for_each([&](float logit, int slot, int) { highest[slot] = fmaxf(highest[slot], logit); });
     auto is_huge = [&](int slot) { return is_huge_exponent(offset[slot]); };
-    auto must_rise = [&](int slot) { return (highest[slot] - peak[slot]) * rate > kSlack; };
     bool is_unusual = false;
     UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
       offset[slot] = __fmul_rn(peak[slot], -rate);
-      is_unusual |= is_huge(slot) | must_rise(slot);
+      is_unusual |= is_huge(slot) | must_rise(slot, highest);
     }
 
     // The whole warp takes this branch, but it leaves a usual row as it is. No row's bits depend on another row.
@@ -86,7 +87,7 @@ struct OnlineSoftmax {
       bool has_risen[Tile::kSlots];
       UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
         highest[slot] = reduce_quad<Max>(highest[slot]);
-        const bool rises = must_rise(slot), subtracts_first = rises || is_huge(slot);
+        const bool rises = must_rise(slot, highest), subtracts_first = rises || is_huge(slot);
         shrink.factors[slot] = rises ? fast_exp2((peak[slot] - highest[slot]) * rate) : 1;
         total[slot] = __fmul_rn(total[slot], shrink.factors[slot]);
         has_risen[slot] = rises;
@@ -105,6 +106,30 @@ struct OnlineSoftmax {
       total[slot] += value;
     });
     return shrink;
+  }
+
+  // These three let warps absorb consecutive tiles side by side. The peak after a tile needs only its highest logits,
+  // and its weights can be counted once the total before it is known.
+  static DEVICE PerRow highest_of(Tile& logits) {
+    PerRow highest;
+    UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) highest[slot] = -kInfinity;
+    logits.for_each([&](float logit, int slot, int) { highest[slot] = fmaxf(highest[slot], logit); });
+    UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) highest[slot] = reduce_quad<Max>(highest[slot]);
+    return highest;
+  }
+
+  DEVICE PerRow peak_after(PerRow highest) const {
+    UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
+      if (!must_rise(slot, highest)) highest[slot] = peak[slot];
+    }
+    return highest;
+  }
+
+  DEVICE void count_again(const PerRow& before, const Shrink<Tile::kSlots>& shrink, Tile& weights) {
+    UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
+      total[slot] = __fmul_rn(before[slot], shrink.is_needed ? shrink.factors[slot] : 1);
+    }
+    weights.for_each([&](float weight, int slot, int) { total[slot] += weight; });
   }
 
   // A sink is a last logit that has no value. All lanes of a row get the same result.

@@ -140,15 +140,18 @@ struct KeyHead {
     return {array + rows.first_head * kWidth + int64(rows.query(0)) * stride, stride, uint32(rows.first) % kPacked};
   }
 
-  // Where a key lies in `key` and `value`. Any table is safe.
-  DEVICE int slot_of(uint32 key) const {
-    if constexpr (C::kPageSize == 0) {
-      return key;
-    } else {
-      const int page = problem.page_table[batch][key / C::kPageSize];
-      return clamp(page, 0, problem.pages - 1) * C::kPageSize + key % C::kPageSize;
-    }
+  // The entry of the page table for a key, or for the last key if it is past that.
+  DEVICE int page_of(int key) const {
+    if constexpr (C::kPageSize > 0) return problem.page_table[batch][uint32(lesser(key, keys() - 1)) / C::kPageSize];
+    return 0;
   }
+
+  // Where a key lies in `key` and `value`. Any entry is safe.
+  DEVICE int slot_of(uint32 key, int page) const {
+    if constexpr (C::kPageSize > 0) return clamp(page, 0, problem.pages - 1) * C::kPageSize + key % C::kPageSize;
+    return key;
+  }
+  DEVICE int slot_of(int key) const { return slot_of(key, page_of(key)); }
 
   // Some keys of an array [S, K, kWidth].
   template <int kWidth, typename Element>

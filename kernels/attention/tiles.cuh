@@ -62,8 +62,7 @@ struct Tiles {
                                                                       rows, used.first ? used.first - first : 0);
     };
     if constexpr (C::kPageSize % Tile::kRows == 0) {
-      fill(head.template key_rows<kWidth>(array[head.batch] + first_column,
-                                          head.slot_of(C::kPageSize ? lesser(first, head.keys() - 1) : first)));
+      fill(head.template key_rows<kWidth>(array[head.batch] + first_column, head.slot_of(first)));
     } else {
       fill(RowsInPages<kWidth>{head, array[head.batch] + first_column, first});
     }
@@ -78,7 +77,7 @@ struct Tiles {
     int first;
 
     DEVICE const T* operator()(int row, int column) const {
-      return head.template key_rows<kWidth>(pool, head.slot_of(lesser(first + row, head.keys() - 1)))(0, column);
+      return head.template key_rows<kWidth>(pool, head.slot_of(first + row))(0, column);
     }
   };
 

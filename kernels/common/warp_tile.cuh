@@ -81,15 +81,33 @@ struct WarpTile {
     }
   }
 
+  // Straight from the first `rows` rows of `memory`. The other rows stay as they are.
+  template <typename Memory>
+  DEVICE void load_columns(Memory memory, int rows) {
+    for_each_pair(rows, [&](Place left, Place right) {
+      const auto two = load_vector<2>(memory(row_of(left.slot()), left.column()));
+      (*this)[left] = two[0];
+      (*this)[right] = two[1];
+    });
+  }
+
   // Straight to the first `rows` rows of `memory`, which are kWidth wide, from their column `first` on.
   template <int kWidth, typename Memory>
   DEVICE void store_columns(Memory memory, int rows, int first = 0) const {
+    for_each_pair(rows, [&](Place left, Place right) {
+      const Floats<2> two{(*this)[left], (*this)[right]};
+      oajax::store_columns<kWidth>(memory(row_of(left.slot())), first + left.column(), two);
+    });
+  }
+
+  // Calls visit(left, right) on this lane's neighbouring values in the first `rows` rows.
+  template <typename Visit>
+  static DEVICE void for_each_pair(int rows, Visit visit) {
     UNROLL for (int slot = 0; slot < kSlots; ++slot) {
-      if (row_of(slot) >= rows) continue;
+      if (8 * slot >= rows || row_of(slot) >= rows) continue;
       UNROLL for (int pair = 0; pair < 2 * kAcross; ++pair) {
-        const Place left{slot / 2, pair / 2, Patch::index(slot % 2, pair % 2 * 2)}, right{left.m, left.n, left.i + 1};
-        const Floats<2> two{(*this)[left], (*this)[right]};
-        oajax::store_columns<kWidth>(memory(row_of(slot)), first + left.column(), two);
+        const Place left{slot / 2, pair / 2, Patch::index(slot % 2, pair % 2 * 2)};
+        visit(left, Place{left.m, left.n, left.i + 1});
       }
     }
   }

@@ -59,8 +59,8 @@ class Factors(NamedTuple):
     """The three sides of the product. All have the leading axes of x, on which the weight has size 1."""
 
     x: Annotated[Any, "D"] = None
-    weight: Annotated[Any, "D, F"] = None
     out: Annotated[Any, "F"] = None
+    weight: Annotated[Any, "D, F"] = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Linear(Kernel):
     precision: Precision
 
     def twin(self, given: Factors) -> Factors:
-        x, weight, out = given
+        x, out, weight = given
 
         def contract(spec: str, left: Array, right: Array) -> Array:
             wide = accumulator(left.dtype)

@@ -22,8 +22,7 @@ from oajax.reference.experts import promote_factors
 MAX_SIZE = 2**31 - 1024  # of one axis, with room to round up to a tile
 _STAGE_BYTES = 208 << 10
 _BAND = 16  # row tiles, whose operands share L2 with those of a few column tiles
-# Bytes in a cycle that one processor can load, and that L2 can give to all of them.
-_LOAD_RATE, _L2_RATE = 48, 2800
+_LOAD_RATE = 64  # of a processor, in bytes for each cycle
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,10 +180,9 @@ class Product:
 
         def cycles(tile: Tile) -> float:
             """For each step of 1 along the sum."""
-            count = self._busy_tiles(tile)
             loaded = 2 * (min(tile.rows, round_up(self._global_rows, 8)) + tile.columns)
-            alone = max(tile.rows * tile.columns / 2048, loaded / _LOAD_RATE)
-            return max(ceil_div(count, H100_PROCESSORS) * alone, count * loaded / _L2_RATE)
+            waves = ceil_div(self._busy_tiles(tile), H100_PROCESSORS)
+            return waves * max(tile.rows * tile.columns / 2048, loaded / _LOAD_RATE)
 
         return min(_HOPPER_TILES, key=cycles)
 

@@ -106,6 +106,9 @@ struct Feed {
         continue;
       }
       KeyWalk<C, Items::kRows, kKeys, C::kPacked> walk(head, work.rows_of(tile), tile.split, splits);
+      const int my_box = lane_index() % (kKeys / kBoxKeys) * kBoxKeys;
+      auto look_up_page = [&] { return walk.done() ? 0 : head.page_of(walk.first_key() + my_box); };
+      int page = look_up_page();
       load_queries(tiles, stream, tile, tile_use++);
 
       // Rows that see no key take one step too, in which everything is masked.
@@ -113,15 +116,18 @@ struct Feed {
         const int first_key = walk.done() ? 0 : walk.first_key(), stage = stream.keys.stage(use);
         const int hiding = walk.done() ? Step::kMasked | Step::kEmpty : walk.is_masked() * Step::kMasked;
         const Span used = walk.done() ? Span{0, 0} : head.visibility.keys_in_use();
-        const int box_row = row_of_my_box(head, first_key, used);
+        const int box_key = first_key + my_box;
+        const bool is_read = box_key < used.end && box_key + kBoxKeys > used.first;
+        const int box_row = is_read ? head.slot_of(box_key, page) : -kBoxKeys;  // Outside the array it is zeros.
         prefetch_bias<Items::kRows, kKeys>(head, work.rows_of(tile), first_key);
         walk.advance();
+        page = look_up_page();  // A step early, so that the copies below need not wait for it.
 
         auto start = [&](auto& keys, const BoxedArray& array, Barrier& landed) {
           if (lane_index() == 0) landed.arrive_expecting(sizeof(keys));
           __syncwarp();
           if (lane_index() >= kKeys / kBoxKeys) return;
-          start_rows(keys, lane_index() * kBoxKeys, array, {tile.batch, head.index, box_row}, landed);
+          start_rows(keys, my_box, array, {tile.batch, head.index, box_row}, landed);
         };
         auto values_land_at = [&]() -> Barrier& {
           const Span valid{used.first - first_key, used.end - first_key};
@@ -176,12 +182,6 @@ struct Feed {
     Barrier& full = stream.queries.full[stage];
     full.arrive_expecting(Items::kRows * C::kPaddedDim * sizeof(T));
     start_tile(tiles.query[stage], query, tile.batch, tile.first_head, tile.first_query, full);
-  }
-
-  // A box that lies outside the array becomes zeros, and reads nothing.
-  static DEVICE int row_of_my_box(const KeyHead<C>& head, int first_key, Span used) {
-    const int first = first_key + lane_index() % (kKeys / kBoxKeys) * kBoxKeys;
-    return first < used.end && first + kBoxKeys > used.first ? head.slot_of(first) : -kBoxKeys;
   }
 };
 

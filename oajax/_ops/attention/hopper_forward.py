@@ -19,7 +19,6 @@ from oajax._runtime.expression import PROCESSORS, Integer, minimum
 _LONGEST_SPLIT = 4096
 _SWIZZLE_ROWS = 8
 _TILE_BYTES = 224 << 10
-_WAVES_WITHOUT_TICKETS = 1
 _DECODING_BOX = 32  # Smaller boxes read less past the end of a sequence.
 _ORDER_THREADS, _MOST_ORDERED_TILES = 512, 8192  # With more, the last item is a small share of the time.
 
@@ -76,7 +75,8 @@ def plan_forward(problem: Problem, outputs: Outputs) -> None:
         "forward_latent.cu:AttentionHopperForwardLatent" if _is_wide(problem) else "forward.cu:AttentionHopperForward"
     )
     tiles = _choose_row_tiles(problem)
-    stages, stages_bias = _choose_stages(tiles)
+    splits = _choose_splits(tiles)
+    stages, stages_bias = _choose_stages(tiles, splits)
     is_decoding = tiles.per_pack == 1 and problem.has_uneven_keys
     box_keys = math.gcd(problem.page_size, _DECODING_BOX if is_decoding else stages.keys)
 
@@ -84,7 +84,6 @@ def plan_forward(problem: Problem, outputs: Outputs) -> None:
         *slots, heads, columns = buffer.core_dims
         return boxed(plan, buffer, box_keys, (math.prod(slots), heads, columns))
 
-    splits = _choose_splits(tiles, stages.keys)
     shape = {"kRows": tiles.rows, "kPacked": tiles.packed, "kKeys": stages.keys}
     work, blocks = _plan_work(tiles, splits, shape)
     with merged(problem, splits, outputs) as (config, results):
@@ -129,7 +128,7 @@ def usual_stages(problem: Problem) -> Stages:
     return next(stages for limit, stages in STAGES.items() if dim + max(dim, value_dim) <= limit)
 
 
-def _choose_stages(tiles: RowTiles) -> tuple[Stages, bool]:
+def _choose_stages(tiles: RowTiles, splits: Splits) -> tuple[Stages, bool]:
     """And whether the bias passes through shared memory."""
     problem = tiles.problem
     stages, (dim, value_dim) = usual_stages(problem), _padded_dims(problem)
@@ -139,9 +138,11 @@ def _choose_stages(tiles: RowTiles) -> tuple[Stages, bool]:
         keys = 256 // problem.inputs.bias.dtype.itemsize  # The bias takes the place of the second stage of queries.
         if keys == stages.keys or not problem.plan.is_invariant:
             return Stages(keys, stages.stages, query_stages=1), True
-    if tiles.rows == GROUP_ROWS and not _is_wide(problem):  # It waits on memory, so stages fill all that is left.
-        left = _TILE_BYTES - 2 * stages.query_stages * tiles.rows * dim
-        stages = dataclasses.replace(stages, stages=left // (2 * stages.keys * (dim + value_dim)))
+    # With few rows, each key comes from memory and not from L2. More stages then take the place of the output's.
+    if (tiles.rows == GROUP_ROWS or splits.most > 1) and not _is_wide(problem):
+        query_stages = stages.query_stages if tiles.rows == GROUP_ROWS else 1
+        left = _TILE_BYTES - 2 * query_stages * tiles.rows * dim
+        stages = Stages(stages.keys, left // (2 * stages.keys * (dim + value_dim)), query_stages)
     return stages, False
 
 
@@ -156,8 +157,8 @@ def _choose_row_tiles(problem: Problem) -> RowTiles:
     return good[-1] if problem.page_size else good[0]
 
 
-def _choose_splits(tiles: RowTiles, tile_keys: int) -> Splits:
-    problem = tiles.problem
+def _choose_splits(tiles: RowTiles) -> Splits:
+    problem, tile_keys = tiles.problem, usual_stages(tiles.problem).keys
     shortest = max(tile_keys, problem.queries)  # so a training pass never splits
     wanted = H100_PROCESSORS // tiles.count
     if problem.rows > GROUP_ROWS:  # The products then take longer than the loads, so idle processors are lost time.
@@ -171,7 +172,9 @@ def _choose_splits(tiles: RowTiles, tile_keys: int) -> Splits:
         wanted = min(range(1, min(most_splits(problem, shortest), H100_PROCESSORS) + 1), key=time_in_steps)
     # Half of the processors draw all that the memory can give.
     alone = H100_PROCESSORS // 2 // tiles.per_sequence
-    return choose_splits(problem, wanted=wanted, alone=alone, shortest=shortest, longest=_LONGEST_SPLIT)
+    # A long item starts first, and the more others there are, the longer it may take.
+    longest = _LONGEST_SPLIT * min(max(tiles.count // 128, 1), 4)
+    return choose_splits(problem, wanted=wanted, alone=alone, shortest=shortest, longest=longest)
 
 
 def _plan_work(tiles: RowTiles, splits: Splits, shape: dict[str, Any]) -> tuple[dict[str, Any], Integer]:
@@ -185,7 +188,7 @@ def _plan_work(tiles: RowTiles, splits: Splits, shape: dict[str, Any]) -> tuple[
         "shares_bias": _shares_a_large_bias(problem),
     }
     items = problem.key_heads * (packs * tiles.per_pack * splits.most)  # of a sequence
-    if tiles.count * splits.most <= _WAVES_WITHOUT_TICKETS * H100_PROCESSORS:
+    if tiles.count * splits.most <= H100_PROCESSORS:
         return work, plan.batch * items
 
     work["tickets"] = tickets = plan.scratch((1,), jnp.uint32)

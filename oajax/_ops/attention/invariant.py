@@ -18,7 +18,7 @@ _WARP_ROWS = 16
 _MOST_HEADS, _FEWEST_KEYS = 32, 1024
 _SCRATCH_BYTES = 64 << 20
 _LOGIT_WARPS, _LOGIT_KEYS = 4096, 32
-_STAGES, _COLUMN_BYTES = 6, 64
+_RUNNERS, _COLUMN_BYTES = 7, 64  # Each warp of the relay takes two of the 15 named barriers.
 
 
 def key_step(problem: Problem) -> int:
@@ -51,7 +51,7 @@ def plan_in_two(problem: Problem, outputs: Outputs, step: int) -> None:
     )
     problem.launch(
         "forward_in_two.cu:AttentionSumsInOrder",
-        config | {"Out": outputs.out.dtype, "kUsedRows": problem.rows, "kColumns": columns, "kStages": _STAGES},
+        config | {"Out": outputs.out.dtype, "kUsedRows": problem.rows, "kColumns": columns, "kRunners": _RUNNERS},
         {"logits": logits, "results": problem.each_batched(**outputs._asdict())},
         blocks=heads * ceil_div(problem.value_dim, columns),
     )

@@ -13,7 +13,7 @@ from oajax._ops.sizes import next_power_of_two
 from oajax._runtime import ceil_div
 
 _SCRATCH_BYTES = 32 << 20
-_MERGE_WARPS, _MERGED_AT_ONCE = 8, 8
+_MERGE_WARPS, _MERGED_AT_ONCE = 8, 4
 
 
 @dataclasses.dataclass(frozen=True)

@@ -77,7 +77,11 @@ class FindTiles(Kernel):
         heads = tiles.blocks.dims[-3]
         plan.launch(
             "attention/find_tiles.cu:AttentionFindTiles",
-            {"MaskFn": mask_struct(self.function, source.mask_fn), "kHasVectors": self.keys % 16 == 0},
+            {
+                "MaskFn": mask_struct(self.function, source.mask_fn),
+                "kHasVectors": self.keys % 16 == 0,
+                "kWarps": 1 if self.queries == 1 else _BLOCK // 32,
+            },
             {
                 **array_members(source._replace(mask=None) if self.function else source, plan.batched),
                 **tiles._asdict(),
