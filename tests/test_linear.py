@@ -38,7 +38,7 @@ class TestEachTier:
 
     def test_many_tiles_in_bands(self, monkeypatch):
         monkeypatch.setattr(products, "H100_PROCESSORS", 2)
-        monkeypatch.setattr(products, "_BAND", 2)
+        monkeypatch.setattr(products, "_COLUMNS_IN_L2", 1)
         check_linear((600,), 392, 520)
 
     def test_a_wider_result(self):

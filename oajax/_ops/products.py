@@ -21,7 +21,8 @@ from oajax.reference.experts import promote_factors
 
 MAX_SIZE = 2**31 - 1024  # of one axis, with room to round up to a tile
 _STAGE_BYTES = 208 << 10
-_BAND = 16  # row tiles, whose operands share L2 with those of a few column tiles
+# With more column tiles than this, b no longer stays in L2 between row tiles, and these go in bands.
+_COLUMNS_IN_L2, _WIDEST_BAND = 16, 16
 _LOAD_RATE = 64  # of a processor, in bytes for each cycle
 
 
@@ -84,6 +85,7 @@ class Product:
         row_tiles = self._batch * cuts * (ceil_div(self._height, tile.rows) if self.outer else 1)
         tiles = row_tiles * ceil_div(self._width, tile.columns)
         has_tickets = on_hopper and (self.sizes is not None or self._busy_tiles(tile) > 2 * H100_PROCESSORS)
+        band = min(ceil_div(out.shape[-1], tile.columns) // _COLUMNS_IN_L2, _WIDEST_BAND)
         config = {
             "Math": math_type(a.dtype, self.precision),
             "Out": out.dtype,
@@ -99,7 +101,7 @@ class Product:
             "height": self._height,
             "width": self._width,
             "depth": self._rows if self.outer else a.dims[-1],
-            "band": _BAND if self.sizes is None else None,
+            "band": band if self.sizes is None and band > 1 else None,
             "row_tiles": row_tiles,
         }
         if on_hopper:

@@ -10,15 +10,16 @@ from oajax._ops.attention import hopper, hopper_forward, tiles
 from oajax._ops.attention.operands import Outputs
 from oajax._ops.attention.problem import Problem
 from oajax._ops.sizes import round_up
+from oajax._ops.tensor_cores import H100_PROCESSORS
 from oajax._runtime import HOPPER, ceil_div
 from oajax._runtime.expression import global_size
 
 _WARP_ROWS = 16
 # With more key heads in the batch, or fewer keys, one block for each head is as fast.
-_MOST_HEADS, _FEWEST_KEYS = 32, 1024
+_MOST_HEADS, _FEWEST_KEYS = 64, 1024
 _SCRATCH_BYTES = 64 << 20
 _LOGIT_WARPS, _LOGIT_KEYS = 4096, 32
-_RUNNERS, _COLUMN_BYTES = 7, 64  # Each warp of the relay takes two of the 15 named barriers.
+_RUNNERS = 7  # Each warp of the relay takes two of the 15 named barriers.
 
 
 def key_step(problem: Problem) -> int:
@@ -30,7 +31,8 @@ def key_step(problem: Problem) -> int:
 
 def is_faster_in_two(problem: Problem, outputs: Outputs) -> bool:
     heads = problem.plan.global_batch * global_size(problem.key_heads)
-    is_decoding = problem.rows <= _WARP_ROWS and outputs.anchors is None and not problem.options.dropout_threshold
+    is_training = outputs.anchors is not None or outputs.remainders is not None or problem.options.dropout_threshold
+    is_decoding = problem.rows <= _WARP_ROWS and not is_training
     has_room = 4 * heads * problem.rows * problem.keys <= _SCRATCH_BYTES
     return is_decoding and has_room and heads <= _MOST_HEADS and problem.keys_in_reach >= _FEWEST_KEYS
 
@@ -38,11 +40,13 @@ def is_faster_in_two(problem: Problem, outputs: Outputs) -> bool:
 def plan_in_two(problem: Problem, outputs: Outputs, step: int) -> None:
     """kernels/attention/forward_in_two.cu explains it."""
     plan, keys = problem.plan, min(_LOGIT_KEYS, step)
-    heads, columns = plan.batch * problem.key_heads, _COLUMN_BYTES // problem.dtype.itemsize
+    heads, global_heads = plan.batch * problem.key_heads, plan.global_batch * global_size(problem.key_heads)
+    # Fewer columns make a step shorter, but more blocks then repeat its exponentials.
+    has_idle_processors = global_heads * ceil_div(problem.value_dim, 16) <= H100_PROCESSORS
+    columns = 16 if has_idle_processors or problem.dtype.itemsize == 4 else 32
     logits = plan.scratch((problem.key_heads, problem.rows, round_up(problem.keys, step)), jnp.float32)
     config = {"kWarps": 1, "kRows": _WARP_ROWS, "kKeys": keys, "kStep": step}
-    warps = plan.global_batch * global_size(problem.key_heads) * (step // keys)
-    splits = min(ceil_div(problem.keys_in_reach, step), _LOGIT_WARPS // warps)
+    splits = min(ceil_div(problem.keys_in_reach, step), _LOGIT_WARPS // (global_heads * step // keys))
     problem.launch(
         "forward_in_two.cu:AttentionLogits",
         config,
