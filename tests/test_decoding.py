@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("each_tier")
 def small_gpu(monkeypatch):
     """Small inputs then take the paths of large ones: tickets, sorted work, and more splits for long sequences."""
     monkeypatch.setattr(hopper_forward, "H100_PROCESSORS", 16)
-    monkeypatch.setattr(hopper_forward, "_LONGEST_SPLIT", 256)
+    monkeypatch.setattr(hopper_forward, "_LONGEST_SPLIT", 512)
     monkeypatch.setattr(portable, "_ENOUGH_WARPS", 16)
 
 

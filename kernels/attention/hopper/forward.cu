@@ -14,7 +14,6 @@ struct AttentionHopperForward {
   using Block = WarpSpecialized<56, kGroups>;
   using Source = Feed<C, true>;
   static constexpr int kThreads = Block::kThreads;
-  static constexpr bool kStagesOut = !Source::kSplits && kGroups > 1;
   using Scores = WarpTile<16, kKeys>;
   using Sums = WarpTile<16, C::kPaddedValueDim>;
   using Softmax = OnlineSoftmax<Scores, C::kFindsAnchors>;
@@ -23,7 +22,7 @@ struct AttentionHopperForward {
 
   struct Shared {
     typename Source::Tiles tiles;
-    Select<kStagesOut, WarpStaging<T>, Nothing> staging[Block::kWarps];
+    Select<C::kStagesOut, WarpStaging<T>, Nothing> staging[Block::kWarps];
     Select<C::kStagesBias, Words<kBiasBytes>, Nothing> bias[Block::kWarps];
     typename Source::Stream stream;
   };
@@ -147,7 +146,7 @@ struct AttentionHopperForward {
     const auto mine = my_rows(tile);
     sums.scale_rows(normalizers);
     results.write_remainders(head, sums, mine);
-    if constexpr (kStagesOut) {
+    if constexpr (C::kStagesOut) {
       write_rows(shared.staging[warp_index()], sums, results.out_rows(head, mine.rows, 0), mine.count, C::kValueDim);
     } else {
       results.write_columns(head, sums, mine, 0);

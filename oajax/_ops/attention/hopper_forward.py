@@ -65,6 +65,8 @@ def obstacle(problem: Problem) -> str | None:
         return f"it needs pages of a multiple of {_SWIZZLE_ROWS} keys, got {problem.page_size}"
     if _is_wide(problem) and problem.inputs.value is not problem.inputs.key:
         return f"it takes head dims above {WIDEST_SUMS} only with value_pages=None"
+    if _has_many_tiny_items(problem):
+        return f"a warp for each key head is faster with so many heads of up to {PANEL} channels"
     return hopper.obstacle(problem)
 
 
@@ -98,6 +100,7 @@ def plan_forward(problem: Problem, outputs: Outputs) -> None:
                 "kStages": stages.stages,
                 "kQueryStages": stages.query_stages,
                 "kStagesBias": stages_bias,
+                "kStagesOut": _stages_out(tiles, splits),
             },
             {
                 "feed": {
@@ -110,6 +113,13 @@ def plan_forward(problem: Problem, outputs: Outputs) -> None:
             },
             blocks=blocks,
         )
+
+
+def _has_many_tiny_items(problem: Problem) -> bool:
+    """An item takes some microseconds, however few keys it has."""
+    heads = problem.plan.global_batch * problem.global_heads // problem.group
+    is_tiny = problem.rows <= 16 and max(problem.dim, problem.value_dim) <= PANEL
+    return is_tiny and heads >= 2048 and not (problem.page_size or problem.plan.is_invariant)
 
 
 def _is_wide(problem: Problem) -> bool:
@@ -128,6 +138,14 @@ def usual_stages(problem: Problem) -> Stages:
     return next(stages for limit, stages in STAGES.items() if dim + max(dim, value_dim) <= limit)
 
 
+def _stages_out(tiles: RowTiles, splits: Splits) -> bool:
+    """Whether the output passes through shared memory.
+
+    With few rows or with pages, a tile of keys takes longer to arrive, and that room goes to more stages of them.
+    """
+    return tiles.rows > GROUP_ROWS and splits.most == 1 and not tiles.problem.page_size
+
+
 def _choose_stages(tiles: RowTiles, splits: Splits) -> tuple[Stages, bool]:
     """And whether the bias passes through shared memory."""
     problem = tiles.problem
@@ -138,8 +156,7 @@ def _choose_stages(tiles: RowTiles, splits: Splits) -> tuple[Stages, bool]:
         keys = 256 // problem.inputs.bias.dtype.itemsize  # The bias takes the place of the second stage of queries.
         if keys == stages.keys or not problem.plan.is_invariant:
             return Stages(keys, stages.stages, query_stages=1), True
-    # With few rows, each key comes from memory and not from L2. More stages then take the place of the output's.
-    if (tiles.rows == GROUP_ROWS or splits.most > 1) and not _is_wide(problem):
+    if not (_stages_out(tiles, splits) or _is_wide(problem)):
         query_stages = stages.query_stages if tiles.rows == GROUP_ROWS else 1
         left = _TILE_BYTES - 2 * query_stages * tiles.rows * dim
         stages = Stages(stages.keys, left // (2 * stages.keys * (dim + value_dim)), query_stages)
@@ -172,9 +189,17 @@ def _choose_splits(tiles: RowTiles) -> Splits:
         wanted = min(range(1, min(most_splits(problem, shortest), H100_PROCESSORS) + 1), key=time_in_steps)
     # Half of the processors draw all that the memory can give.
     alone = H100_PROCESSORS // 2 // tiles.per_sequence
-    # A long item starts first, and the more others there are, the longer it may take.
-    longest = _LONGEST_SPLIT * min(max(tiles.count // 128, 1), 4)
+    longest = _longest_split(tiles, wanted)
     return choose_splits(problem, wanted=wanted, alone=alone, shortest=shortest, longest=longest)
+
+
+def _longest_split(tiles: RowTiles, wanted: int) -> int:
+    if tiles.count >= 256:  # A long item starts first, and the more others there are, the longer it may take.
+        return _LONGEST_SPLIT * min(tiles.count // 128, 4)
+    if wanted > 1 and tiles.problem.keys_in_reach <= wanted * _LONGEST_SPLIT:  # Each item then has a block.
+        return _LONGEST_SPLIT
+    # Short items end together, but each writes its rows.
+    return _LONGEST_SPLIT * min(max(tiles.problem.rows, 4), 16) // 16
 
 
 def _plan_work(tiles: RowTiles, splits: Splits, shape: dict[str, Any]) -> tuple[dict[str, Any], Integer]:
