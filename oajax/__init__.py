@@ -8,6 +8,7 @@ from oajax._ops.attention import (
     paged_attention,
     ring_attention,
 )
+from oajax._ops.head import linear_cross_entropy
 from oajax._ops.linear import linear
 from oajax._ops.mamba3 import mamba3_mimo, mamba3_step
 from oajax._ops.moe import (
@@ -44,6 +45,7 @@ __all__ = [
     "explain",
     "export_checks",
     "linear",
+    "linear_cross_entropy",
     "log_softmax",
     "mamba3_mimo",
     "mamba3_step",

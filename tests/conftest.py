@@ -13,7 +13,7 @@ import pytest
 
 import oajax
 from oajax._runtime import HOPPER
-from oajax._runtime.target import local_architectures
+from oajax._runtime.target import local_architectures, untried_kernels
 
 # Tracing and compiling are most of the time, and the workers already fill the cores.
 XLA_FLAGS = ["--xla_cpu_parallel_codegen_split_count=1", "--xla_cpu_multi_thread_eigen=false"]
@@ -72,6 +72,12 @@ def hopper_tier():
 @pytest.fixture
 def portable_tier():
     with oajax.plan_for("sm_89"):
+        yield
+
+
+@pytest.fixture
+def untried():
+    with untried_kernels():
         yield
 
 

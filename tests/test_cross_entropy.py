@@ -11,6 +11,7 @@ from operations import assert_close
 
 import oajax
 from oajax import reference
+from oajax._runtime.target import untried_kernels
 
 cross_entropy = functools.partial(oajax.softmax_cross_entropy, implementation="cuda")
 
@@ -48,6 +49,70 @@ def test_a_label_outside_the_row_gives_zero_even_beside_nan(implementation):
     run = jax.jit(with_gradients(functools.partial(cross_entropy, labels=labels, implementation=implementation)))
     loss, (gradient,) = run((np.full((5, 10), np.nan, "f4"),), np.full(5, np.inf, "f4"))
     assert not loss.any() and not gradient.any()
+
+
+EVERY_OPTION = {"softcap": 5.0, "z_loss": 0.01, "label_smoothing": 0.1}
+
+
+@pytest.mark.usefixtures("untried")
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options"),
+    [
+        ((70, 10), "float32", EVERY_OPTION),
+        ((70, 401), "float16", {"softcap": 30.0}),
+        ((70, 1000), "bfloat16", {"z_loss": 0.01}),
+        ((5, 50257), "bfloat16", EVERY_OPTION),
+    ],
+)
+def test_accuracy_with_options(shape, dtype, options):
+    labels = np.random.default_rng(0).integers(0, shape[-1], shape[:-1], "i4")
+    labels[:3] = 0, shape[-1] - 1, -100
+    ours, theirs = (
+        functools.partial(f, labels=labels, **options) for f in (cross_entropy, reference.softmax_cross_entropy)
+    )
+    assert_accurate(ours, theirs, (normal(0, shape, dtype, scale=8),))
+
+
+@pytest.mark.usefixtures("untried")
+@pytest.mark.parametrize("implementation", ["cuda", "xla", None])
+def test_the_options_match_optax(implementation):
+    logits, labels = normal(0, (4, 10), scale=3), np.array([0, 9, 3, 3])
+    logits[0, 5] = -np.inf
+
+    def composed(logits):
+        capped = 5 * jnp.tanh(logits / 5)
+        targets = optax.smooth_labels(jax.nn.one_hot(labels, 10), 0.1)
+        return optax.softmax_cross_entropy(capped, targets) + 0.01 * jax.nn.logsumexp(capped, -1) ** 2
+
+    ours = functools.partial(cross_entropy, labels=labels, implementation=implementation, **EVERY_OPTION)
+    assert_close(*(jax.jit(with_gradients(f))((logits,), normal(1, (4,))) for f in (ours, composed)))
+
+
+@pytest.mark.usefixtures("untried")
+@pytest.mark.parametrize("implementation", ["cuda", None])
+def test_smoothing_beside_huge_and_infinite_logits(implementation):
+    logits = np.array([[1e10] * 3, [0, -1e30, 0], [0, -np.inf, 0], [0, -np.inf, 0], [np.nan] * 3], "f4")
+    loss = cross_entropy(logits, np.array([0, 1, 0, 1, 3]), label_smoothing=0.25, implementation=implementation)
+    np.testing.assert_allclose(loss, [np.log(3), (0.75 + 0.25 / 3) * 1e30, np.inf, np.inf, 0], rtol=1e-6)
+
+
+def test_options_get_their_untried_kernels_only_on_request():
+    with pytest.raises(ValueError, match="has not been tested on a GPU"), untried_kernels(False):
+        cross_entropy(np.ones((2, 3), "f4"), np.ones(2, int), z_loss=0.1)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"softcap": 0}, ValueError, "softcap must be positive"),
+        ({"z_loss": -1}, ValueError, "z_loss must not be negative"),
+        ({"label_smoothing": 1.5}, ValueError, r"label_smoothing must be in \[0, 1\]"),
+        ({"label_smoothing": np.ones(2)}, TypeError, "label_smoothing must be a Python number"),
+    ],
+)
+def test_bad_options(options, error, message):
+    with pytest.raises(error, match=message):
+        cross_entropy(np.ones((2, 3)), np.ones(2, int), **options)
 
 
 def test_only_a_summary_is_saved_beside_the_logits():

@@ -90,6 +90,15 @@ def test_excluded_groups_lose_even_to_negative_ranks():
     assert route(np.zeros(4, "f4"), 2, selection_bias=bias, groups=2).expert_indices.tolist() == [0, 1]
 
 
+@pytest.mark.usefixtures("untried")
+@pytest.mark.parametrize("function", ROUTERS, ids=["kernel", "reference", "default"])
+def test_a_group_may_rank_by_its_best_alone(function):
+    logits = np.array([[2.9, 2.8, 0, 3, -1, -2], [np.nan, 1, 0, 0.9, 0.9, 0.9]], "f4")
+    options = {"groups": 2, "score": "sigmoid"}
+    assert function(logits, 2, group_score="max", **options).expert_indices.tolist() == [[3, 4], [1, 2]]
+    assert function(logits, 2, **options).expert_indices.tolist() == [[0, 1], [3, 4]]
+
+
 def test_the_bias_has_no_gradient():
     gradient = jax.grad(lambda bias: route(normal(0, (5, 8)), 2, selection_bias=bias).weights[:, 0].sum())
     np.testing.assert_array_equal(jax.jit(gradient)(normal(1, (8,))), np.zeros(8))
@@ -118,6 +127,19 @@ def test_the_balance_loss(score):
     assert loss(np.ones((0, 4), "f4"), np.ones((0, 2), int)) == 0
 
 
+def test_the_balance_loss_leaves_out_tokens_outside_where():
+    logits, where = normal(0, (2, 5, 4)), np.arange(5) < np.array([[2], [4]])
+    indices = np.argsort(logits)[..., :2]
+    loss = jax.jit(jax.value_and_grad(oajax.moe_balance_loss))
+    value, gradient = loss(np.where(where[..., None], logits, np.nan), indices, where=where)
+    expected = loss(logits[where], indices[where])
+    np.testing.assert_allclose(value, expected[0], rtol=1e-6)
+    np.testing.assert_allclose(gradient[where], expected[1], atol=1e-7)
+    assert not gradient[~where].any() and loss(logits, indices, where=np.zeros(5, bool))[0] == 0
+    with pytest.raises(ValueError, match="where must broadcast"):
+        loss(logits, indices, where=np.ones(3, bool))
+
+
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
@@ -130,6 +152,7 @@ def test_the_balance_loss(score):
         ({"top_groups": 2}, ValueError, "top_groups must be .* at most 1"),
         ({"score": "relu"}, ValueError, "score must be"),
         ({"selection_bias": np.ones(4)}, ValueError, r"selection_bias must have shape \[E\] = \(8,\)"),
+        ({"group_score": "mean"}, ValueError, "group_score must be"),
         ({"normalize": 1}, TypeError, "normalize must be True or False"),
         ({"scale": np.inf}, ValueError, "scale must be finite"),
         ({"logits": np.ones(1025)}, ValueError, "serve E ≤ 1024"),

@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 from operations import assert_close
 from paged_cases import paged_attention, random_call
 from test_docs import EXAMPLES
-from test_sharding import each_kind, make_mesh, run_sharded
+from meshes import each_kind, make_mesh, run_sharded
 
 from oajax import reference
 

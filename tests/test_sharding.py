@@ -12,28 +12,13 @@ from accuracy import normal, on_cpu
 from jax import NamedSharding, P
 from jax.sharding import AxisType
 from mamba3_cases import random_inputs, random_state
-from operations import OPERATIONS, assert_close, collectives_in, each_family, each_operation, gradient_of
+from meshes import each_kind, make_mesh, run_sharded
+from operations import OPERATIONS, assert_close, each_family, each_operation, gradient_of
 
 import oajax
 
 pytestmark = pytest.mark.usefixtures("host_executor")
 BY_BATCH = (P("data"), P())
-each_kind = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-
-
-def make_mesh(*kinds):
-    shape, names = ((4,), ("data",)) if len(kinds) == 1 else ((2, 2), ("data", "model"))
-    return jax.make_mesh(shape, names, kinds, devices=jax.devices("cpu"))
-
-
-def run_sharded(function, inputs, mesh, specs):
-    """The result, the shapes that the handler got, and the collectives in the program."""
-    placed = jax.tree.map(lambda spec, x: jax.device_put(x, NamedSharding(mesh, spec)), specs, inputs)
-    with jax.set_mesh(mesh):
-        compiled = jax.jit(function).lower(*placed).compile()
-        host.take_calls()
-        result = jax.device_get(compiled(*placed))
-    return result, host.take_calls(), collectives_in(compiled)
 
 
 def first_sizes(calls):

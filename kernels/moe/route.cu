@@ -98,7 +98,7 @@ struct Route {
     return expert;
   }
 
-  // A group ranks by the sum of its two best experts, and is chosen if fewer than top_groups come before it.
+  // A group ranks by its best expert or the sum of two, and is chosen if fewer than top_groups come before it.
   DEVICE void exclude_groups(Ranks& ranks, Grouping& token) const {
     UNROLL for (int i = 0; i < kMine; ++i) {
       if (exists(i)) token.of_expert[expert_at(i)] = ranks[i];
@@ -112,7 +112,7 @@ struct Route {
         second = greater(second, lesser(best, rank));
         best = greater(best, rank);
       }
-      token.of_group[group] = kGroupSize > 1 ? rank_of(value_of(best) + value_of(second)) : best;
+      token.of_group[group] = C::kSumsTwoBest && kGroupSize > 1 ? rank_of(value_of(best) + value_of(second)) : best;
     }
     __syncwarp();
     for (int group = member(); group < kGroups; group += kLanes) {

@@ -49,13 +49,7 @@ struct LineReduction {
   template <typename Values>
   DEVICE Summaries of_exponentials(const Mine& slice, float* stored, const Values& values) {
     if constexpr (C::kPhase == kFinish) return load(slice, stored);
-    typename Mine::PerLine peak;
-    UNROLL for (int line = 0; line < Mine::kLines; ++line) peak[line] = -kInfinity;
-    UNROLL for (int step = 0; step < C::kSteps; ++step) {
-      const auto x = values[step];
-      Mine::for_each_value([&](int i, int line) { peak[line] = fmaxf(peak[line], x[i]); });
-    }
-    peaks.template reduce<Max>(peak);
+    const auto peak = peaks_of(values);
     return sum(slice, stored, peak, [&](int step) {
       auto x = values[step];
       Mine::for_each_value([&](int i, int line) { x[i] = Summary{peak[line]}.exp(x[i]); });
@@ -68,6 +62,33 @@ struct LineReduction {
   DEVICE Summaries of_terms(const Mine& slice, float* stored, Terms terms) {
     if constexpr (C::kPhase == kFinish) return load(slice, stored);
     return sum(slice, stored, {}, terms);
+  }
+
+  template <typename Values>
+  DEVICE typename Mine::PerLine peaks_of(const Values& values) {
+    typename Mine::PerLine peak;
+    UNROLL for (int line = 0; line < Mine::kLines; ++line) peak[line] = -kInfinity;
+    UNROLL for (int step = 0; step < C::kSteps; ++step) {
+      const auto x = values[step];
+      Mine::for_each_value([&](int i, int line) { peak[line] = fmaxf(peak[line], x[i]); });
+    }
+    peaks.template reduce<Max>(peak);
+    return peak;
+  }
+
+  // Of totals that each thread has taken under the same peak.
+  DEVICE Summaries of_totals(const Mine& slice, float* stored, const typename Mine::PerLine& peak,
+                             typename Mine::PerLine& total) {
+    totals.template reduce<Sum>(total);
+    Summaries lines;
+    UNROLL for (int line = 0; line < Mine::kLines; ++line) {
+      lines[line] = {peak[line], total[line]};
+      if (C::kPhase == kMeasure && slice.leads) {
+        view_as<Summary>(stored + 2 * ((slice.flat_line + line) * slice.shape.parts + slice.part)) = lines[line];
+      }
+    }
+    if constexpr (C::kCluster > 1) lines[0] = join_cluster(slice.part, lines[0]);
+    return lines;
   }
 
  private:
@@ -86,16 +107,7 @@ struct LineReduction {
       const auto x = terms(step);
       Mine::for_each_value([&](int i, int line) { total[line] += x[i]; });
     }
-    totals.template reduce<Sum>(total);
-    Summaries lines;
-    UNROLL for (int line = 0; line < Mine::kLines; ++line) {
-      lines[line] = {peak[line], total[line]};
-      if (C::kPhase == kMeasure && slice.leads) {
-        view_as<Summary>(stored + 2 * ((slice.flat_line + line) * slice.shape.parts + slice.part)) = lines[line];
-      }
-    }
-    if constexpr (C::kCluster > 1) lines[0] = join_cluster(slice.part, lines[0]);
-    return lines;
+    return of_totals(slice, stored, peak, total);
   }
 
   // Each block sends its summary to all, so none is read after it has ended.

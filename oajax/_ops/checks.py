@@ -125,6 +125,12 @@ def number(name: str, value: Any) -> float:
     return float(value)
 
 
+def softcap(value: Any) -> float | None:
+    if value is not None and number("softcap", value) <= 0:
+        raise ValueError(f"softcap must be positive or None, got {value}")
+    return None if value is None else float(value)
+
+
 def scalar(name: str, value: Any) -> float | Array:
     """A Python number, which can be compiled in, or a 0-d array, which may be traced."""
     if isinstance(value, numbers.Real):

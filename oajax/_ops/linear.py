@@ -51,6 +51,11 @@ def linear(
     precision = resolve_precision(precision)
     if implementation == "xla":
         return reference.linear(x, weight, precision, dtype)
+    return linear_on(target, x, weight, precision, dtype)
+
+
+def linear_on(target: Target, x: Array, weight: Array, precision: Precision, dtype: np.dtype) -> Array:
+    """For checked factors of one dtype."""
     given = Factors(x=x, weight=jax.lax.broadcast_to_rank(weight, x.ndim + 1))
     return _linear(target, dtype, precision, *align(0, (given,), Linear(dtype, precision)))
 

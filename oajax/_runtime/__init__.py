@@ -1,7 +1,7 @@
 """Turns a kernel record into a JAX call: the primitive, launch plans, the compiler and the launcher."""
 
 from oajax._runtime.architecture import CLUSTERED, HOPPER, PORTABLE
-from oajax._runtime.explicit import align
+from oajax._runtime.explicit import align, over_tokens
 from oajax._runtime.expression import ceil_div
 from oajax._runtime.kernel import Kernel
 from oajax._runtime.plan import Buffer, LaunchPlan
@@ -24,4 +24,5 @@ __all__ = [
     "current_target",
     "differentiable",
     "is_batch_invariant",
+    "over_tokens",
 ]

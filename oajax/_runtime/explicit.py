@@ -77,5 +77,26 @@ def on_each_shard(
     return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=list(result_specs), axis_names=names)(*operands)
 
 
+def over_tokens(
+    function: Callable[[Any, Any], Array], rank: int, tokens: Any, weights: Any, is_summed: bool = False
+) -> Array:
+    """`function(tokens, weights)` on each device's own tokens, which are the first `rank` axes of those arrays.
+
+    The weights are gathered. The result has the axes of the tokens, or with `is_summed` is a sum over them.
+    """
+    mesh = mesh_of(list(map(jax.typeof, jax.tree.leaves((tokens, weights)))))
+    if mesh is None:
+        return function(tokens, weights)
+    tokens, weights = align(rank, tokens), align(0, weights)
+    spec = jax.P(*jax.typeof(jax.tree.leaves(tokens)[0]).sharding.spec[:rank])
+
+    def local(tokens: Any, weights: Any) -> Array:
+        result = function(tokens, weights)
+        return jax.lax.psum(result, tuple(sorted(_names(spec)))) if is_summed and _names(spec) else result
+
+    specs: dict[str, Any] = {"in_specs": (spec, jax.P()), "out_specs": jax.P() if is_summed else spec}
+    return jax.shard_map(local, mesh=mesh, axis_names=frozenset(mesh.explicit_axes), **specs)(tokens, weights)
+
+
 def _names(spec: Any) -> set[str]:
     return set(jax.tree.leaves(list(spec)))

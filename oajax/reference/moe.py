@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from oajax.reference._arrays import accumulator, clip_to_int32, with_rank
 
 Score = Literal["softmax", "sigmoid"]
+GroupScore = Literal["top2", "max"]
 
 
 class Routing(NamedTuple):
@@ -53,11 +54,12 @@ def moe_route(
     top_groups: int = 1,
     normalize: bool = True,
     scale: float = 1.0,
+    group_score: GroupScore = "top2",
 ) -> Routing:
     """The definition of `oajax.moe_route`."""
     logits = jnp.asarray(logits)
     logits = logits.astype(accumulator(logits.dtype))
-    indices = choose_experts(logits, k, score, selection_bias, groups, top_groups)
+    indices = choose_experts(logits, k, score, selection_bias, groups, top_groups, group_score)
     if normalize:  # A row whose weights are 0 may hold NaN, which must not reach its gradient.
         logits = jnp.where(
             chosen_scores(logits, indices, score).sum(-1, keepdims=True) > 0, logits, jax.lax.stop_gradient(logits)
@@ -66,15 +68,17 @@ def moe_route(
     return Routing((renormalize(chosen) if normalize else chosen) * scale, indices)
 
 
-def choose_experts(logits: Array, k: int, score: Score, bias: ArrayLike | None, groups: int, top_groups: int) -> Array:
+def choose_experts(
+    logits: Array, k: int, score: Score, bias: ArrayLike | None, groups: int, top_groups: int, group_score: GroupScore
+) -> Array:
     ranks = jax.lax.stop_gradient(scores_of(logits, score))
     if bias is not None:
         ranks += with_rank(jax.lax.stop_gradient(jnp.asarray(bias)), ranks.ndim).astype(ranks.dtype)
     keys = _sort_keys(ranks)
     if top_groups < groups:
         shape = (*ranks.shape[:-1], groups, ranks.shape[-1] // groups)
-        two_best = jax.lax.top_k(keys.reshape(shape), min(shape[-1], 2))[0]
-        best_groups = jax.lax.top_k(_sort_keys(_flip_negative(two_best).view(ranks.dtype).sum(-1)), top_groups)[1]
+        best = jax.lax.top_k(keys.reshape(shape), min(shape[-1], 2 if group_score == "top2" else 1))[0]
+        best_groups = jax.lax.top_k(_sort_keys(_flip_negative(best).view(ranks.dtype).sum(-1)), top_groups)[1]
         is_chosen = _matches(best_groups, groups).any(-2)
         keys = jnp.where(is_chosen[..., None], keys.reshape(shape), jnp.iinfo(keys.dtype).min).reshape(keys.shape)
     return jax.lax.top_k(keys, k)[1]
@@ -90,15 +94,18 @@ def chosen_scores(logits: Array, indices: Array, score: Score) -> Array:
     return chosen_probabilities(jax.nn.softmax(logits), indices)
 
 
-def moe_balance_loss(logits: ArrayLike, expert_indices: ArrayLike, *, score: Score = "softmax") -> Array:
+def moe_balance_loss(
+    logits: ArrayLike, expert_indices: ArrayLike, *, score: Score = "softmax", where: ArrayLike | None = None
+) -> Array:
     """The definition of `oajax.moe_balance_loss`."""
-    logits = jnp.asarray(logits)
+    logits, indices = jnp.asarray(logits), clip_to_int32(expert_indices)
     wide, experts, tokens = accumulator(logits.dtype), logits.shape[-1], tuple(range(logits.ndim - 1))
-    counts = _matches(clip_to_int32(expert_indices), experts).sum((*tokens, -2), dtype=jnp.int32).astype(wide)
-    logits = logits.astype(wide)
+    is_token = jnp.broadcast_to(True if where is None else where, logits.shape[:-1])[..., None]
+    counts = _matches(jnp.where(is_token, indices, -1), experts).sum((*tokens, -2), dtype=jnp.int32).astype(wide)
+    logits = jnp.where(is_token, logits.astype(wide), 0)
     # The softmax of log-scores scales them to sum to 1, even where every sigmoid underflows.
     shares = jax.nn.softmax(logits if score == "softmax" else jax.nn.log_sigmoid(logits))
-    mean_shares = shares.sum(tokens) / max(logits.size // max(experts, 1), 1)
+    mean_shares = jnp.where(is_token, shares, 0).sum(tokens) / jnp.maximum(is_token.sum(), 1).astype(wide)
     return experts * (counts / jnp.maximum(counts.sum(), 1) * mean_shares).sum()
 
 

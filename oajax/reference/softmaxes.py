@@ -24,13 +24,41 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -
     return _hide(shifted - jnp.log(jnp.exp(shifted).sum(axis, keepdims=True)), where, -jnp.inf).astype(x.dtype)
 
 
-def softmax_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
+def softmax_cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    label_smoothing: float = 0.0,
+) -> Array:
     """The definition of `oajax.softmax_cross_entropy`."""
     logits, labels = jnp.asarray(logits), clip_to_int32(labels)[..., None]
-    counts = (labels >= 0) & (labels < logits.shape[-1])
-    shifted = _below_peak(jnp.where(counts, logits, 0), -1, None)
-    is_label = labels == with_rank(jnp.arange(logits.shape[-1], dtype=jnp.int32), logits.ndim)
-    return jnp.where(counts[..., 0], jnp.log(jnp.exp(shifted).sum(-1)) - jnp.where(is_label, shifted, 0).sum(-1), 0)
+    classes = logits.shape[-1]
+    counts = is_class(labels, classes)
+    logits = capped(jnp.where(counts, logits, 0), softcap)
+    peak = jax.lax.stop_gradient(jnp.max(logits, -1, initial=-jnp.inf))
+    shifted = logits - peak[..., None]
+    is_label = labels == with_rank(jnp.arange(classes, dtype=jnp.int32), logits.ndim)
+    loss = log_total = jnp.log(jnp.exp(shifted).sum(-1))
+    # A term of weight 0 is left out, because it may be infinite.
+    if label_smoothing < 1:
+        loss -= (1 - label_smoothing) * jnp.where(is_label, shifted, 0).sum(-1)
+    if label_smoothing > 0:
+        loss -= label_smoothing * (shifted / max(classes, 1)).sum(-1)
+    if z_loss:
+        loss += z_loss * jnp.square(peak + log_total)
+    return jnp.where(counts[..., 0], loss, 0)
+
+
+def is_class(labels: Array, classes: int) -> Array:
+    return (labels >= 0) & (labels < classes)
+
+
+def capped(logits: Array, softcap: float | None) -> Array:
+    """In at least float32."""
+    logits = logits.astype(accumulator(logits.dtype))
+    return logits if softcap is None else softcap * jnp.tanh(logits / softcap)
 
 
 def _below_peak(x: Array, axis: Axis, where: ArrayLike | None) -> Array:

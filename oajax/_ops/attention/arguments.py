@@ -42,9 +42,7 @@ def check_options(given: Given, query: Array, keys: int, key_heads: int) -> tupl
         letters = list(map(letter, axes))
         return checks.broadcastable(field, x, ", ".join(["...", *letters]), (*batch, *(sizes[x] for x in letters)))
 
-    softcap = None if given.softcap is None else checks.number("softcap", given.softcap)
-    if softcap is not None and softcap <= 0:
-        raise ValueError(f"softcap must be positive or None, got {softcap}")
+    softcap = checks.softcap(given.softcap)
     scale = default_scale(query.shape[-1]) if given.scale is None else checks.scalar("scale", given.scale)
     offset: Any = 0 if given.query_offset is None else given.query_offset
     if not isinstance(offset, numbers.Integral):

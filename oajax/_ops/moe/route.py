@@ -26,7 +26,7 @@ from oajax._runtime import (
     differentiable,
 )
 from oajax.reference._arrays import accumulator, with_rank
-from oajax.reference.moe import Routing, Score, choose_experts, chosen_scores, renormalize
+from oajax.reference.moe import GroupScore, Routing, Score, choose_experts, chosen_scores, renormalize
 
 MAX_EXPERTS, MAX_SLOTS = 1024, 32
 _THREADS = 128
@@ -43,6 +43,7 @@ def moe_route(
     top_groups: int = 1,
     normalize: bool = True,
     scale: float = 1.0,
+    group_score: GroupScore = "top2",
     implementation: Implementation = None,
 ) -> Routing:
     """Chooses each token's k best experts, and weighs them. The kernels serve E ≤ 1024 and k ≤ 32.
@@ -54,10 +55,11 @@ def moe_route(
         k: The number of experts for each token.
         score: "softmax" or "sigmoid" of the logits, computed in float32.
         selection_bias: `[E]`, added to the scores for the choice alone. Its gradient is 0.
-        groups: Splits the experts into this many runs, each ranked by the sum of its two best biased scores.
+        groups: Splits the experts into this many runs.
         top_groups: Only the experts of this many best groups compete.
         normalize: Whether the weights are divided by their sum. Unless that is positive, they are 0.
         scale: A Python number that multiplies the weights.
+        group_score: A group ranks by the sum of its two best biased scores with "top2", or by its best with "max".
         implementation: As for `softmax`.
 
     Returns:
@@ -71,9 +73,12 @@ def moe_route(
         raise ValueError(f"groups must divide the {experts} experts, got {groups}")
     top_groups = checks.count("top_groups", top_groups, least=1, most=groups)
     k = checks.count("k", k, most=top_groups * experts // groups)
+    if group_score not in ("top2", "max"):
+        raise ValueError(f'group_score must be "top2" or "max", got {group_score!r}')
     if top_groups == groups:
-        groups = top_groups = 1
-    options = Options(k, score, groups, top_groups, checks.flag("normalize", normalize), checks.number("scale", scale))
+        groups, top_groups, group_score = 1, 1, "top2"
+    normalize, scale = checks.flag("normalize", normalize), checks.number("scale", scale)
+    options = Options(k, score, groups, top_groups, normalize, scale, group_score)
     bias = None
     if selection_bias is not None:
         bias = checks.array("selection_bias", selection_bias, "float")
@@ -84,21 +89,27 @@ def moe_route(
     return _route(options, target, experts, logits.dtype, *align(logits.ndim - 1, (logits, bias)))
 
 
-def moe_balance_loss(logits: ArrayLike, expert_indices: ArrayLike, *, score: Score = "softmax") -> Array:
+def moe_balance_loss(
+    logits: ArrayLike, expert_indices: ArrayLike, *, score: Score = "softmax", where: ArrayLike | None = None
+) -> Array:
     """`E Σ_e f_e P_e`, which is 1 for a uniform router and grows as it favours some experts. It is plain jnp.
 
     f is each expert's share of the valid routes, and P its mean score once each token's scores sum to 1.
+    The loss of Hugging Face's transformers is K times this one.
 
     Args:
         logits: `[..., E]`.
         expert_indices: Integers `[..., K]`.
         score: As for `moe_route`.
+        where: Bools `[...]`. Tokens outside it, such as padding, count in neither f nor P, even if they hold NaN.
 
     Returns:
         A float32 scalar.
     """
     logits = _check_logits(logits, score)
-    return reference.moe_balance_loss(logits, checks.routes(expert_indices, logits), score=score)
+    if where is not None:
+        where = checks.broadcastable("where", checks.array("where", where, "bool"), "...", logits.shape[:-1])
+    return reference.moe_balance_loss(logits, checks.routes(expert_indices, logits), score=score, where=where)
 
 
 def _check_logits(logits: ArrayLike, score: Score) -> Array:
@@ -118,6 +129,7 @@ class Options:
     top_groups: int
     normalize: bool
     scale: float
+    group_score: GroupScore
 
     @property
     def has_dense_gradient(self) -> bool:
@@ -132,9 +144,15 @@ class Route(Kernel):
     options: Options
     saves: bool
 
+    @property
+    def is_untried(self) -> bool:
+        return self.options.group_score == "max"
+
     def twin(self, logits: Array, bias: Array | None) -> tuple[Routing, Array | None, Array | None]:
         options, logits = self.options, logits.astype(accumulator(logits.dtype))
-        indices = choose_experts(logits, options.k, options.score, bias, options.groups, options.top_groups)
+        indices = choose_experts(
+            logits, options.k, options.score, bias, options.groups, options.top_groups, options.group_score
+        )
         chosen = chosen_scores(logits, indices, options.score)
         routing = Routing((renormalize(chosen) if options.normalize else chosen) * options.scale, indices)
         largest = jax.lax.stop_gradient(logits).max(initial=-jnp.inf)
@@ -165,6 +183,7 @@ class Route(Kernel):
                 "kLanes": lanes,
                 "kExperts": experts,
                 "kGroups": options.groups,
+                "kSumsTwoBest": options.group_score == "top2",
                 "kVector": min(
                     vector_width(experts, logits.dtype.itemsize), next_power_of_two(ceil_div(experts, lanes))
                 ),

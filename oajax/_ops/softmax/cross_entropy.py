@@ -22,18 +22,32 @@ from oajax._runtime import (
     ceil_div,
     differentiable,
 )
-from oajax.reference._arrays import accumulator, clip_to_int32
-from oajax.reference.softmaxes import shifted_exponentials
+from oajax.reference._arrays import clip_to_int32
+from oajax.reference.softmaxes import capped, is_class, shifted_exponentials
 
 _THREADS = 256
 
 
-def softmax_cross_entropy(logits: ArrayLike, labels: ArrayLike, *, implementation: Implementation = None) -> Array:
+def softmax_cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    label_smoothing: float = 0.0,
+    implementation: Implementation = None,
+) -> Array:
     """`-log_softmax(logits)[label]` for each row. It stores neither a float32 copy nor the probabilities.
+
+    With all options, the loss is `lse(l) - (1 - s) l[label] - s mean(l) + z_loss lse(l)²`, where l are the capped
+    logits, lse is their log-sum-exp and s is the smoothing.
 
     Args:
         logits: `[..., V]`.
         labels: Integers `[...]`. One outside `[0, V)`, such as -100, gives loss 0 and gradient 0.
+        softcap: A positive Python number. The logits become `softcap * tanh(logits / softcap)`.
+        z_loss: A Python number that is not negative.
+        label_smoothing: A Python number in `[0, 1]`.
         implementation: As for `softmax`.
 
     Returns:
@@ -44,67 +58,111 @@ def softmax_cross_entropy(logits: ArrayLike, labels: ArrayLike, *, implementatio
     checks.rank("logits", logits, "V")
     checks.indexable("the number of classes V", logits.shape[-1])
     checks.shape("labels", labels, "...", logits.shape[:-1])
+    options = LossOptions.checked(softcap, z_loss, label_smoothing)
     if implementation == "xla":
-        return reference.softmax_cross_entropy(logits, labels)
-    return _cross_entropy(target, *align(labels.ndim, (logits, clip_to_int32(labels))))
+        return reference.softmax_cross_entropy(logits, labels, **vars(options))
+    return _cross_entropy(options, target, *align(labels.ndim, (logits, clip_to_int32(labels))))
 
 
 @dataclasses.dataclass(frozen=True)
-class Forward(Kernel):
+class LossOptions:
+    softcap: float | None = None
+    z_loss: float = 0.0
+    label_smoothing: float = 0.0
+
+    @classmethod
+    def checked(cls, softcap: Any, z_loss: Any, label_smoothing: Any) -> "LossOptions":
+        z_loss, label_smoothing = checks.number("z_loss", z_loss), checks.number("label_smoothing", label_smoothing)
+        if z_loss < 0:
+            raise ValueError(f"z_loss must not be negative, got {z_loss}")
+        if not 0 <= label_smoothing <= 1:
+            raise ValueError(f"label_smoothing must be in [0, 1], got {label_smoothing}")
+        return cls(checks.softcap(softcap), z_loss, label_smoothing)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pass(Kernel):
+    options: LossOptions
+    padding: int = 0  # A line ends in this many logits of -inf, which are no classes. No label points at them.
+
+    @property
+    def is_untried(self) -> bool:
+        return self.options != LossOptions()
+
+    @property
+    def members(self) -> dict[str, Any]:
+        """Of the kernels' `LossOptions`. Without any option, a logit of -inf counts for nothing as it is."""
+        options = self.options
+        given = {"softcap": options.softcap, "z_loss": options.z_loss, "smoothing": options.label_smoothing}
+        members: dict[str, Any] = {name: value for name, value in given.items() if value}
+        members |= {f"has_{name}": True for name in members}
+        return members | {"padding": self.padding} if members and self.padding else members
+
+
+class Forward(_Pass):
     """Gives the loss, and the line's `Summary` of kernels/softmax/summary.cuh."""
 
     name = "softmax_cross_entropy"
 
     def twin(self, logits: Array, label: Array) -> tuple[Array, Array]:
-        _, shift, total = shifted_exponentials(logits.astype(accumulator(logits.dtype)))
-        return reference.softmax_cross_entropy(logits, label), jnp.concatenate([shift, total])
+        logits = logits[: len(logits) - self.padding]
+        _, shift, total = shifted_exponentials(capped(logits, self.options.softcap))
+        return reference.softmax_cross_entropy(logits, label, **vars(self.options)), jnp.concatenate([shift, total])
 
     def plan(self, plan: LaunchPlan, results: tuple[Buffer, Buffer], logits: Buffer, labels: Buffer) -> None:
-        (loss, summaries), x, (length,) = results, {"x": plan.batched(logits)}, logits.core
+        (loss, summaries), (length,) = results, logits.core
         lines = LinePlan(plan, [logits], length, inner=False, whole=False, is_invariant=plan.is_invariant)
-        lines.measure(FORWARD, {}, x, summaries)
+        arguments = plan.each_batched(x=logits, labels=labels) | {"options": self.members}
+        measures = {"summaries": summaries}
+        if self.options.label_smoothing:
+            measures["means"] = plan.scratch((2,), jnp.float32)
+        if self.options.softcap or self.options.label_smoothing:
+            lines.measure("softmax/cross_entropy.cu:CrossEntropyMeasure", {}, arguments, **measures)
+        else:
+            lines.measure(FORWARD, {}, plan.each_batched(x=logits), **measures)
         plan.launch(
             "softmax/cross_entropy.cu:CrossEntropyLoss",
             {"T": logits.dtype, "kThreads": _THREADS},
-            x
-            | {
-                "labels": plan.batched(labels),
-                "summaries": summaries,
-                "loss": loss,
-                "lines": plan.batch,
-                "length": length,
-            },
+            arguments | measures | {"loss": loss, "lines": plan.batch, "length": length},
             blocks=ceil_div(plan.batch, _THREADS),
         )
 
 
 @dataclasses.dataclass(frozen=True)
-class Backward(Kernel):
+class Backward(_Pass):
     name = "softmax_cross_entropy's gradient"
+    overwrites_logits: bool = False
 
     def twin(self, logits: Array, label: Array, summary: Array, dloss: Array) -> Array:
-        counts, is_label = (label >= 0) & (label < len(logits)), jnp.arange(len(logits), dtype=label.dtype) == label
-        probabilities = jnp.exp(logits.astype(summary.dtype) - summary[0]) / summary[1]
-        return jnp.where(counts, dloss * (probabilities - is_label.astype(summary.dtype)), 0).astype(logits.dtype)
+        (shift, total), classes = summary, len(logits) - self.padding
+        softcap, z_loss, smoothing = dataclasses.astuple(self.options)
+        wide = capped(logits, softcap)
+        growth = 1 + 2 * z_loss * (shift + jnp.log(total)) if z_loss else 1
+        is_label = (jnp.arange(len(logits), dtype=label.dtype) == label).astype(wide.dtype)
+        gradient = jnp.exp(wide - shift) / total * growth - ((1 - smoothing) * is_label + smoothing / max(classes, 1))
+        if softcap is not None:
+            gradient *= 1 - jnp.square(wide / softcap)
+        return jnp.where(is_class(label, classes), dloss * gradient, 0).astype(logits.dtype)
 
     def plan(
         self, plan: LaunchPlan, dx: Buffer, logits: Buffer, labels: Buffer, summaries: Buffer, dloss: Buffer
     ) -> None:
+        if self.overwrites_logits:
+            plan.overwrite(logits, dx)
+        arrays = plan.each_batched(x=logits, labels=labels, summaries=summaries, dloss=dloss, dx=dx)
         LinePlan(plan, [logits], logits.core[0], inner=False, whole=False).launch(
-            "softmax/cross_entropy.cu:CrossEntropyBackward",
-            FINISH,
-            {},
-            plan.each_batched(x=logits, labels=labels, summaries=summaries, dloss=dloss, dx=dx),
+            "softmax/cross_entropy.cu:CrossEntropyBackward", FINISH, {}, arrays | {"options": self.members}
         )
 
 
-def _forward(target: Target, logits: Array, labels: Array) -> tuple[Array, Any]:
-    loss, summaries = (checkpoint_name(x, RESIDUAL_NAME) for x in call(Forward(), target, labels.ndim, logits, labels))
+def _forward(options: LossOptions, target: Target, logits: Array, labels: Array) -> tuple[Array, Any]:
+    results = call(Forward(options), target, labels.ndim, logits, labels)
+    loss, summaries = (checkpoint_name(x, RESIDUAL_NAME) for x in results)
     return loss, (logits, labels, summaries)
 
 
-def _backward(target: Target, saved: Any, dloss: Array) -> tuple[Array, None]:
-    return call(Backward(), target, dloss.ndim, *saved, dloss), None
+def _backward(options: LossOptions, target: Target, saved: Any, dloss: Array) -> tuple[Array, None]:
+    return call(Backward(options), target, dloss.ndim, *saved, dloss), None
 
 
-_cross_entropy = differentiable(_forward, _backward, static=1)
+_cross_entropy = differentiable(_forward, _backward, static=2)

@@ -67,18 +67,22 @@ class LinePlan:
                     self.without_clusters().run(kernel, config, arguments)
             return
         summaries = self.plan.scratch((self.lines, 2), jnp.float32)
-        self.measure(kernel, config, arguments, summaries)
+        self.measure(kernel, config, arguments, summaries=summaries)
         self.launch(kernel, FINISH, config, arguments | {"summaries": summaries})
 
-    def measure(self, kernel: str, config: dict[str, Any], arguments: dict[str, Any], summaries: Buffer) -> None:
-        of_parts = summaries if self.parts == 1 else self.plan.scratch((self.lines, self.parts, 2), jnp.float32)
-        self.launch(kernel, MEASURE, config, arguments | {"summaries": of_parts})
-        if self.parts > 1:
-            lines = self.plan.batch * self.lines
+    def measure(self, kernel: str, config: dict[str, Any], arguments: dict[str, Any], **of_lines: Buffer) -> None:
+        """Fills arrays of each line's `Summary`, which are named as the kernel's members."""
+        if self.parts == 1:
+            self.launch(kernel, MEASURE, config, arguments | of_lines)
+            return
+        of_parts = {name: self.plan.scratch((self.lines, self.parts, 2), jnp.float32) for name in of_lines}
+        self.launch(kernel, MEASURE, config, arguments | of_parts)
+        lines = self.plan.batch * self.lines
+        for name in of_lines:
             self.plan.launch(
                 "softmax/merge.cu:SoftmaxMergeParts",
                 {"kWarps": _MERGE_WARPS},
-                {"of_parts": of_parts, "of_lines": summaries, "lines": lines, "parts": self.parts},
+                {"of_parts": of_parts[name], "of_lines": of_lines[name], "lines": lines, "parts": self.parts},
                 blocks=ceil_div(lines, _MERGE_WARPS),
             )
 

@@ -1,0 +1,66 @@
+"""Cuts tokens into chunks whose logits fit in a fixed amount of memory."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from oajax._runtime import ceil_div
+
+LOGIT_BYTES = 1 << 30
+# Each chunk reads and writes the weight's whole gradient. From about 1,000 tokens on, its product hides that.
+FEWEST_TOKENS, MOST_TOKENS = 1024, 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunks:
+    """Chunk c holds the tokens c, c + count, c + 2 count and so on, along `axis`.
+
+    It thus has a part of every device's shard, and stays sharded as the tokens are.
+    """
+
+    axis: int
+    length: int
+    count: int
+
+    @classmethod
+    def of(cls, x: Array, classes: int) -> "Chunks":
+        """For `x [..., D]` with at least one axis of tokens."""
+        tokens = x.shape[:-1]
+        if not all(isinstance(size, int) for size in (*tokens, classes)):
+            return cls(0, tokens[0], 1)
+        # XLA shards an Auto mesh later. The tokens are taken to be spread over it, as in data parallelism.
+        mesh = jax.typeof(x).sharding.mesh
+        devices = math.prod(mesh.shape[name] for name in mesh.auto_axes)
+        fitting = LOGIT_BYTES // max(classes * x.dtype.itemsize, 1)
+        length = max(tokens)
+        needed = ceil_div(math.prod(tokens), devices * min(max(fitting, FEWEST_TOKENS), MOST_TOKENS))
+        needed = max(min(needed, length), 1)
+        # Padding would move tokens between shards, so a few more chunks are better.
+        shard = length // math.gcd(length, devices) if math.prod(tokens) // max(length, 1) % devices else length
+        even = (count for count in range(needed, needed + needed // 2 + 2) if shard % count == 0)
+        return cls(tokens.index(length), length, next(even, needed))
+
+    def scan(self, step: Callable[..., tuple[Any, Any]], start: Any, *arrays: Array | None) -> tuple[Any, Any]:
+        """`lax.scan` of `step(carry, *chunks)`. Its results for each token are put back in order."""
+        if self.count == 1:
+            return step(start, *arrays)
+        carry, results = jax.lax.scan(
+            lambda carry, chunks: step(carry, *chunks), start, jax.tree.map(self._cut, arrays)
+        )
+        return carry, jax.tree.map(self._join, results)
+
+    def _cut(self, x: Array) -> Array:
+        """Added tokens get the label -1, and are ignored. Their floats are 1, which is safe to divide by."""
+        added = [(0, -self.length % self.count * (axis == self.axis)) for axis in range(x.ndim)]
+        x = jnp.pad(x, added, constant_values=-1 if x.dtype == jnp.int32 else 1)
+        x = x.reshape(*x.shape[: self.axis], ceil_div(self.length, self.count), self.count, *x.shape[self.axis + 1 :])
+        return jnp.moveaxis(x, self.axis + 1, 0)
+
+    def _join(self, x: Array) -> Array:
+        x = jax.lax.collapse(jnp.moveaxis(x, 0, self.axis + 1), self.axis, self.axis + 2)
+        return jax.lax.slice_in_dim(x, 0, self.length, axis=self.axis)

@@ -1,0 +1,135 @@
+"""The head's passes. Each scans over chunks of tokens, with XLA's products around the cross-entropy kernels.
+
+Losses for each token get their cotangents later, so their backward pass computes the logits again: four products in
+all. A sum has one cotangent for all tokens. Its forward pass makes both gradients, and its backward pass only scales
+them: three products.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.lax import Precision
+
+from oajax import reference
+from oajax._ops.head.chunks import Chunks
+from oajax._ops.linear import linear_on
+from oajax._ops.softmax.cross_entropy import Backward, Forward, LossOptions
+from oajax._ops.softmax.plans import RESIDUAL_NAME
+from oajax._runtime import Target, call, differentiable
+from oajax.reference._arrays import accumulator
+
+_ALIGNMENT = 64  # XLA would pad a width that is no multiple of 8 for each chunk, and cut the logits out again.
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """Its methods take `x [..., D]`, `weight [D, V]`, and `labels [...]`, which are classes or -1."""
+
+    options: LossOptions
+    precision: Precision
+    target: Target
+    chunks: Chunks
+    classes: int
+
+    def in_jnp(self, x: Array, weight: Array, labels: Array) -> Array:
+        """The losses under ordinary autodiff."""
+        wide = weight.astype(accumulator(x.dtype))
+
+        @jax.checkpoint
+        def step(_: None, x: Array, labels: Array) -> tuple[None, Array]:
+            options = vars(self.options)
+            return None, reference.linear_cross_entropy(x, wide, labels, precision=self.precision, **options)
+
+        return self.chunks.scan(step, None, x, labels)[1]
+
+    def losses(self, x: Array, weight: Array, labels: Array) -> tuple[Array, Array]:
+        """And the summaries of the logits."""
+        matrix = self._matrix(weight, x.dtype)
+
+        def step(_: None, x: Array, labels: Array) -> tuple[None, Any]:
+            return None, self._measure(self._logits(x, matrix), labels)
+
+        return self.chunks.scan(step, None, _without_ignored(x, labels), labels)[1]
+
+    def gradients(
+        self, x: Array, weight: Array, labels: Array, dloss: Array, summaries: Array | None = None
+    ) -> tuple[Any, Array, Array]:
+        """The losses unless their `summaries` are known, and both gradients in at least float32."""
+        matrix, wide = self._matrix(weight, x.dtype), accumulator(x.dtype)
+        backward = Backward(self.options, self._padding, overwrites_logits=True)
+
+        def contract(spec: str, left: Array, right: Array) -> Array:
+            return jnp.einsum(spec, left, right, precision=self.precision, preferred_element_type=wide)
+
+        def step(dweight: Array, x: Array, labels: Array, dloss: Array, known: Array | None) -> Any:
+            logits = self._logits(x, matrix)
+            losses, summaries = self._measure(logits, labels) if known is None else (None, known)
+            dlogits = call(backward, self.target, labels.ndim, logits, labels, summaries, dloss)
+            dweight += contract("...d,...v->dv", x, dlogits)
+            return dweight, (losses, contract("...v,dv->...d", dlogits, matrix))
+
+        of_tokens = (_without_ignored(x, labels), labels, dloss, summaries)
+        dweight, (losses, dx) = self.chunks.scan(step, jnp.zeros_like(matrix, wide), *of_tokens)
+        return losses, dx, dweight[:, : self.classes]
+
+    @property
+    def _padding(self) -> int:
+        """There is none inside `batch_invariant`, so that the losses have the bits of the two plain calls."""
+        is_aligned = not isinstance(self.classes, int) or self.classes % 8 == 0
+        return 0 if is_aligned or self.target.is_invariant else -self.classes % _ALIGNMENT
+
+    def _matrix(self, weight: Array, dtype: Any) -> Array:
+        return jnp.pad(weight.astype(dtype), ((0, 0), (0, self._padding)))
+
+    def _logits(self, x: Array, matrix: Array) -> Array:
+        if self.target.is_invariant:
+            return linear_on(self.target, x, matrix, self.precision, x.dtype)
+        logits = jnp.einsum("...d,dv->...v", x, matrix, precision=self.precision)
+        return logits.at[..., self.classes :].set(-jnp.inf) if self._padding else logits
+
+    def _measure(self, logits: Array, labels: Array) -> tuple[Array, Array]:
+        return call(Forward(self.options, self._padding), self.target, labels.ndim, logits, labels)
+
+
+def _without_ignored(x: Array, labels: Array) -> Array:
+    """A NaN in an ignored token would otherwise reach the weight's gradient."""
+    return jnp.where(labels[..., None] >= 0, x, 0)
+
+
+def _each_forward(head: Head, *operands: Array) -> tuple[Array, Any]:
+    losses, summaries = (checkpoint_name(x, RESIDUAL_NAME) for x in head.losses(*operands))
+    return losses, (operands, summaries)
+
+
+def _each_backward(head: Head, saved: Any, dloss: Array) -> Any:
+    (x, weight, labels), summaries = saved
+    _, dx, dweight = head.gradients(x, weight, labels, dloss, summaries)
+    return dx.astype(x.dtype), dweight.astype(weight.dtype), None
+
+
+def _total(head: Head, _dtypes: Any, *operands: Array) -> Array:
+    return head.losses(*operands)[0].sum()
+
+
+def _total_forward(head: Head, dtypes: Any, x: Array, weight: Array, labels: Array) -> Any:
+    dloss = jnp.full_like(labels, _loss_scale(head, dtypes[0]), accumulator(x.dtype))
+    losses, *gradients = head.gradients(x, weight, labels, dloss)
+    return jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), (losses.sum(), gradients))
+
+
+def _total_backward(head: Head, dtypes: Any, gradients: Any, dtotal: Array) -> Any:
+    factor = dtotal / _loss_scale(head, dtypes[0])
+    return *((x * factor).astype(dtype) for x, dtype in zip(gradients, dtypes, strict=True)), None
+
+
+def _loss_scale(head: Head, dtype: Any) -> int:
+    """Keeps small probabilities from underflowing in float16, unless a large `z_loss` needs the range."""
+    return 256 if dtype == jnp.float16 and head.options.z_loss <= 1e-3 else 1
+
+
+each_loss = differentiable(_each_forward, _each_backward, static=1)
+total_loss = differentiable(_total_forward, _total_backward, static=2, primal=_total)

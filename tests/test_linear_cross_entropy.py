@@ -1,0 +1,158 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from accuracy import assert_accurate, normal, on_cpu, with_gradients
+from jax import P
+from jax.sharding import AxisType
+from meshes import each_kind, make_mesh, run_sharded
+from operations import assert_close
+
+import oajax
+from oajax import reference
+from oajax._ops.head import chunks
+
+head = functools.partial(oajax.linear_cross_entropy, implementation="cuda")
+each_reduction = pytest.mark.parametrize("reduction", ["none", "mean"])
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "MOST_TOKENS", 16)
+
+
+def operands(tokens, classes, dtypes=("float32", "float32"), width=24):
+    labels = np.random.default_rng(0).integers(0, classes, tokens, "i4")
+    labels.flat[:4] = 0, classes - 1, -100, classes
+    return normal(0, (*tokens, width), dtypes[0]), normal(1, (width, classes), dtypes[1], scale=0.5), labels
+
+
+@pytest.mark.usefixtures("small_chunks", "untried")
+@pytest.mark.parametrize(
+    ("tokens", "classes", "dtypes", "options"),
+    [
+        ((2, 67), 101, ("bfloat16", "bfloat16"), {}),
+        ((131,), 101, ("bfloat16", "float32"), {"reduction": "sum"}),
+        ((64, 2), 128, ("float16", "float32"), {"reduction": "mean"}),
+        ((131,), 101, ("float32", "float32"), {"softcap": 5.0, "z_loss": 0.01, "precision": "highest"}),
+        ((131,), 101, ("bfloat16", "bfloat16"), {"label_smoothing": 0.1, "reduction": "mean"}),
+    ],
+)
+def test_accuracy(tokens, classes, dtypes, options):
+    *inputs, labels = operands(tokens, classes, dtypes)
+    ours, theirs = (functools.partial(f, labels=labels, **options) for f in (head, reference.linear_cross_entropy))
+    assert_accurate(ours, theirs, tuple(inputs))
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("implementation", ["cuda", "xla", None])
+@each_reduction
+def test_it_equals_the_two_calls_with_tied_embeddings_and_nan_in_an_ignored_token(implementation, reduction):
+    x, weight, labels = operands((37,), 101)
+
+    def composed(x, embedding):
+        losses = reference.softmax_cross_entropy(x @ embedding.T, labels)
+        return losses if reduction == "none" else losses.sum() / 35
+
+    def ours(x, embedding):
+        options = {"reduction": reduction, "precision": "highest", "implementation": implementation}
+        return head(x.at[2:4].multiply(jnp.nan), embedding.T, labels, **options)
+
+    cotangent = normal(2, (37,) if reduction == "none" else ())
+    loss, (dx, dembedding) = jax.jit(with_gradients(ours))((x, weight.T), cotangent)
+    assert_close((loss, (dx.at[2:4].set(0), dembedding)), on_cpu(with_gradients(composed), (x, weight.T), cotangent))
+
+
+@pytest.mark.usefixtures("small_chunks")
+@each_reduction
+def test_second_derivatives_under_vmap(reduction):
+    x, weight, labels = operands((2, 37), 101)
+
+    def curvature(function):
+        def loss(scales, x, labels):
+            return jnp.sin(
+                function(scales[0] * x, scales[1] * weight, labels, reduction=reduction, precision="highest")
+            ).sum()
+
+        return functools.partial(jax.vmap(jax.hessian(loss), (None, 0, 0)), np.ones(2, "f4"))
+
+    assert_close(jax.jit(curvature(head))(x, labels), on_cpu(curvature(reference.linear_cross_entropy), x, labels))
+
+
+def test_small_probabilities_survive_float16_under_a_loss_scale():
+    x, weight = np.ones((1, 1), "f2"), np.array([[0, -18]], "f2")
+    gradient = jax.grad(lambda weight: 2**15 * head(x, weight, np.array([0]), reduction="sum"))(weight)
+    np.testing.assert_allclose(gradient[0, 1], 2**15 * np.exp(-18), rtol=0.02)
+
+
+@pytest.mark.parametrize(("reduction", "products"), [("none", 4), ("sum", 3), ("mean", 3)])
+def test_the_number_of_products_and_the_size_of_the_logits(reduction, products):
+    shapes = ((4, 4096, 2048), "bfloat16"), ((2048, 128256), "bfloat16"), ((4, 4096), "int32")
+    loss = jax.value_and_grad(lambda *xs: oajax.linear_cross_entropy(*xs, reduction=reduction).sum(), (0, 1))
+    text = jax.jit(loss).lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes)).as_text()
+    assert text.count("stablehlo.dot_general") == products
+    assert "4x1024x128256xbf16" in text and "4096x128256" not in text
+
+
+@pytest.mark.usefixtures("small_chunks", "host_executor")
+@each_kind
+@pytest.mark.parametrize(("spec", "reduction"), [(P("data", "model"), "mean"), (P(None, ("data", "model")), "none")])
+def test_sharded_tokens_are_not_gathered(kind, spec, reduction):
+    x, weight, labels = operands((2, 96), 101)
+
+    def gradients(function):
+        loss = functools.partial(function, reduction=reduction, precision="highest")
+        return jax.value_and_grad(lambda *xs: jnp.sin(loss(*xs)).sum(), (0, 1))
+
+    result, calls, collectives = run_sharded(
+        gradients(head), (x, weight, labels), make_mesh(kind, kind), (spec, P(), spec)
+    )
+    assert_close(result, on_cpu(gradients(reference.linear_cross_entropy), x, weight, labels))
+    assert collectives == {"all-reduce"}
+    assert {np.prod(shapes[0]) for _, shapes in calls} == {16 * 128}
+
+
+@pytest.mark.usefixtures("host_executor")
+def test_a_sharded_vocabulary_is_gathered():
+    inputs = operands((8,), 128)
+    result, _, _ = run_sharded(head, inputs, make_mesh(AxisType.Explicit), (P(), P(None, "data"), P()))
+    assert_close(result, on_cpu(reference.linear_cross_entropy, *inputs))
+
+
+@pytest.mark.usefixtures("small_chunks", "each_tier")
+def test_inside_batch_invariant_it_has_the_bits_of_the_two_calls():
+    x, weight, labels = operands((37,), 101, ("bfloat16", "bfloat16"))
+    with oajax.batch_invariant():
+        logits = oajax.linear(x[5:9], weight, implementation="cuda")
+        expected = oajax.softmax_cross_entropy(logits, labels[5:9], implementation="cuda")
+        np.testing.assert_array_equal(jax.vjp(lambda x: head(x, weight, labels), x)[0][5:9], expected)
+
+
+@pytest.mark.parametrize(("tokens", "width", "classes"), [((0,), 3, 8), ((2,), 0, 8), ((2,), 3, 0), ((), 3, 8)])
+@each_reduction
+def test_empty_axes_and_a_single_token(tokens, width, classes, reduction):
+    inputs = normal(0, (*tokens, width)), normal(1, (width, classes))
+    options = {"labels": np.zeros(tokens, int), "reduction": reduction, "precision": "highest"}
+    results = [
+        jax.jit(with_gradients(functools.partial(f, **options)))(inputs, np.ones(tokens * (reduction == "none")))
+        for f in (head, reference.linear_cross_entropy)
+    ]
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5, equal_nan=False, strict=True), *results)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"weight": np.ones((7, 3))}, ValueError, r"weight must have shape \[D, V\] = \(3, 3\), got \(7, 3\)"),
+        ({"labels": np.ones(3, int)}, ValueError, r"labels must have shape \[...\] = \(2,\)"),
+        ({"labels": np.ones(2)}, TypeError, "labels must have an integer dtype"),
+        ({"x": np.ones(())}, ValueError, "x must have shape"),
+        ({"reduction": "average"}, ValueError, "reduction must be"),
+        ({"softcap": -1.0}, ValueError, "softcap must be positive"),
+    ],
+)
+def test_bad_arguments(changes, error, message):
+    with pytest.raises(error, match=message):
+        head(**{"x": np.ones((2, 3)), "weight": np.ones((3, 7)), "labels": np.ones(2, int)} | changes)
