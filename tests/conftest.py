@@ -84,3 +84,9 @@ def untried():
 @pytest.fixture(params=["portable_tier", "hopper_tier"])
 def each_tier(request):
     request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=[False, True], ids=["unfused", "fused"])
+def each_expert_path(request):
+    with untried_kernels(request.param):
+        yield

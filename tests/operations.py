@@ -134,6 +134,25 @@ def _experts(batched, shared, implementation):
     return (jax.vmap(layer) if batched[0].ndim == 3 else layer)(*batched)
 
 
+def _expert_layer(batched, shared, implementation):
+    def layer(x, weights):
+        options = {"up_bias": shared[2], "precision": "highest", "implementation": implementation}
+        return oajax.moe_experts(x, weights, (100 * weights).astype(int) % 4, *shared[:2], **options)
+
+    return (jax.vmap(layer) if batched[0].ndim == 3 else layer)(*batched)
+
+
+def _expert_layer_inputs(batch):
+    shared = [normal(seed, shape, scale=0.5) for seed, shape in enumerate([(3, 4, 8), (3, 4, 4), (3, 8)], 2)]
+    return [normal(0, (batch, 5, 4)), normal(1, (batch, 5, 2))], shared
+
+
+def _head(batched, shared, implementation):
+    labels = (100 * batched[0][..., 0]).astype(int) % 9
+    losses = oajax.linear_cross_entropy(*batched, *shared, labels, precision="highest", implementation=implementation)
+    return losses[..., None]
+
+
 def _simple(function, residual_name, shared=(), **fields):
     """`function` takes an array [batch, 4, 8], then the shared arrays."""
     return Operation(
@@ -181,6 +200,13 @@ OPERATIONS = {
         lambda batch: ([normal(0, (batch, 5, 4)), normal(1, (batch, 5, 2))], [normal(2, (3, 4, 4))]),
         "oajax_moe",
         launches=(4, 3),
+    ),
+    "moe_experts": Operation(_expert_layer, _expert_layer_inputs, "oajax_moe", launches=(5, 4)),
+    "head": Operation(
+        _head,
+        lambda batch: ([normal(0, (batch, 4, 8))], [normal(1, (8, 8), scale=0.5)]),
+        "oajax_softmax",
+        ([1], [None]),
     ),
 }
 ONE_OF_EACH_FAMILY = ["attention", "programmable", "mamba3", "masked_softmax", "experts"]

@@ -12,6 +12,7 @@ from operations import assert_close
 
 import oajax
 from oajax import reference
+from oajax._ops.products import launch, tiles
 
 ragged_dot = functools.partial(oajax.ragged_dot, implementation="cuda")
 
@@ -62,6 +63,28 @@ def test_empty_experts_beside_a_huge_one():
     sizes[[3, 40, 63]] = 2, 290, 8
     _, (_, drhs) = check(operands(300, 64, 72, 40, "float16"), sizes)
     assert not drhs[sizes == 0].any()
+
+
+@pytest.mark.usefixtures("each_tier", "untried")
+def test_a_few_small_matrices_split_the_sums_of_their_gradients(monkeypatch):
+    monkeypatch.setattr(tiles, "_SHORTEST_SPLIT", 32)
+    inputs, sizes = operands(400, 3, 72, 40), np.array([330, 0, 65])
+    assert "oajax_sum_parts" in kernels_of(inputs, sizes)
+    check(inputs, sizes)
+
+
+@pytest.mark.usefixtures("hopper_tier", "untried")
+@pytest.mark.parametrize(("depth", "width"), [(72, 138), (67, 41)])
+def test_large_products_of_odd_widths_get_hoppers_kernel(depth, width, monkeypatch):
+    monkeypatch.setattr(launch, "_WORTH_WIDENING", 32)
+    inputs, sizes = operands(151, 3, depth, width), np.array([9, 135, 3])
+    assert kernels_of(inputs, sizes) == {"oajax_cut_groups", "oajax_widen_rows", "oajax_hopper_ragged_dot"}
+    check(inputs, sizes)
+
+
+def kernels_of(inputs, sizes):
+    gradient = jax.grad(lambda *inputs: ragged_dot(*inputs, sizes).var(), (0, 1))
+    return {kernel for call in oajax.explain(gradient, *inputs) for kernel in call.kernels}
 
 
 def test_more_groups_than_a_block_has_threads():

@@ -1,5 +1,5 @@
-// Turns group sizes [E] into the cuts of grouped.cuh: one for each group with kWholeGroups, else one for each tile of
-// rows. A negative size counts as 0, and groups end at the last row.
+// Turns group sizes [E] into the cuts of grouped.cuh: with kWholeGroups, `splits` for each group, and else one for each
+// tile of rows. A negative size counts as 0, and groups end at the last row.
 //
 // A block owns a batch element, and a thread a group.
 #include "moe/grouped.cuh"
@@ -19,7 +19,7 @@ struct CutGroups {
   Batched<const int> sizes;
   int* cuts;
   uint32* tickets = nullptr;
-  int groups, rows, cuts_per_batch;
+  int groups, rows, cuts_per_batch, splits = 1;
 
   DEVICE void run(Shared& shared) const {
     Cut* mine = &view_as<Cut>(cuts) + int64(blockIdx.x) * cuts_per_batch;
@@ -34,7 +34,8 @@ struct CutGroups {
       const Cut cut{group, int(lesser<int64>(start, rows)), int(lesser<int64>(start + size, rows))};
       rows_done += all_rows;
       if constexpr (C::kWholeGroups) {
-        if (group < groups) mine[group] = cut;
+        if (group < groups && splits == 1) mine[group] = cut;
+        if (group < groups && splits > 1) split(cut, mine + group * splits);
       } else {
         const auto [tiles_before, tiles] = shared.tiles(ceil_div(cut.end - cut.first, C::kRows));
         shared.of_group[threadIdx.x] = cut;
@@ -45,8 +46,18 @@ struct CutGroups {
       }
       __syncthreads();
     }
-    if (C::kWholeGroups) tiles_done = groups;
+    if (C::kWholeGroups) tiles_done = groups * splits;
     for (int tile = tiles_done + threadIdx.x; tile < cuts_per_batch; tile += kThreads) mine[tile] = {};
+  }
+
+  // Into equal runs of whole steps. To the product, each is a group of its own.
+  DEVICE void split(Cut cut, Cut* parts) const {
+    constexpr int kStep = 64;
+    const int64 length = int64(kStep) * ceil_div(cut.end - cut.first, kStep * splits);
+    auto start = [&](int part) { return int(lesser<int64>(cut.first + part * length, cut.end)); };
+    for (int part = 0; part < splits; ++part) {
+      parts[part] = {cut.group * splits + part, start(part), start(part + 1)};
+    }
   }
 
   // By bisection, so that one huge group is cut by all threads.

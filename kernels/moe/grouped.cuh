@@ -7,6 +7,9 @@
 //
 // One block owns a tile of `out` and its whole sum. cut_groups.cu turns the sizes into tiles, on the device.
 // `linear` has one group, and needs no such launch.
+//
+// For moe_experts, the rows of an operand may be gathered from the tokens as they are loaded (kGatherA, kGatherB), the
+// sums may start from a bias, and an epilogue of activation.cuh may take the place of the plain store.
 #pragma once
 
 #include "common/batched.cuh"
@@ -25,20 +28,32 @@ struct alignas(16) OutputTile {
   int first, length;  // of its sum
 };
 
+// Where a piece of a tile lies in an array whose rows are `parts` times as wide as the result's.
+struct Columns {
+  int first = 0;  // within the tile
+  int part = 0, parts = 1;
+};
+
 template <typename C>
 struct GroupedProduct {
+  // A tile takes the same columns of each of b's kParts parts, which are the gate and the linear half.
+  static constexpr int kParts = C::kParts, kTileWidth = C::kColumns / kParts;
+  static constexpr int kSavedParts = 0;  // that an epilogue reads
+
   const int* cuts = nullptr;  // a Cut for each row tile, or with kTransposeA for each group
   Batched<typename C::Out> out;
-  int groups, cuts_per_batch;
+  Batched<const float> bias;  // [E, kParts, width]
+  Batched<const int> routes;  // of each row
+  int groups, cuts_per_batch, slots;
   uint32 row_tiles, band = 1;
   int height, width, depth;  // out is [height, width], or E of those; `depth` is the whole length of the summed axis
 
   // A band of row tiles goes through the columns together, so that neighbours share both operands in L2.
   DEVICE OutputTile locate(uint32 index) const {
-    const uint32 band_start = index / (band * ceil_div(width, C::kColumns)) * band;
-    index -= band_start * ceil_div(width, C::kColumns);
+    const uint32 band_start = index / (band * ceil_div(width, kTileWidth)) * band;
+    index -= band_start * ceil_div(width, kTileWidth);
     uint32 down = band_start + (band == 1 ? 0 : take_coordinate(index, lesser(band, row_tiles - band_start)));
-    const int column = index * C::kColumns;
+    const int column = index * kTileWidth;
     const int row = C::kTransposeA ? take_coordinate<uint32>(down, ceil_div(height, C::kRows)) * C::kRows : 0;
     const Cut cut = cuts ? view_as<const Cut>(cuts + 4 * int64(down)) : of_one_group(down % cuts_per_batch);
     const int batch = down / cuts_per_batch, size = cut.end - cut.first;
@@ -50,18 +65,39 @@ struct GroupedProduct {
     return C::kTransposeA ? Cut{0, 0, depth} : Cut{0, tile * C::kRows, lesser((tile + 1) * C::kRows, height)};
   }
 
-  DEVICE auto* corner(const OutputTile& tile, int down) const {
-    return out[tile.batch] + (int64(C::kTransposeA ? tile.group : 0) * height + tile.row + down) * width + tile.column;
+  DEVICE int token_of(int batch, int row) const { return uint32(routes[batch][row]) / uint32(slots); }
+
+  // Of b, for a column of the tile. Past a part's end it is that part's last run, whose products go nowhere.
+  DEVICE int column_of(const OutputTile& tile, int column, int run) const {
+    return column / kTileWidth * width + lesser(tile.column + column % kTileWidth, width - run);
+  }
+
+  // A branch around these loads would make the compiler serialise Hopper's products.
+  template <typename Sums>
+  DEVICE void load_bias(Sums& sums, const OutputTile& tile) const {
+    const float* mine = bias[tile.batch] + int64(lesser(tile.group, groups - 1)) * kParts * width;
+    sums.for_each([&](float& sum, int, int column) {
+      const float value = mine[column_of(tile, column, 1)];
+      sum = tile.group < groups ? value : 0;
+    });
+  }
+
+  template <typename T>
+  DEVICE T* corner(const Batched<T>& array, const OutputTile& tile, int down, Columns at) const {
+    return array[tile.batch] +
+           ((int64(C::kTransposeA ? tile.group : 0) * height + tile.row + down) * at.parts + at.part) * width +
+           tile.column + at.first;
   }
 
   // From registers straight to rows [down, down + kRows) of the tile.
-  template <int kRows>
-  DEVICE void store(const WarpTile<kRows, C::kColumns>& sums, const OutputTile& tile, int down) const {
+  template <int kRows, int kColumns, typename T>
+  DEVICE void store(const WarpTile<kRows, kColumns>& sums, const Batched<T>& array, const OutputTile& tile, int down,
+                    Columns at) const {
     UNROLL for (int slot = 0; slot < sums.kSlots; ++slot) {
       const int row = down + sums.row_of(slot);
-      auto* memory = corner(tile, row);
-      const int columns = row < tile.rows ? width - tile.column : 0;
-      UNROLL for (int pair = 0; pair < C::kColumns / 8; ++pair) {
+      auto* memory = corner(array, tile, row, at);
+      const int columns = row < tile.rows ? width - tile.column - at.first : 0;
+      UNROLL for (int pair = 0; pair < kColumns / 8; ++pair) {
         const int i = pair % 2 * 4 + slot % 2 * 2, column = pair / 2 * 16 + Patch::column(i);
         const float* x = &sums.patch[slot / 2][pair / 2].value[i];
         if constexpr (C::kEvenWidth) {
@@ -72,6 +108,18 @@ struct GroupedProduct {
         }
       }
     }
+  }
+
+  // What an epilogue needs for a warp's rows. It is loaded before the sums, which hide the wait.
+  template <int kRows>
+  DEVICE Nothing prepare(const OutputTile&, int) const {
+    return {};
+  }
+
+  // The epilogue. `memory` is the tier's way to read and write this warp's rows.
+  template <typename Sums, typename Memory>
+  DEVICE void finish(const Sums& sums, Nothing, const OutputTile&, Memory& memory) const {
+    memory.write(sums, out, {});
   }
 };
 

@@ -1,12 +1,12 @@
 // The products of grouped.cuh on the portable tier.
 //
 // A block owns one tile, and each warp 32 of its rows. The next step's operands load while this one's multiply.
-#include "moe/grouped.cuh"
+#include "moe/activation.cuh"
 
 namespace oajax {
 
-template <typename C>
-struct RaggedDot : GroupedProduct<C> {
+template <typename C, typename Base = GroupedProduct<C>>
+struct RaggedDot : Base {
   using Math = typename C::Math;
   using T = Storage<Math>;
   static constexpr int kWarpRows = 32, kThreads = C::kRows / kWarpRows * kWarpSize, kDepth = C::kDepth;
@@ -18,13 +18,39 @@ struct RaggedDot : GroupedProduct<C> {
   };
   using Shared = Array<Operands, 2>;
 
+  // How an epilogue reaches memory, for one warp.
+  struct Memory {
+    static constexpr int kPieceWidth = 16;
+    const Base& product;
+    const OutputTile& tile;
+    int down;
+
+    template <typename Piece, typename Out>
+    DEVICE void write(const Piece& piece, const Batched<Out>& array, Columns at) const {
+      product.store(piece, array, tile, down, at);
+    }
+
+    template <typename Piece, int kParts>
+    DEVICE void read(Array<Piece, kParts>& pieces, const Batched<const T>& array, int first) const {
+      UNROLL for (int part = 0; part < kParts; ++part) {
+        pieces[part].for_each([&](float& value, int slot, int column) {
+          const int row = down + Piece::row_of(slot);
+          const bool exists = row < tile.rows && tile.column + first + column < product.width;
+          if (exists) value = widen(product.corner(array, tile, row, {first, part, kParts})[column]);
+        });
+      }
+    }
+  };
+
   Batched<const T> a, b;
 
   DEVICE void run(Shared& shared) const {
     const OutputTile tile = this->locate(blockIdx.x);
     if (tile.rows == 0) return;
     const int down = warp_index() * kWarpRows, steps = ceil_div(tile.length, kDepth);
+    const auto prepared = this->template prepare<kWarpRows>(tile, down);
     WarpTile<kWarpRows, C::kColumns> sums{};
+    if constexpr (C::kHasBias) this->load_bias(sums, tile);
     if (steps) load(shared[0], tile, 0);
     for (int step = 0; step < steps; ++step) {
       await_tiles();
@@ -36,28 +62,50 @@ struct RaggedDot : GroupedProduct<C> {
       };
       accumulate_product<Math, !C::kTransposeB, false>(sums, left, now.b);
     }
-    this->store(sums, tile, down);
+    Memory memory{*this, tile, down};
+    this->finish(sums, prepared, tile, memory);
   }
 
   DEVICE void load(Operands& operands, const OutputTile& tile, int done) const {
-    auto fill = [](auto& to, const T* matrix, int stride, int row, int rows, int column, int columns) {
-      const T* corner = matrix + int64(row) * stride + column;
-      fill_tile<kThreads, C::kRun, 1>(to, rows, columns,
-                                      [=](int down, int right) { return corner + int64(down) * stride + right; });
-    };
     const int first = tile.first + done, left = tile.length - done, columns = this->width - tile.column;
     const T* matrix = b[tile.batch] + (C::kTransposeA ? 0 : int64(tile.group) * this->depth * this->width);
     if constexpr (C::kTransposeA) {
-      fill(operands.a, a[tile.batch], this->height, first, left, tile.row, tile.rows);
+      fill<C::kGatherA>(operands.a, tile, a[tile.batch], this->height, first, left, tile.row, tile.rows);
     } else {
-      fill(operands.a, a[tile.batch], this->depth, tile.row, tile.rows, first, left);
+      fill<C::kGatherA>(operands.a, tile, a[tile.batch], this->depth, tile.row, tile.rows, first, left);
     }
     if constexpr (C::kTransposeB) {
-      fill(operands.b, matrix, this->depth, tile.column, columns, first, left);
+      fill<false>(operands.b, tile, matrix, this->depth, tile.column, columns, first, left);
+    } else if constexpr (C::kParts == 1) {
+      fill<C::kGatherB>(operands.b, tile, matrix, this->width, first, left, tile.column, columns);
     } else {
-      fill(operands.b, matrix, this->width, first, left, tile.column, columns);
+      const int stride = C::kParts * this->width;
+      const T* top = b[tile.batch] + (int64(tile.group) * this->depth + first) * stride;
+      fill_tile<kThreads, C::kRun, 1>(operands.b, left, C::kColumns, [&](int down, int right) {
+        return top + int64(down) * stride + this->column_of(tile, right, C::kRun);
+      });
+    }
+  }
+
+  template <bool kGathers, typename Tile>
+  DEVICE void fill(Tile& to, const OutputTile& tile, const T* matrix, int stride, int row, int rows, int column,
+                   int columns) const {
+    if constexpr (kGathers) {
+      constexpr int kNoPeriod = 2 * kThreads;  // The rows of a tile are no constant distance apart.
+      fill_tile<kThreads, C::kRun, kNoPeriod>(to, rows, columns, [&](int down, int right) {
+        return matrix + int64(this->token_of(tile.batch, row + lesser(down, rows - 1))) * stride + column + right;
+      });
+    } else {
+      const T* corner = matrix + int64(row) * stride + column;
+      fill_tile<kThreads, C::kRun, 1>(to, rows, columns,
+                                      [=](int down, int right) { return corner + int64(down) * stride + right; });
     }
   }
 };
+
+template <typename C>
+using ExpertsUp = RaggedDot<C, Activate<C>>;
+template <typename C>
+using ExpertsBackward = RaggedDot<C, ActivateBackward<C>>;
 
 }  // namespace oajax

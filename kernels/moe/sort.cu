@@ -2,6 +2,7 @@
 //
 // Invalid routes share one more bin after the E experts'. A warp owns a tile of consecutive routes. The first launch
 // counts each tile's routes by bin, the second sums those counts over the tiles, and the third hands out rows.
+// The routes of a decoding step fit in one tile, and one launch does all three.
 #include "common/batched.cuh"
 #include "common/reduce.cuh"
 
@@ -24,6 +25,15 @@ struct RouteTiles {
   DEVICE int64 my_batch() const { return my_flat_index() / tiles; }
   DEVICE int my_tile() const { return my_flat_index() % tiles; }
   DEVICE uint32& my_count(int bin) const { return counts[(my_batch() * kBins + bin) * tiles + my_tile()]; }
+
+  DEVICE void count(uint32* counters) const {
+    for (int bin = lane_index(); bin < kBins; bin += kWarpSize) counters[bin] = 0;
+    __syncwarp();
+    for_each_route([&](int64, int bin) {
+      if (bin < kBins) atomicAdd(counters + bin, 1u);
+    });
+    __syncwarp();
+  }
 
   // Calls visit(route, bin) on 32 routes at a time, in order. Past the last route, the bin is kBins.
   template <typename Visit>
@@ -50,12 +60,7 @@ struct CountRoutes : RouteTiles<C> {
   DEVICE void run(typename Base::Shared& shared) const {
     if (this->my_batch() >= this->batches) return;
     uint32* counters = shared.counters[warp_index()];
-    for (int bin = lane_index(); bin < Base::kBins; bin += kWarpSize) counters[bin] = 0;
-    __syncwarp();
-    this->for_each_route([&](int64, int bin) {
-      if (bin < Base::kBins) atomicAdd(counters + bin, 1u);
-    });
-    __syncwarp();
+    this->count(counters);
     for (int bin = lane_index(); bin < Base::kBins; bin += kWarpSize) this->my_count(bin) = counters[bin];
   }
 };
@@ -91,20 +96,22 @@ struct PlaceRoutes : RouteTiles<C> {
   using Base = RouteTiles<C>;
   static constexpr int kBins = Base::kBins;
 
-  const int* group_sizes;
-  int* rows;
+  bool is_alone = false;  // whether it counts the routes too
+  int *group_sizes, *rows, *route_of_row = nullptr;
   bool* is_valid;
 
   DEVICE void run(typename Base::Shared& shared) const {
     const int64 batch = this->my_batch();
     if (batch >= this->batches) return;
     uint32* next_row = shared.counters[warp_index()];
+    if (is_alone) this->count(next_row);
     uint32 earlier_groups = 0;
     _Pragma("unroll 8") for (int first = 0; first < kBins; first += kWarpSize) {
       const int bin = first + lane_index();
-      const uint32 size = bin < C::kExperts ? group_sizes[batch * C::kExperts + bin] : 0,
-                   up_to = sum_up_to_my_lane(size);
-      if (bin < kBins) next_row[bin] = earlier_groups + up_to - size + this->my_count(bin);
+      if (is_alone && bin < C::kExperts) group_sizes[batch * C::kExperts + bin] = next_row[bin];
+      const uint32 size = bin >= C::kExperts ? 0 : is_alone ? next_row[bin] : group_sizes[batch * C::kExperts + bin];
+      const uint32 up_to = sum_up_to_my_lane(size);
+      if (bin < kBins) next_row[bin] = earlier_groups + up_to - size + (is_alone ? 0 : this->my_count(bin));
       earlier_groups += __shfl_sync(kAllLanes, up_to, kWarpSize - 1);
     }
 
@@ -116,6 +123,7 @@ struct PlaceRoutes : RouteTiles<C> {
       if (bin == kBins) return;
       if (ahead == 0) next_row[bin] = first_row + __popc(peers);
       rows[batch * this->routes + route] = first_row + ahead;
+      if (route_of_row) route_of_row[batch * this->routes + first_row + ahead] = route;
       is_valid[batch * this->routes + route] = bin < C::kExperts;
     });
   }

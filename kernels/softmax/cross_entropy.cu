@@ -88,14 +88,14 @@ struct CrossEntropyLoss {
   }
 
   DEVICE float loss_of(int64 line, Summary whole, int label) const {
-    const float logit = options.capped(widen(x[line][label]));
-    float sum = whole.shift() - logit;
+    const float shift = whole.shift(), logit = options.capped(widen(x[line][label]));
+    float sum = shift - logit;
     if (options.has_smoothing) {
       const float mean = view_as<const Summary>(means + 2 * line).total;
       const float of_label = options.smoothing < 1 ? (1 - options.smoothing) * sum : 0;
-      sum = of_label + options.smoothing * (whole.shift() - options.pivot(logit) - mean);
+      sum = of_label + options.smoothing * (shift - options.pivot(logit) - mean);
     }
-    const float log_total = logf(whole.total), lse = whole.shift() + log_total;
+    const float log_total = logf(whole.total), lse = shift + log_total;
     return options.has_z_loss ? sum + log_total + options.z_loss * lse * lse : sum + log_total;
   }
 };
@@ -126,15 +126,17 @@ struct CrossEntropyBackward {
     const float growth = options.has_z_loss ? 1 + 2 * options.z_loss * (whole.shift() + logf(whole.total)) : 1;
     const float inverse = growth / whole.total;
     const float of_each = options.smoothing / classes, of_label = 1 - options.smoothing + of_each;
+    auto target = [&](int step, int i) -> float {
+      const bool is_label = Mine::distance(step, i) == ahead;
+      return !options.has_smoothing ? is_label : is_label ? of_label : of_each;
+    };
     logits.settle(slice, 0);
     logits.write(slice, dx, [&](int step) {
       auto values = logits[step];
       Mine::for_each_value([&](int i, int) {
-        const bool is_label = Mine::distance(step, i) == ahead;
-        const float target = !options.has_smoothing ? is_label : is_label ? of_label : of_each;
         const float squashed = options.has_softcap ? options.squashed(values[i]) : 0;
         const float factor = options.has_softcap ? cotangent * fmaf(-squashed, squashed, 1) : cotangent;
-        values[i] = counts ? factor * (whole.exp(options.capped(values[i])) * inverse - target) : 0;
+        values[i] = counts ? factor * (whole.exp(options.capped(values[i])) * inverse - target(step, i)) : 0;
       });
       return values;
     });

@@ -84,18 +84,19 @@ def over_tokens(
 
     The weights are gathered. The result has the axes of the tokens, or with `is_summed` is a sum over them.
     """
-    mesh = mesh_of(list(map(jax.typeof, jax.tree.leaves((tokens, weights)))))
-    if mesh is None:
-        return function(tokens, weights)
     tokens, weights = align(rank, tokens), align(0, weights)
-    spec = jax.P(*jax.typeof(jax.tree.leaves(tokens)[0]).sharding.spec[:rank])
+    sharding = jax.typeof(jax.tree.leaves(tokens)[0]).sharding
+    spec = jax.P(*sharding.spec[:rank])
+    names = frozenset(_names(spec))
+    if not names:
+        return function(tokens, weights)
 
     def local(tokens: Any, weights: Any) -> Array:
         result = function(tokens, weights)
-        return jax.lax.psum(result, tuple(sorted(_names(spec)))) if is_summed and _names(spec) else result
+        return jax.lax.psum(result, tuple(sorted(names))) if is_summed else result
 
     specs: dict[str, Any] = {"in_specs": (spec, jax.P()), "out_specs": jax.P() if is_summed else spec}
-    return jax.shard_map(local, mesh=mesh, axis_names=frozenset(mesh.explicit_axes), **specs)(tokens, weights)
+    return jax.shard_map(local, mesh=sharding.mesh, axis_names=names, **specs)(tokens, weights)
 
 
 def _names(spec: Any) -> set[str]:

@@ -8,6 +8,15 @@ if importlib.util.find_spec("flax") is None:
 from oajax.flax.attention import attention_fn, make_attention_fn
 from oajax.flax.invariant import RMSNorm, dot_general, use_invariant_layers
 from oajax.flax.mamba3 import Mamba3
-from oajax.flax.moe import MoE
+from oajax.flax.moe import MoE, SelectionBias
 
-__all__ = ["Mamba3", "MoE", "RMSNorm", "attention_fn", "dot_general", "make_attention_fn", "use_invariant_layers"]
+__all__ = [
+    "Mamba3",
+    "MoE",
+    "RMSNorm",
+    "SelectionBias",
+    "attention_fn",
+    "dot_general",
+    "make_attention_fn",
+    "use_invariant_layers",
+]

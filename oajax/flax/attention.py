@@ -14,7 +14,7 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 import oajax
-from oajax._ops.attention.kernels import Unserved
+from oajax._ops.unserved import Unserved
 from oajax._runtime import call, current_target, is_batch_invariant
 from oajax._runtime.explain import note_jnp
 from oajax.reference.attention import Window

@@ -1,6 +1,7 @@
-"""A dropless layer of SwiGLU experts."""
+"""A dropless layer of gated experts."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +10,19 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 import oajax
+from oajax._ops import checks
 from oajax.flax.invariant import layers_dot
-from oajax.reference._arrays import accumulator
+from oajax.reference._arrays import accumulator, with_rank
+
+
+class SelectionBias(nnx.Variable):
+    """What `MoE` adds to the scores when it chooses experts. It has no gradient, so it is no `nnx.Param`."""
 
 
 class MoE(nnx.Module):
     """Sends each token of `[..., d_model]` through its k best experts, and sums their weighted outputs.
 
-    Expert e computes `(silu(x @ gate) * (x @ up)) @ down[e]`, where `gate_up[e]` holds `gate` and `up` side by side.
+    Expert e computes `activation(x @ gate, x @ up) @ down[e]`, where `gate_up[e]` holds `gate` and `up` side by side.
 
     Args:
         d_model: The width of the input and output.
@@ -24,10 +30,19 @@ class MoE(nnx.Module):
         num_experts: E.
         k: The number of experts for each token.
         score: As for `oajax.moe_route`.
+        groups: As for `oajax.moe_route`.
+        top_groups: As for `oajax.moe_route`.
+        group_score: As for `oajax.moe_route`.
+        normalize: As for `oajax.moe_route`.
+        scale: As for `oajax.moe_route`.
+        use_selection_bias: Whether the layer has a float32 `selection_bias [E]`, which starts at 0.
+        activation: As for `oajax.moe_experts`, of `(gate, linear)`. The default is SwiGLU.
+        use_bias: Whether the layer has `router_bias`, `gate_up_bias` and `down_bias`, which start at 0.
+        kernel_init: Of the router, and of each expert's matrices one by one. The default is LeCun's normal.
         dtype: Of the computation; by default, that of the input promoted with the parameters'. The router's logits
             are at least float32.
         param_dtype: Of the parameters.
-        implementation: As for `oajax.ragged_dot`.
+        implementation: As for `oajax.moe_experts`.
         rngs: For the initial values.
     """
 
@@ -39,6 +54,15 @@ class MoE(nnx.Module):
         k: int,
         *,
         score: Literal["softmax", "sigmoid"] = "softmax",
+        groups: int = 1,
+        top_groups: int = 1,
+        group_score: Literal["top2", "max"] = "top2",
+        normalize: bool = True,
+        scale: float = 1.0,
+        use_selection_bias: bool = False,
+        activation: Callable[[Array, Array], Array] | None = None,
+        use_bias: bool = False,
+        kernel_init: nnx.Initializer | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         implementation: Literal["cuda", "xla"] | None = None,
@@ -49,31 +73,78 @@ class MoE(nnx.Module):
                 raise ValueError(f"{name} must be positive, got {size}")
         if k > num_experts:
             raise ValueError(f"k must be at most num_experts = {num_experts}, got {k}")
-        self.k, self.score, self.dtype, self.implementation = k, score, dtype, implementation
+        self.k, self.score, self.normalize, self.scale = k, score, normalize, scale
+        self.groups, self.top_groups, self.group_score = groups, top_groups, group_score
+        self.activation, self.dtype, self.implementation = activation, dtype, implementation
 
         def matrices(*shape: int) -> nnx.Param:
-            initialize = nnx.initializers.lecun_normal(batch_axis=tuple(range(len(shape) - 2)))
-            return nnx.Param(initialize(rngs.params(), shape, param_dtype))
+            key, experts = rngs.params(), shape[:-2]
+            if kernel_init is None:
+                return nnx.Param(nnx.initializers.lecun_normal(batch_axis=(0,) * len(experts))(key, shape, param_dtype))
+
+            def one(key: Array) -> Array:
+                return kernel_init(key, shape[-2:], param_dtype)
+
+            return nnx.Param(jax.vmap(one)(jax.random.split(key, experts)) if experts else one(key))
+
+        def bias(*shape: int) -> nnx.Param | None:
+            return nnx.Param(jnp.zeros(shape, param_dtype)) if use_bias else None
 
         self.router = matrices(d_model, num_experts)
         self.gate_up, self.down = matrices(num_experts, d_model, 2 * d_hidden), matrices(num_experts, d_hidden, d_model)
+        self.router_bias = bias(num_experts)
+        self.gate_up_bias, self.down_bias = bias(num_experts, 2 * d_hidden), bias(num_experts, d_model)
+        self.selection_bias = SelectionBias(jnp.zeros(num_experts, jnp.float32)) if use_selection_bias else None
 
-    def __call__(self, x: ArrayLike) -> tuple[Array, Array]:
-        """Returns the output, shaped like `x`, and the scalar `oajax.moe_balance_loss`."""
-        x, (d_model, experts) = jnp.asarray(x), self.router.shape
+    def __call__(self, x: ArrayLike, where: ArrayLike | None = None) -> tuple[Array, Array]:
+        """Returns the output, shaped like `x`, and the scalar `oajax.moe_balance_loss`.
+
+        Tokens outside the bool `where [...]` reach no expert, give 0, and do not count in the loss.
+        """
+        x = self._tokens(x)
+        if where is not None:
+            where = checks.broadcastable("where", checks.array("where", where, "bool"), "...", x.shape[:-1])
+            x = jnp.where(where[..., None], x, 0)
+        logits, (weights, indices) = self.route(x)
+        y = oajax.moe_experts(
+            x,
+            weights,
+            indices if where is None else jnp.where(where[..., None], indices, -1),
+            self.gate_up[...].astype(x.dtype),
+            self.down[...].astype(x.dtype),
+            activation=self.activation,
+            up_bias=_value(self.gate_up_bias),
+            down_bias=_value(self.down_bias),
+            implementation=self.implementation,
+        )
+        return y, oajax.moe_balance_loss(logits, indices, score=self.score, where=where)
+
+    def route(self, x: ArrayLike) -> tuple[Array, oajax.Routing]:
+        """The router's logits `[..., E]` and its choice, for other losses or for moving the selection bias."""
+        x = self._tokens(x)
+        dot, wide = layers_dot(self.implementation), accumulator(x.dtype)
+        logits = dot(x, self.router[...].astype(x.dtype), preferred_element_type=wide)
+        if self.router_bias is not None:
+            logits += with_rank(self.router_bias[...].astype(wide), logits.ndim)
+        return logits, oajax.moe_route(
+            logits,
+            self.k,
+            score=self.score,
+            selection_bias=_value(self.selection_bias),
+            groups=self.groups,
+            top_groups=self.top_groups,
+            normalize=self.normalize,
+            scale=self.scale,
+            group_score=self.group_score,
+            implementation=self.implementation,
+        )
+
+    def _tokens(self, x: ArrayLike) -> Array:
+        x, d_model = jnp.asarray(x), self.router.shape[0]
         if x.shape[-1:] != (d_model,):
             raise ValueError(f"x must have shape [..., d_model] with d_model = {d_model}, got {x.shape}")
-        dtype = self.dtype or jnp.result_type(x, self.router.dtype)
-        tokens = x.reshape(-1, d_model).astype(dtype)
-        router, gate_up, down = (weight[...].astype(dtype) for weight in (self.router, self.gate_up, self.down))
-        logits = layers_dot(self.implementation)(tokens, router, preferred_element_type=accumulator(dtype))
+        return x.astype(self.dtype or jnp.result_type(x, self.router.dtype))
 
-        weights, indices = oajax.moe_route(logits, self.k, score=self.score, implementation=self.implementation)
-        plan = oajax.moe_plan(indices, experts, implementation=self.implementation)
-        rows = oajax.moe_dispatch(tokens, plan, implementation=self.implementation)
-        gate, up = jnp.split(
-            oajax.ragged_dot(rows, gate_up, plan.group_sizes, implementation=self.implementation), 2, -1
-        )
-        rows = oajax.ragged_dot(jax.nn.silu(gate) * up, down, plan.group_sizes, implementation=self.implementation)
-        y = oajax.moe_combine(rows, weights, plan, implementation=self.implementation)
-        return y.reshape(x.shape), oajax.moe_balance_loss(logits, indices, score=self.score)
+
+def _value(variable: Any) -> Array | None:
+    return None if variable is None else variable[...]

@@ -1,7 +1,7 @@
 """The definition of every operation, in pure jnp: any float dtype, any transformation, any platform."""
 
 from oajax.reference.attention import attention_with_lse, dot_product_attention, merge_attention, ring_attention
-from oajax.reference.experts import Plan, moe_combine, moe_dispatch, moe_plan, ragged_dot
+from oajax.reference.experts import Plan, moe_combine, moe_dispatch, moe_experts, moe_plan, ragged_dot
 from oajax.reference.layers import linear, linear_cross_entropy, rms_norm
 from oajax.reference.mamba3 import Mamba3State, Mamba3Weights, mamba3_mimo, mamba3_step
 from oajax.reference.moe import Routing, moe_balance_loss, moe_route, moe_route_weights
@@ -25,6 +25,7 @@ __all__ = [
     "moe_balance_loss",
     "moe_combine",
     "moe_dispatch",
+    "moe_experts",
     "moe_plan",
     "moe_route",
     "moe_route_weights",

@@ -1,5 +1,6 @@
-"""Sorting tokens by expert, and the grouped product."""
+"""The layer of experts, and its steps."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -20,6 +21,50 @@ class Plan(NamedTuple):
     """`[T, K]`, int32: a permutation of the `T * K` rows."""
     is_valid: Array
     """`[T, K]`, bool: whether the route's index is in `[0, E)`. The others come last, and are in no group."""
+
+
+def swiglu(gate: Array, linear: Array) -> Array:
+    return jax.nn.silu(gate) * linear
+
+
+DEFAULT_ACTIVATIONS: dict[int, Callable[..., Array]] = {1: jax.nn.gelu, 2: swiglu}
+"""By their number of inputs."""
+
+
+def activation_inputs(up: Array, down: Array) -> int:
+    return 2 if up.shape[2] == 2 * down.shape[1] else 1
+
+
+def moe_experts(
+    x: ArrayLike,
+    weights: ArrayLike,
+    expert_indices: ArrayLike,
+    up: ArrayLike,
+    down: ArrayLike,
+    *,
+    activation: Callable[..., Array] | None = None,
+    up_bias: ArrayLike | None = None,
+    down_bias: ArrayLike | None = None,
+    precision: PrecisionLike = None,
+) -> Array:
+    """The definition of `oajax.moe_experts`. Every slot gets a copy of its matrices, so it suits small sizes."""
+    x, up, down, indices = jnp.asarray(x), jnp.asarray(up), jnp.asarray(down), clip_to_int32(expert_indices)
+    wide, is_valid = accumulator(x.dtype), (indices >= 0) & (indices < len(up))
+
+    def of_each_slot(array: ArrayLike) -> Array:
+        """An invalid slot gets one more expert, which is 0."""
+        array = jnp.asarray(array).astype(wide)
+        return jnp.pad(array, [(0, 1)] + [(0, 0)] * (array.ndim - 1))[jnp.where(is_valid, indices, len(up))]
+
+    def product(rows: Array, matrices: Array, bias: ArrayLike | None) -> Array:
+        rows = jnp.where(is_valid[..., None], rows.astype(x.dtype).astype(wide), 0)
+        sums = jnp.einsum("...d,...df->...f", rows, of_each_slot(matrices), precision=precision)
+        return (sums if bias is None else sums + of_each_slot(bias)).astype(x.dtype).astype(wide)
+
+    inputs = activation_inputs(up, down)
+    function = DEFAULT_ACTIVATIONS[inputs] if activation is None else activation
+    y = product(function(*jnp.split(product(x[..., None, :], up, up_bias), inputs, -1)), down, down_bias)
+    return (jnp.where(is_valid, jnp.asarray(weights).astype(wide), 0)[..., None] * y).sum(-2).astype(x.dtype)
 
 
 def moe_plan(expert_indices: ArrayLike, num_experts: int) -> Plan:

@@ -2,25 +2,35 @@
 //
 // Blocks are persistent, and take tiles by ticket, or in turn if they are few and equal. One thread loads their
 // operands, running ahead into the next tile while the consumer warpgroups, which own 64 rows each, store the last.
+// The other three producer warps load a gathered operand, taking the steps in turn. What an epilogue reads comes
+// through the same stages, as further steps of its tile.
 #include "common/pipeline.cuh"
-#include "moe/grouped.cuh"
+#include "moe/activation.cuh"
+#include "moe/hopper/gather.cuh"
 
 namespace oajax {
 
-template <typename C>
-struct HopperRaggedDot : GroupedProduct<C> {
+template <typename C, typename Base = GroupedProduct<C>>
+struct HopperRaggedDot : Base {
   using T = typename C::Math;
-  static constexpr int kGroups = C::kRows / kGroupRows;
+  static constexpr bool kGathers = C::kGatherA || C::kGatherB;
+  static constexpr int kGroups = C::kRows / kGroupRows, kGatherers = kGathers ? 3 : 0;
   using Block = WarpSpecialized<40, kGroups>;
   static constexpr int kThreads = Block::kThreads, kDepth = C::kDepth, kColumns = C::kColumns;
   static_assert(kDepth == kGroupRows || !C::kTransposeA);
+  static_assert(C::kStages >= kGatherers, "or a gatherer could mistake an older phase of a barrier for its own");
   using Sums = WarpTile<16, kColumns>;
+  using Square = SwizzledTile<T, kGroupRows, kPanelColumns>;
 
   // Each tile lies as its operand does in memory. A warpgroup's part of a is square where it is transposed.
   struct Operands {
     SwizzledTile<T, kGroupRows, kDepth> a[kGroups];
     Select<C::kTransposeB, SwizzledTile<T, kColumns, kDepth>, SwizzledTile<T, kDepth, kColumns>> b;
+
+    DEVICE Square& saved(int group, int part) { return (&view_as<Square>(this))[group * Base::kSavedParts + part]; }
   };
+  static_assert(sizeof(Operands) >= kGroups * Base::kSavedParts * sizeof(Square));
+
   struct Shared {
     Operands operands[C::kStages];
     WarpStaging<T> staging[Block::kWarps];
@@ -29,19 +39,35 @@ struct HopperRaggedDot : GroupedProduct<C> {
     Ring<2> orders;
   };
 
-  BoxedArray a, b;
+  BoxedArray a, b, saved;
+  Batched<const T> tokens;  // in place of the gathered one
   uint32* tickets = nullptr;
   uint32 tiles;
 
   DEVICE void run(Shared& shared) const {
     Block::set_up_barriers([&] {
-      shared.steps.initialize(1, Block::kWarps);
-      shared.orders.initialize(1, Block::kConsumers);
+      shared.steps.initialize(1 + kGathers, Block::kWarps);
+      shared.orders.initialize(1, Block::kConsumers + kGatherers * kWarpSize);
     });
     auto producer = [&](int warp) {
       if (warp == 0 && elect_one()) produce(shared);
+      if constexpr (kGathers) {
+        if (warp > 0) gather(shared, warp - 1);
+      }
     };
     Block::take_roles(producer, [&](int group) { consume(shared, group); });
+  }
+
+  DEVICE int saved_steps(const OutputTile& tile) const {
+    if (Base::kSavedParts == 0 || tile.group >= this->groups) return 0;
+    return ceil_div(lesser(this->width - tile.column, kColumns), kPanelColumns);
+  }
+
+  static DEVICE OutputTile take_order(Shared& shared, uint32 order) {
+    shared.orders.wait_full(order);
+    const OutputTile tile = shared.tiles[shared.orders.stage(order)];
+    shared.orders.release(order);
+    return tile;
   }
 
   DEVICE void produce(Shared& shared) const {
@@ -60,6 +86,10 @@ struct HopperRaggedDot : GroupedProduct<C> {
         shared.steps.wait_free(use);
         load(shared.operands[shared.steps.stage(use)], tile, done, shared.steps.full[shared.steps.stage(use)]);
       }
+      for (int step = 0; step < saved_steps(tile); ++step, ++use) {
+        shared.steps.wait_free(use);
+        load_saved(shared.operands[shared.steps.stage(use)], tile, step, shared.steps.full[shared.steps.stage(use)]);
+      }
     }
     announce({});
   }
@@ -67,9 +97,11 @@ struct HopperRaggedDot : GroupedProduct<C> {
   // In the gradient of the matrices, a group's last step must not read the next group's rows: 0 times a NaN there
   // would be NaN. TMA fills in zeros only outside an axis, so those tensor maps have an extra axis, a window of 64 rows
   // that starts at any row. A step of n rows starts 64 - n rows before its window, and gets zeros for those.
+  static DEVICE int place_in_window(const OutputTile& tile, int done) { return lesser(tile.length - done - kDepth, 0); }
+
   DEVICE void load(Operands& operands, const OutputTile& tile, int done, Barrier& full) const {
-    const int halves = ceil_div(tile.rows, kGroupRows), in_window = lesser(tile.length - done - kDepth, 0);
-    full.arrive_expecting(halves * C::kBoxRows * kDepth * sizeof(T) + sizeof(operands.b));
+    const int halves = C::kGatherA ? 0 : ceil_div(tile.rows, kGroupRows), in_window = place_in_window(tile, done);
+    full.arrive_expecting(halves * C::kBoxRows * kDepth * sizeof(T) + (C::kGatherB ? 0 : sizeof(operands.b)));
     for (int half = 0; half < halves; ++half) {
       const int row = tile.row + half * kGroupRows;
       if constexpr (C::kTransposeA) {
@@ -79,27 +111,118 @@ struct HopperRaggedDot : GroupedProduct<C> {
       }
     }
     if constexpr (C::kTransposeA) {
-      start_tile(operands.b, b, tile.batch, tile.first + done, in_window, full, tile.column);
+      if (!C::kGatherB) start_tile(operands.b, b, tile.batch, tile.first + done, in_window, full, tile.column);
     } else if constexpr (C::kTransposeB) {
       start_tile(operands.b, b, tile.batch, tile.group, tile.column, full, done);
     } else {
-      start_tile(operands.b, b, tile.batch, tile.group, done, full, tile.column);
+      auto* parts = &view_as<SwizzledTile<T, kDepth, Base::kTileWidth>>(&operands.b);
+      UNROLL for (int part = 0; part < Base::kParts; ++part) {
+        start_tile(parts[part], b, tile.batch, tile.group, done, full, part * this->width + tile.column);
+      }
     }
   }
+
+  DEVICE void load_saved(Operands& operands, const OutputTile& tile, int step, Barrier& full) const {
+    const int halves = ceil_div(tile.rows, kGroupRows), column = tile.column + step * kPanelColumns;
+    full.arrive_expecting(halves * Base::kSavedParts * sizeof(Square));
+    for (int half = 0; half < halves; ++half) {
+      UNROLL for (int part = 0; part < Base::kSavedParts; ++part) {
+        start_tile(operands.saved(half, part), saved, tile.batch, part, tile.row + half * kGroupRows, full, column);
+      }
+    }
+  }
+
+  // A gatherer waits for its own copies, because only it can fence them. The other two keep theirs in flight.
+  DEVICE void gather(Shared& shared, int gatherer) const {
+    for (uint32 start = 0, order = 0, use = gatherer;; ++order) {
+      const OutputTile tile = take_order(shared, order);
+      if (tile.rows == 0) return;
+      const uint32 steps = ceil_div(tile.length, kDepth), end = start + steps + saved_steps(tile);
+      auto look_up = [&](int first, Span valid) {
+        return RowSources::look_up(valid, [&](int row) { return this->token_of(tile.batch, first + row); });
+      };
+      RowSources sources[kGroups];
+      UNROLL for (int half = 0; half < kGroups * !C::kTransposeA; ++half) {
+        sources[half] = look_up(tile.row + half * kGroupRows, {0, tile.rows - half * kGroupRows});
+      }
+
+      for (; use < end; use += kGatherers) {
+        const int done = (use - start) * kDepth, in_window = place_in_window(tile, done);
+        if (C::kTransposeA) sources[0] = look_up(tile.first + done + in_window, {-in_window, kDepth});
+        shared.steps.wait_free(use);
+        __syncwarp();
+        if (use - start < steps) start_gathering(shared.operands[shared.steps.stage(use)], sources, tile, done);
+        wait_copies();
+        fence_async_shared();
+        __syncwarp();
+        if (lane_index() == 0) shared.steps.full.send(use);
+      }
+      start = end;
+    }
+  }
+
+  DEVICE void start_gathering(Operands& operands, const RowSources (&sources)[kGroups], const OutputTile& tile,
+                              int done) const {
+    const T* matrix = tokens[tile.batch];
+    if constexpr (C::kGatherB) {
+      sources[0].start_copies(operands.b, matrix, this->width, tile.column);
+    } else {
+      UNROLL for (int half = 0; half < kGroups; ++half) {
+        if constexpr (C::kTransposeA) {
+          sources[0].start_copies(operands.a[half], matrix, this->height, tile.row + half * kGroupRows);
+        } else {
+          sources[half].start_copies(operands.a[half], matrix, this->depth, done);
+        }
+      }
+    }
+  }
+
+  // How an epilogue reaches memory, for one warp.
+  struct Memory {
+    static constexpr int kPieceWidth = kPanelColumns;
+    const Base& product;
+    const OutputTile& tile;
+    Shared& shared;
+    int group, rows;
+    uint32& use;
+
+    template <int kWidth, typename Out>
+    DEVICE void write(const WarpTile<16, kWidth>& piece, const Batched<Out>& array, Columns at) {
+      const int down = 16 * warp_index();
+      if constexpr (kSame<Out, T> && C::kWholeVectors) {
+        const RowsInMemory<T, kWidth> memory{product.corner(array, tile, down, at), at.parts * product.width};
+        write_rows(shared.staging[warp_index()], piece, memory, rows - down, product.width - tile.column - at.first);
+      } else {
+        product.store(piece, array, tile, down, at);
+      }
+    }
+
+    // The tile's next pieces, which `load_saved` has brought.
+    template <typename Pieces>
+    DEVICE void read(Pieces& pieces, const Batched<const T>&, int) {
+      shared.steps.wait_full(use);
+      __syncwarp();
+      UNROLL for (int part = 0; part < Base::kSavedParts; ++part) {
+        pieces[part].load(shared.operands[shared.steps.stage(use)].saved(group, part), first_row_of_warp());
+      }
+      fence_async_shared();
+      __syncwarp();
+      if (lane_index() == 0) shared.steps.release(use);
+      ++use;
+    }
+  };
 
   DEVICE void consume(Shared& shared, int group) const {
     auto release = [&](uint32 use) {
       if (lane_index() == 0) shared.steps.release(use);
     };
     for (uint32 use = 0, order = 0;; ++order) {
-      shared.orders.wait_full(order);
-      const OutputTile tile = shared.tiles[shared.orders.stage(order)];
-      shared.orders.release(order);
+      const OutputTile tile = take_order(shared, order);
       const int rows = __shfl_sync(kAllLanes, tile.rows, 0);  // tells the compiler that these are uniform
       const uint32 start = use, end = use + __shfl_sync(kAllLanes, ceil_div(tile.length, kDepth), 0);
       if (rows == 0) return;
       if (rows <= group * kGroupRows) {  // The other warpgroup gets the tensor cores to itself.
-        for (; use != end; ++use) {
+        for (; use != end + saved_steps(tile); ++use) {
           shared.steps.wait_full(use);
           __syncwarp();
           release(use);
@@ -107,7 +230,9 @@ struct HopperRaggedDot : GroupedProduct<C> {
         continue;
       }
 
+      const auto prepared = this->template prepare<16>(tile, 16 * warp_index());
       Sums sums{};
+      if constexpr (C::kHasBias) this->load_bias(sums, tile);
       for (; use != end; ++use) {
         shared.steps.wait_full(use);
         start_step(sums, shared.operands[shared.steps.stage(use)], group);
@@ -116,14 +241,8 @@ struct HopperRaggedDot : GroupedProduct<C> {
       }
       finish_products<0>(sums);
       if (use != start) release(use - 1);
-
-      const int down = 16 * warp_index();
-      if constexpr (kSame<typename C::Out, T>) {
-        const RowsInMemory<T, kColumns> memory{this->corner(tile, down), this->width};
-        write_rows(shared.staging[warp_index()], sums, memory, rows - down, this->width - tile.column);
-      } else {
-        this->store(sums, tile, down);
-      }
+      Memory memory{*this, tile, shared, group, rows, use};
+      this->finish(sums, prepared, tile, memory);
     }
   }
 
@@ -138,5 +257,10 @@ struct HopperRaggedDot : GroupedProduct<C> {
     wgmma_commit();
   }
 };
+
+template <typename C>
+using HopperExpertsUp = HopperRaggedDot<C, Activate<C>>;
+template <typename C>
+using HopperExpertsBackward = HopperRaggedDot<C, ActivateBackward<C>>;
 
 }  // namespace oajax

@@ -9,10 +9,10 @@ from jax import Array
 
 from oajax._ops import checks
 from oajax._ops.attention.functions import Pairs
-from oajax._ops.attention.kernels import Unserved
 from oajax._ops.attention.operands import Inputs, Options
 from oajax._ops.attention.twins import plain_attention
 from oajax._ops.scalar.indexing import UntranslatableError
+from oajax._ops.unserved import Unserved
 from oajax._runtime import Target, call
 from oajax.reference._signatures import Given
 from oajax.reference.pair_functions import mask_from, scores_from

@@ -85,26 +85,6 @@ class BiasGradient(AttentionPass):
         portable.plan_bias_gradient(problem, gradients.dbias, earlier.row_terms, cotangents.dout)
 
 
-@dataclasses.dataclass(frozen=True)
-class Unserved(Kernel):
-    """Passes the query on to jnp. Only lowering knows whether the platform has kernels, and so whether to warn."""
-
-    name: str  # type: ignore[misc]
-    reason: str
-
-    def twin(self, query: Any) -> Any:
-        return query
-
-    def obstacle(self, _query: Any) -> str:
-        return self.reason
-
-    def split_axes(self, _query: Any) -> list[Any]:
-        return [0, 1, 2]
-
-    def plan(self, *_: Any) -> None:
-        raise AssertionError("a call with an obstacle is not planned")
-
-
 def plan_forward(problem: Problem, outputs: Outputs) -> None:
     step = invariant.key_step(problem) if problem.plan.is_invariant else None
     in_two = step is not None and invariant.is_faster_in_two(problem, outputs)

@@ -42,17 +42,21 @@ def moe_plan(expert_indices: ArrayLike, num_experts: int, *, implementation: Imp
     checks.indexable("num_experts", experts)
     if implementation == "xla":
         return reference.moe_plan(indices, experts)
-    plan = call(Sort(experts), target, 0, clip_to_int32(indices))
+    plan, _ = call(Sort(experts), target, 0, clip_to_int32(indices))
     return jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), plan)
 
 
 @dataclasses.dataclass(frozen=True)
 class Sort(Kernel):
+    """Gives the plan, and if it `inverts` the route of each row."""
+
     name = "moe_plan"
     experts: int
+    inverts: bool = False
 
-    def twin(self, indices: Array) -> reference.Plan:
-        return reference.moe_plan(indices, self.experts)
+    def twin(self, indices: Array) -> tuple[reference.Plan, Array | None]:
+        plan = reference.moe_plan(indices, self.experts)
+        return plan, jnp.argsort(plan.rows.ravel()).astype(jnp.int32) if self.inverts else None
 
     def extents(self, indices: Any) -> tuple[int, ...]:
         return *indices.shape, self.experts
@@ -65,15 +69,17 @@ class Sort(Kernel):
         routes, bins, tile_length = math.prod(indices.core), self.experts + 1, round_up(self.experts, _TILE_LENGTH)
         tiles, warps = ceil_div(routes, tile_length), 4 if self.experts <= MAX_EXPERTS // 4 else 1
         config, blocks = {"kExperts": self.experts, "kWarps": warps}, ceil_div(plan.batch * tiles, warps)
-        counts = {"counts": plan.scratch((bins, tiles), jnp.uint32), "tiles": tiles}
+        (places, route_of_row), is_alone = results, tiles == 1 and plan.allows_untried
+        counts = {"counts": None if is_alone else plan.scratch((bins, tiles), jnp.uint32), "tiles": tiles}
         in_tiles = counts | {
             "indices": plan.batched(indices),
             "batches": plan.batch,
             "routes": routes,
             "tile_length": tile_length,
         }
-        plan.launch("moe/sort.cu:CountRoutes", config, in_tiles, blocks=blocks)
-        plan.launch(
-            "moe/sort.cu:SumCounts", config, counts | {"group_sizes": results.group_sizes}, blocks=plan.batch * bins
-        )
-        plan.launch("moe/sort.cu:PlaceRoutes", config, in_tiles | results._asdict(), blocks=blocks)
+        if not is_alone:
+            plan.launch("moe/sort.cu:CountRoutes", config, in_tiles, blocks=blocks)
+            sizes = {"group_sizes": places.group_sizes}
+            plan.launch("moe/sort.cu:SumCounts", config, counts | sizes, blocks=plan.batch * bins)
+        written = places._asdict() | {"route_of_row": route_of_row, "is_alone": is_alone}
+        plan.launch("moe/sort.cu:PlaceRoutes", config, in_tiles | written, blocks=blocks)

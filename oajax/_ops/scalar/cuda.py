@@ -58,13 +58,17 @@ FUNCTIONS = {
     "copy": "{0}",
     "stop_gradient": "{0}",
 }
+ROUGH = FUNCTIONS | {"logistic": "sigmoid({0})"}
+"""For results that are rounded to 16 bits. It saves a division, which would be most of SiLU's cost."""
 
 
 Arguments = Mapping[str, str | tuple[str, str]]
 """An expression for each, or two factors. Adding to such a product takes one fused instruction."""
 
 
-def statements(program: Program, arguments: Arguments, side: str, table: str) -> list[str]:
+def statements(
+    program: Program, arguments: Arguments, side: str = "", table: str = "", functions: Mapping[str, str] = FUNCTIONS
+) -> list[str]:
     """Instruction n defines `vn`. `side` and `table` are formats of a side's or table's number, and of an `index`."""
 
     def factors(number: int) -> str | None:
@@ -86,7 +90,7 @@ def statements(program: Program, arguments: Arguments, side: str, table: str) ->
         if step.operation.name in ("add", "sub") and (product := factors(step.inputs[0])):
             return f"fmaf({product}, {'-' * (step.operation.name == 'sub')}{inputs[1]})"
         fields = {**dict(step.detail), "inputs": ", ".join(inputs), "type": TYPES[step.dtype.name]}
-        text = FUNCTIONS[step.operation.name].format(*inputs, **fields)
+        text = functions[step.operation.name].format(*inputs, **fields)
         return f"widen(narrow<{_ROUNDED[step.dtype.name]}>({text}))" if step.dtype.name in _ROUNDED else text
 
     return [

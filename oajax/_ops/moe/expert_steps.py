@@ -1,0 +1,172 @@
+"""The records of `moe_experts`. Each is a grouped product, with the work before and after it fused in.
+
+Each also says how it follows from the records of the five steps, with the elementwise work in jnp. On their twins, that
+is its own twin. On their kernels, it serves a GPU for as long as the fused kernels are untried.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import Precision
+
+from oajax._ops.moe.activation import Activation
+from oajax._ops.moe.grouped import GroupedOuterProduct, GroupedProduct
+from oajax._ops.moe.padded import group_of_each
+from oajax._ops.moe.permute import Dispatch
+from oajax._ops.products import Epilogue, Gather, Product, size_obstacle
+from oajax._ops.sums import plan_sum
+from oajax._runtime import Buffer, Kernel, LaunchPlan, Target, call
+from oajax.reference._arrays import accumulator
+from oajax.reference.experts import Plan, to_routes, to_rows
+
+Run = Callable[..., Any]
+"""Gives a record's results from it and its operands."""
+
+
+class Routes(NamedTuple):
+    plan: Any
+    of_row: Any  # `[T * K]`, the inverse of `plan.rows`, which only the fused kernels need
+
+    def gather(self, operand: str) -> Gather:
+        return Gather(operand, self.of_row, self.plan.rows.core[1])
+
+
+def in_jnp(kernel: Kernel, *operands: Any) -> Any:
+    return kernel.twin(*operands)
+
+
+@dataclasses.dataclass(frozen=True)
+class Step(Kernel):
+    """Its first operands are the routes and two factors."""
+
+    precision: Precision
+
+    @property
+    def is_untried(self) -> bool:
+        return True
+
+    @abc.abstractmethod
+    def unfused(self, run: Run, *operands: Any, **kwargs: Any) -> Any: ...
+
+    def on(self, target: Target, *operands: Any) -> Any:
+        if target.allows_untried:
+            return call(self, target, 0, *operands)
+        return self.unfused(lambda kernel, *operands: call(kernel, target, 0, *operands), *operands)
+
+    def twin(self, *operands: Any) -> Any:
+        return self.unfused(in_jnp, *operands)
+
+    def extents(self, routes: Routes, left: Any, right: Any, *_: Any) -> tuple[int, ...]:
+        return *routes.plan.rows.shape, *routes.plan.group_sizes.shape, *left.shape, *right.shape
+
+    def obstacle(self, routes: Routes, left: Buffer, right: Buffer, *_: Any) -> str | None:
+        return size_obstacle(*routes.of_row.core, *left.core, *right.core)
+
+
+@dataclasses.dataclass(frozen=True)
+class Up(Step):
+    """Gives the activations `[T * K, F]`, and with `saves` the pre-activations `[T * K, inputs, F]`."""
+
+    name = "moe_experts"
+    activation: Any  # an `Activation`; `unfused` takes the user's function too
+    inputs: int
+    saves: bool
+
+    def unfused(self, run: Run, routes: Routes, x: Array, up: Array, bias: Array | None) -> tuple[Array, Array | None]:
+        pre = Down(self.precision).unfused(run, routes, _dispatched(run, x, routes.plan), up, bias)
+        pre = pre.reshape(len(pre), self.inputs, up.shape[-1] // self.inputs)
+        hidden = _in_groups(self.activation(*_inputs_from(pre, routes.plan)), routes.plan)
+        return hidden.astype(x.dtype), pre if self.saves else None
+
+    def plan(self, plan: LaunchPlan, results: Any, routes: Routes, x: Buffer, up: Buffer, bias: Buffer | None) -> None:
+        (hidden, pre), struct = results, self.activation.struct(self.activation.value, x.dtype)
+        epilogue = Epilogue("ExpertsUp", struct, plan.each_batched(pre=pre), parts=self.inputs)
+        sizes, gather = routes.plan.group_sizes, routes.gather("a")
+        Product(plan, self.precision, hidden, x, up, sizes, bias=bias, gather=gather, epilogue=epilogue).launch()
+
+
+class Down(Step):
+    """The grouped product with a bias."""
+
+    name = "moe_experts"
+
+    def unfused(self, run: Run, routes: Routes, rows: Array, matrices: Array, bias: Array | None) -> Array:
+        sizes = routes.plan.group_sizes
+        out = run(GroupedProduct(rows.dtype, self.precision), rows, matrices, sizes)
+        if bias is None or len(sizes) == 0:
+            return out
+        # This gives the bias any axis that `vmap` adds to the routes, without which JAX cannot shard the lookup.
+        bias = jnp.where(sizes[:, None] > 0, bias, 0)
+        of_row = bias[group_of_each(len(rows), jnp.cumsum(sizes))]
+        return (out.astype(bias.dtype) + _in_groups(of_row, routes.plan)).astype(out.dtype)
+
+    def plan(self, plan: LaunchPlan, out: Buffer, routes: Routes, rows: Buffer, matrices: Buffer, bias: Any) -> None:
+        Product(plan, self.precision, out, rows, matrices, routes.plan.group_sizes, bias=bias).launch()
+
+
+@dataclasses.dataclass(frozen=True)
+class ActivationGradient(Step):
+    """Gives the gradient of the pre-activations, the activations times their weights, and the weights' gradient."""
+
+    name = "moe_experts's gradient"
+    activation: Activation
+
+    def unfused(self, run: Run, routes: Routes, dout: Array, down: Array, pre: Array, weights: Array) -> Any:
+        plan, dtype = routes.plan, dout.dtype
+        # Before it has its weight, a gradient may pass float16's range.
+        product = GroupedProduct(weights.dtype if dtype == jnp.float16 else dtype, self.precision, transposed=True)
+        dhidden = run(product, _dispatched(run, dout, plan), down, plan.group_sizes).astype(weights.dtype)
+        outputs = self.activation.run(self.activation.with_slopes, _inputs_from(pre, plan))
+        hidden, *slopes = (_in_groups(x, plan) for x in outputs)
+        of_row = to_rows(weights[..., None], plan)
+        dpre = jnp.stack([(of_row * dhidden * slope).astype(dtype) for slope in slopes], 1)
+        dweights = to_routes((dhidden * hidden).sum(1, keepdims=True), plan)[..., 0]
+        return dpre, (of_row * hidden).astype(dtype), dweights
+
+    def plan(
+        self, plan: LaunchPlan, results: Any, routes: Routes, dout: Buffer, down: Buffer, pre: Buffer, weights: Buffer
+    ) -> None:
+        (dpre, weighted, dweights), struct = results, self.activation.struct(self.activation.with_slopes, dout.dtype)
+        sizes, gather = routes.plan.group_sizes, routes.gather("a")
+        product = Product(plan, self.precision, weighted, dout, down, sizes, transposed=True, gather=gather)
+        tiles = product.column_tiles()
+        parts = dweights if tiles == 1 else plan.scratch((tiles, *dweights.core), jnp.float32)
+        members = plan.each_batched(pre=pre, dpre=dpre, weights=weights, dweights=parts)
+        dataclasses.replace(product, epilogue=Epilogue("ExpertsBackward", struct, members, saved=pre)).launch()
+        if tiles > 1:
+            plan_sum(plan, parts, dweights, inner_axes=2)
+
+
+@dataclasses.dataclass(frozen=True)
+class MatrixGradient(Step):
+    """For each expert, the sum of the outer products of its rows. Factor "a" or "b" is given as `tokens`."""
+
+    name = "moe_experts's gradient"
+    tokens: str
+    dtype: Any
+
+    def unfused(self, run: Run, routes: Routes, a: Array, b: Array) -> Array:
+        a, b = (_dispatched(run, x, routes.plan) if name == self.tokens else x for name, x in (("a", a), ("b", b)))
+        return run(GroupedOuterProduct(self.dtype, self.precision), a, b, routes.plan.group_sizes)
+
+    def plan(self, plan: LaunchPlan, out: Buffer, routes: Routes, a: Buffer, b: Buffer) -> None:
+        sizes, gather = routes.plan.group_sizes, routes.gather(self.tokens)
+        Product(plan, self.precision, out, a, b, sizes, outer=True, gather=gather).launch()
+
+
+def _dispatched(run: Run, x: Array, plan: Plan) -> Array:
+    nothing: Any = None
+    return run(Dispatch(), x, plan._replace(group_sizes=nothing), None, None)[0]
+
+
+def _inputs_from(pre: Array, plan: Plan) -> list[Array]:
+    """Masking the rows in no group keeps what an activation does at 0 out of the derivatives."""
+    return [_in_groups(x.astype(accumulator(pre.dtype)), plan) for x in jnp.unstack(pre, axis=1)]
+
+
+def _in_groups(rows: Array, plan: Plan) -> Array:
+    return jnp.where(jnp.arange(len(rows), dtype=jnp.int32)[:, None] < plan.group_sizes.sum(dtype=jnp.int32), rows, 0)

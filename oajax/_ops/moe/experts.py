@@ -1,0 +1,185 @@
+"""A whole layer of experts: its public function and its `custom_vjp`."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.lax import Precision, PrecisionLike
+from jax.typing import ArrayLike
+
+from oajax import reference
+from oajax._ops import checks
+from oajax._ops.linear import Factors, Linear
+from oajax._ops.moe import activation as activations
+from oajax._ops.moe.expert_steps import ActivationGradient, Down, MatrixGradient, Routes, Up, in_jnp
+from oajax._ops.moe.grouped import GroupedOuterProduct, GroupedProduct
+from oajax._ops.moe.permute import Combine
+from oajax._ops.moe.route_gradient import RESIDUAL_NAME
+from oajax._ops.moe.sort import Sort
+from oajax._ops.scalar.indexing import UntranslatableError
+from oajax._ops.tensor_cores import resolve_precision
+from oajax._ops.unserved import Unserved
+from oajax._runtime import Implementation, Target, align, call, differentiable, over_tokens
+from oajax.reference._arrays import accumulator, clip_to_int32
+from oajax.reference.experts import DEFAULT_ACTIVATIONS, activation_inputs, to_rows
+from oajax.reference.moe import chosen_probabilities
+
+_COLUMN_COPIES = 8  # of a factor that is one column, so that its rows are the 16 bytes that TMA needs
+
+
+class Experts(NamedTuple):
+    up: Any
+    down: Any
+    up_bias: Any
+    down_bias: Any
+
+
+def moe_experts(
+    x: ArrayLike,
+    weights: ArrayLike,
+    expert_indices: ArrayLike,
+    up: ArrayLike,
+    down: ArrayLike,
+    *,
+    activation: Callable[..., Array] | None = None,
+    up_bias: ArrayLike | None = None,
+    down_bias: ArrayLike | None = None,
+    precision: PrecisionLike = None,
+    implementation: Implementation = None,
+) -> Array:
+    """`Σ_k weights_k (activation(x @ up[e] + up_bias[e]) @ down[e] + down_bias[e])`, where e is slot k's expert.
+
+    It is plan, dispatch, both products and combine as one operation. Beyond its inputs and the order of the routes, it
+    saves only the pre-activations for the backward pass. Every float operand gets a gradient.
+
+    Args:
+        x: `[..., D]`.
+        weights: `[..., K]`, of any float dtype.
+        expert_indices: Integers `[..., K]`. A slot whose index is outside `[0, E)` adds nothing, and costs no product.
+        up: `[E, D, 2 F]` with the gate's columns and then the linear ones, or `[E, D, F]`. It has the dtype of `x`.
+        down: `[E, F, D]`, in the dtype of `x`.
+        activation: An elementwise jnp function that closes over no array, and runs in float32. For a gated `up` it
+            takes `(gate, linear)`, and defaults to `silu(gate) * linear`. Otherwise it defaults to `jax.nn.gelu`.
+        up_bias: `[E, 2 F]` or `[E, F]`, of any float dtype.
+        down_bias: `[E, D]`, of any float dtype.
+        precision: For float32, "highest" gives float32 accuracy; otherwise products use TF32.
+        implementation: As for `softmax`.
+
+    Returns:
+        `[..., D]`, in the dtype of `x`.
+    """
+    target = checks.target("moe_experts", implementation)
+    x, weights = checks.array("x", x, "float"), checks.array("weights", weights, "float")
+    checks.rank("x", x, "D")
+    indices = checks.routes(expert_indices, x)
+    checks.shape("weights", weights, "..., K", indices.shape)
+    checks.indexable("the number of routes in expert_indices", indices.size)
+    experts = _check_experts(x, up, down, up_bias, down_bias)
+    inputs, precision = activation_inputs(experts.up, experts.down), resolve_precision(precision)
+    function = DEFAULT_ACTIVATIONS[inputs] if activation is None else activation
+    traced = activations.check(function, inputs, x.dtype)
+
+    layer = Layer(function, inputs, precision, target)
+    run = Layer.in_jnp
+    if implementation != "xla":
+        try:
+            layer, run = dataclasses.replace(layer, activation=activations.Activation.translate(traced)), _in_kernels
+        except UntranslatableError as error:
+            reason = f"the kernels cannot run activation, because it uses {error}"
+            x = call(Unserved("moe_experts", reason), target, 0, x)
+
+    def on_a_shard(tokens: tuple[Array, ...], experts: Experts) -> Array:
+        rows = (array.reshape(math.prod(array.shape[:-1]), array.shape[-1]) for array in tokens)
+        return run(layer, *align(0, (*rows, experts))).reshape(tokens[0].shape)
+
+    tokens = (x, weights.astype(accumulator(x.dtype)), clip_to_int32(indices))
+    return over_tokens(on_a_shard, x.ndim - 1, tokens, experts)
+
+
+def _check_experts(x: Array, up: Any, down: Any, up_bias: Any, down_bias: Any) -> Experts:
+    up, down = checks.array("up", up, "float"), checks.array("down", down, "float")
+    checks.exact_rank("up", up, "E, D, 2 F or F")
+    checks.exact_rank("down", down, "E, F, D")
+    count, hidden, width = up.shape[0], down.shape[1], x.shape[-1]
+    checks.indexable("E", count)
+    checks.shape("down", down, "E, F, D", (count, hidden, width))
+    checks.shape("up", up, "E, D, 2 F or F", (count, width, 2 * hidden), (count, width, hidden))
+    checks.same_dtype("up", up, "x", x)
+    checks.same_dtype("down", down, "x", x)
+
+    def bias(name: str, value: Any, axes: str, matrices: Array) -> Array | None:
+        if value is None:
+            return None
+        value = checks.array(name, value, "float")
+        checks.shape(name, value, axes, (count, matrices.shape[2]))
+        return value.astype(accumulator(x.dtype))
+
+    return Experts(up, down, bias("up_bias", up_bias, "E, 2 F or F", up), bias("down_bias", down_bias, "E, D", down))
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """Its methods take `x [T, D]`, weights and indices `[T, K]`, and the `Experts`."""
+
+    activation: Any
+    inputs: int
+    precision: Precision
+    target: Target
+
+    def in_jnp(self, x: Array, weights: Array, indices: Array, experts: Experts) -> Array:
+        """Under ordinary autodiff, with the user's function as it is."""
+        routes = Routes(reference.moe_plan(indices, len(experts.up)), None)
+        hidden, _ = self._up(saves=False).unfused(in_jnp, routes, x, experts.up, experts.up_bias)
+        y = Down(self.precision).unfused(in_jnp, routes, hidden, experts.down, experts.down_bias)
+        return reference.moe_combine(y, weights, routes.plan)
+
+    def primal(self, *operands: Any) -> Array:
+        return self._run(operands, saves=False)[0]
+
+    def forward(self, *operands: Any) -> tuple[Array, Any]:
+        out, *saved = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), self._run(operands, saves=True))
+        return out, (*operands, *saved)
+
+    def backward(self, saved: Any, dout: Array) -> Any:
+        x, weights, indices, experts, routes, pre = saved
+        target, precision, dtype, wide = self.target, self.precision, x.dtype, weights.dtype
+        sizes = routes.plan.group_sizes
+        through_activation = ActivationGradient(precision, self.activation)
+        dpre, weighted, dweights = through_activation.on(target, routes, dout, experts.down, pre, weights)
+        dpre = jax.lax.collapse(dpre, 1)
+        drows = call(GroupedProduct(dtype, precision, transposed=True), target, 0, dpre, experts.up, sizes)
+        dup = MatrixGradient(precision, "a", dtype).on(target, routes, x, dpre)
+        ddown = MatrixGradient(precision, "b", dtype).on(target, routes, weighted, dout)
+
+        # A bias is a matrix whose input is a column of ones, so a product sums its gradient, in a fixed order.
+        dup_bias = ddown_bias = None
+        if experts.up_bias is not None:
+            ones = jnp.ones_like(dpre, shape=(len(dpre), _COLUMN_COPIES))
+            dup_bias = call(GroupedOuterProduct(wide, precision), target, 0, ones, dpre, sizes)[:, 0]
+        if experts.down_bias is not None:
+            column = to_rows(weights[..., None], routes.plan).astype(dtype).repeat(_COLUMN_COPIES, 1)
+            ddown_bias = MatrixGradient(precision, "b", wide).on(target, routes, column, dout)[:, 0]
+            factors = Factors(out=dout, weight=experts.down_bias.astype(dtype)[None])
+            dweights += chosen_probabilities(call(Linear(wide, precision), target, 0, factors).x, indices)
+        return self._combine(drows, routes, None), dweights, None, Experts(dup, ddown, dup_bias, ddown_bias)
+
+    def _run(self, operands: Any, saves: bool) -> Any:
+        (x, weights, indices, experts), target = operands, self.target
+        routes = Routes(*call(Sort(len(experts.up), inverts=target.allows_untried), target, 0, indices))
+        hidden, pre = self._up(saves).on(target, routes, x, experts.up, experts.up_bias)
+        y = Down(self.precision).on(target, routes, hidden, experts.down, experts.down_bias)
+        return self._combine(y, routes, weights), routes, pre
+
+    def _up(self, saves: bool) -> Up:
+        return Up(self.precision, self.activation, self.inputs, saves)
+
+    def _combine(self, rows: Array, routes: Routes, weights: Array | None) -> Array:
+        return call(Combine(), self.target, 0, rows, routes.plan._replace(group_sizes=None), weights)
+
+
+_in_kernels = differentiable(Layer.forward, Layer.backward, static=1, primal=Layer.primal)
