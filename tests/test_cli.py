@@ -16,7 +16,7 @@ from operations import assert_close
 
 import oajax
 from oajax._cli import bench, main
-from oajax._cli.bench import attention, mamba3, measure, moe, softmax, steps, transformer
+from oajax._cli.bench import attention, layers, mamba3, measure, moe, softmax, steps, transformer
 from oajax._cli.demo.layers import Common
 from oajax._cli.demo.model import byte_model
 from oajax._cli.demo.text import load_text
@@ -72,7 +72,7 @@ def test_the_model_has_kernels_for_all_five_operations_in_both_passes():
         "oajax_route": 1,
         "oajax_route_gradient": 2,
         "oajax_count_routes": 1,
-        "oajax_dispatch": 2,
+        "oajax_dispatch": 4,
         "oajax_combine": 2,
         "oajax_cut_groups": 6,
     }
@@ -135,6 +135,20 @@ def test_bench_checks_and_reports_each_pass(row, monkeypatch):
     results = measure.measure_case(case := row.build())
     assert [result["pass"] for result in results] == ["forward", "f+b"][: 1 + case.backward]
     assert "1.00x xla" in bench.describe(results[0], copy_rate=1e12)
+
+
+@pytest.mark.parametrize(
+    ("row", "peers"),
+    [
+        (layers.Experts(8, 16, 8, experts=4, slots=2), {"five steps", "bare products"}),
+        (layers.Experts(1, 16, 8, experts=4, slots=2), {"five steps"}),
+        (layers.Head(8, 16, 100, "mean"), {"two calls", "bare products"}),
+    ],
+    ids=["experts", "decoding", "head"],
+)
+def test_bench_checks_a_layer_against_its_steps(row, peers, monkeypatch):
+    monkeypatch.setattr(measure, "time_in_turns", lambda calls: (dict.fromkeys(calls, 1e-3), "wall"))
+    assert set(measure.measure_case(row.build())[-1]["seconds"]) == {"oajax", *peers}
 
 
 def test_bench_says_when_the_model_does_not_fit():

@@ -1,11 +1,16 @@
 """The notebooks and the Python examples in the docs run, and their links lead somewhere."""
 
+import functools
 import pathlib
 import re
 import types
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
+from flax import nnx
+from operations import assert_close
 
 import oajax.flax
 
@@ -21,8 +26,7 @@ EXAMPLES = {
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_examples(page):
     assert "assert " in "".join(EXAMPLES[page]), "a page's examples should check a result"
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        exec("\n".join(EXAMPLES[page]), {})
+    names_in(page)
 
 
 def test_links():
@@ -58,3 +62,25 @@ def test_every_public_name_has_a_docstring_and_a_definition():
         "plan_for",
         "status",
     }
+
+
+@functools.cache
+def names_in(page):
+    names = {}
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        exec("\n".join(EXAMPLES[page]), names)
+    return names
+
+
+@pytest.mark.usefixtures("untried")
+@pytest.mark.parametrize("model", ["Mixtral", "Qwen3", "DeepSeek-V2", "DeepSeek-V3", "gpt-oss"])
+def test_the_settings_of_well_known_models_give_the_outputs_of_transformers(model):
+    page, stored = names_in("moe.md"), np.load(ROOT / "tests/data/expert_layers.npz")
+    arrays = {key.split("/")[1]: jnp.asarray(stored[key], "f4") for key in stored if key.startswith(f"{model}/")}
+    layer = oajax.flax.MoE(8, 6, len(arrays["experts.down_proj"]), **page["SETTINGS"][model], rngs=nnx.Rngs(0))
+    page["load_weights"](layer, arrays)
+    with jax.default_matmul_precision("highest"):
+        out, balance_loss = jax.jit(oajax.flax.MoE.__call__)(layer, stored["x"], np.arange(24) < 20)
+    assert_close(out[:20], stored[f"{model} output"][:20])
+    if model == "Mixtral":
+        assert_close(layer.k * balance_loss, stored["Mixtral balance loss"])

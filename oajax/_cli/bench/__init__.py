@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 import oajax
-from oajax._cli.bench import attention, invariance, mamba3, moe, programmable, serving, softmax
+from oajax._cli.bench import attention, invariance, layers, mamba3, moe, programmable, serving, softmax
 from oajax._cli.bench.case import normal
 from oajax._cli.bench.measure import WrongResult, measure_case
 from oajax._cli.bench.peers import peer_versions
@@ -76,6 +76,7 @@ ROWS: list[Any] = [
     *serving.ROWS,
     *mamba3.ROWS,
     *moe.ROWS,
+    *layers.ROWS,
     *softmax.ROWS,
     *TRANSFORMERS,
     *invariance.ROWS,

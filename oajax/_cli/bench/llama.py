@@ -10,6 +10,7 @@ from jax import Array
 
 import oajax
 from oajax._cli.bench.case import normal
+from oajax._cli.bench.layers import five_steps
 
 _EPS = 1e-5
 
@@ -20,10 +21,7 @@ def swiglu(x: Array) -> Array:
 
 
 def _our_experts(x: Array, logits: Array, up: Array, down: Array, slots: int) -> Array:
-    weights, indices = oajax.moe_route(logits, slots)
-    plan = oajax.moe_plan(indices, len(up))
-    hidden = swiglu(oajax.ragged_dot(oajax.moe_dispatch(x, plan), up, plan.group_sizes))
-    return oajax.moe_combine(oajax.ragged_dot(hidden, down, plan.group_sizes), weights, plan)
+    return five_steps(x, *oajax.moe_route(logits, slots), up, down)
 
 
 class Operations(NamedTuple):

@@ -30,7 +30,7 @@ class Contender:
 
         out = jax.eval_shape(function, *case.inputs, *case.constants)
         self.case, self.inputs = case, jax.tree.map(jnp.copy, case.inputs) if case.carries else case.inputs
-        self.cotangent = normal(99, out.shape, out.dtype) if with_gradients else None
+        self.cotangent = jax.tree.map(lambda x: normal(99, x.shape, x.dtype), out) if with_gradients else None
         jitted = jax.jit(run, donate_argnums=(0,) * case.carries)
         self.compiled: Any = jitted.lower(self.inputs, case.constants, self.cotangent).compile()
 
@@ -42,10 +42,11 @@ class Contender:
 
 
 def compile_passes(case: Case) -> dict[str, dict[str, Contender]]:
-    functions = {"oajax": case.ours, **case.peers}
+    functions = {who: (case, function) for who, function in {"oajax": case.ours, **case.peers}.items()}
+    functions |= {who: (floor, floor.ours) for who, floor in case.floors.items()}
     with concurrent.futures.ThreadPoolExecutor() as pool:
         jobs = {
-            name: {who: pool.submit(Contender, case, function, name == "f+b") for who, function in functions.items()}
+            name: {who: pool.submit(Contender, *given, name == "f+b") for who, given in functions.items()}
             for name in ["forward"] * case.forward + ["f+b"] * case.backward
         }
     return {name: {who: job.result() for who, job in of_pass.items()} for name, of_pass in jobs.items()}
