@@ -11,6 +11,7 @@ from accuracy import with_gradients
 from jax.experimental import topologies
 from operations import OPERATIONS
 
+import oajax
 from oajax._runtime import compiler
 
 H100 = """
@@ -55,6 +56,23 @@ def lower(function, inputs, device):
     )
 
 
+def temporaries(function, shapes, device):
+    """In GiB, for the value and gradients of a loss."""
+    inputs = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes]
+    run = jax.value_and_grad(lambda inputs: function(*inputs).astype("float32").var())
+    return lower(run, (inputs,), device).compile().memory_analysis().temp_size_in_bytes / 2**30
+
+
+def expert_layers(x, *weights):
+    for router, up, down in zip(weights[::3], weights[1::3], weights[2::3], strict=True):
+        x = oajax.moe_experts(x, *oajax.moe_route(x @ router, 8), up, down)
+    return x
+
+
+def tied_head(x, embedding):
+    return oajax.linear_cross_entropy(x, embedding.T, x.argmax(1))
+
+
 if __name__ == "__main__":
     compiler._load_nvrtc()  # The plugin would load NVRTC without its built-ins.
     (device,) = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
@@ -63,4 +81,7 @@ if __name__ == "__main__":
         "fused": {name: calls_that_write_into_a_slice(text) for name, text in texts.items()},
         "architectures": sorted({found for text in texts.values() for found in re.findall(r"-arch (sm_\w+)", text)}),
     }
+    layer = [(2048, 8), (8, 2048, 1536), (8, 768, 2048)]
+    report["experts"] = [temporaries(expert_layers, [(16384, 2048), *layer * count], device) for count in (1, 2)]
+    report["head"] = temporaries(tied_head, [(16384, 2048), (128256, 2048)], device)
     print(json.dumps(report))

@@ -28,6 +28,15 @@ def test_no_operation_writes_straight_into_the_slice_that_it_reads(for_an_absent
     assert for_an_absent_h100["fused"] == dict.fromkeys(OPERATIONS, 0)
 
 
+def test_xla_keeps_little_more_than_the_pre_activations_of_each_expert_layer(for_an_absent_h100):
+    (one, two), pre_activations = for_an_absent_h100["experts"], 16384 * 8 * 1536 * 2 / 2**30
+    assert two - one < 1.25 * pre_activations  # with the layer's input
+
+
+def test_xla_holds_one_chunk_of_logits_and_no_copy_of_tied_embeddings(for_an_absent_h100):
+    assert for_an_absent_h100["head"] < 2.2
+
+
 def test_the_cubins_are_for_the_compile_target(for_an_absent_h100):
     assert for_an_absent_h100["architectures"] == ["sm_90a"]
 

@@ -81,6 +81,16 @@ def test_second_derivatives_under_vmap(reduction):
     assert_close(jax.jit(curvature(head))(x, labels), on_cpu(curvature(reference.linear_cross_entropy), x, labels))
 
 
+def test_an_export_for_the_cpu_takes_any_number_of_tokens():
+    inputs, (tokens,) = operands((37,), 101), jax.export.symbolic_shape("tokens")
+    types = [
+        jax.ShapeDtypeStruct(shape, x.dtype)
+        for shape, x in zip([(tokens, 24), (24, 101), (tokens,)], inputs, strict=True)
+    ]
+    exported = jax.export.export(jax.jit(oajax.linear_cross_entropy), platforms=["cpu"])(*types)
+    assert_close(on_cpu(exported.call, *inputs), on_cpu(reference.linear_cross_entropy, *inputs))
+
+
 def test_small_probabilities_survive_float16_under_a_loss_scale():
     x, weight = np.ones((1, 1), "f2"), np.array([[0, -18]], "f2")
     gradient = jax.grad(lambda weight: 2**15 * head(x, weight, np.array([0]), reduction="sum"))(weight)

@@ -53,6 +53,10 @@ def test_gated_experts_with_biases():
     assert not any(gradient[-1].any() for gradient in gradients[2:])
 
 
+def test_tf32_does_not_round_the_sums_of_the_biases_gradients():
+    check(*operands(70, 2, 3, 24, 16))
+
+
 @pytest.mark.usefixtures("hopper_tier", "untried")
 def test_the_largest_tiles(monkeypatch):
     monkeypatch.setattr(tiles, "H100_PROCESSORS", 1)
@@ -110,12 +114,15 @@ ACTIVATIONS = {
     "squared relu": lambda h: jnp.square(jax.nn.relu(h)),
     "exact geglu": lambda gate, linear: jax.nn.gelu(gate, approximate=False) * linear,
     "infinite at 0": lambda gate, linear: jnp.log(jnp.abs(gate)),
-    "pieces": lambda h: jnp.select([h < -1, h < 1], [-h, h * h], h),
 }
 
 
+def in_pieces(h):
+    return jnp.select([h < -1, h < 1], [-h, h * h], h)
+
+
 @pytest.mark.usefixtures("each_expert_path")
-@pytest.mark.parametrize("name", list(ACTIVATIONS)[:3])
+@pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations(name):
     activation = ACTIVATIONS[name]
     inputs, indices = operands(9, 2, 3, 8, 4, inputs=activation.__code__.co_argcount)
@@ -126,7 +133,7 @@ def test_activations(name):
     assert_close(jax.jit(ours)(inputs, inputs[0]), on_cpu(theirs, inputs, inputs[0]))
 
 
-@pytest.mark.parametrize("activation", [jax.lax.lgamma, ACTIVATIONS["pieces"]], ids=["lgamma", "argmax"])
+@pytest.mark.parametrize("activation", [jax.lax.lgamma, in_pieces], ids=["lgamma", "argmax"])
 def test_an_activation_that_kernels_cannot_run_is_a_fallback(activation, request):
     inputs, indices = operands(9, 2, 3, 8, 4, inputs=1)
     ours, theirs = (
@@ -164,15 +171,19 @@ def test_a_tokens_bits_depend_on_neither_the_batch_nor_the_gradient():
 
 
 @pytest.mark.usefixtures("host_executor")
-def test_on_an_explicit_mesh_each_device_keeps_its_tokens():
+@pytest.mark.parametrize(("other_axis", "implementation"), [(AxisType.Explicit, "cuda"), (AxisType.Auto, None)])
+def test_on_an_explicit_axis_each_device_keeps_its_tokens(other_axis, implementation):
     inputs, indices = operands(16, 2, 3, 8, 4)
 
     def gradients(function):
-        loss = lambda inputs, indices: jnp.sin(bind(function, indices, precision="highest")(*inputs)).sum()  # noqa: E731
+        def loss(inputs, indices):
+            return jnp.sin(bind(function, indices, precision="highest")(*inputs)).sum()
+
         return jax.value_and_grad(loss)
 
     specs = ((P("data"), P("data"), *[P()] * 4), P("data"))
-    result, _, collectives = run_sharded(gradients(experts), (inputs, indices), make_mesh(AxisType.Explicit), specs)
+    ours, mesh = functools.partial(experts, implementation=implementation), make_mesh(AxisType.Explicit, other_axis)
+    result, _, collectives = run_sharded(gradients(ours), (inputs, indices), mesh, specs)
     assert_close(result, on_cpu(gradients(reference.moe_experts), inputs, indices))
     assert collectives == {"all-reduce"}
 

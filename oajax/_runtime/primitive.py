@@ -113,8 +113,8 @@ def _apply(kernel: Kernel, target: Target, nbatch: int, operands: Any, run: Call
 def _map_sharing(function: Callable[..., list[Array]], *operands: Array) -> list[Array]:
     """`vmap` over the first axis, where an operand of size 1 is shared."""
     (size,) = jnp.broadcast_shapes(*(x.shape[:1] for x in operands))
-    axes = tuple(0 if len(x) == size else None for x in operands)
-    return jax.vmap(function, axes)(*(x if len(x) == size else x[0] for x in operands))
+    axes = tuple(0 if x.shape[0] == size else None for x in operands)
+    return jax.vmap(function, axes)(*(x if x.shape[0] == size else x[0] for x in operands))
 
 
 @functools.lru_cache(maxsize=1024)

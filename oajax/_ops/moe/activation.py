@@ -1,6 +1,7 @@
 """An expert's activation: from a user's function to programs for the kernels."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,6 +34,7 @@ class Activation:
     with_slopes: Program
 
     @classmethod
+    @functools.lru_cache(maxsize=64)  # An eager call would spend milliseconds here.
     def translate(cls, traced: Any) -> "Activation":
         """From the result of `check`. Raises `UntranslatableError` if the kernels cannot run it."""
         names, wide = _ARGUMENTS[len(traced.in_avals)], traced.in_avals[0].dtype
@@ -66,9 +68,16 @@ class Activation:
 
 def check(function: Callable[..., Any], inputs: int, dtype: np.dtype) -> Any:
     """Returns the function's closed jaxpr on scalars."""
-    names = _ARGUMENTS[inputs]
     if not callable(function):
-        raise TypeError(f"activation must be a function of ({', '.join(names)}), got {type(function).__name__}")
+        raise TypeError(
+            f"activation must be a function of ({', '.join(_ARGUMENTS[inputs])}), got {type(function).__name__}"
+        )
+    return _trace(function, inputs, dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def _trace(function: Callable[..., Any], inputs: int, dtype: np.dtype) -> Any:
+    names = _ARGUMENTS[inputs]
     try:
         inspect.signature(function).bind(*names)
     except TypeError as error:

@@ -149,6 +149,8 @@ class Layer:
         x, weights, indices, experts, routes, pre = saved
         target, precision, dtype, wide = self.target, self.precision, x.dtype, weights.dtype
         sizes = routes.plan.group_sizes
+        if not target.allows_untried:  # XLA would otherwise keep the forward pass's rows and activations for reuse.
+            x, pre, dout = jax.lax.optimization_barrier((x, pre, dout))
         through_activation = ActivationGradient(precision, self.activation)
         dpre, weighted, dweights = through_activation.on(target, routes, dout, experts.down, pre, weights)
         dpre = jax.lax.collapse(dpre, 1)
@@ -160,12 +162,12 @@ class Layer:
         dup_bias = ddown_bias = None
         if experts.up_bias is not None:
             ones = jnp.ones_like(dpre, shape=(len(dpre), _COLUMN_COPIES))
-            dup_bias = call(GroupedOuterProduct(wide, precision), target, 0, ones, dpre, sizes)[:, 0]
+            dup_bias = call(GroupedOuterProduct(wide, Precision.HIGHEST), target, 0, ones, dpre, sizes)[:, 0]
         if experts.down_bias is not None:
             column = to_rows(weights[..., None], routes.plan).astype(dtype).repeat(_COLUMN_COPIES, 1)
-            ddown_bias = MatrixGradient(precision, "b", wide).on(target, routes, column, dout)[:, 0]
+            ddown_bias = MatrixGradient(Precision.HIGHEST, "b", wide).on(target, routes, column, dout)[:, 0]
             factors = Factors(out=dout, weight=experts.down_bias.astype(dtype)[None])
-            dweights += chosen_probabilities(call(Linear(wide, precision), target, 0, factors).x, indices)
+            dweights += chosen_probabilities(call(Linear(wide, Precision.HIGHEST), target, 0, factors).x, indices)
         return self._combine(drows, routes, None), dweights, None, Experts(dup, ddown, dup_bias, ddown_bias)
 
     def _run(self, operands: Any, saves: bool) -> Any:
