@@ -51,6 +51,41 @@ def test_a_prompt_then_steps_give_the_whole_sequence():
     assert_close(step(layer, None, u[:, 7])[0], run(layer, u, np.arange(12) // 7)[:, 7])
 
 
+def test_a_padded_prompt_then_a_step():
+    layer = Mamba3(16, d_state=8, head_dim=4, rank=2, rotary="interleaved", rngs=nnx.Rngs(0))
+    u, lengths = normal(0, (2, 12, 16)), np.array([7, 3])
+    padded = np.where((np.arange(12) < lengths[:, None])[..., None], u, np.nan)
+
+    def after_the_prompt(layer):
+        return layer.step(layer(padded, return_state=True, lengths=lengths)[1], u[[0, 1], lengths])[0]
+
+    def in_one_call(layer):
+        return layer(u)[np.arange(2), lengths]
+
+    def with_gradients(function):
+        return nnx.jit(nnx.value_and_grad(lambda layer: jnp.sin(function(layer)).sum()))(layer)
+
+    assert_close(with_gradients(after_the_prompt), with_gradients(in_one_call))
+
+
+def test_a_siso_checkpoint_turns_neighbouring_channels():
+    """Putting the even channels of q and k first makes it a MIMO checkpoint of rank 1."""
+    shapes = {
+        "in_proj.weight": (2 * 32 + 2 * 8 + 3 * 4 + 2, 16),
+        "out_proj.weight": (16, 32),
+        "dt_bias": (4,),
+        "D": (4,),
+    }
+    of_channels = {"B_bias": (4, 1, 8), "C_bias": (4, 1, 8), "B_norm.weight": (8,), "C_norm.weight": (8,)}
+    siso = {name: normal(seed, shape, scale=0.5) for seed, (name, shape) in enumerate((shapes | of_channels).items())}
+    order = np.r_[0:8:2, 1:8:2]
+    mimo = siso | {name: siso[name][..., order] for name in of_channels}
+    mimo["in_proj.weight"] = siso["in_proj.weight"][np.r_[0:64, 64 + order, 72 + order, 80:94]]
+    mimo |= dict.fromkeys(("mimo_x", "mimo_z", "mimo_o"), np.ones((4, 1, 8)))
+    u, run = normal(0, (2, 12, 16)), nnx.jit(Mamba3.__call__)
+    assert_close(run(Mamba3.from_state_dict(siso, implementation="cuda"), u), run(Mamba3.from_state_dict(mimo), u))
+
+
 def test_initial_values_and_dtypes():
     layer = Mamba3(64, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     assert layer.in_proj.kernel.shape == (64, 2 * 128 + 2 * 4 * 128 + 3 * 2 + 32)
@@ -70,6 +105,7 @@ def test_the_flat_norm_weight_is_loaded():
     ("changes", "message"),
     [
         ({"D": None}, "missing parameters: D"),
+        (dict.fromkeys(("mimo_x", "mimo_z", "mimo_o")), "missing parameters: mimo_o, mimo_x, mimo_z"),
         ({"A_log": np.ones(4)}, "unknown parameters: A_log"),
         ({"mimo_x": np.ones((4, 4, 8))}, r"mimo_x must have shape \(4, 4, 16\)"),
         ({"B_bias": np.ones((4, 4, 8))}, "B_bias must have shape"),

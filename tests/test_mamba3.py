@@ -74,7 +74,7 @@ def test_rounding_errors_do_not_gather_along_the_sequence():
 @pytest.mark.usefixtures("each_tier")
 @pytest.mark.parametrize("length", [1, 40])
 def test_gradients_that_the_norm_cancels_where_a_token_sees_only_itself(length):
-    """They are far smaller than their terms. At L = 1, jnp in bfloat16 errs by 13% on these inputs."""
+    """They are far smaller than their terms."""
     ours = jax.jit(with_gradients(bind(mamba3)))
     definition = float64_program(with_gradients(bind(reference.mamba3_mimo)))
     for seed in range(12):
@@ -85,6 +85,18 @@ def test_gradients_that_the_norm_cancels_where_a_token_sees_only_itself(length):
         _, (exact,) = definition((inputs,), cotangent)
         for x, truth in zip(*((g["dt"], g["trap_logit"], g["weights"].skip) for g in (got, exact)), strict=True):
             np.testing.assert_allclose(x, truth, rtol=0, atol=0.04 * np.abs(truth).max(), err_msg=f"seed {seed}")
+
+
+@pytest.mark.parametrize(
+    ("length", "decay", "sizes"), [(197, 6, {"state": 128, "dim": 64, "angles": 32}), (4000, 0, {})]
+)
+def test_the_jnp_forms_gradient_of_the_angles_in_bfloat16(length, decay, sizes):
+    inputs = random_inputs(length, batch=(1,), heads=1, options=("z", "skip"), **sizes)
+    inputs["log_decay"] -= decay
+    arguments = (inputs,), cotangent_like(inputs["v"])
+    _, (got,) = jax.jit(with_gradients(bind(mamba3, implementation="xla")))(*arguments)
+    _, (exact,) = float64_program(with_gradients(bind(reference.mamba3_mimo)))(*arguments)
+    np.testing.assert_allclose(got["angle_rate"], exact["angle_rate"], atol=0.01 * np.abs(exact["angle_rate"]).max())
 
 
 def test_a_decay_of_minus_infinity_and_a_step_of_zero():

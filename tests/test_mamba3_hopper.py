@@ -34,6 +34,10 @@ def test_states_and_segments_across_splits():
     check_mamba3(inputs | {"initial_state": random_state(inputs)}, segment_ids=ids, return_state=True)
 
 
+def test_lengths():
+    check_mamba3(hopper_inputs(70, batch=(2,), heads=1), lengths=np.array([70, 37]), return_state=True)
+
+
 def test_strong_decays_leave_small_gradients_accurate():
     inputs = hopper_inputs(101, options=NO_NORM)
     inputs["log_decay"] -= 12

@@ -52,6 +52,35 @@ def test_segments_of_one_token_and_an_id_seen_before():
     check_mamba3(with_state(random_inputs(70)), segment_ids=ids, return_state=True)
 
 
+@pytest.mark.parametrize("implementation", ["cuda", "xla", "reference"])
+@pytest.mark.parametrize("has_state", [True, False])
+def test_padded_sequences_give_what_each_gives_alone(implementation, has_state):
+    inputs = random_inputs(21, batch=(4,), dtype="float32", options=("skip", "norm"))
+    inputs, lengths = with_state(inputs) if has_state else inputs, np.array([13, -2, 99, 13])
+    ids, is_real = np.arange(21) // np.array([[5], [5], [30], [13]]), np.arange(21) < lengths[:, None]
+    options = {"return_state": True, "precision": "highest"}
+
+    def one_by_one(inputs):
+        results = []
+        for row, length in enumerate(np.clip(lengths, 0, 21)):
+            own = {name: x if name == "weights" else jax.tree.map(lambda x: x[row], x) for name, x in inputs.items()}  # noqa: B023
+            own |= {name: x[:length] for name, x in own.items() if isinstance(x, jax.Array)}
+            y, state = reference.mamba3_mimo(**own, segment_ids=ids[row, :length], **options)
+            results.append((jnp.pad(y, [(0, 21 - length), (0, 0), (0, 0)]), state))
+        return jax.tree.map(lambda *rows: jnp.stack(rows), *results)
+
+    function = functools.partial(mamba3, implementation=implementation)
+    function = reference.mamba3_mimo if implementation == "reference" else function
+    ours = with_gradients(bind(function, segment_ids=ids, lengths=lengths, **options))
+    poisoned = inputs | {name: x.copy() for name, x in inputs.items() if isinstance(x, np.ndarray)}
+    cotangent = (inputs["v"].copy(), random_state(inputs))
+    expected = on_cpu(with_gradients(one_by_one), (inputs,), cotangent)
+    for x in (*poisoned.values(), cotangent[0]):
+        if isinstance(x, np.ndarray):
+            x[~is_real] = np.nan
+    assert_close(jax.jit(ours)((poisoned,), cotangent), expected)
+
+
 def test_a_long_sequence_is_split():
     inputs = with_state(random_inputs(1100, heads=1, dtype="float32"))
     inputs["log_decay"] /= 30  # so that a state lasts over several splits
@@ -154,5 +183,7 @@ def test_bad_states_and_ids():
         step(tuple(state), **tokens(inputs, 0))
     with pytest.raises(ValueError, match=r"dt must have shape \[..., H\]"):
         step(state, **tokens(inputs, 0) | {"dt": inputs["dt"]})
+    with pytest.raises(ValueError, match=r"lengths must have shape \[...\] = \(2,\)"):
+        mamba3(**inputs, lengths=np.zeros(3, int))
     with pytest.raises(ValueError, match="segment_ids must have shape"):
         mamba3(**inputs, segment_ids=np.zeros((2, 4), int))

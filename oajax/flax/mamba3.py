@@ -15,8 +15,10 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 import oajax
+from oajax._ops import checks
 from oajax._runtime import is_batch_invariant
 from oajax.flax.invariant import layers_dot
+from oajax.reference.mamba3 import real_tokens, without_padding
 
 # The authors' names, and where each lies in this layer. Their linear weights are [out, in].
 _PATHS = {
@@ -33,6 +35,7 @@ _PATHS = {
     "D": "skip",
     "norm.weight": "norm",
 }
+_MIMO_ONLY = ("mimo_x", "mimo_z", "mimo_o")
 _EPS, _LOWEST_DECAY_RATE = 1e-5, 1e-4
 
 
@@ -48,6 +51,7 @@ class Mamba3(nnx.Module):
         rank: R.
         rope_fraction: The share of the state's channels that rotate.
         norm: Whether the output stage has an RMS norm.
+        rotary: Which channels an angle turns, as for `oajax.mamba3_mimo`.
         dtype: Of the computation; by default, that of the input promoted with the parameters'.
         param_dtype: Of the parameters.
         implementation: As for `oajax.mamba3_mimo`.
@@ -65,6 +69,7 @@ class Mamba3(nnx.Module):
         rank: int = 4,
         rope_fraction: float = 0.5,
         norm: bool = False,
+        rotary: Literal["half", "interleaved"] = "half",
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         implementation: Literal["cuda", "xla"] | None = None,
@@ -81,7 +86,7 @@ class Mamba3(nnx.Module):
             raise ValueError(f"d_state must be even and rope_fraction in [0, 1], got {d_state} and {rope_fraction}")
 
         heads, angles = inner // head_dim, round(d_state * rope_fraction) // 2
-        self.d_model, self.groups, self.implementation = d_model, groups, implementation
+        self.d_model, self.groups, self.rotary, self.implementation = d_model, groups, rotary, implementation
         self.split_sizes = (inner,) * 2 + (rank * groups * d_state,) * 2 + (heads,) * 3 + (angles,)
 
         def full(value: float, *shape: int) -> nnx.Param:
@@ -103,32 +108,46 @@ class Mamba3(nnx.Module):
         segment_ids: ArrayLike | None = None,
         initial_state: oajax.Mamba3State | None = None,
         return_state: bool = False,
+        lengths: ArrayLike | None = None,
     ) -> Any:
         """Runs `u [..., L, d_model]`. The other arguments and the result are as for `oajax.mamba3_mimo`."""
+        u = self._checked(u, "L, d_model")
+        if lengths is not None:  # A NaN in the padding would reach the gradient of the projection.
+            lengths = checks.array("lengths", lengths, "integer")
+            checks.shape("lengths", lengths, "...", u.shape[:-2])
+            u = without_padding(u, real_tokens(lengths, u.shape[-2]))
         result = oajax.mamba3_mimo(
-            **self._arguments(u, "L, d_model"),
+            **self._arguments(u),
             segment_ids=segment_ids,
             initial_state=initial_state,
             return_state=return_state,
+            lengths=lengths,
         )
         return (self._project(result[0]), result[1]) if return_state else self._project(result)
 
     def step(self, state: oajax.Mamba3State | None, u: ArrayLike) -> tuple[Array, oajax.Mamba3State]:
         """Runs one token `u [..., d_model]`, from `state=None` at first. Returns its output and the new state."""
-        y, state = oajax.mamba3_step(state, **self._arguments(u, "d_model"))
+        y, state = oajax.mamba3_step(state, **self._arguments(self._checked(u, "d_model")))
         return self._project(y), state
 
     @classmethod
     def from_state_dict(cls, arrays: Mapping[str, ArrayLike], **options: Any) -> "Mamba3":
         """Builds the layer from parameters under the authors' names, and infers its sizes from them.
 
-        `options` are `dtype`, `param_dtype` and `implementation`.
+        A SISO checkpoint has no `mimo_x`, `mimo_z` and `mimo_o`. It gives a layer of rank 1 in which those are ones,
+        with `rotary="interleaved"`. `options` are `rotary`, `dtype`, `param_dtype` and `implementation`.
         """
         if unknown := sorted(arrays.keys() - _PATHS.keys()):
             raise ValueError(f"unknown parameters: {', '.join(unknown)}")
-        if missing := sorted(_PATHS.keys() - arrays.keys() - {"norm.weight"}):
-            raise ValueError(f"missing parameters: {', '.join(missing)}")
         given = {name: jnp.asarray(array) for name, array in arrays.items()}
+        is_siso = given.keys().isdisjoint(_MIMO_ONLY) and "B_bias" in given and given["B_bias"].shape[1:2] == (1,)
+        if missing := sorted(_PATHS.keys() - given.keys() - {"norm.weight", *_MIMO_ONLY * is_siso}):
+            raise ValueError(f"missing parameters: {', '.join(missing)}")
+        if is_siso:
+            heads = len(given["B_bias"])
+            inner = math.prod(given["out_proj.weight"].shape[1:])
+            given |= dict.fromkeys(_MIMO_ONLY, jnp.ones((heads, 1, max(inner // max(heads, 1), 1))))
+            options = {"rotary": "interleaved"} | options
         layer = cls(**_infer_sizes(given), norm="norm.weight" in given, rngs=nnx.Rngs(0), **options)
         for name, array in given.items():
             parameter = operator.attrgetter(_PATHS[name])(layer)
@@ -141,10 +160,13 @@ class Mamba3(nnx.Module):
             parameter[...] = (array.T if is_linear else array.reshape(parameter.shape)).astype(parameter.dtype)
         return layer
 
-    def _arguments(self, u: ArrayLike, axes: str) -> dict[str, Any]:
+    def _checked(self, u: ArrayLike, axes: str) -> Array:
         u = jnp.asarray(u)
         if u.ndim < len(axes.split()) or u.shape[-1] != self.d_model:
             raise ValueError(f"u must have shape [..., {axes}] with d_model = {self.d_model}, got {u.shape}")
+        return u
+
+    def _arguments(self, u: Array) -> dict[str, Any]:
         (heads, rank, size), tokens = self.k_bias.shape, u.shape[:-1]
         dtype, inner = self.in_proj.dtype or jnp.result_type(u, self.in_proj.kernel.dtype), self.split_sizes[0]
         # The kernels need z and v as whole arrays, and slicing the weights copies less than slicing their product.
@@ -176,6 +198,7 @@ class Mamba3(nnx.Module):
             "trap_logit": trap_logit,
             "angle_rate": jnp.pi * jnp.tanh(angles[..., None, :]),
             "weights": oajax.Mamba3Weights._make(None if weight is None else weight[...] for weight in weights),
+            "rotary": self.rotary,
             "eps": _EPS,
             "implementation": self.implementation,
         }
@@ -189,13 +212,11 @@ class Mamba3(nnx.Module):
 
 def _infer_sizes(given: Mapping[str, Array]) -> dict[str, Any]:
     """Each size is what most parameters say, so that an error names the odd one out."""
-    ranks = {"in_proj.weight": 2, "out_proj.weight": 2} | dict.fromkeys(
-        ("B_bias", "C_bias", "mimo_x", "mimo_z", "mimo_o"), 3
-    )
+    ranks = {"in_proj.weight": 2, "out_proj.weight": 2} | dict.fromkeys(("B_bias", "C_bias", *_MIMO_ONLY), 3)
     for name, rank in ranks.items():
         if given[name].ndim != rank or given[name].size == 0:
             raise ValueError(f"parameter {name} must have {rank} nonempty axes, got shape {given[name].shape}")
-    heads, rank, head_dim = statistics.mode(given[name].shape for name in ("mimo_x", "mimo_z", "mimo_o"))
+    heads, rank, head_dim = statistics.mode(given[name].shape for name in _MIMO_ONLY)
     size = statistics.mode([given["B_bias"].shape[-1], given["C_bias"].shape[-1], given["B_norm.weight"].size])
     rows, d_model = given["in_proj.weight"].shape
     groups, angles = divmod(rows - 2 * heads * head_dim - 3 * heads, 2 * rank * size)

@@ -9,7 +9,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from oajax.reference._arrays import accumulator, with_rank
+from oajax.reference._arrays import accumulator, clip_to_int32, with_rank
 
 Rotary = Literal["half", "interleaved"]
 
@@ -69,26 +69,30 @@ def mamba3_mimo(
     rotary: Rotary = "half",
     eps: float = 1e-5,
     precision: PrecisionLike = None,
+    lengths: ArrayLike | None = None,
 ) -> Any:
     """The definition of `oajax.mamba3_mimo`. Its gradient stores a state per token, so keep inputs small."""
     v = jnp.asarray(v)
     tokens, weights, state = _widen(v, ((q, k, v, log_decay, dt, trap_logit, angle_rate, z), weights, initial_state))
+    is_real = jnp.ones_like(v, bool).all((-2, -1)) if lengths is None else real_tokens(lengths, v.shape[-3])
+    tokens = without_padding(tokens, is_real)
     state = zero_state(v.sum(-3), tokens[6].shape[-1], weights) if state is None else state
     starts = jnp.broadcast_to(False if segment_ids is None else segment_starts(segment_ids), v.shape[:-2])
 
-    def step(state: Mamba3State, token: tuple[Any, Array]) -> tuple[Mamba3State, Array]:
-        state = jax.tree.map(lambda x: jnp.where(token[1], 0, x), state)
-        y, state = advance(state, token[0], weights, rotary, eps, precision)
-        return state, y
+    def step(state: Mamba3State, scanned: tuple[Any, Array, Array]) -> tuple[Mamba3State, Array]:
+        token, is_start, is_real = scanned
+        before = jax.tree.map(lambda x: jnp.where(is_start, 0, x), state)
+        y, after = advance(before, token, weights, rotary, eps, precision)
+        return jax.tree.map(lambda new, old: jnp.where(is_real, new, old), (after, y), (state, 0))
 
-    def sequence(state: Mamba3State, tokens: Any, starts: Array) -> tuple[Mamba3State, Array]:
+    def sequence(state: Mamba3State, tokens: Any, starts: Array, is_real: Array) -> tuple[Mamba3State, Array]:
         # Under shard_map, the carry must vary over the devices as the inputs do.
         zero = sum(x.ravel()[:0].sum() for x in jax.tree.leaves((tokens, weights, starts.astype(state.v.dtype))))
-        return jax.lax.scan(step, jax.tree.map(lambda x: x + zero, state), (tokens, starts))
+        return jax.lax.scan(step, jax.tree.map(lambda x: x + zero, state), (tokens, starts, is_real))
 
     for _ in v.shape[:-3]:
         sequence = jax.vmap(sequence)
-    state, y = sequence(state, tokens, starts)
+    state, y = sequence(state, tokens, starts, is_real)
     return (y.astype(v.dtype), state) if return_state else y.astype(v.dtype)
 
 
@@ -155,6 +159,17 @@ def segment_starts(segment_ids: ArrayLike) -> Array:
     """Where an id differs from the one before it. The first token continues the initial state."""
     ids = jnp.asarray(segment_ids)
     return ids != jnp.concatenate([ids[..., :1], ids[..., :-1]], -1)
+
+
+def real_tokens(lengths: ArrayLike, length: int) -> Array:
+    """From `[...]` to bools `[..., length]`."""
+    lengths = clip_to_int32(lengths)[..., None]
+    return with_rank(jnp.arange(length, dtype=jnp.int32), lengths.ndim) < lengths
+
+
+def without_padding(tokens: Any, is_real: Array) -> Any:
+    """Arrays `[..., L, *]` with 0 for the other tokens."""
+    return jax.tree.map(lambda x: jnp.where(is_real[(..., *[None] * (x.ndim - is_real.ndim))], x, 0), tokens)
 
 
 def _widen(like: Array, arrays: Any) -> Any:

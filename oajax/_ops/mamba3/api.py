@@ -33,6 +33,7 @@ def mamba3_mimo(
     rotary: Rotary = "half",
     eps: float = 1e-5,
     precision: PrecisionLike = None,
+    lengths: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> Any:
     """The Mamba-3 MIMO recurrence with its output stage, differentiable in every input, weight and state.
@@ -56,6 +57,8 @@ def mamba3_mimo(
         rotary: Angle a turns channels `(a, a + N/2)` with "half", and `(2a, 2a + 1)` with "interleaved".
         eps: Of the RMS norm.
         precision: For float32, "highest" gives float32 accuracy; otherwise products use TF32.
+        lengths: Integers `[...]`, clamped to `[0, L]`. Later tokens never matter, even NaN. Their output and gradients
+            are 0, and the final state is that after the last real token.
         implementation: As for `softmax`.
 
     Returns:
@@ -68,10 +71,13 @@ def mamba3_mimo(
     starts = None if segment_ids is None else segment_starts(check_segment_ids(segment_ids, (*batch, length)))
     if initial_state is not None:
         initial_state = check_state("initial_state", initial_state, batch, inputs)
+    if lengths is not None:
+        lengths = checks.array("lengths", lengths, "integer")
+        checks.shape("lengths", lengths, "...", batch)
     if length == 0:
         y, state = inputs.v, initial_state or zero_state(inputs.v.sum(-3), inputs.angles, inputs.weights)
     else:
-        y, state = run_sequence(options, target, inputs, starts, initial_state)
+        y, state = run_sequence(options, target, inputs, starts, initial_state, lengths)
     return (y, state) if return_state else y
 
 

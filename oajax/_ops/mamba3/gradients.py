@@ -14,14 +14,28 @@ from oajax._ops.mamba3.operands import Inputs, Options
 from oajax._ops.sums import gradients_like
 from oajax._runtime import Target, align, call, call_twin, differentiable
 from oajax.reference import Mamba3State
+from oajax.reference.mamba3 import real_tokens, without_padding
 
 RESIDUAL_NAME = "oajax_mamba3"
 
 
 def run_sequence(
-    options: Options, target: Target, inputs: Inputs, starts: Array | None, initial: Mamba3State | None
+    options: Options,
+    target: Target,
+    inputs: Inputs,
+    starts: Array | None,
+    initial: Mamba3State | None,
+    lengths: Array | None,
 ) -> tuple[Array, Any]:
-    return _with_states(options, target, _share_weights(inputs, inputs.v.ndim - 3), starts, initial)
+    inputs = _share_weights(inputs, inputs.v.ndim - 3)
+    if lengths is None:
+        return _with_states(options, target, inputs, starts, initial)
+    # A token with no step and no decay leaves the angles and the matrix as they are.
+    is_real = real_tokens(lengths, inputs.v.shape[-3])
+    inputs = without_padding(inputs._replace(weights=None), is_real)._replace(weights=inputs.weights)
+    starts = None if starts is None else starts & is_real
+    y, state = _with_states(options, target, inputs, starts, initial, is_real.sum(-1, dtype=jnp.int32))
+    return without_padding(y, is_real), state
 
 
 def run_step(options: Options, target: Target, inputs: Inputs, state: Mamba3State) -> tuple[Array, Mamba3State]:
@@ -36,7 +50,12 @@ def _share_weights(inputs: Inputs, nbatch: int) -> Inputs:
 
 
 def _with_states(
-    options: Options, target: Target, inputs: Inputs, starts: Array | None, initial: Mamba3State | None
+    options: Options,
+    target: Target,
+    inputs: Inputs,
+    starts: Array | None,
+    initial: Mamba3State | None,
+    lengths: Array | None = None,
 ) -> tuple[Array, Any]:
     nbatch = inputs.v.ndim - 3
     if starts is not None:
@@ -47,7 +66,7 @@ def _with_states(
         y, ssm = call_twin(Forward(options), nbatch, inputs)
     else:
         y, ssm = _scan(options, target, *align(nbatch, (inputs,), Forward(options)))
-    return y, None if ssm is None else states.leave(options, inputs, starts, initial, ssm)
+    return y, None if ssm is None else states.leave(options, inputs, starts, initial, ssm, lengths)
 
 
 def _scan_forward(options: Options, target: Target, inputs: Inputs) -> tuple[Any, Inputs]:

@@ -25,7 +25,12 @@ def enter(options: Options, inputs: Inputs, state: Mamba3State) -> Array:
 
 
 def leave(
-    options: Options, inputs: Inputs, starts: Array | None, initial: Mamba3State | None, ssm: Array
+    options: Options,
+    inputs: Inputs,
+    starts: Array | None,
+    initial: Mamba3State | None,
+    ssm: Array,
+    lengths: Array | None,
 ) -> Mamba3State:
     # From the scan's frame to that of the last segment, which starts at 0 or from the initial state.
     offset = theta = jnp.zeros((*ssm.shape[:-2], 0), ssm.dtype)
@@ -42,13 +47,28 @@ def leave(
             )
             offset = jnp.where(last_start[..., None, None] > 0, -_total_angle(jnp.where(is_earlier, turns, 0)), offset)
         theta = wrap_angle(theta + offset)
-    keys = spread_groups(inputs.k[..., -1, :, :, :].astype(ssm.dtype), ssm.shape[-3]) + inputs.weights.k_bias
-    return Mamba3State(
+    k, v = (_last_token(x, ssm.ndim - 3, lengths).astype(ssm.dtype) for x in (inputs.k, inputs.v))
+    keys = spread_groups(k, ssm.shape[-3]) + inputs.weights.k_bias
+    state = Mamba3State(
         theta,
         rotate(ssm, offset[..., None, :], options.rotary),
         rotate(keys, theta[..., None, :], options.rotary),
-        inputs.v[..., -1, :, :].astype(ssm.dtype),
+        v,
     )
+    if lengths is None:
+        return state
+
+    def unless_empty(new: Array, old: Array | int = 0) -> Array:
+        return jnp.where(lengths[(..., *[None] * (new.ndim - lengths.ndim))] > 0, new, old)
+
+    return jax.tree.map(unless_empty, state) if initial is None else jax.tree.map(unless_empty, state, initial)
+
+
+def _last_token(x: Array, axis: int, lengths: Array | None) -> Array:
+    if lengths is None:
+        return jax.lax.index_in_dim(x, -1, axis, keepdims=False)
+    last = jnp.maximum(lengths - 1, 0)[(..., *[None] * (x.ndim - axis))]
+    return jnp.take_along_axis(x, last, axis, mode="promise_in_bounds").squeeze(axis)
 
 
 def _total_angle(turns: Array) -> Array:
