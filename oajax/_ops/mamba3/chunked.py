@@ -38,20 +38,19 @@ def chunked_mamba3(options: Options, inputs: Inputs) -> Outputs:
         factors = left.astype(operand), right.astype(operand)
         return jnp.einsum(subscripts, *factors, precision=options.precision, preferred_element_type=wide)
 
-    queries = spread_groups(in_chunks(inputs.q), heads) + weights.q_bias[None, None]
-    keys = spread_groups(in_chunks(inputs.k), heads) + weights.k_bias[None, None]
+    def biased() -> list[Array]:
+        pairs = (inputs.q, weights.q_bias), (inputs.k, weights.k_bias)
+        return [spread_groups(in_chunks(x), heads) + bias[None, None] for x, bias in pairs]
+
+    queries, keys = biased()
     values = in_chunks(inputs.v)[..., None, :] * weights.mimo_v[None, None]
-    # The angles' gradient is a running sum of terms that cancel, which they do not quite do with rounded factors.
-    # Those are therefore turned only by the angle within their chunk, and not at all for a token's scores with itself.
+    # No angle changes a token's scores with itself. Their gradients would cancel only up to the rounding of the
+    # factors, and under a strong decay that remainder would swamp the angles' true gradient.
     rounds = operand != wide or options.precision != jax.lax.Precision.HIGHEST
-    own_scores = product("cihrn,cihsn->chirs", queries, keys)[..., None, :] if rounds else None
-    within, before = _running_angles(in_chunks(inputs.dt[..., None] * inputs.angle_rate))
-    within, before = (within, before) if rounds else (before[:, None] + within, before[..., :0])
-
-    def turned(x: Array, theta: Array) -> Array:
-        return rotate(x, theta[..., None, :], options.rotary) if theta.shape[-1] else x
-
-    queries, keys = turned(queries, within), turned(keys, within)
+    unturned = jax.checkpoint(lambda: product("cihrn,cihsn->chirs", *biased()))() if rounds and inputs.angles else None
+    if inputs.angles:
+        theta = _running_angle(in_chunks(inputs.dt[..., None] * inputs.angle_rate))[..., None, :]
+        queries, keys = (rotate(x, theta, options.rotary) for x in (queries, keys))
 
     gamma, delta = (inputs.dt * jax.nn.sigmoid(logit) for logit in (inputs.trap_logit, -inputs.trap_logit))
     own, onward = in_chunks(gamma), in_chunks(gamma + jnp.pad(delta[1:], [(0, 1), (0, 0)]))
@@ -64,13 +63,13 @@ def chunked_mamba3(options: Options, inputs: Inputs) -> Outputs:
     since = jnp.exp(jnp.cumsum(log_decay, axis=1))
 
     scores = product("cihrn,cjhsn->chirjs", queries, keys)
-    if own_scores is not None:
-        scores = jnp.where(same[:, None, :, None], own_scores, scores)
+    if unturned is not None:
+        scores = jnp.where(same[:, None, :, None], unturned[..., None, :], scores)
     scores *= jnp.moveaxis(pair_weights, 3, 1)[:, :, :, None, :, None]
     updates = product("cjhsp,cjhsn->chpn", values * (decay[:, -1] * onward)[..., None, None], keys)
-    final, states = _states_before(initial, since[:, -1, :, None, None], turned(updates, before))
+    final, states = _states_before(initial, since[:, -1, :, None, None], updates)
     mixed = product("chirjs,cjhsp->cihrp", scores, values)
-    mixed += product("cihrn,chpn->cihrp", queries, turned(states, -before)) * since[..., None, None]
+    mixed += product("cihrn,chpn->cihrp", queries, states) * since[..., None, None]
 
     mixed, values = (x.reshape(chunks * tokens, heads, rank, dim)[:length] for x in (mixed, values))
     z = None if inputs.z is None else inputs.z.astype(wide)
@@ -79,12 +78,11 @@ def chunked_mamba3(options: Options, inputs: Inputs) -> Outputs:
     return Outputs(y, final if options.return_state else None)
 
 
-def _running_angles(turns: Array) -> tuple[Array, Array]:
-    """Each token's angle within its chunk, and the angle before each chunk."""
+def _running_angle(turns: Array) -> Array:
     within = jnp.cumsum(turns, axis=1)
-    totals = within[:, -1]
+    totals = within[:, -1:]
     _, before = jax.lax.scan(lambda theta, total: (wrap_angle(theta + total), theta), jnp.zeros_like(totals[0]), totals)
-    return within, before
+    return before + within
 
 
 def _states_before(initial: Array, decays: Array, updates: Array) -> tuple[Array, Array]:
