@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import Precision
@@ -102,7 +103,9 @@ class Down(Step):
         # This gives the bias any axis that `vmap` adds to the routes, without which JAX cannot shard the lookup.
         bias = jnp.where(sizes[:, None] > 0, bias, 0)
         of_row = bias[group_of_each(len(rows), jnp.cumsum(sizes))]
-        return (out.astype(bias.dtype) + _in_groups(of_row, routes.plan)).astype(out.dtype)
+        sums = out.astype(bias.dtype) + _in_groups(of_row, routes.plan)
+        # XLA may skip a cast when it fuses the activation, and the bits would then depend on what is saved.
+        return jax.lax.reduce_precision(sums, jnp.finfo(sums.dtype).nexp, jnp.finfo(out.dtype).nmant).astype(out.dtype)
 
     def plan(self, plan: LaunchPlan, out: Buffer, routes: Routes, rows: Buffer, matrices: Buffer, bias: Any) -> None:
         Product(plan, self.precision, out, rows, matrices, routes.plan.group_sizes, bias=bias).launch()
