@@ -125,6 +125,12 @@ def number(name: str, value: Any) -> float:
     return float(value)
 
 
+def non_negative(name: str, value: Any) -> float:
+    if (checked := number(name, value)) < 0:
+        raise ValueError(f"{name} must not be negative, got {checked}")
+    return checked
+
+
 def softcap(value: Any) -> float | None:
     if value is not None and number("softcap", value) <= 0:
         raise ValueError(f"softcap must be positive or None, got {value}")

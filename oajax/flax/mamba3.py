@@ -15,7 +15,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 import oajax
-from oajax._ops import checks
+from oajax._ops.mamba3.arguments import check_lengths
 from oajax._runtime import is_batch_invariant
 from oajax.flax.invariant import layers_dot
 from oajax.reference.mamba3 import real_tokens, without_padding
@@ -113,9 +113,7 @@ class Mamba3(nnx.Module):
         """Runs `u [..., L, d_model]`. The other arguments and the result are as for `oajax.mamba3_mimo`."""
         u = self._checked(u, "L, d_model")
         if lengths is not None:  # A NaN in the padding would reach the gradient of the projection.
-            lengths = checks.array("lengths", lengths, "integer")
-            checks.shape("lengths", lengths, "...", u.shape[:-2])
-            u = without_padding(u, real_tokens(lengths, u.shape[-2]))
+            u = without_padding(u, real_tokens(check_lengths(lengths, u.shape[:-2]), u.shape[-2]))
         result = oajax.mamba3_mimo(
             **self._arguments(u),
             segment_ids=segment_ids,

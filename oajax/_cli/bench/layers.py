@@ -10,12 +10,15 @@ from jax import Array
 
 import oajax
 from oajax._cli.bench.case import Case, normal
-from oajax.reference.experts import swiglu
+
+
+def swiglu(x: Array) -> Array:
+    return oajax.reference.experts.swiglu(*jnp.split(x, 2, -1))
 
 
 def five_steps(x: Array, weights: Array, indices: Array, up: Array, down: Array) -> Array:
     plan = oajax.moe_plan(indices, len(up))
-    hidden = swiglu(*jnp.split(oajax.ragged_dot(oajax.moe_dispatch(x, plan), up, plan.group_sizes), 2, -1))
+    hidden = swiglu(oajax.ragged_dot(oajax.moe_dispatch(x, plan), up, plan.group_sizes))
     return oajax.moe_combine(oajax.ragged_dot(hidden, down, plan.group_sizes), weights, plan)
 
 

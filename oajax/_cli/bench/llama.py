@@ -3,21 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 import oajax
 from oajax._cli.bench.case import normal
-from oajax._cli.bench.layers import five_steps
+from oajax._cli.bench.layers import five_steps, swiglu
 
 _EPS = 1e-5
-
-
-def swiglu(x: Array) -> Array:
-    gate, linear = jnp.split(x, 2, -1)
-    return jax.nn.silu(gate) * linear
 
 
 def _our_experts(x: Array, logits: Array, up: Array, down: Array, slots: int) -> Array:

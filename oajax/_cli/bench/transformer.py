@@ -13,7 +13,8 @@ import optax
 from jax import Array
 
 from oajax._cli.bench import peers
-from oajax._cli.bench.llama import Operations, initialize, losses, swiglu
+from oajax._cli.bench.layers import swiglu
+from oajax._cli.bench.llama import Operations, initialize, losses
 from oajax._cli.bench.steps import measure_steps
 
 _OPTIMIZER = optax.adamw(1e-4)

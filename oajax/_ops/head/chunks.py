@@ -41,7 +41,8 @@ class Chunks:
         needed = ceil_div(math.prod(tokens), devices * min(max(fitting, FEWEST_TOKENS), MOST_TOKENS))
         needed = max(min(needed, length), 1)
         # Padding would move tokens between shards, so a few more chunks are better.
-        shard = length // math.gcd(length, devices) if math.prod(tokens) // max(length, 1) % devices else length
+        other_axes_fill_the_mesh = math.prod(tokens) // max(length, 1) % devices == 0
+        shard = length if other_axes_fill_the_mesh else length // math.gcd(length, devices)
         even = (count for count in range(needed, needed + needed // 2 + 2) if shard % count == 0)
         return cls(tokens.index(length), length, next(even, needed))
 

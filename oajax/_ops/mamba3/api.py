@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from oajax import reference
 from oajax._ops import checks
-from oajax._ops.mamba3.arguments import check_arguments, check_segment_ids, check_state
+from oajax._ops.mamba3.arguments import check_arguments, check_lengths, check_segment_ids, check_state
 from oajax._ops.mamba3.gradients import run_sequence, run_step
 from oajax._runtime import Implementation
 from oajax.reference._signatures import Given
@@ -71,9 +71,7 @@ def mamba3_mimo(
     starts = None if segment_ids is None else segment_starts(check_segment_ids(segment_ids, (*batch, length)))
     if initial_state is not None:
         initial_state = check_state("initial_state", initial_state, batch, inputs)
-    if lengths is not None:
-        lengths = checks.array("lengths", lengths, "integer")
-        checks.shape("lengths", lengths, "...", batch)
+    lengths = None if lengths is None else check_lengths(lengths, batch)
     if length == 0:
         y, state = inputs.v, initial_state or zero_state(inputs.v.sum(-3), inputs.angles, inputs.weights)
     else:

@@ -64,8 +64,7 @@ def _check_options(given: Given, precision: PrecisionLike, sizes: dict[str, int]
         raise ValueError(f'rotary must be "half" or "interleaved", got {given.rotary!r}')
     if given.rotary == "half" and state % 2:
         raise ValueError(f'rotary="half" needs an even state size, got N = {state}')
-    if (eps := checks.number("eps", given.eps)) < 0:
-        raise ValueError(f"eps must not be negative, got {eps}")
+    eps = checks.non_negative("eps", given.eps)
     if 2 * sizes["A"] > state:
         raise ValueError(f"angle_rate may have at most N / 2 = {state // 2} angles, got {sizes['A']}")
     return Options(given.rotary, eps, resolve_precision(precision))
@@ -105,3 +104,9 @@ def check_segment_ids(segment_ids: Any, tokens: tuple[int, ...]) -> Array:
     if ids.shape[-1:] != tokens[-1:]:
         checks.shape("segment_ids", ids, "..., L", tokens)
     return checks.broadcastable("segment_ids", ids, "..., L", tokens)
+
+
+def check_lengths(lengths: Any, batch: tuple[int, ...]) -> Array:
+    lengths = checks.array("lengths", lengths, "integer")
+    checks.shape("lengths", lengths, "...", batch)
+    return lengths

@@ -32,6 +32,11 @@ class Routes(NamedTuple):
     plan: Any
     of_row: Any  # `[T * K]`, the inverse of `plan.rows`, which only the fused kernels need
 
+    @property
+    def without_sizes(self) -> Any:
+        """The plan as `Dispatch` and `Combine` take it."""
+        return self.plan._replace(group_sizes=None)
+
     def gather(self, operand: str) -> Gather:
         return Gather(operand, self.of_row, self.plan.rows.core[1])
 
@@ -78,7 +83,7 @@ class Up(Step):
     saves: bool
 
     def unfused(self, run: Run, routes: Routes, x: Array, up: Array, bias: Array | None) -> tuple[Array, Array | None]:
-        pre = Down(self.precision).unfused(run, routes, _dispatched(run, x, routes.plan), up, bias)
+        pre = Down(self.precision).unfused(run, routes, _dispatched(run, x, routes), up, bias)
         pre = pre.reshape(len(pre), self.inputs, up.shape[-1] // self.inputs)
         hidden = _in_groups(self.activation(*_inputs_from(pre, routes.plan)), routes.plan)
         return hidden.astype(x.dtype), pre if self.saves else None
@@ -122,7 +127,7 @@ class ActivationGradient(Step):
         plan, dtype = routes.plan, dout.dtype
         # Before it has its weight, a gradient may pass float16's range.
         product = GroupedProduct(weights.dtype if dtype == jnp.float16 else dtype, self.precision, transposed=True)
-        dhidden = run(product, _dispatched(run, dout, plan), down, plan.group_sizes).astype(weights.dtype)
+        dhidden = run(product, _dispatched(run, dout, routes), down, plan.group_sizes).astype(weights.dtype)
         outputs = self.activation.run(self.activation.with_slopes, _inputs_from(pre, plan))
         hidden, *slopes = (_in_groups(x, plan) for x in outputs)
         of_row = to_rows(weights[..., None], plan)
@@ -153,7 +158,7 @@ class MatrixGradient(Step):
     dtype: Any
 
     def unfused(self, run: Run, routes: Routes, a: Array, b: Array) -> Array:
-        a, b = (_dispatched(run, x, routes.plan) if name == self.tokens else x for name, x in (("a", a), ("b", b)))
+        a, b = (_dispatched(run, x, routes) if name == self.tokens else x for name, x in (("a", a), ("b", b)))
         return run(GroupedOuterProduct(self.dtype, self.precision), a, b, routes.plan.group_sizes)
 
     def plan(self, plan: LaunchPlan, out: Buffer, routes: Routes, a: Buffer, b: Buffer) -> None:
@@ -161,9 +166,8 @@ class MatrixGradient(Step):
         Product(plan, self.precision, out, a, b, sizes, outer=True, gather=gather).launch()
 
 
-def _dispatched(run: Run, x: Array, plan: Plan) -> Array:
-    nothing: Any = None
-    return run(Dispatch(), x, plan._replace(group_sizes=nothing), None, None)[0]
+def _dispatched(run: Run, x: Array, routes: Routes) -> Array:
+    return run(Dispatch(), x, routes.without_sizes, None, None)[0]
 
 
 def _inputs_from(pre: Array, plan: Plan) -> list[Array]:

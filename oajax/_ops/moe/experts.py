@@ -181,7 +181,7 @@ class Layer:
         return Up(self.precision, self.activation, self.inputs, saves)
 
     def _combine(self, rows: Array, routes: Routes, weights: Array | None) -> Array:
-        return call(Combine(), self.target, 0, rows, routes.plan._replace(group_sizes=None), weights)
+        return call(Combine(), self.target, 0, rows, routes.without_sizes, weights)
 
 
 _in_kernels = differentiable(Layer.forward, Layer.backward, static=1, primal=Layer.primal)

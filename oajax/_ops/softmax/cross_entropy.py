@@ -72,9 +72,8 @@ class LossOptions:
 
     @classmethod
     def checked(cls, softcap: Any, z_loss: Any, label_smoothing: Any) -> "LossOptions":
-        z_loss, label_smoothing = checks.number("z_loss", z_loss), checks.number("label_smoothing", label_smoothing)
-        if z_loss < 0:
-            raise ValueError(f"z_loss must not be negative, got {z_loss}")
+        z_loss = checks.non_negative("z_loss", z_loss)
+        label_smoothing = checks.number("label_smoothing", label_smoothing)
         if not 0 <= label_smoothing <= 1:
             raise ValueError(f"label_smoothing must be in [0, 1], got {label_smoothing}")
         return cls(checks.softcap(softcap), z_loss, label_smoothing)

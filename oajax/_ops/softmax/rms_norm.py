@@ -36,10 +36,8 @@ def rms_norm(
         An array like `x`.
     """
     target = checks.target("rms_norm", implementation)
-    x, eps = checks.array("x", x, "float"), checks.number("eps", eps)
+    x, eps = checks.array("x", x, "float"), checks.non_negative("eps", eps)
     checks.rank("x", x, "D")
-    if eps < 0:
-        raise ValueError(f"eps must not be negative, got {eps}")
     if weight is not None:
         weight = checks.array("weight", weight, "float")
         checks.shape("weight", weight, "D", x.shape[-1:])
