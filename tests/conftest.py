@@ -13,7 +13,7 @@ import pytest
 
 import oajax
 from oajax._runtime import HOPPER
-from oajax._runtime.target import local_architectures, untried_kernels
+from oajax._runtime.target import local_architectures
 
 # Tracing and compiling are most of the time, and the workers already fill the cores.
 XLA_FLAGS = ["--xla_cpu_parallel_codegen_split_count=1", "--xla_cpu_multi_thread_eigen=false"]
@@ -75,18 +75,6 @@ def portable_tier():
         yield
 
 
-@pytest.fixture
-def untried():
-    with untried_kernels():
-        yield
-
-
 @pytest.fixture(params=["portable_tier", "hopper_tier"])
 def each_tier(request):
     request.getfixturevalue(request.param)
-
-
-@pytest.fixture(params=[False, True], ids=["unfused", "fused"])
-def each_expert_path(request):
-    with untried_kernels(request.param):
-        yield

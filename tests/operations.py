@@ -13,7 +13,6 @@ from accuracy import normal
 from mamba3_cases import random_inputs
 
 import oajax
-from oajax._runtime.target import untried_kernels
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -135,11 +134,10 @@ def _experts(batched, shared, implementation):
     return (jax.vmap(layer) if batched[0].ndim == 3 else layer)(*batched)
 
 
-def _expert_layer(is_fused, batched, shared, implementation):
+def _expert_layer(batched, shared, implementation):
     def layer(x, weights):
         options = {"up_bias": shared[2], "precision": "highest", "implementation": implementation}
-        with untried_kernels(is_fused):
-            return oajax.moe_experts(x, weights, (100 * weights).astype(int) % 4, *shared[:2], **options)
+        return oajax.moe_experts(x, weights, (100 * weights).astype(int) % 4, *shared[:2], **options)
 
     return (jax.vmap(layer) if batched[0].ndim == 3 else layer)(*batched)
 
@@ -203,12 +201,7 @@ OPERATIONS = {
         "oajax_moe",
         launches=(4, 3),
     ),
-    "moe_experts": Operation(
-        functools.partial(_expert_layer, False), _expert_layer_inputs, "oajax_moe", launches=(5, 4)
-    ),
-    "fused_experts": Operation(
-        functools.partial(_expert_layer, True), _expert_layer_inputs, "oajax_moe", launches=(4, 3)
-    ),
+    "moe_experts": Operation(_expert_layer, _expert_layer_inputs, "oajax_moe", launches=(4, 3)),
     "head": Operation(
         _head,
         lambda batch: ([normal(0, (batch, 4, 8))], [normal(1, (8, 8), scale=0.5)]),

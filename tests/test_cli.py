@@ -71,8 +71,7 @@ def test_the_model_has_kernels_for_all_five_operations_in_both_passes():
         "oajax_route_weights": 1,
         "oajax_route": 1,
         "oajax_route_gradient": 2,
-        "oajax_count_routes": 1,
-        "oajax_dispatch": 4,
+        "oajax_place_routes": 1,
         "oajax_combine": 2,
         "oajax_cut_groups": 6,
     }
@@ -181,12 +180,13 @@ def test_the_peers_compute_what_we_do(row):
         measure.check(*(jax.jit(function)(*case.inputs, *case.constants) for function in (case.ours, peer)), name)
 
 
-def test_the_transformers_contenders_compute_the_same(monkeypatch):
+@pytest.mark.parametrize("kind", [{"experts": 4, "slots": 2}, {"documents": 5}], ids=["experts", "packed"])
+def test_the_transformers_contenders_compute_the_same(monkeypatch, kind):
     monkeypatch.setattr(transformer, "_CAPACITY", 2)  # room for every route
-    row = bench.Transformer(1, 1, 16, hidden=8, experts=4, slots=2, heads=2, width=16, vocabulary=256)
+    row = bench.Transformer(1, 1, 16, hidden=8, heads=2, width=16, vocabulary=256, **kind)
     parameters = jax.tree.map(lambda x: x.astype("float32"), transformer.initialize(row))
     ours, stock = (transformer.contenders(row)[who] for who in ("oajax", "stock"))
-    run = jax.jit(jax.value_and_grad(lambda *arguments: transformer.losses(*arguments).mean()), static_argnums=(2, 3))
+    run = jax.jit(jax.value_and_grad(transformer.loss), static_argnums=(2, 3))
     with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):
         without_cudnn = stock._replace(attend=jax.nn.dot_product_attention)
         assert_close(*(run(parameters, WINDOWS[:, :17], row, operations) for operations in (ours, without_cudnn)))

@@ -14,7 +14,6 @@ from mamba3_cases import bind, random_inputs
 import oajax
 from oajax._runtime import compiler, lowering
 from oajax._runtime.architecture import Architecture
-from oajax._runtime.target import untried_kernels
 
 SHARED_BYTES = {"sm_80": 166_912, "sm_89": 101_376, "sm_90a": 232_448, "sm_100": 232_448, "sm_120": 101_376}
 Shaped = jax.ShapeDtypeStruct
@@ -33,20 +32,12 @@ def experts(x, matrices):
     return oajax.moe_combine(oajax.ragged_dot(oajax.moe_dispatch(x, plan), matrices, plan.group_sizes), x[:, :8], plan)
 
 
-def untried(function, **options):
-    def run(*arguments):
-        with untried_kernels():
-            return function(*arguments, **options)
-
-    return run
-
-
 def expert_layer():
     def layer(x, up, down, up_bias, down_bias):
         return oajax.moe_experts(x, x[:, :8], jnp.zeros((4096, 8), int), up, down, up_bias=up_bias, down_bias=down_bias)
 
     shapes = [(4096, 512), (8, 512, 1024), (8, 512, 512), (8, 1024), (8, 512)]
-    return untried(layer), *(Shaped(shape, "bfloat16") for shape in shapes)
+    return layer, *(Shaped(shape, "bfloat16") for shape in shapes)
 
 
 def programmable(q, k, v, table):
@@ -101,14 +92,14 @@ VARIANTS = {
         Shaped((9, 1024), "float32"),
     ),
     "experts": (experts, Shaped((2, 256), "bfloat16"), Shaped((16384, 256, 256), "bfloat16")),
-    "fused experts": expert_layer(),
+    "expert layer": expert_layer(),
     "odd widths": (
-        untried(oajax.ragged_dot, group_sizes=IDS[:, 0]),
+        functools.partial(oajax.ragged_dot, group_sizes=IDS[:, 0]),
         Shaped((4096, 515), "float16"),
         Shaped((2, 515, 514), "float16"),
     ),
     "cross-entropy with options": (
-        untried(oajax.softmax_cross_entropy, labels=IDS[0], softcap=30.0, z_loss=1e-4, label_smoothing=0.1),
+        functools.partial(oajax.softmax_cross_entropy, labels=IDS[0], softcap=30.0, z_loss=1e-4, label_smoothing=0.1),
         Shaped((512, 50257), "bfloat16"),
     ),
     "route weights": (lambda p: oajax.moe_route_weights(p, jnp.zeros((9, 8), int)), Shaped((9, 128), "float32")),

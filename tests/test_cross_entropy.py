@@ -11,7 +11,6 @@ from operations import assert_close
 
 import oajax
 from oajax import reference
-from oajax._runtime.target import untried_kernels
 
 cross_entropy = functools.partial(oajax.softmax_cross_entropy, implementation="cuda")
 
@@ -54,7 +53,6 @@ def test_a_label_outside_the_row_gives_zero_even_beside_nan(implementation):
 EVERY_OPTION = {"softcap": 5.0, "z_loss": 0.01, "label_smoothing": 0.1}
 
 
-@pytest.mark.usefixtures("untried")
 @pytest.mark.parametrize(
     ("shape", "dtype", "options"),
     [
@@ -73,7 +71,6 @@ def test_accuracy_with_options(shape, dtype, options):
     assert_accurate(ours, theirs, (normal(0, shape, dtype, scale=8),))
 
 
-@pytest.mark.usefixtures("untried")
 @pytest.mark.parametrize("implementation", ["cuda", "xla", None])
 def test_the_options_match_optax(implementation):
     logits, labels = normal(0, (4, 10), scale=3), np.array([0, 9, 3, 3])
@@ -88,17 +85,11 @@ def test_the_options_match_optax(implementation):
     assert_close(*(jax.jit(with_gradients(f))((logits,), normal(1, (4,))) for f in (ours, composed)))
 
 
-@pytest.mark.usefixtures("untried")
 @pytest.mark.parametrize("implementation", ["cuda", None])
 def test_smoothing_beside_huge_and_infinite_logits(implementation):
     logits = np.array([[1e10] * 3, [0, -1e30, 0], [0, -np.inf, 0], [0, -np.inf, 0], [np.nan] * 3], "f4")
     loss = cross_entropy(logits, np.array([0, 1, 0, 1, 3]), label_smoothing=0.25, implementation=implementation)
     np.testing.assert_allclose(loss, [np.log(3), (0.75 + 0.25 / 3) * 1e30, np.inf, np.inf, 0], rtol=1e-6)
-
-
-def test_options_get_their_untried_kernels_only_on_request():
-    with pytest.raises(ValueError, match="has not been tested on a GPU"), untried_kernels(False):
-        cross_entropy(np.ones((2, 3), "f4"), np.ones(2, int), z_loss=0.1)
 
 
 @pytest.mark.parametrize(

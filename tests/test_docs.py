@@ -72,7 +72,6 @@ def names_in(page):
     return names
 
 
-@pytest.mark.usefixtures("untried")
 @pytest.mark.parametrize("model", ["Mixtral", "Qwen3", "DeepSeek-V2", "DeepSeek-V3", "gpt-oss"])
 def test_the_settings_of_well_known_models_give_the_outputs_of_transformers(model):
     page, stored = names_in("moe.md"), np.load(ROOT / "tests/data/expert_layers.npz")

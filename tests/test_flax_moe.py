@@ -7,7 +7,6 @@ from flax import nnx
 from operations import assert_close
 
 from oajax import reference
-from oajax._runtime.target import untried_kernels
 from oajax.flax import MoE
 
 
@@ -63,7 +62,7 @@ def test_every_option_and_padded_tokens():
         )
         return y, reference.moe_balance_loss(logits, chosen.expert_indices, score="sigmoid")
 
-    with jax.default_matmul_precision("highest"), untried_kernels():
+    with jax.default_matmul_precision("highest"):
         assert_close(jax.jit(gradient_of(ours, graph))(state, x), on_cpu(gradient_of(by_hand, graph), state, x))
     assert "selection_bias" not in nnx.state(nnx.merge(graph, state), nnx.Param)
 

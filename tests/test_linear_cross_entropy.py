@@ -29,7 +29,7 @@ def operands(tokens, classes, dtypes=("float32", "float32"), width=24):
     return normal(0, (*tokens, width), dtypes[0]), normal(1, (width, classes), dtypes[1], scale=0.5), labels
 
 
-@pytest.mark.usefixtures("small_chunks", "untried")
+@pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize(
     ("tokens", "classes", "dtypes", "options"),
     [

@@ -15,7 +15,6 @@ from operations import assert_close
 import oajax
 from oajax import reference
 from oajax._ops.products import tiles
-from oajax._runtime.target import untried_kernels
 
 experts = functools.partial(oajax.moe_experts, implementation="cuda")
 
@@ -47,7 +46,7 @@ def check(inputs, indices, **options):
     return assert_accurate(*functions, inputs, tf32=tf32)[0]
 
 
-@pytest.mark.usefixtures("each_tier", "each_expert_path")
+@pytest.mark.usefixtures("each_tier")
 def test_gated_experts_with_biases():
     _, gradients = check(*operands(150, 2, 4, 72, 136, "bfloat16"), activation=gpt_oss)
     assert not any(gradient[-1].any() for gradient in gradients[2:])
@@ -57,13 +56,13 @@ def test_tf32_does_not_round_the_sums_of_the_biases_gradients():
     check(*operands(70, 2, 3, 24, 16))
 
 
-@pytest.mark.usefixtures("hopper_tier", "untried")
+@pytest.mark.usefixtures("hopper_tier")
 def test_the_largest_tiles(monkeypatch):
     monkeypatch.setattr(tiles, "H100_PROCESSORS", 1)
     check(*operands(150, 2, 3, 264, 328, "float16", biases=False))
 
 
-@pytest.mark.usefixtures("hopper_tier", "each_expert_path")
+@pytest.mark.usefixtures("hopper_tier")
 @pytest.mark.parametrize(
     ("sizes", "dtype", "inputs", "options"),
     [
@@ -78,16 +77,16 @@ def test_other_sizes_and_dtypes(sizes, dtype, inputs, options):
 
 
 @functools.cache
-def compiled(architecture, is_fused, implementation):
+def compiled(architecture, implementation):
     def run(inputs, indices, cotangent):
-        with oajax.plan_for(architecture), untried_kernels(is_fused):
+        with oajax.plan_for(architecture):
             function = bind(oajax.moe_experts, indices, activation=jnp.multiply, implementation=implementation)
             return with_gradients(function)(inputs, cotangent)
 
     return jax.jit(run)
 
 
-BACKENDS = [("sm_90", True, "cuda"), ("sm_89", True, "cuda"), ("sm_90", False, "cuda"), ("sm_89", False, "xla")]
+BACKENDS = [("sm_90", "cuda"), ("sm_89", "cuda"), ("sm_89", "xla")]
 
 
 @pytest.mark.usefixtures("hopper_tier")
@@ -121,7 +120,6 @@ def in_pieces(h):
     return jnp.select([h < -1, h < 1], [-h, h * h], h)
 
 
-@pytest.mark.usefixtures("each_expert_path")
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations(name):
     activation = ACTIVATIONS[name]
@@ -145,7 +143,6 @@ def test_an_activation_that_kernels_cannot_run_is_a_fallback(activation, request
     assert_close(*(on_cpu(with_gradients(f), inputs, inputs[0]) for f in (ours, theirs)))
 
 
-@pytest.mark.usefixtures("each_expert_path")
 def test_it_saves_little_more_than_the_pre_activations():
     shapes = [(16384, 2048), (16384, 8), (128, 2048, 1536), (128, 768, 2048)]
     inputs = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
@@ -161,7 +158,7 @@ def test_a_fresh_lambda_gives_the_same_program():
     assert rules[0].params["call_jaxpr"] is rules[1].params["call_jaxpr"]
 
 
-@pytest.mark.usefixtures("each_tier", "each_expert_path")
+@pytest.mark.usefixtures("each_tier")
 def test_a_tokens_bits_depend_on_neither_the_batch_nor_the_gradient():
     (x, weights, *of_experts), indices = operands(150, 2, 4, 72, 136, "bfloat16")
     with oajax.batch_invariant():
@@ -188,7 +185,6 @@ def test_on_an_explicit_axis_each_device_keeps_its_tokens(other_axis, implementa
     assert collectives == {"all-reduce"}
 
 
-@pytest.mark.usefixtures("each_expert_path")
 @pytest.mark.parametrize("empty", range(5), ids="TKEDF")
 def test_empty(empty):
     inputs, indices = operands(*(size * (axis != empty) for axis, size in enumerate((9, 2, 3, 8, 4))))

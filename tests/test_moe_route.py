@@ -90,7 +90,6 @@ def test_excluded_groups_lose_even_to_negative_ranks():
     assert route(np.zeros(4, "f4"), 2, selection_bias=bias, groups=2).expert_indices.tolist() == [0, 1]
 
 
-@pytest.mark.usefixtures("untried")
 @pytest.mark.parametrize("function", ROUTERS, ids=["kernel", "reference", "default"])
 def test_a_group_may_rank_by_its_best_alone(function):
     logits = np.array([[2.9, 2.8, 0, 3, -1, -2], [np.nan, 1, 0, 0.9, 0.9, 0.9]], "f4")

@@ -65,7 +65,7 @@ def test_empty_experts_beside_a_huge_one():
     assert not drhs[sizes == 0].any()
 
 
-@pytest.mark.usefixtures("each_tier", "untried")
+@pytest.mark.usefixtures("each_tier")
 def test_a_few_small_matrices_split_the_sums_of_their_gradients(monkeypatch):
     monkeypatch.setattr(tiles, "_SHORTEST_SPLIT", 32)
     inputs, sizes = operands(400, 3, 72, 40), np.array([330, 0, 65])
@@ -73,7 +73,7 @@ def test_a_few_small_matrices_split_the_sums_of_their_gradients(monkeypatch):
     check(inputs, sizes)
 
 
-@pytest.mark.usefixtures("hopper_tier", "untried")
+@pytest.mark.usefixtures("hopper_tier")
 @pytest.mark.parametrize(("depth", "width"), [(72, 138), (67, 41)])
 def test_large_products_of_odd_widths_get_hoppers_kernel(depth, width, monkeypatch):
     monkeypatch.setattr(launch, "_WORTH_WIDENING", 32)

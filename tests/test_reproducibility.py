@@ -11,7 +11,6 @@ from attention_cases import attention, random_qkv
 from mamba3_cases import bind, random_inputs, random_state
 
 import oajax
-from oajax._runtime.target import untried_kernels
 
 
 def assert_repeatable(function, inputs, repeats=100):
@@ -43,10 +42,9 @@ def expert_inputs(tokens, width, dtype="bfloat16"):
     return normal(0, (tokens, width), dtype), normal(1, (tokens, 8)), normal(2, (8, width, width), dtype)
 
 
-def expert_layer(x, logits, up, is_fused):
-    with untried_kernels(is_fused):
-        routing, biases = oajax.moe_route(logits, 3), {"up_bias": up[:, 0], "down_bias": up[:, 1]}
-        return oajax.moe_experts(x, *routing, up, up.mT, **biases, implementation="cuda")
+def expert_layer(x, logits, up):
+    routing, biases = oajax.moe_route(logits, 3), {"up_bias": up[:, 0], "down_bias": up[:, 1]}
+    return oajax.moe_experts(x, *routing, up, up.mT, **biases, implementation="cuda")
 
 
 def cross_entropy(logits):
@@ -57,8 +55,7 @@ softmax = functools.partial(oajax.softmax, implementation="cuda")
 SMALL = {
     "experts": (experts, expert_inputs(101, 136)),
     "experts, float32": (experts, expert_inputs(37, 21, "float32")),
-    "expert layer": (functools.partial(expert_layer, is_fused=False), expert_inputs(37, 72)),
-    "expert layer, fused": (functools.partial(expert_layer, is_fused=True), expert_inputs(37, 72)),
+    "expert layer": (expert_layer, expert_inputs(37, 72)),
     "cross-entropy": (cross_entropy, (normal(0, (3, 20001)),)),
     "softmax, ragged": (softmax, (normal(0, (3, 20001)),)),
     "softmax, ragged in registers": (softmax, (normal(0, (3, 150001)),)),

@@ -33,6 +33,14 @@ struct Operand {
   }
 };
 
+template <typename T>
+DEVICE Patch unpacked(const Operand<T>& operand) {
+  Patch patch;
+  UNROLL for (int i = 0; i < 8; ++i) patch.value[i] = unpack<T>(operand.pair[i / 2], i % 2);
+  return patch;
+}
+DEVICE Patch unpacked(const Patch& patch) { return patch; }
+
 DEVICE float cut_to_tf32(float x) { return __uint_as_float(__float_as_uint(x) & 0xffffe000); }
 
 // Tensor cores cut a float to TF32. Adding half a unit first makes that a rounding, and keeps inf and NaN.
@@ -112,9 +120,9 @@ DEVICE Patch load_patch(const Tile& tile, int row, int column) {
   using T = typename Tile::Element;
   Patch patch;
   if constexpr (sizeof(T) == 2) {
-    uint32 pair[4];
-    load_pairs<Side::kLeft, kTransposed>(pair, tile, row, column);
-    UNROLL for (int i = 0; i < 8; ++i) patch.value[i] = unpack<T>(pair[i / 2], i % 2);
+    Operand<T> packed;
+    load_pairs<Side::kLeft, kTransposed>(packed.pair, tile, row, column);
+    patch = unpacked(packed);
   } else if constexpr (kTransposed) {
     const float* start = tile.row(column) + row + (Tile::offset(Patch::column(0)) + Patch::row(0));
     UNROLL for (int i = 0; i < 8; ++i) patch.value[i] = start[Tile::offset(i / 4 * 8 + i % 2) + 8 * Patch::half(i)];

@@ -72,6 +72,16 @@ DEVICE float fast_reciprocal(float x) {
   return x;
 }
 
+// Unlike fmaxf and fminf, these give NaN if either value is.
+DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+DEVICE float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // Rounds two floats to nearest; `low` goes to the lower address.
 template <typename T>
 DEVICE uint32 pack_pair(float low, float high) {
@@ -127,6 +137,14 @@ DEVICE int opaque_index(int index) {
   asm("" : "+r"(index));
   __builtin_assume(index >= 0 && index < 1 << 30);
   return index;
+}
+
+// The compiler would turn a plain choice between array elements into an index, and move the array to memory.
+DEVICE uint32 choose(bool condition, uint32 then, uint32 otherwise) {
+  asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; selp.b32 %0, %1, %0, p; }"
+      : "+r"(otherwise)
+      : "r"(then), "r"(int(condition)));
+  return otherwise;
 }
 
 // Loads four 8 x 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.

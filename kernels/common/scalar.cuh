@@ -53,6 +53,13 @@ DEVICE T div(T a, T b) {
   return b == 0 ? T(-1) : kIsSigned<T> && b == T(-1) ? neg(a) : T(a / b);
 }
 
+// Within 2 ulp, for results that are rounded to 16 bits.
+template <typename T>
+DEVICE T rough_div(T a, T b) {
+  if constexpr (kIsFloat<T>) return mul(a, fast_reciprocal(b));
+  return div(a, b);
+}
+
 DEVICE float rem(float a, float b) { return fmodf(a, b); }
 
 template <typename T>
@@ -73,13 +80,13 @@ DEVICE T sign(T x) {
 
 template <typename T>
 DEVICE T max(T a, T b) {
-  if constexpr (kIsFloat<T>) return a != a || b != b ? a + b : fmaxf(a, b);
+  if constexpr (kIsFloat<T>) return max_or_nan(a, b);
   return greater(a, b);
 }
 
 template <typename T>
 DEVICE T min(T a, T b) {
-  if constexpr (kIsFloat<T>) return a != a || b != b ? a + b : fminf(a, b);
+  if constexpr (kIsFloat<T>) return min_or_nan(a, b);
   return lesser(a, b);
 }
 

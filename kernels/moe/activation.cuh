@@ -5,9 +5,7 @@
 //                      dpre = w g activation'(pre)        dw = g · activation(pre)
 //
 // So the backward pass needs neither the activations nor the experts' outputs. `pre` is [M, kInputs, F], and is rounded
-// before the activation whether it is saved or not. Rows in no group are 0.
-//
-// Both take their sums a few columns at a time, which leaves registers for the arithmetic. C::Activation is generated.
+// before the activation whether it is saved or not. Rows in no group are 0. C::Activation is generated.
 #pragma once
 
 #include "common/scalar.cuh"
@@ -21,112 +19,82 @@ struct Activated {
   Floats<kInputs> slopes;
 };
 
-template <typename T>
-DEVICE Patch rounded(Patch patch) {
-  if constexpr (sizeof(T) == 2) {
-    const Operand<T> packed(patch);
-    UNROLL for (int i = 0; i < 8; ++i) patch.value[i] = unpack<T>(packed.pair[i / 2], i % 2);
-  }
-  return patch;
-}
-
-template <typename Piece, int kInputs>
-DEVICE Floats<kInputs> values_at(const Array<Piece, kInputs>& pieces, Place place) {
-  Floats<kInputs> values;
-  UNROLL for (int part = 0; part < kInputs; ++part) values[part] = pieces[part][place];
-  return values;
+template <typename Activation>
+DEVICE auto activate(const Patch* inputs, int index) {
+  Floats<Activation::kInputs> values;
+  UNROLL for (int part = 0; part < Activation::kInputs; ++part) values[part] = inputs[part].value[index];
+  return Activation::of(values);
 }
 
 template <typename C>
 struct Activate : GroupedProduct<C> {
   using T = typename C::Out;
-  using Base = GroupedProduct<C>;
-  static constexpr int kInputs = C::kParts;
+  static constexpr int kInputs = C::kParts, kResults = kInputs + 1;
 
   Batched<T> pre;
 
-  template <int kRows, typename Memory>
-  DEVICE void finish(const WarpTile<kRows, C::kColumns>& sums, Nothing, const OutputTile& tile, Memory& memory) const {
-    using Piece = WarpTile<kRows, Memory::kPieceWidth>;
-    UNROLL for (int first = 0; first < Base::kTileWidth; first += Memory::kPieceWidth) {
-      if (tile.column + first >= this->width) break;
-      Array<Piece, kInputs> inputs;
-      UNROLL for (int part = 0; part < kInputs; ++part) {
-        inputs[part] = rounded_piece<Piece>(sums, part * Base::kTileWidth + first);
-        if (pre) memory.write(inputs[part], pre, {first, part, kInputs});
-      }
-      Piece hidden{};
-      if (tile.group < this->groups) {
-        Piece::for_each_place([&](Place place) { hidden[place] = C::Activation::of(values_at(inputs, place)).value; });
-      }
-      memory.write(hidden, this->out, {first});
-    }
-  }
+  DEVICE Part<T> result(int index) const { return index < kInputs ? Part<T>{pre, index, kInputs} : Part<T>{this->out}; }
 
-  template <typename Piece, typename Sums>
-  static DEVICE Piece rounded_piece(const Sums& sums, int first) {
-    Piece piece;
-    UNROLL for (int m = 0; m < Piece::kDown; ++m) {
-      UNROLL for (int n = 0; n < Piece::kAcross; ++n) piece.patch[m][n] = rounded<T>(sums.patch[m][first / 16 + n]);
-    }
-    return piece;
+  DEVICE auto finish(const OutputTile& tile, int, const Patch* sums, const Patch*, Nothing) const {
+    Array<Patch, kResults> results{};
+    UNROLL for (int part = 0; part < kInputs; ++part) results[part] = sums[part];
+    if (tile.group == this->groups) return results;
+    UNROLL for (int i = 0; i < 8; ++i) { results[kInputs].value[i] = activate<typename C::Activation>(sums, i).value; }
+    return results;
   }
 };
 
 template <typename C>
 struct ActivateBackward : GroupedProduct<C> {
   using T = typename C::Out;
-  static constexpr int kInputs = C::Activation::kInputs, kSavedParts = kInputs;
+  static constexpr int kInputs = C::Activation::kInputs, kSaved = kInputs, kResults = kInputs + 1;
+  using Rounded = Select<kSame<T, bf16>, Operand<T>, Patch>;  // Before it has its weight, g may pass float16's range.
 
   Batched<const T> pre;
   Batched<T> dpre;
   Batched<const float> weights;  // by route
   Batched<float> dweights;       // [tiles of columns, routes], for a later launch to sum
 
-  struct Route {
-    int index;  // -1 past the tile's rows
-    float weight;
+  struct Row {
+    int route;  // -1 past the tile's rows
+    float weight, dweight;
   };
+  using Rows = Array<Row, 2>;
 
-  template <int kRows>
-  DEVICE auto prepare(const OutputTile& tile, int down) const {
-    Array<Route, kRows / 8> mine;
-    UNROLL for (int slot = 0; slot < kRows / 8; ++slot) {
-      const int row = down + WarpTile<kRows, 16>::row_of(slot);
-      const int route = row < tile.rows ? this->routes[tile.batch][tile.row + row] : -1;
-      mine[slot] = {route, route >= 0 ? weights[tile.batch][route] : 0};
-    }
-    return mine;
+  DEVICE Part<const T> saved(int index) const { return {pre, index, kInputs}; }
+  DEVICE Part<T> result(int index) const {
+    return index < kInputs ? Part<T>{dpre, index, kInputs} : Part<T>{this->out};
   }
 
-  template <int kRows, typename Routes, typename Memory>
-  DEVICE void finish(const WarpTile<kRows, C::kColumns>& sums, const Routes& routes, const OutputTile& tile,
-                     Memory& memory) const {
-    using Piece = WarpTile<kRows, Memory::kPieceWidth>;
-    typename Piece::PerRow dots{};
-    UNROLL for (int first = 0; first < C::kColumns; first += Memory::kPieceWidth) {
-      const int columns = this->width - tile.column - first;
-      if (columns <= 0) break;
-      Array<Piece, kInputs> inputs{};  // and then their gradients
-      Piece weighted{};
-      if (tile.group < this->groups) {
-        memory.read(inputs, pre, first);
-        Piece::for_each_place([&](Place place) {
-          const float g = sums[{place.m, first / 16 + place.n, place.i}], weight = routes[place.slot()].weight;
-          const auto [value, slopes] = C::Activation::of(values_at(inputs, place));
-          if (place.column() < columns) dots[place.slot()] += g * value;
-          weighted[place] = weight * value;
-          UNROLL for (int part = 0; part < kInputs; ++part) inputs[part][place] = weight * g * slopes[part];
-        });
-      }
-      UNROLL for (int part = 0; part < kInputs; ++part) { memory.write(inputs[part], dpre, {first, part, kInputs}); }
-      memory.write(weighted, this->out, {first});
+  DEVICE Rows begin_rows(const OutputTile& tile, int down) const {
+    Rows rows;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int row = down + Patch::row(2 * half);
+      const int route = row < tile.rows ? this->routes[tile.batch][tile.row + row] : -1;
+      rows[half] = {route, route >= 0 ? weights[tile.batch][route] : 0, 0};
     }
+    return rows;
+  }
 
+  DEVICE auto finish(const OutputTile& tile, int right, const Patch* sums, const Patch* inputs, Rows& rows) const {
+    Array<Patch, kResults> results{};
+    if (tile.group == this->groups) return results;
+    UNROLL for (int i = 0; i < 8; ++i) {
+      Row& row = rows[Patch::half(i)];
+      const float g = sums[0].value[i];
+      const auto [value, slopes] = activate<typename C::Activation>(inputs, i);
+      if (tile.column + right + Patch::column(i) < this->width) row.dweight += g * value;
+      UNROLL for (int part = 0; part < kInputs; ++part) results[part].value[i] = row.weight * g * slopes[part];
+      results[kInputs].value[i] = row.weight * value;
+    }
+    return results;
+  }
+
+  DEVICE void end_rows(const OutputTile& tile, const Rows& rows) const {
     float* of_tile = dweights[tile.batch] + int64(tile.column / C::kColumns) * this->height;
-    UNROLL for (int slot = 0; slot < Piece::kSlots; ++slot) {
-      const float dot = reduce_quad<Sum>(dots[slot]);
-      if (routes[slot].index >= 0 && lane_index() % 4 == 0) of_tile[routes[slot].index] = dot;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const float sum = reduce_quad<Sum>(rows[half].dweight);
+      if (rows[half].route >= 0 && lane_index() % 4 == 0) of_tile[rows[half].route] = sum;
     }
   }
 };

@@ -28,9 +28,10 @@ struct alignas(16) OutputTile {
   int first, length;  // of its sum
 };
 
-// Where a piece of a tile lies in an array whose rows are `parts` times as wide as the result's.
-struct Columns {
-  int first = 0;  // within the tile
+// One of the `parts` that lie side by side in each row of an array. Each is as wide as the product's result.
+template <typename T>
+struct Part {
+  const Batched<T>& array;
   int part = 0, parts = 1;
 };
 
@@ -38,7 +39,6 @@ template <typename C>
 struct GroupedProduct {
   // A tile takes the same columns of each of b's kParts parts, which are the gate and the linear half.
   static constexpr int kParts = C::kParts, kTileWidth = C::kColumns / kParts;
-  static constexpr int kSavedParts = 0;  // that an epilogue reads
 
   const int* cuts = nullptr;  // a Cut for each row tile, or with kTransposeA for each group
   Batched<typename C::Out> out;
@@ -83,43 +83,24 @@ struct GroupedProduct {
   }
 
   template <typename T>
-  DEVICE T* corner(const Batched<T>& array, const OutputTile& tile, int down, Columns at) const {
-    return array[tile.batch] +
-           ((int64(C::kTransposeA ? tile.group : 0) * height + tile.row + down) * at.parts + at.part) * width +
-           tile.column + at.first;
+  DEVICE T* corner(const Part<T>& of, const OutputTile& tile, int down, int right) const {
+    const int64 row = int64(C::kTransposeA ? tile.group : 0) * height + tile.row + down;
+    return of.array[tile.batch] + (row * of.parts + of.part) * width + tile.column + right;
   }
 
-  // From registers straight to rows [down, down + kRows) of the tile.
-  template <int kRows, int kColumns, typename T>
-  DEVICE void store(const WarpTile<kRows, kColumns>& sums, const Batched<T>& array, const OutputTile& tile, int down,
-                    Columns at) const {
-    UNROLL for (int slot = 0; slot < sums.kSlots; ++slot) {
-      const int row = down + sums.row_of(slot);
-      auto* memory = corner(array, tile, row, at);
-      const int columns = row < tile.rows ? width - tile.column - at.first : 0;
-      UNROLL for (int pair = 0; pair < kColumns / 8; ++pair) {
-        const int i = pair % 2 * 4 + slot % 2 * 2, column = pair / 2 * 16 + Patch::column(i);
-        const float* x = &sums.patch[slot / 2][pair / 2].value[i];
-        if constexpr (C::kEvenWidth) {
-          if (column < columns) store_vector<2>(memory + column, {x[0], x[1]});
-        } else {
-          if (column < columns) store_vector<1>(memory + column, {x[0]});
-          if (column + 1 < columns) store_vector<1>(memory + column + 1, {x[1]});
-        }
-      }
-    }
-  }
+  // The rest is the plain epilogue. For each patch of the tile, an epilogue turns the sums of kParts parts, and what it
+  // reads from kSaved more, into kResults patches.
+  static constexpr int kSaved = 0, kResults = 1;
+  using Rounded = Select<sizeof(typename C::Out) == 2, Operand<typename C::Out>, Patch>;  // as it takes the sums
 
-  // What an epilogue needs for a warp's rows. It is loaded before the sums, which hide the wait.
-  template <int kRows>
-  DEVICE Nothing prepare(const OutputTile&, int) const {
-    return {};
-  }
+  DEVICE Part<typename C::Out> result(int) const { return {out}; }
 
-  // The epilogue. `memory` is the tier's way to read and write this warp's rows.
-  template <typename Sums, typename Memory>
-  DEVICE void finish(const Sums& sums, Nothing, const OutputTile&, Memory& memory) const {
-    memory.write(sums, out, {});
+  // What it keeps for a lane's two rows, of the 16 from `down` on.
+  DEVICE Nothing begin_rows(const OutputTile&, int) const { return {}; }
+  DEVICE void end_rows(const OutputTile&, Nothing) const {}
+
+  DEVICE Array<Patch, 1> finish(const OutputTile&, int, const Patch* sums, const Patch*, Nothing) const {
+    return {sums[0]};
   }
 };
 

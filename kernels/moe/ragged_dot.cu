@@ -2,6 +2,7 @@
 //
 // A block owns one tile, and each warp 32 of its rows. The next step's operands load while this one's multiply.
 #include "moe/activation.cuh"
+#include "moe/direct_epilogue.cuh"
 
 namespace oajax {
 
@@ -18,37 +19,12 @@ struct RaggedDot : Base {
   };
   using Shared = Array<Operands, 2>;
 
-  // How an epilogue reaches memory, for one warp.
-  struct Memory {
-    static constexpr int kPieceWidth = 16;
-    const Base& product;
-    const OutputTile& tile;
-    int down;
-
-    template <typename Piece, typename Out>
-    DEVICE void write(const Piece& piece, const Batched<Out>& array, Columns at) const {
-      product.store(piece, array, tile, down, at);
-    }
-
-    template <typename Piece, int kParts>
-    DEVICE void read(Array<Piece, kParts>& pieces, const Batched<const T>& array, int first) const {
-      UNROLL for (int part = 0; part < kParts; ++part) {
-        pieces[part].for_each([&](float& value, int slot, int column) {
-          const int row = down + Piece::row_of(slot);
-          const bool exists = row < tile.rows && tile.column + first + column < product.width;
-          if (exists) value = widen(product.corner(array, tile, row, {first, part, kParts})[column]);
-        });
-      }
-    }
-  };
-
   Batched<const T> a, b;
 
   DEVICE void run(Shared& shared) const {
     const OutputTile tile = this->locate(blockIdx.x);
     if (tile.rows == 0) return;
     const int down = warp_index() * kWarpRows, steps = ceil_div(tile.length, kDepth);
-    const auto prepared = this->template prepare<kWarpRows>(tile, down);
     WarpTile<kWarpRows, C::kColumns> sums{};
     if constexpr (C::kHasBias) this->load_bias(sums, tile);
     if (steps) load(shared[0], tile, 0);
@@ -62,8 +38,7 @@ struct RaggedDot : Base {
       };
       accumulate_product<Math, !C::kTransposeB, false>(sums, left, now.b);
     }
-    Memory memory{*this, tile, down};
-    this->finish(sums, prepared, tile, memory);
+    DirectEpilogue<C, Base>{*this, tile}.run(sums, down);
   }
 
   DEVICE void load(Operands& operands, const OutputTile& tile, int done) const {

@@ -17,11 +17,6 @@ class Kernel(abc.ABC):
     first_stays_in_place: ClassVar[bool] = False
     """Whether the first operand is too large to copy or reshard, as a cache is. The others then follow its sharding."""
 
-    @property
-    def is_untried(self) -> bool:
-        """Whether its kernels have yet to run on a GPU. They are then used only on request."""
-        return False
-
     @abc.abstractmethod
     def twin(self, *operands: Any, **kwargs: Any) -> Any:
         """The results for one batch element, in jnp.

@@ -107,7 +107,6 @@ class LaunchPlan:
     def __init__(self, target: Target, buffers: Sequence[Buffer], pieces: tuple[int, ...]) -> None:
         self.architecture = target.planned
         self.is_invariant = target.is_invariant
-        self.allows_untried = target.allows_untried
         self.buffers = list(buffers)
         self.pieces = pieces
         self.steps: list[Step] = []

@@ -24,8 +24,6 @@ def obstacle(call: Call, operands: Sequence[Any]) -> str | None:
             return f"the kernels take float32, bfloat16 and float16, not {x.dtype.name}"
         if not all(isinstance(size, int) for size in x.shape):
             return f"the kernels need concrete shapes, not {x.shape}"
-    if call.kernel.is_untried and not call.target.allows_untried:
-        return "its kernel for these options has not been tested on a GPU; OAJAX_UNTRIED_KERNELS=1 uses it anyway"
     return call.kernel.obstacle(*call.operands.unflatten(_buffers(call, operands))) or call.target.obstacle()
 
 

@@ -22,7 +22,6 @@ class Target:
     requested: Architecture | None
     card: Architecture | None = None  # that the program is compiled for, which only lowering knows
     is_invariant: bool = False
-    allows_untried: bool = False
 
     @property
     def insistence(self) -> str | None:
@@ -64,7 +63,6 @@ class Target:
 
 _requested = jax.make_user_context(os.environ.get("OAJAX_PLAN_FOR") or None)
 _invariant = jax.make_user_context(os.environ.get("OAJAX_BATCH_INVARIANT", "0") not in ("", "0"))
-_untried = jax.make_user_context(os.environ.get("OAJAX_UNTRIED_KERNELS", "0") not in ("", "0"))
 
 
 def plan_for(architecture: str) -> contextlib.AbstractContextManager[None]:
@@ -90,11 +88,6 @@ def batch_invariant(enabled: bool = True) -> contextlib.AbstractContextManager[N
     return _invariant(enabled)
 
 
-def untried_kernels(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
-    """Allows the kernels that have run only on the tests' host executor. docs/architecture.md lists them."""
-    return _untried(enabled)
-
-
 def is_batch_invariant() -> bool:
     return _invariant.value
 
@@ -103,7 +96,7 @@ def current_target(implementation: Implementation) -> Target:
     if implementation not in (None, "cuda", "xla"):
         raise ValueError(f'implementation must be None, "cuda" or "xla", got {implementation!r}')
     requested = _requested.value and Architecture.parse(_requested.value)
-    return Target(implementation, requested, is_invariant=_invariant.value, allows_untried=_untried.value)
+    return Target(implementation, requested, is_invariant=_invariant.value)
 
 
 def is_nvidia(device: Any) -> bool:

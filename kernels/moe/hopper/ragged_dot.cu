@@ -1,11 +1,12 @@
 // The products of ../grouped.cuh on Hopper.
 //
 // Blocks are persistent, and take tiles by ticket, or in turn if they are few and equal. One thread loads their
-// operands, running ahead into the next tile while the consumer warpgroups, which own 64 rows each, store the last.
-// The other three producer warps load a gathered operand, taking the steps in turn. What an epilogue reads comes
-// through the same stages, as further steps of its tile.
+// operands, running ahead into the next tile. The other three producer warps load a gathered operand, taking the steps
+// in turn. Each consumer warpgroup owns 64 rows, and writes one tile's results between the steps of the next.
 #include "common/pipeline.cuh"
 #include "moe/activation.cuh"
+#include "moe/direct_epilogue.cuh"
+#include "moe/hopper/deferred_epilogue.cuh"
 #include "moe/hopper/gather.cuh"
 
 namespace oajax {
@@ -20,26 +21,26 @@ struct HopperRaggedDot : Base {
   static_assert(kDepth == kGroupRows || !C::kTransposeA);
   static_assert(C::kStages >= kGatherers, "or a gatherer could mistake an older phase of a barrier for its own");
   using Sums = WarpTile<16, kColumns>;
-  using Square = SwizzledTile<T, kGroupRows, kPanelColumns>;
+  using Deferred = DeferredEpilogue<C, Base>;
+  static constexpr bool kDefers = kSame<typename C::Out, T> && C::kWholeVectors;
+  // An epilogue that reads needs time for its loads. The warpgroups then take alternate steps.
+  static constexpr int kStepsPerPiece = Base::kSaved > 0 ? 2 : 1;
 
   // Each tile lies as its operand does in memory. A warpgroup's part of a is square where it is transposed.
   struct Operands {
     SwizzledTile<T, kGroupRows, kDepth> a[kGroups];
     Select<C::kTransposeB, SwizzledTile<T, kColumns, kDepth>, SwizzledTile<T, kDepth, kColumns>> b;
-
-    DEVICE Square& saved(int group, int part) { return (&view_as<Square>(this))[group * Base::kSavedParts + part]; }
   };
-  static_assert(sizeof(Operands) >= kGroups * Base::kSavedParts * sizeof(Square));
 
   struct Shared {
     Operands operands[C::kStages];
-    WarpStaging<T> staging[Block::kWarps];
+    typename Deferred::Staging staging[Block::kWarps];
     OutputTile tiles[2];
     Ring<C::kStages> steps;
     Ring<2> orders;
   };
 
-  BoxedArray a, b, saved;
+  BoxedArray a, b;
   Batched<const T> tokens;  // in place of the gathered one
   uint32* tickets = nullptr;
   uint32 tiles;
@@ -58,15 +59,14 @@ struct HopperRaggedDot : Base {
     Block::take_roles(producer, [&](int group) { consume(shared, group); });
   }
 
-  DEVICE int saved_steps(const OutputTile& tile) const {
-    if (Base::kSavedParts == 0 || tile.group >= this->groups) return 0;
-    return ceil_div(lesser(this->width - tile.column, kColumns), kPanelColumns);
-  }
-
   static DEVICE OutputTile take_order(Shared& shared, uint32 order) {
     shared.orders.wait_full(order);
-    const OutputTile tile = shared.tiles[shared.orders.stage(order)];
+    const OutputTile mine = shared.tiles[shared.orders.stage(order)];
     shared.orders.release(order);
+    // Values that the compiler knows to be uniform stay out of the threads' own registers.
+    auto uniform = [](int x) { return __shfl_sync(kAllLanes, x, 0); };
+    const OutputTile tile{uniform(mine.batch), uniform(mine.group), uniform(mine.row),   uniform(mine.column),
+                          uniform(mine.rows),  uniform(mine.first), uniform(mine.length)};
     return tile;
   }
 
@@ -85,10 +85,6 @@ struct HopperRaggedDot : Base {
       for (int done = 0; done < tile.length; done += kDepth, ++use) {
         shared.steps.wait_free(use);
         load(shared.operands[shared.steps.stage(use)], tile, done, shared.steps.full[shared.steps.stage(use)]);
-      }
-      for (int step = 0; step < saved_steps(tile); ++step, ++use) {
-        shared.steps.wait_free(use);
-        load_saved(shared.operands[shared.steps.stage(use)], tile, step, shared.steps.full[shared.steps.stage(use)]);
       }
     }
     announce({});
@@ -122,22 +118,12 @@ struct HopperRaggedDot : Base {
     }
   }
 
-  DEVICE void load_saved(Operands& operands, const OutputTile& tile, int step, Barrier& full) const {
-    const int halves = ceil_div(tile.rows, kGroupRows), column = tile.column + step * kPanelColumns;
-    full.arrive_expecting(halves * Base::kSavedParts * sizeof(Square));
-    for (int half = 0; half < halves; ++half) {
-      UNROLL for (int part = 0; part < Base::kSavedParts; ++part) {
-        start_tile(operands.saved(half, part), saved, tile.batch, part, tile.row + half * kGroupRows, full, column);
-      }
-    }
-  }
-
   // A gatherer waits for its own copies, because only it can fence them. The other two keep theirs in flight.
   DEVICE void gather(Shared& shared, int gatherer) const {
     for (uint32 start = 0, order = 0, use = gatherer;; ++order) {
       const OutputTile tile = take_order(shared, order);
       if (tile.rows == 0) return;
-      const uint32 steps = ceil_div(tile.length, kDepth), end = start + steps + saved_steps(tile);
+      const uint32 end = start + ceil_div(tile.length, kDepth);
       auto look_up = [&](int first, Span valid) {
         return RowSources::look_up(valid, [&](int row) { return this->token_of(tile.batch, first + row); });
       };
@@ -151,7 +137,7 @@ struct HopperRaggedDot : Base {
         if (C::kTransposeA) sources[0] = look_up(tile.first + done + in_window, {-in_window, kDepth});
         shared.steps.wait_free(use);
         __syncwarp();
-        if (use - start < steps) start_gathering(shared.operands[shared.steps.stage(use)], sources, tile, done);
+        start_gathering(shared.operands[shared.steps.stage(use)], sources, tile, done);
         wait_copies();
         fence_async_shared();
         __syncwarp();
@@ -177,60 +163,22 @@ struct HopperRaggedDot : Base {
     }
   }
 
-  // How an epilogue reaches memory, for one warp.
-  struct Memory {
-    static constexpr int kPieceWidth = kPanelColumns;
-    const Base& product;
-    const OutputTile& tile;
-    Shared& shared;
-    int group, rows;
-    uint32& use;
-
-    template <int kWidth, typename Out>
-    DEVICE void write(const WarpTile<16, kWidth>& piece, const Batched<Out>& array, Columns at) {
-      const int down = 16 * warp_index();
-      if constexpr (kSame<Out, T> && C::kWholeVectors) {
-        const RowsInMemory<T, kWidth> memory{product.corner(array, tile, down, at), at.parts * product.width};
-        write_rows(shared.staging[warp_index()], piece, memory, rows - down, product.width - tile.column - at.first);
-      } else {
-        product.store(piece, array, tile, down, at);
-      }
-    }
-
-    // The tile's next pieces, which `load_saved` has brought.
-    template <typename Pieces>
-    DEVICE void read(Pieces& pieces, const Batched<const T>&, int) {
-      shared.steps.wait_full(use);
-      __syncwarp();
-      UNROLL for (int part = 0; part < Base::kSavedParts; ++part) {
-        pieces[part].load(shared.operands[shared.steps.stage(use)].saved(group, part), first_row_of_warp());
-      }
-      fence_async_shared();
-      __syncwarp();
-      if (lane_index() == 0) shared.steps.release(use);
-      ++use;
-    }
-  };
-
   DEVICE void consume(Shared& shared, int group) const {
     auto release = [&](uint32 use) {
       if (lane_index() == 0) shared.steps.release(use);
     };
+    const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
+    Deferred epilogue{*this, shared.staging[warp], 16 * warp};
     for (uint32 use = 0, order = 0;; ++order) {
       const OutputTile tile = take_order(shared, order);
-      const int rows = __shfl_sync(kAllLanes, tile.rows, 0);  // tells the compiler that these are uniform
-      const uint32 start = use, end = use + __shfl_sync(kAllLanes, ceil_div(tile.length, kDepth), 0);
-      if (rows == 0) return;
-      if (rows <= group * kGroupRows) {  // The other warpgroup gets the tensor cores to itself.
-        for (; use != end + saved_steps(tile); ++use) {
-          shared.steps.wait_full(use);
-          __syncwarp();
-          release(use);
-        }
-        continue;
+      const uint32 start = use, end = use + ceil_div(tile.length, kDepth);
+      const bool has_rows = tile.rows > group * kGroupRows;
+      for (; !has_rows && use != end; ++use) {  // The other warpgroup gets the tensor cores to itself.
+        shared.steps.wait_full(use);
+        __syncwarp();
+        release(use);
       }
 
-      const auto prepared = this->template prepare<16>(tile, 16 * warp_index());
       Sums sums{};
       if constexpr (C::kHasBias) this->load_bias(sums, tile);
       for (; use != end; ++use) {
@@ -238,11 +186,21 @@ struct HopperRaggedDot : Base {
         start_step(sums, shared.operands[shared.steps.stage(use)], group);
         wgmma_wait<1>();
         if (use != start) release(use - 1);
+        if constexpr (kDefers) {
+          if (epilogue.is_pending() && (use + group) % kStepsPerPiece == 0) epilogue.advance();
+        }
+      }
+      if constexpr (kDefers) {
+        while (epilogue.is_pending()) epilogue.advance();
       }
       finish_products<0>(sums);
-      if (use != start) release(use - 1);
-      Memory memory{*this, tile, shared, group, rows, use};
-      this->finish(sums, prepared, tile, memory);
+      if (tile.rows == 0) return;
+      if (has_rows && use != start) release(use - 1);
+      if constexpr (kDefers) {
+        epilogue.hold(sums, tile);
+      } else {
+        DirectEpilogue<C, Base>{*this, tile}.run(sums, 16 * warp);
+      }
     }
   }
 

@@ -52,10 +52,12 @@ class Transformer:
     vocabulary: int = 128256
     batch: int = 4
     length: int = 4096
+    documents: int = 0  # their length, if sequences are packed; attention then runs in Flax's own module
 
     @property
     def name(self) -> str:
-        return f"transformer {'experts' if self.experts else 'dense'} {self.batch}x{self.length} bfloat16"
+        kind = "experts" if self.experts else "packed in Flax" if self.documents else "dense"
+        return f"transformer {kind} {self.batch}x{self.length} bfloat16"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +81,7 @@ ROWS: list[Any] = [
     *layers.ROWS,
     *softmax.ROWS,
     *TRANSFORMERS,
+    dataclasses.replace(TRANSFORMERS[0], documents=1000),
     *invariance.ROWS,
     *map(InvariantModel, TRANSFORMERS),
 ]

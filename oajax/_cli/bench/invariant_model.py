@@ -65,7 +65,7 @@ def _lower_decoding(sizes: Any, operations: llama.Operations) -> Any:
     def step(state: Any, request: sampling.Request) -> tuple[Any, Array]:
         parameters, pools = state
         logits, pools = sampling.extend(parameters, pools, request, sizes, operations)
-        return (parameters, pools), operations.cross_entropy(logits, request.tokens[:, 0]).mean()
+        return (parameters, pools), oajax.softmax_cross_entropy(logits, request.tokens[:, 0]).mean()
 
     start, request = _start_and_request(sizes)
     return jax.jit(step, donate_argnums=0).lower(jax.eval_shape(start), request)

@@ -1,28 +1,30 @@
 """A Llama-style transformer, dense or with experts, on any set of operations."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 import oajax
 from oajax._cli.bench.case import normal
-from oajax._cli.bench.layers import five_steps, swiglu
+from oajax._cli.bench.layers import swiglu
 
 _EPS = 1e-5
 
 
 def _our_experts(x: Array, logits: Array, up: Array, down: Array, slots: int) -> Array:
-    return five_steps(x, *oajax.moe_route(logits, slots), up, down)
+    return oajax.moe_experts(x, *oajax.moe_route(logits, slots), up, down)
 
 
 class Operations(NamedTuple):
     """All in which the contenders differ. The defaults are oajax's kernels with XLA's products and norms."""
 
     attend: Callable[..., Array] = oajax.dot_product_attention
-    cross_entropy: Callable[..., Array] = oajax.softmax_cross_entropy
+    head: Callable[..., Array] = functools.partial(oajax.linear_cross_entropy, reduction="mean")
     experts: Callable[..., Array] = _our_experts
     dot: Callable[..., Array] = jnp.dot
     rms_norm: Callable[..., Array] = oajax.reference.rms_norm
@@ -31,6 +33,8 @@ class Operations(NamedTuple):
 INVARIANT = Operations(dot=oajax.linear, rms_norm=oajax.rms_norm)
 Attend = Callable[[int, Array, Array, Array], Array]
 """From a layer's number, and its queries, keys and values."""
+Mix = Callable[[int, dict[str, Array], Array], Array]
+"""An attention block, from a layer's number, its parameters and its normed input."""
 
 
 def initialize(sizes: Any, dtype: Any = jnp.bfloat16) -> dict[str, Any]:
@@ -54,37 +58,42 @@ def initialize(sizes: Any, dtype: Any = jnp.bfloat16) -> dict[str, Any]:
     }
 
 
-def logits_of(
-    parameters: Any, tokens: Array, positions: Array | None, attend: Attend, sizes: Any, operations: Operations
-) -> Array:
-    """Of `tokens [B, T]`, which start at position 0 unless they have `positions`."""
-    dot, x = operations.dot, parameters["embedding"][tokens]
+def rotate(heads: Array, positions: Array | None, sizes: Any) -> Array:
+    """`heads [B, T, N, H]` start at position 0 unless they have `positions`."""
     angles = np.outer(np.arange(sizes.length), 1e4 ** -np.arange(0, 1, 2 / sizes.dim))[:, None]
-    tables = (jnp.asarray(table(angles), x.dtype) for table in (np.cos, np.sin))
-    cos, sin = (table[None, : tokens.shape[1]] if positions is None else table[positions] for table in tables)
+    tables = (jnp.asarray(table(angles), heads.dtype) for table in (np.cos, np.sin))
+    cos, sin = (table[None, : heads.shape[1]] if positions is None else table[positions] for table in tables)
+    first, second = jnp.split(heads, 2, -1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
-    def rotate(heads: Array) -> Array:
-        first, second = jnp.split(heads, 2, -1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
+def split_heads(x: Array, sizes: Any) -> list[Array]:
+    """Of the queries, keys and values, which lie side by side in the last axis."""
+    return jnp.split(x.reshape(*x.shape[:-1], -1, sizes.dim), [sizes.heads, sizes.heads + sizes.key_heads], -2)
+
+
+def attention_block(attend: Attend, positions: Array | None, sizes: Any, operations: Operations) -> Mix:
+    def mix(index: int, layer: dict[str, Array], x: Array) -> Array:
+        q, k, v = split_heads(operations.dot(x, layer["qkv"]), sizes)
+        heads = attend(index, rotate(q, positions, sizes), rotate(k, positions, sizes), v)
+        return operations.dot(jax.lax.collapse(heads, 2), layer["out"])
+
+    return mix
+
+
+def causal_block(sizes: Any, operations: Operations) -> Mix:
+    return attention_block(lambda _, *qkv: operations.attend(*qkv, is_causal=True), None, sizes, operations)
+
+
+def features_of(parameters: Any, tokens: Array, mix: Mix, sizes: Any, operations: Operations) -> Array:
+    """What the readout gets for `tokens [B, T]`."""
+    dot, x = operations.dot, parameters["embedding"][tokens]
     for index, layer in enumerate(parameters["layers"]):
-        heads = dot(operations.rms_norm(x, eps=_EPS), layer["qkv"]).reshape(*tokens.shape, -1, sizes.dim)
-        q, k, v = jnp.split(heads, [sizes.heads, sizes.heads + sizes.key_heads], 2)
-        x += dot(attend(index, rotate(q), rotate(k), v).reshape(*tokens.shape, -1), layer["out"])
+        x += mix(index, layer, operations.rms_norm(x, eps=_EPS))
         rows = operations.rms_norm(x, eps=_EPS).reshape(-1, sizes.width)
         if sizes.experts:
             scores = dot(rows, layer["router"], preferred_element_type=jnp.float32)
             x += operations.experts(rows, scores, layer["up"], layer["down"], sizes.slots).reshape(x.shape)
         else:
             x += dot(swiglu(dot(rows, layer["up"])), layer["down"]).reshape(x.shape)
-    return dot(operations.rms_norm(x, eps=_EPS), parameters["readout"])
-
-
-def losses(parameters: Any, windows: Array, sizes: Any, operations: Operations) -> Array:
-    """Of each token of `windows [B, T + 1]` but the first, in a training pass."""
-
-    def attend(_layer: int, *qkv: Array) -> Array:
-        return operations.attend(*qkv, is_causal=True)
-
-    logits = logits_of(parameters, windows[:, :-1], None, attend, sizes, operations)
-    return operations.cross_entropy(logits, windows[:, 1:])
+    return operations.rms_norm(x, eps=_EPS)

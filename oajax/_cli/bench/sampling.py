@@ -49,8 +49,10 @@ def extend(
         keys, values = pools[layer]
         return oajax.paged_attention(query, keys, values, table, lengths, query_lengths=counts)
 
-    logits = llama.logits_of(parameters, tokens, positions, attend, sizes, operations)
-    return jnp.take_along_axis(logits, counts[:, None, None] - 1, 1)[:, 0], pools
+    block = llama.attention_block(attend, positions, sizes, operations)
+    features = llama.features_of(parameters, tokens, block, sizes, operations)
+    last = jnp.take_along_axis(features, counts[:, None, None] - 1, 1)[:, 0]
+    return operations.dot(last, parameters["readout"]), pools
 
 
 def sample_and_train(
@@ -71,7 +73,7 @@ def sample_and_train(
     def step(parameters: Any, pools: Any, request: Request, seed: int) -> Any:
         logits, pools = extend(parameters, pools, request, sizes, operations)
         chosen = jax.random.categorical(jax.random.key(seed), logits.astype(jnp.float32))
-        return chosen, -operations.cross_entropy(logits, chosen), pools
+        return chosen, -oajax.softmax_cross_entropy(logits, chosen), pools
 
     rows, tokens, counts = np.arange(count), windows[:, : prompts.max()], prompts
     for seed, batch in enumerate(itertools.cycle(batches)):
@@ -88,7 +90,9 @@ def sample_and_train(
         tokens, counts = windows[rows, lengths[rows] - 1][:, None], np.ones(len(rows), np.int32)
 
     def objective(parameters: Any, windows: Array) -> tuple[Array, Array]:
-        losses = llama.losses(parameters, windows, sizes, operations)
+        block = llama.causal_block(sizes, operations)
+        features = llama.features_of(parameters, windows[:, :-1], block, sizes, operations)
+        losses = oajax.linear_cross_entropy(features, parameters["readout"], windows[:, 1:])
         return losses.mean(), -losses
 
     _, trained = jax.jit(jax.grad(objective, has_aux=True), compiler_options=COMPILER_OPTIONS)(parameters, windows)

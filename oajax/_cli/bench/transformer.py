@@ -13,8 +13,9 @@ import optax
 from jax import Array
 
 from oajax._cli.bench import peers
+from oajax._cli.bench.flax_block import packed_block
 from oajax._cli.bench.layers import swiglu
-from oajax._cli.bench.llama import Operations, initialize, losses
+from oajax._cli.bench.llama import Operations, causal_block, features_of, initialize
 from oajax._cli.bench.steps import measure_steps
 
 _OPTIMIZER = optax.adamw(1e-4)
@@ -37,10 +38,16 @@ def start_and_windows(row: Any) -> tuple[Callable[[], Any], Array]:
     return start, jnp.asarray(tokens, jnp.int32)
 
 
+def loss(parameters: Any, windows: Array, row: Any, operations: Operations) -> Array:
+    block = (packed_block if row.documents else causal_block)(row, operations)
+    features = features_of(parameters, windows[:, :-1], block, row, operations)
+    return operations.head(features, parameters["readout"], windows[:, 1:])
+
+
 def lower_step(row: Any, operations: Operations) -> Any:
     def step(state: Any, windows: Array) -> tuple[Any, Array]:
         parameters, moments = state
-        value, gradients = jax.value_and_grad(lambda x: losses(x, windows, row, operations).mean())(parameters)
+        value, gradients = jax.value_and_grad(loss)(parameters, windows, row, operations)
         updates, moments = _OPTIMIZER.update(gradients, moments, parameters)
         return (optax.apply_updates(parameters, updates), moments), value
 
@@ -49,8 +56,8 @@ def lower_step(row: Any, operations: Operations) -> Any:
 
 
 def contenders(row: Any) -> dict[str, Operations]:
-    def optax_loss(logits: Array, labels: Array) -> Array:
-        return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), labels)
+    def optax_loss(x: Array, readout: Array, labels: Array) -> Array:
+        return optax.softmax_cross_entropy_with_integer_labels((x @ readout).astype(jnp.float32), labels).mean()
 
     cudnn = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
     chosen = {

@@ -1,12 +1,9 @@
 """The records of `moe_experts`. Each is a grouped product, with the work before and after it fused in.
 
-Each also says how it follows from the records of the five steps, with the elementwise work in jnp. On their twins, that
-is its own twin. On their kernels, it serves a GPU for as long as the fused kernels are untried.
+Each twin says how its record follows from those of the five steps.
 """
 
-import abc
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,20 +14,16 @@ from jax.lax import Precision
 from oajax._ops.moe.activation import Activation
 from oajax._ops.moe.grouped import GroupedOuterProduct, GroupedProduct
 from oajax._ops.moe.padded import group_of_each
-from oajax._ops.moe.permute import Dispatch
 from oajax._ops.products import Epilogue, Gather, Product, size_obstacle
 from oajax._ops.sums import plan_sum
-from oajax._runtime import Buffer, Kernel, LaunchPlan, Target, call
+from oajax._runtime import Buffer, Kernel, LaunchPlan
 from oajax.reference._arrays import accumulator
-from oajax.reference.experts import Plan, to_routes, to_rows
-
-Run = Callable[..., Any]
-"""Gives a record's results from it and its operands."""
+from oajax.reference.experts import Plan, moe_dispatch, to_routes, to_rows
 
 
 class Routes(NamedTuple):
     plan: Any
-    of_row: Any  # `[T * K]`, the inverse of `plan.rows`, which only the fused kernels need
+    of_row: Any  # `[T * K]`, the inverse of `plan.rows`, which only the kernels need
 
     @property
     def without_sizes(self) -> Any:
@@ -41,30 +34,11 @@ class Routes(NamedTuple):
         return Gather(operand, self.of_row, self.plan.rows.core[1])
 
 
-def in_jnp(kernel: Kernel, *operands: Any) -> Any:
-    return kernel.twin(*operands)
-
-
 @dataclasses.dataclass(frozen=True)
 class Step(Kernel):
     """Its first operands are the routes and two factors."""
 
     precision: Precision
-
-    @property
-    def is_untried(self) -> bool:
-        return True
-
-    @abc.abstractmethod
-    def unfused(self, run: Run, *operands: Any, **kwargs: Any) -> Any: ...
-
-    def on(self, target: Target, *operands: Any) -> Any:
-        if target.allows_untried:
-            return call(self, target, 0, *operands)
-        return self.unfused(lambda kernel, *operands: call(kernel, target, 0, *operands), *operands)
-
-    def twin(self, *operands: Any) -> Any:
-        return self.unfused(in_jnp, *operands)
 
     def extents(self, routes: Routes, left: Any, right: Any, *_: Any) -> tuple[int, ...]:
         return *routes.plan.rows.shape, *routes.plan.group_sizes.shape, *left.shape, *right.shape
@@ -78,12 +52,12 @@ class Up(Step):
     """Gives the activations `[T * K, F]`, and with `saves` the pre-activations `[T * K, inputs, F]`."""
 
     name = "moe_experts"
-    activation: Any  # an `Activation`; `unfused` takes the user's function too
+    activation: Any  # an `Activation`; the twin takes the user's function too
     inputs: int
     saves: bool
 
-    def unfused(self, run: Run, routes: Routes, x: Array, up: Array, bias: Array | None) -> tuple[Array, Array | None]:
-        pre = Down(self.precision).unfused(run, routes, _dispatched(run, x, routes), up, bias)
+    def twin(self, routes: Routes, x: Array, up: Array, bias: Array | None) -> tuple[Array, Array | None]:
+        pre = Down(self.precision).twin(routes, _dispatched(x, routes), up, bias)
         pre = pre.reshape(len(pre), self.inputs, up.shape[-1] // self.inputs)
         hidden = _in_groups(self.activation(*_inputs_from(pre, routes.plan)), routes.plan)
         return hidden.astype(x.dtype), pre if self.saves else None
@@ -100,9 +74,9 @@ class Down(Step):
 
     name = "moe_experts"
 
-    def unfused(self, run: Run, routes: Routes, rows: Array, matrices: Array, bias: Array | None) -> Array:
+    def twin(self, routes: Routes, rows: Array, matrices: Array, bias: Array | None) -> Array:
         sizes = routes.plan.group_sizes
-        out = run(GroupedProduct(rows.dtype, self.precision), rows, matrices, sizes)
+        out = GroupedProduct(rows.dtype, self.precision).twin(rows, matrices, sizes)
         if bias is None or len(sizes) == 0:
             return out
         # This gives the bias any axis that `vmap` adds to the routes, without which JAX cannot shard the lookup.
@@ -123,11 +97,11 @@ class ActivationGradient(Step):
     name = "moe_experts's gradient"
     activation: Activation
 
-    def unfused(self, run: Run, routes: Routes, dout: Array, down: Array, pre: Array, weights: Array) -> Any:
+    def twin(self, routes: Routes, dout: Array, down: Array, pre: Array, weights: Array) -> Any:
         plan, dtype = routes.plan, dout.dtype
         # Before it has its weight, a gradient may pass float16's range.
         product = GroupedProduct(weights.dtype if dtype == jnp.float16 else dtype, self.precision, transposed=True)
-        dhidden = run(product, _dispatched(run, dout, routes), down, plan.group_sizes).astype(weights.dtype)
+        dhidden = product.twin(_dispatched(dout, routes), down, plan.group_sizes).astype(weights.dtype)
         outputs = self.activation.run(self.activation.with_slopes, _inputs_from(pre, plan))
         hidden, *slopes = (_in_groups(x, plan) for x in outputs)
         of_row = to_rows(weights[..., None], plan)
@@ -140,11 +114,15 @@ class ActivationGradient(Step):
     ) -> None:
         (dpre, weighted, dweights), struct = results, self.activation.struct(self.activation.with_slopes, dout.dtype)
         sizes, gather = routes.plan.group_sizes, routes.gather("a")
-        product = Product(plan, self.precision, weighted, dout, down, sizes, transposed=True, gather=gather)
+        # float16's sums wait for the epilogue unrounded, which takes twice the registers.
+        epilogue = Epilogue("ExpertsBackward", struct, {}, widest_tile=128 if dout.dtype == jnp.float16 else 256)
+        product = Product(
+            plan, self.precision, weighted, dout, down, sizes, transposed=True, gather=gather, epilogue=epilogue
+        )
         tiles = product.column_tiles()
         parts = dweights if tiles == 1 else plan.scratch((tiles, *dweights.core), jnp.float32)
-        members = plan.each_batched(pre=pre, dpre=dpre, weights=weights, dweights=parts)
-        dataclasses.replace(product, epilogue=Epilogue("ExpertsBackward", struct, members, saved=pre)).launch()
+        epilogue.members.update(plan.each_batched(pre=pre, dpre=dpre, weights=weights, dweights=parts))
+        product.launch()
         if tiles > 1:
             plan_sum(plan, parts, dweights, inner_axes=2)
 
@@ -157,17 +135,17 @@ class MatrixGradient(Step):
     tokens: str
     dtype: Any
 
-    def unfused(self, run: Run, routes: Routes, a: Array, b: Array) -> Array:
-        a, b = (_dispatched(run, x, routes) if name == self.tokens else x for name, x in (("a", a), ("b", b)))
-        return run(GroupedOuterProduct(self.dtype, self.precision), a, b, routes.plan.group_sizes)
+    def twin(self, routes: Routes, a: Array, b: Array) -> Array:
+        a, b = (_dispatched(x, routes) if name == self.tokens else x for name, x in (("a", a), ("b", b)))
+        return GroupedOuterProduct(self.dtype, self.precision).twin(a, b, routes.plan.group_sizes)
 
     def plan(self, plan: LaunchPlan, out: Buffer, routes: Routes, a: Buffer, b: Buffer) -> None:
         sizes, gather = routes.plan.group_sizes, routes.gather(self.tokens)
         Product(plan, self.precision, out, a, b, sizes, outer=True, gather=gather).launch()
 
 
-def _dispatched(run: Run, x: Array, routes: Routes) -> Array:
-    return run(Dispatch(), x, routes.without_sizes, None, None)[0]
+def _dispatched(x: Array, routes: Routes) -> Array:
+    return moe_dispatch(x, routes.plan)
 
 
 def _inputs_from(pre: Array, plan: Plan) -> list[Array]:

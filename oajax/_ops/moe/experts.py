@@ -16,7 +16,7 @@ from oajax import reference
 from oajax._ops import checks
 from oajax._ops.linear import Factors, Linear
 from oajax._ops.moe import activation as activations
-from oajax._ops.moe.expert_steps import ActivationGradient, Down, MatrixGradient, Routes, Up, in_jnp
+from oajax._ops.moe.expert_steps import ActivationGradient, Down, MatrixGradient, Routes, Up
 from oajax._ops.moe.grouped import GroupedOuterProduct, GroupedProduct
 from oajax._ops.moe.permute import Combine
 from oajax._ops.moe.route_gradient import RESIDUAL_NAME
@@ -134,8 +134,8 @@ class Layer:
     def in_jnp(self, x: Array, weights: Array, indices: Array, experts: Experts) -> Array:
         """Under ordinary autodiff, with the user's function as it is."""
         routes = Routes(reference.moe_plan(indices, len(experts.up)), None)
-        hidden, _ = self._up(saves=False).unfused(in_jnp, routes, x, experts.up, experts.up_bias)
-        y = Down(self.precision).unfused(in_jnp, routes, hidden, experts.down, experts.down_bias)
+        hidden, _ = self._up(saves=False).twin(routes, x, experts.up, experts.up_bias)
+        y = Down(self.precision).twin(routes, hidden, experts.down, experts.down_bias)
         return reference.moe_combine(y, weights, routes.plan)
 
     def primal(self, *operands: Any) -> Array:
@@ -149,14 +149,12 @@ class Layer:
         x, weights, indices, experts, routes, pre = saved
         target, precision, dtype, wide = self.target, self.precision, x.dtype, weights.dtype
         sizes = routes.plan.group_sizes
-        if not target.allows_untried:  # XLA would otherwise keep the forward pass's rows and activations for reuse.
-            x, pre, dout = jax.lax.optimization_barrier((x, pre, dout))
         through_activation = ActivationGradient(precision, self.activation)
-        dpre, weighted, dweights = through_activation.on(target, routes, dout, experts.down, pre, weights)
+        dpre, weighted, dweights = call(through_activation, target, 0, routes, dout, experts.down, pre, weights)
         dpre = jax.lax.collapse(dpre, 1)
         drows = call(GroupedProduct(dtype, precision, transposed=True), target, 0, dpre, experts.up, sizes)
-        dup = MatrixGradient(precision, "a", dtype).on(target, routes, x, dpre)
-        ddown = MatrixGradient(precision, "b", dtype).on(target, routes, weighted, dout)
+        dup = call(MatrixGradient(precision, "a", dtype), target, 0, routes, x, dpre)
+        ddown = call(MatrixGradient(precision, "b", dtype), target, 0, routes, weighted, dout)
 
         # A bias is a matrix whose input is a column of ones, so a product sums its gradient, in a fixed order.
         dup_bias = ddown_bias = None
@@ -165,16 +163,16 @@ class Layer:
             dup_bias = call(GroupedOuterProduct(wide, Precision.HIGHEST), target, 0, ones, dpre, sizes)[:, 0]
         if experts.down_bias is not None:
             column = to_rows(weights[..., None], routes.plan).astype(dtype).repeat(_COLUMN_COPIES, 1)
-            ddown_bias = MatrixGradient(Precision.HIGHEST, "b", wide).on(target, routes, column, dout)[:, 0]
+            ddown_bias = call(MatrixGradient(Precision.HIGHEST, "b", wide), target, 0, routes, column, dout)[:, 0]
             factors = Factors(out=dout, weight=experts.down_bias.astype(dtype)[None])
             dweights += chosen_probabilities(call(Linear(wide, Precision.HIGHEST), target, 0, factors).x, indices)
         return self._combine(drows, routes, None), dweights, None, Experts(dup, ddown, dup_bias, ddown_bias)
 
     def _run(self, operands: Any, saves: bool) -> Any:
         (x, weights, indices, experts), target = operands, self.target
-        routes = Routes(*call(Sort(len(experts.up), inverts=target.allows_untried), target, 0, indices))
-        hidden, pre = self._up(saves).on(target, routes, x, experts.up, experts.up_bias)
-        y = Down(self.precision).on(target, routes, hidden, experts.down, experts.down_bias)
+        routes = Routes(*call(Sort(len(experts.up), inverts=True), target, 0, indices))
+        hidden, pre = call(self._up(saves), target, 0, routes, x, experts.up, experts.up_bias)
+        y = call(Down(self.precision), target, 0, routes, hidden, experts.down, experts.down_bias)
         return self._combine(y, routes, weights), routes, pre
 
     def _up(self, saves: bool) -> Up:

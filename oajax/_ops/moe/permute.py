@@ -26,7 +26,7 @@ from oajax._runtime import (
 from oajax.reference._arrays import accumulator, clip_to_int32
 from oajax.reference.experts import to_routes, to_rows
 
-_THREADS = 128
+_THREADS, _FEW_TOKENS = 128, 1024
 
 
 def moe_dispatch(x: ArrayLike, plan: reference.Plan, *, implementation: Implementation = None) -> Array:
@@ -126,7 +126,9 @@ class Combine(Kernel):
 def _launch(plan: LaunchPlan, struct: str, routes: Any, out: Buffer, **buffers: Buffer | None) -> None:
     (tokens, slots), width = routes.rows.core, out.core[1]
     vector = vector_width(width, out.dtype.itemsize)
-    lanes = min(next_power_of_two(width // vector), 32)
+    # A warp takes a token's columns one after another, which is too slow if few are at work. Only `dots` needs a warp.
+    most_lanes = _THREADS if plan.global_batch * tokens <= _FEW_TOKENS and buffers.get("dots") is None else 32
+    lanes = min(next_power_of_two(width // vector), most_lanes)
     plan.launch(
         f"moe/permute.cu:{struct}",
         {"T": out.dtype, "kThreads": _THREADS, "kLanes": lanes, "kVector": vector, "kSlots": slots},

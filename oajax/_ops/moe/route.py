@@ -144,10 +144,6 @@ class Route(Kernel):
     options: Options
     saves: bool
 
-    @property
-    def is_untried(self) -> bool:
-        return self.options.group_score == "max"
-
     def twin(self, logits: Array, bias: Array | None) -> tuple[Routing, Array | None, Array | None]:
         options, logits = self.options, logits.astype(accumulator(logits.dtype))
         indices = choose_experts(

@@ -69,7 +69,7 @@ class Sort(Kernel):
         routes, bins, tile_length = math.prod(indices.core), self.experts + 1, round_up(self.experts, _TILE_LENGTH)
         tiles, warps = ceil_div(routes, tile_length), 4 if self.experts <= MAX_EXPERTS // 4 else 1
         config, blocks = {"kExperts": self.experts, "kWarps": warps}, ceil_div(plan.batch * tiles, warps)
-        (places, route_of_row), is_alone = results, tiles == 1 and plan.allows_untried
+        (places, route_of_row), is_alone = results, tiles == 1
         counts = {"counts": None if is_alone else plan.scratch((bins, tiles), jnp.uint32), "tiles": tiles}
         in_tiles = counts | {
             "indices": plan.batched(indices),

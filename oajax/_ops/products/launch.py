@@ -40,7 +40,7 @@ class Epilogue:
     activation: Struct
     members: dict[str, Any]
     parts: int = 1  # that lie side by side in b, each as wide as the result
-    saved: Buffer | None = None  # that it reads
+    widest_tile: int = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +110,8 @@ class Product:
 
     def _choose(self) -> tuple[bool, Tile]:
         on_hopper = self.plan.choose_tier({HOPPER: self._hopper_obstacle()}) is HOPPER
-        return on_hopper, self._work.tile_for_hopper() if on_hopper else self._work.tile_for_any_card()
+        widest = self.epilogue.widest_tile if self.epilogue else Epilogue.widest_tile
+        return on_hopper, self._work.tile_for_hopper(widest) if on_hopper else self._work.tile_for_any_card()
 
     def _launch_on_hopper(self, kernel: str, tile: Tile, config: Any, arguments: Any, tiles: Integer) -> None:
         config |= {
@@ -134,7 +135,7 @@ class Product:
     @property
     def _work(self) -> Work:
         out, rows = self.out, self._global_rows
-        may_split = self.outer and self.sizes is not None and self.plan.allows_untried
+        may_split = self.outer and self.sizes is not None
         height = out.shape[-2] if self.outer else None
         batch = math.prod(out.shape[: out.nbatch])
         return Work(batch, self._groups, rows, height, self._parts * out.shape[-1], self._parts, may_split)
@@ -203,7 +204,7 @@ class Product:
     def _may_widen(self) -> bool:
         plan = self.plan
         # Scratch follows the result's batch and shards, which a shared operand does not.
-        if not plan.allows_untried or plan.pieces or plan.global_batch > 1 or self.gather:
+        if plan.pieces or plan.global_batch > 1 or self.gather:
             return False
         return min(self._global_rows // self._groups, self.a.shape[-1], self.out.shape[-1]) >= _WORTH_WIDENING
 
@@ -254,6 +255,4 @@ class Product:
             else:
                 rows, box_rows = matrix.dims[-2], tile.columns if self.transposed else tile.depth
                 members[name] = boxed(plan, matrix, box_rows, (rows, self._groups, columns), (1, rows))
-        if self.epilogue and self.epilogue.saved:
-            members["saved"] = boxed(plan, self.epilogue.saved, GROUP_ROWS)
         return members

@@ -46,8 +46,8 @@ class Work:
             down = self.groups * ceil_div(self.height, tile.rows)
         return self.batch * down * ceil_div(self.columns, tile.columns)
 
-    def tile_for_hopper(self) -> Tile:
-        largest = _HOPPER_TILES[self.columns <= 128]
+    def tile_for_hopper(self, widest: int) -> Tile:
+        largest = _HOPPER_TILES[min(self.columns, widest) <= 128]
         if self.height is not None:
             is_small = self.may_split and 4 * self.busy_tiles(largest) <= H100_PROCESSORS
             return self._split(_HOPPER_TILES[2] if is_small else largest)
@@ -60,7 +60,7 @@ class Work:
             waves = ceil_div(self.busy_tiles(tile), H100_PROCESSORS)
             return waves * max(tile.rows * tile.columns / 2048, loaded / _LOAD_RATE)
 
-        return min((tile for tile in _HOPPER_TILES if tile.columns >= self.parts * PANEL), key=cycles)
+        return min((tile for tile in _HOPPER_TILES if self.parts * PANEL <= tile.columns <= widest), key=cycles)
 
     def tile_for_any_card(self) -> Tile:
         filling = (tile for tile in _PORTABLE_TILES if self.busy_tiles(tile) >= H100_PROCESSORS)

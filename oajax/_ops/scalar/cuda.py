@@ -58,8 +58,8 @@ FUNCTIONS = {
     "copy": "{0}",
     "stop_gradient": "{0}",
 }
-ROUGH = FUNCTIONS | {"logistic": "sigmoid({0})"}
-"""For results that are rounded to 16 bits. It saves a division, which would be most of SiLU's cost."""
+ROUGH = FUNCTIONS | {"logistic": "sigmoid({0})", "div": "scalar::rough_div({inputs})"}
+"""For results that are rounded to 16 bits. An exact division would be most of SiLU's cost."""
 
 
 Arguments = Mapping[str, str | tuple[str, str]]

@@ -85,10 +85,6 @@ class _Pass(Kernel):
     padding: int = 0  # A line ends in this many logits of -inf, which are no classes. No label points at them.
 
     @property
-    def is_untried(self) -> bool:
-        return self.options != LossOptions()
-
-    @property
     def members(self) -> dict[str, Any]:
         """Of the kernels' `LossOptions`. Without any option, a logit of -inf counts for nothing as it is."""
         options = self.options

@@ -30,6 +30,8 @@ inline uint32 shared_address(const void* pointer) { return static_cast<const cha
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
+inline float max_or_nan(float a, float b) { return a != a || b != b ? a + b : fmaxf(a, b); }
+inline float min_or_nan(float a, float b) { return a != a || b != b ? a + b : fminf(a, b); }
 
 template <typename T>
 constexpr host::Format kFormat = kSame<T, bf16>  ? host::kBfloat16
@@ -62,6 +64,7 @@ inline void forget_memory() {}
 inline void prefetch(const void*) {}
 inline void prefetch_to_l2(const void*) {}
 inline int opaque_index(int index) { return index; }
+inline uint32 choose(bool condition, uint32 then, uint32 otherwise) { return condition ? then : otherwise; }
 
 template <bool kTransposed>
 void load_matrices(uint32& m0, uint32& m1, uint32& m2, uint32& m3, const void* row) {

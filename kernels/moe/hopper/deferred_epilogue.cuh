@@ -1,0 +1,102 @@
+// Runs a product's epilogue on a warp's 16 rows of one tile while the tensor cores work on the next.
+//
+// Rounded to 16 bits, a tile's sums take half the registers, so they fit beside the next tile's. The epilogue then
+// advances by a piece of a few columns between two steps of the product. A piece goes through shared memory, so that
+// global memory is read and written in vectors.
+#pragma once
+
+#include "common/warpgroup.cuh"
+#include "moe/grouped.cuh"
+
+namespace oajax {
+
+template <typename C, typename Product>
+struct DeferredEpilogue {
+  using T = typename C::Math;
+  static constexpr int kPieceWidth = Product::kResults == 1 ? 64 : 32;  // as many as shared memory has room for
+  static constexpr int kPatches = Product::kTileWidth / 16, kPiecePatches = kPieceWidth / 16;
+  using Staging = Array<SharedTile<T, 16, kPieceWidth>, Product::kResults>;  // at first, what is read
+  using Held = typename Product::Rounded;
+  using Rows = decltype(((Product*)nullptr)->begin_rows({}, 0));
+
+  const Product& product;
+  Staging& staging;
+  int down;  // the warp's first row
+  OutputTile tile{};
+  int right = 0, end = 0;  // the tile's columns that are still to do
+  Rows rows{};
+  Held held[C::kParts][kPatches];
+
+  DEVICE bool is_pending() const { return right < end; }
+
+  DEVICE void hold(const WarpTile<16, C::kColumns>& sums, const OutputTile& finished) {
+    UNROLL for (int n = 0; n < C::kColumns / 16; ++n) held[n / kPatches][n % kPatches] = Held(sums.patch[0][n]);
+    tile = finished;
+    right = 0;
+    end = down < tile.rows ? lesser(product.width - tile.column, Product::kTileWidth) : 0;
+    rows = product.begin_rows(tile, down);
+    start_reading();
+  }
+
+  DEVICE void advance() {
+    if constexpr (Product::kSaved > 0) wait_copies();
+    __syncwarp();
+    UNROLL for (int n = 0; n < kPiecePatches; ++n) finish_patch(n);
+    __syncwarp();
+    UNROLL for (int i = 0; i < Product::kResults; ++i) write(staging[i], product.result(i));
+    right += kPieceWidth;
+    start_reading();
+    if (!is_pending()) product.end_rows(tile, rows);
+  }
+
+ private:
+  // Patch n of the current piece. Registers cannot be indexed, and this costs less than a copy of all code for each
+  // piece.
+  DEVICE Patch sums_of(int part, int n) const {
+    using Bits = Words<sizeof(Held)>;
+    auto chosen = __builtin_bit_cast(Bits, held[part][n]);
+    UNROLL for (int first = kPieceWidth; first < Product::kTileWidth; first += kPieceWidth) {
+      const auto other = __builtin_bit_cast(Bits, held[part][first / 16 + n]);
+      UNROLL for (int i = 0; i < int(sizeof(Bits)) / 4; ++i) chosen.word[i] =
+          choose(right == first, other.word[i], chosen.word[i]);
+    }
+    return unpacked(__builtin_bit_cast(Held, chosen));
+  }
+
+  DEVICE void finish_patch(int n) {
+    Patch sums[C::kParts], saved[greater(Product::kSaved, 1)];
+    UNROLL for (int i = 0; i < C::kParts; ++i) sums[i] = sums_of(i, n);
+    UNROLL for (int i = 0; i < Product::kSaved; ++i) saved[i] = load_patch(staging[i], 0, 16 * n);
+    const auto results = product.finish(tile, right + 16 * n, sums, saved, rows);
+    UNROLL for (int i = 0; i < Product::kResults; ++i) {
+      if (product.result(i).array) store_operand(staging[i], 0, 16 * n, Operand<T>(results[i]));
+    }
+  }
+
+  template <typename Element>
+  DEVICE auto piece_of(const Part<Element>& part) const {
+    return RowsInMemory<Element, kPieceWidth>{product.corner(part, tile, down, right), part.parts * product.width};
+  }
+
+  DEVICE void start_reading() {
+    if constexpr (Product::kSaved > 0) {
+      if (!is_pending()) return;
+      __syncwarp();
+      UNROLL for (int i = 0; i < Product::kSaved; ++i) {
+        fill_tile<kWarpSize, 8, 1>(staging[i], tile.rows - down, end - right, piece_of(product.saved(i)));
+      }
+    }
+  }
+
+  template <typename Tile>
+  DEVICE void write(const Tile& piece, const Part<T>& to) const {
+    if (!to.array) return;
+    auto copy = [](const T* from, T* memory, bool exists) {
+      const auto words = view_as<Words<16>>(from);
+      if (exists) store_words(memory, words);
+    };
+    for_each_run<kWarpSize, 8, 1>(piece, {0, tile.rows - down}, end - right, piece_of(to), copy);
+  }
+};
+
+}  // namespace oajax
