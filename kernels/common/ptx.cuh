@@ -139,6 +139,16 @@ DEVICE int opaque_index(int index) {
   return index;
 }
 
+// first + row x width, in one instruction. The compiler would otherwise keep each row's 64-bit offset across a loop.
+template <typename T>
+DEVICE const T* row_of(const T* first, int row, int width) {
+  asm("{ .reg .b32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.u32 low, %1, %2, low; madc.hi.u32 high, %1, %2, high; "
+      "mov.b64 %0, {low, high}; }"
+      : "+l"(first)
+      : "r"(row), "r"(uint32(width * sizeof(T))));
+  return first;
+}
+
 // The compiler would turn a plain choice between array elements into an index, and move the array to memory.
 DEVICE uint32 choose(bool condition, uint32 then, uint32 otherwise) {
   asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; selp.b32 %0, %1, %0, p; }"

@@ -6,7 +6,7 @@
 //   drhs[e]       lhsᵀ     dout      [D, F]     the sum           kTransposeA
 //
 // One block owns a tile of `out` and its whole sum. cut_groups.cu turns the sizes into tiles, on the device.
-// `linear` has one group, and needs no such launch.
+// A small product saves that launch by scanning the sizes for each tile, and `linear` has only one group.
 //
 // For moe_experts, the rows of an operand may be gathered from the tokens as they are loaded (kGatherA, kGatherB), the
 // sums may start from a bias, and an epilogue of activation.cuh may take the place of the plain store.
@@ -41,6 +41,7 @@ struct GroupedProduct {
   static constexpr int kParts = C::kParts, kTileWidth = C::kColumns / kParts;
 
   const int* cuts = nullptr;  // a Cut for each row tile, or with kTransposeA for each group
+  Batched<const int> sizes;   // in place of the cuts
   Batched<typename C::Out> out;
   Batched<const float> bias;  // [E, kParts, width]
   Batched<const int> routes;  // of each row
@@ -49,20 +50,47 @@ struct GroupedProduct {
   int height, width, depth;  // out is [height, width], or E of those; `depth` is the whole length of the summed axis
 
   // A band of row tiles goes through the columns together, so that neighbours share both operands in L2.
+  // A whole warp calls this.
   DEVICE OutputTile locate(uint32 index) const {
     const uint32 band_start = index / (band * ceil_div(width, kTileWidth)) * band;
     index -= band_start * ceil_div(width, kTileWidth);
     uint32 down = band_start + (band == 1 ? 0 : take_coordinate(index, lesser(band, row_tiles - band_start)));
     const int column = index * kTileWidth;
     const int row = C::kTransposeA ? take_coordinate<uint32>(down, ceil_div(height, C::kRows)) * C::kRows : 0;
-    const Cut cut = cuts ? view_as<const Cut>(cuts + 4 * int64(down)) : of_one_group(down % cuts_per_batch);
-    const int batch = down / cuts_per_batch, size = cut.end - cut.first;
+    const int batch = down / cuts_per_batch, tile = down % cuts_per_batch;
+    const Cut cut = cuts ? view_as<const Cut>(cuts + 4 * int64(down)) : sizes ? scan(batch, tile) : of_one_group(tile);
+    const int size = cut.end - cut.first;
     if (C::kTransposeA) return {batch, cut.group, row, column, lesser(height - row, C::kRows), cut.first, size};
     return {batch, cut.group, cut.first, column, size, 0, cut.group < groups ? depth : 0};
   }
 
   DEVICE Cut of_one_group(int tile) const {
     return C::kTransposeA ? Cut{0, 0, depth} : Cut{0, tile * C::kRows, lesser((tile + 1) * C::kRows, height)};
+  }
+
+  // What cut_groups.cu would write for a tile of rows. A lane takes a run of groups.
+  DEVICE Cut scan(int batch, int tile) const {
+    constexpr int kRun = ceil_div(C::kScannedGroups + 1, kWarpSize);
+    const int first_group = lane_index() * kRun;
+    int bounds[kRun + 1] = {};
+    UNROLL for (int i = 0; i < kRun; ++i) {
+      bounds[i + 1] = bounds[i] + (first_group + i < groups ? clamp(sizes[batch][first_group + i], 0, height) : height);
+    }
+    const int rows_before = sum_up_to_my_lane(bounds[kRun]) - bounds[kRun];
+    UNROLL for (int i = 0; i <= kRun; ++i) bounds[i] = lesser(bounds[i] + rows_before, height);
+    int tiles = 0;
+    UNROLL for (int i = 0; i < kRun; ++i) tiles += ceil_div(bounds[i + 1] - bounds[i], C::kRows);
+    tile -= sum_up_to_my_lane(tiles) - tiles;
+
+    Cut found{};
+    UNROLL for (int i = 0; i < kRun; ++i) {
+      const int first = bounds[i] + tile * C::kRows;
+      if (tile >= 0 && first < bounds[i + 1]) found = {first_group + i, first, lesser(first + C::kRows, bounds[i + 1])};
+      tile -= ceil_div(bounds[i + 1] - bounds[i], C::kRows);
+    }
+    const int owner = greater(__ffs(__ballot_sync(kAllLanes, found.end > 0)) - 1, 0);
+    auto of_owner = [&](int value) { return __shfl_sync(kAllLanes, value, owner); };
+    return {of_owner(found.group), of_owner(found.first), of_owner(found.end)};
   }
 
   DEVICE int token_of(int batch, int row) const { return uint32(routes[batch][row]) / uint32(slots); }

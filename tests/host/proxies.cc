@@ -8,6 +8,7 @@
 namespace host {
 namespace {
 
+static_assert(kAnyThread >= kMaxThreads);
 constexpr size_t kChunkBytes = 16, kChunks = (228 << 10) / kChunkBytes;
 
 struct Access {
@@ -17,7 +18,7 @@ struct Access {
 
 struct Accesses {
   Access stores[kChunks], loads[kChunks];
-  uint64_t fences[kMaxThreads], start;
+  uint64_t fences[kAnyThread + 1], start;
 
   bool is_unfenced(Access access) const { return access.time > start && access.time > fences[access.thread]; }
 } by_resident[kMaxResidents];
@@ -44,7 +45,10 @@ void note_matrix_load(const void* row, unsigned thread) {
   for_each_chunk(row, 16, [&](Accesses& accesses, size_t chunk) { accesses.loads[chunk] = {thread, ++now}; });
 }
 
-void fence_async_shared() { by_resident[resident_index()].fences[threadIdx.x] = ++now; }
+void fence_async_shared() {
+  uint64_t* fences = by_resident[resident_index()].fences;
+  fences[threadIdx.x] = fences[kAnyThread] = ++now;
+}
 
 void check_async_read(const void* from, int bytes) {
   for_each_chunk(from, bytes, [](const Accesses& accesses, size_t chunk) {

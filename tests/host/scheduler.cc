@@ -285,11 +285,11 @@ void start_copy(void* to, const void* from, int bytes, int read) {
   this_fiber().copies.push_back({to, from, bytes, read});
 }
 
-void finish_copies() {
+void finish_copies(unsigned fencer) {
   for (const Copy& copy : this_fiber().copies) {
     std::memset(copy.to, 0, copy.bytes);
     if (copy.read) std::memcpy(copy.to, copy.from, copy.read);
-    note_store(copy.to, copy.bytes, threadIdx.x);
+    note_store(copy.to, copy.bytes, fencer);
   }
   this_fiber().copies.clear();
 }

@@ -1,34 +1,38 @@
-// Loads rows from anywhere into a swizzled tile, which TMA cannot do. A whole warp uses each.
+// Loads rows from anywhere into swizzled tiles, which TMA cannot do. Eight threads copy each 128 bytes.
 #pragma once
 
 #include "common/warpgroup.cuh"
 
 namespace oajax {
 
-// The sources of 64 rows. A lane looks up two of them, and shares them as they are needed.
-struct RowSources {
-  int mine[2];  // -1 outside `valid`
-  Span valid;
+constexpr int kGatherThreads = 2 * kWarpSize;
 
-  template <typename Source>
-  static DEVICE RowSources look_up(Span valid, Source source_of) {
-    auto of_row = [&](int row) { return row >= valid.first && row < valid.end ? source_of(row) : -1; };
-    return {{of_row(lane_index()), of_row(lane_index() + kWarpSize)}, valid};
+// The sources of a thread's rows of a tile of 64: every eighth, so that all have the same swizzle.
+struct RowSources {
+  static constexpr int kStride = kGatherThreads / 8;
+  uint32 routes[kGroupRows / kStride];
+
+  static DEVICE int first_row() { return threadIdx.x % kGatherThreads / 8; }
+
+  // Of rows [first, first + 64). Those outside `valid` repeat the nearest one inside, which saves a test for each copy.
+  static DEVICE RowSources look_up(const int* route_of_row, int first, Span valid) {
+    RowSources sources;
+    UNROLL for (int i = 0; i < kGroupRows / kStride; ++i) {
+      sources.routes[i] = route_of_row[clamp(first + first_row() + i * kStride, valid.first, valid.end - 1)];
+    }
+    return sources;
   }
 
-  // Starts copying their columns from `first` on, with zeros above the valid rows and past the matrix's `width`.
-  // Eight lanes copy each 128 bytes. Below the valid rows, the tile keeps garbage.
+  // Starts copying their columns from `first` on, with zeros past the `width` of the tokens.
   template <typename Tile>
-  DEVICE void start_copies(Tile& tile, const typename Tile::Element* matrix, int width, int first) const {
+  DEVICE void start_copies(Tile& tile, const typename Tile::Element* tokens, uint32 slots, int width, int first) const {
     static_assert(Tile::kRows == kGroupRows);
-    const int down = lane_index() / 8, right = lane_index() % 8 * 8;
-    UNROLL for (int row = 0; row < kGroupRows; row += 4) {
-      if (row % 16 == 0 && row >= valid.end) break;
-      const int source = __shfl_sync(kAllLanes, mine[row / kWarpSize], row % kWarpSize + down);
-      const auto* from = matrix + int64(greater(source, 0)) * width + first + right;
+    const int right = threadIdx.x % 8 * 8;
+    UNROLL for (int i = 0; i < kGroupRows / kStride; ++i) {
+      const auto* from = row_of(tokens + first + right, routes[i] / slots, width);
       UNROLL for (int panel = 0; panel < Tile::kColumns; panel += kPanelColumns) {
-        auto* to = &view_as<char>(tile.at(row / 8 * 8, panel, row % 8 + down, right));
-        copy_async<16>(to, from + panel, source >= 0 && first + right + panel < width);
+        auto* to = &view_as<char>(tile.at(i * kStride, panel, first_row(), right));
+        copy_async<16>(to, from + panel, first + right + panel < width);
       }
     }
   }

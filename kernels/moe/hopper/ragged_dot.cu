@@ -1,8 +1,8 @@
 // The products of ../grouped.cuh on Hopper.
 //
 // Blocks are persistent, and take tiles by ticket, or in turn if they are few and equal. One thread loads their
-// operands, running ahead into the next tile. The other three producer warps load a gathered operand, taking the steps
-// in turn. Each consumer warpgroup owns 64 rows, and writes one tile's results between the steps of the next.
+// operands, running ahead into the next tile. Two more warps load a gathered operand. Each consumer warpgroup owns 64
+// rows, and writes one tile's results between the steps of the next.
 #include "common/pipeline.cuh"
 #include "moe/activation.cuh"
 #include "moe/direct_epilogue.cuh"
@@ -15,11 +15,10 @@ template <typename C, typename Base = GroupedProduct<C>>
 struct HopperRaggedDot : Base {
   using T = typename C::Math;
   static constexpr bool kGathers = C::kGatherA || C::kGatherB;
-  static constexpr int kGroups = C::kRows / kGroupRows, kGatherers = kGathers ? 3 : 0;
+  static constexpr int kGroups = C::kRows / kGroupRows;
   using Block = WarpSpecialized<40, kGroups>;
   static constexpr int kThreads = Block::kThreads, kDepth = C::kDepth, kColumns = C::kColumns;
   static_assert(kDepth == kGroupRows || !C::kTransposeA);
-  static_assert(C::kStages >= kGatherers, "or a gatherer could mistake an older phase of a barrier for its own");
   using Sums = WarpTile<16, kColumns>;
   using Deferred = DeferredEpilogue<C, Base>;
   static constexpr bool kDefers = kSame<typename C::Out, T> && C::kWholeVectors;
@@ -37,6 +36,7 @@ struct HopperRaggedDot : Base {
     typename Deferred::Staging staging[Block::kWarps];
     OutputTile tiles[2];
     Ring<C::kStages> steps;
+    Signals<C::kStages> gathered;
     Ring<2> orders;
   };
 
@@ -48,12 +48,14 @@ struct HopperRaggedDot : Base {
   DEVICE void run(Shared& shared) const {
     Block::set_up_barriers([&] {
       shared.steps.initialize(1 + kGathers, Block::kWarps);
-      shared.orders.initialize(1, Block::kConsumers + kGatherers * kWarpSize);
+      if (kGathers) shared.gathered.initialize(kGatherThreads);
+      shared.orders.initialize(1, Block::kConsumers + kGathers * (kGatherThreads + kWarpSize));
     });
     auto producer = [&](int warp) {
-      if (warp == 0 && elect_one()) produce(shared);
+      if (warp == 0) produce(shared);
       if constexpr (kGathers) {
-        if (warp > 0) gather(shared, warp - 1);
+        if (warp == 1) publish_gathered(shared);
+        if (warp >= 2) gather(shared);
       }
     };
     Block::take_roles(producer, [&](int group) { consume(shared, group); });
@@ -75,19 +77,23 @@ struct HopperRaggedDot : Base {
     auto announce = [&](const OutputTile& tile) {
       shared.orders.wait_free(order);
       shared.tiles[shared.orders.stage(order)] = tile;
-      shared.orders.full.send(order++);
+      shared.orders.full.send(order);
     };
-    for (uint32 ticket = blockIdx.x; ticket < tiles;) {
+    for (uint32 ticket = blockIdx.x; ticket < tiles; ticket = __shfl_sync(kAllLanes, ticket, 0)) {
       const OutputTile tile = this->locate(ticket);
-      ticket = gridDim.x + (tickets ? atomicAdd(tickets, 1u) : ticket);
+      ticket = gridDim.x + (tickets && lane_index() == 0 ? atomicAdd(tickets, 1u) : ticket);
       if (tile.rows == 0) continue;
-      announce(tile);
-      for (int done = 0; done < tile.length; done += kDepth, ++use) {
-        shared.steps.wait_free(use);
-        load(shared.operands[shared.steps.stage(use)], tile, done, shared.steps.full[shared.steps.stage(use)]);
+      if (elect_one()) {
+        announce(tile);
+        for (uint32 done = 0, step = use; done < tile.length; done += kDepth, ++step) {
+          shared.steps.wait_free(step);
+          load(shared.operands[shared.steps.stage(step)], tile, done, shared.steps.full[shared.steps.stage(step)]);
+        }
       }
+      use += ceil_div(tile.length, kDepth);
+      ++order;
     }
-    announce({});
+    if (elect_one()) announce({});
   }
 
   // In the gradient of the matrices, a group's last step must not read the next group's rows: 0 times a NaN there
@@ -118,46 +124,56 @@ struct HopperRaggedDot : Base {
     }
   }
 
-  // A gatherer waits for its own copies, because only it can fence them. The other two keep theirs in flight.
-  DEVICE void gather(Shared& shared, int gatherer) const {
-    for (uint32 start = 0, order = 0, use = gatherer;; ++order) {
+  DEVICE void gather(Shared& shared) const {
+    for (uint32 use = 0, order = 0;; ++order) {
       const OutputTile tile = take_order(shared, order);
-      if (tile.rows == 0) return;
-      const uint32 end = start + ceil_div(tile.length, kDepth);
-      auto look_up = [&](int first, Span valid) {
-        return RowSources::look_up(valid, [&](int row) { return this->token_of(tile.batch, first + row); });
-      };
-      RowSources sources[kGroups];
-      UNROLL for (int half = 0; half < kGroups * !C::kTransposeA; ++half) {
-        sources[half] = look_up(tile.row + half * kGroupRows, {0, tile.rows - half * kGroupRows});
-      }
+      if (tile.rows == 0) return wait_copies();
+      const int* routes = this->routes[tile.batch];
+      const Span rows =
+          C::kTransposeA ? Span{tile.first, tile.first + tile.length} : Span{tile.row, tile.row + tile.rows};
+      if (tile.length == 0) continue;
 
-      for (; use < end; use += kGatherers) {
-        const int done = (use - start) * kDepth, in_window = place_in_window(tile, done);
-        if (C::kTransposeA) sources[0] = look_up(tile.first + done + in_window, {-in_window, kDepth});
-        shared.steps.wait_free(use);
-        __syncwarp();
-        start_gathering(shared.operands[shared.steps.stage(use)], sources, tile, done);
-        wait_copies();
-        fence_async_shared();
-        __syncwarp();
-        if (lane_index() == 0) shared.steps.full.send(use);
+      // Where the sum runs over the rows, each step has others, which are looked up one step ahead. The other operand
+      // has zeros where a step has no rows.
+      RowSources sources[C::kTransposeA ? 1 : kGroups];
+      UNROLL for (int half = 0; half < (C::kTransposeA ? 1 : kGroups); ++half) {
+        sources[half] = RowSources::look_up(
+            routes, rows.first + (C::kTransposeA ? place_in_window(tile, 0) : half * kGroupRows), rows);
       }
-      start = end;
+      for (int done = 0; done < tile.length; done += kDepth, ++use) {
+        const int ahead = rows.first + done + kDepth + place_in_window(tile, done + kDepth);
+        const RowSources next = C::kTransposeA ? RowSources::look_up(routes, ahead, rows) : sources[0];
+        shared.steps.wait_free(use);
+        start_gathering(shared.operands[shared.steps.stage(use)], sources, tile, done);
+        sources[0] = next;
+        shared.gathered[shared.steps.stage(use)].arrive_after_copies();
+      }
     }
   }
 
-  DEVICE void start_gathering(Operands& operands, const RowSources (&sources)[kGroups], const OutputTile& tile,
-                              int done) const {
+  // The tensor cores see gathered rows only after a proxy fence. In any other warp, that would wait for other accesses.
+  DEVICE void publish_gathered(Shared& shared) const {
+    for (uint32 use = 0, order = 0;; ++order) {
+      const OutputTile tile = take_order(shared, order);
+      if (tile.rows == 0) return;
+      for (int done = 0; done < tile.length; done += kDepth, ++use) {
+        shared.gathered.wait(use);
+        fence_async_shared();
+        if (elect_one()) shared.steps.full.send(use);
+      }
+    }
+  }
+
+  DEVICE void start_gathering(Operands& operands, const RowSources* sources, const OutputTile& tile, int done) const {
     const T* matrix = tokens[tile.batch];
     if constexpr (C::kGatherB) {
-      sources[0].start_copies(operands.b, matrix, this->width, tile.column);
+      sources[0].start_copies(operands.b, matrix, this->slots, this->width, tile.column);
     } else {
       UNROLL for (int half = 0; half < kGroups; ++half) {
         if constexpr (C::kTransposeA) {
-          sources[0].start_copies(operands.a[half], matrix, this->height, tile.row + half * kGroupRows);
+          sources[0].start_copies(operands.a[half], matrix, this->slots, this->height, tile.row + half * kGroupRows);
         } else {
-          sources[half].start_copies(operands.a[half], matrix, this->depth, done);
+          sources[half].start_copies(operands.a[half], matrix, this->slots, this->depth, done);
         }
       }
     }

@@ -21,6 +21,8 @@ _COLUMNS_IN_L2, _WIDEST_BAND = 16, 16
 _VECTOR = 8  # TMA needs strides of 16 bytes.
 _WORTH_WIDENING = 512  # If every side of a group's product is this long, a copy costs less than Hopper's kernel saves.
 _WIDEN_THREADS = 256
+# Up to here, a launch that cuts the groups takes longer than a scan of their sizes for each tile.
+_MOST_SCANNED_GROUPS, _MOST_SCANNED_ROWS = 384, 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +72,9 @@ class Product:
         cuts = self._cuts(self._rows, tile)
         row_tiles = self._batch * cuts * (ceil_div(self._height, tile.rows) if self.outer else 1)
         tiles = row_tiles * ceil_div(self._width, tile.columns // self._parts)
-        has_tickets = on_hopper and (self.sizes is not None or self._work.busy_tiles(tile) > 2 * H100_PROCESSORS)
+        is_small = self._work.busy_tiles(tile) <= 2 * H100_PROCESSORS
+        scans = self._may_scan_sizes and (is_small or self._global_rows <= _MOST_SCANNED_ROWS)
+        has_tickets = on_hopper and not scans and (self.sizes is not None or not is_small)
         band = min(ceil_div(out.shape[-1], tile.columns) // _COLUMNS_IN_L2, _WIDEST_BAND)
         config = {
             "Math": math_type(self.a.dtype, self.precision),
@@ -82,11 +86,12 @@ class Product:
             "kTransposeB": self.transposed,
             "kGatherA": self._is_gathered("a"),
             "kGatherB": self._is_gathered("b"),
+            "kScannedGroups": self._groups * scans,
             "kHasBias": self.bias is not None,
             "kEvenWidth": self._alignment(out) % 2 == 0,
         }
         arguments = {
-            **self._plan_cuts(tile, cuts, has_tickets),
+            **self._plan_cuts(tile, cuts, has_tickets, scans),
             "out": self._batched(out),
             "bias": self._batched(self.bias),
             "height": self._height,
@@ -147,6 +152,10 @@ class Product:
     @property
     def _groups(self) -> int:
         return 1 if self.sizes is None else self.sizes.core[0]
+
+    @property
+    def _may_scan_sizes(self) -> bool:
+        return self.sizes is not None and not self.outer and self._groups <= _MOST_SCANNED_GROUPS
 
     @property
     def _parts(self) -> int:
@@ -222,11 +231,13 @@ class Product:
         )
         return copy
 
-    def _plan_cuts(self, tile: Tile, count: Integer, has_tickets: bool) -> dict[str, Any]:
+    def _plan_cuts(self, tile: Tile, count: Integer, has_tickets: bool, scans: bool) -> dict[str, Any]:
         plan = self.plan
         members: dict[str, Any] = {"cuts_per_batch": count, "groups": self._groups}
         members["tickets"] = plan.scratch((1,), jnp.uint32) if has_tickets else None
-        if self.sizes is not None:
+        if scans:
+            members["sizes"] = plan.batched(self.sizes)
+        elif self.sizes is not None:
             members["cuts"] = plan.scratch((count, 4), jnp.int32)
             splits = Constant(tile.splits) if tile.splits > 1 else None
             plan.launch(

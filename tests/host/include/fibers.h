@@ -38,6 +38,6 @@ void meet_warp(void* record, void (*combine)(void* const* records));
 
 // Poisons `to` now and fills it at finish_copies(), so that a read before the wait sees NaN.
 void start_copy(void* to, const void* from, int bytes, int read);
-void finish_copies();
+void finish_copies(unsigned fencer);
 
 }  // namespace host

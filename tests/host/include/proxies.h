@@ -6,6 +6,9 @@
 
 namespace host {
 
+// In place of the thread that must fence a store: any may, because a barrier announces it.
+constexpr unsigned kAnyThread = 1024;
+
 // These ignore addresses outside shared memory.
 void note_store(const void* to, int bytes, unsigned thread);
 void note_matrix_load(const void* row, unsigned thread);

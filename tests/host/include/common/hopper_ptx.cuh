@@ -6,7 +6,12 @@
 
 namespace oajax {
 
-struct Barrier : host::SharedBarrier {};
+struct Barrier : host::SharedBarrier {
+  void arrive_after_copies() {
+    host::finish_copies(host::kAnyThread);
+    arrive();
+  }
+};
 
 inline void named_barrier_sync(int id, int threads) { host::barrier(id, threads, true); }
 inline void named_barrier_arrive(int id, int threads) { host::barrier(id, threads, false); }

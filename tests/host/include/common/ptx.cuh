@@ -59,11 +59,15 @@ inline void copy_partly_async(void* shared, const void* global, int bytes) {
   host::start_copy(shared, global, 16, bytes);
 }
 
-inline void wait_copies() { host::finish_copies(); }
+inline void wait_copies() { host::finish_copies(threadIdx.x); }
 inline void forget_memory() {}
 inline void prefetch(const void*) {}
 inline void prefetch_to_l2(const void*) {}
 inline int opaque_index(int index) { return index; }
+template <typename T>
+const T* row_of(const T* first, int row, int width) {
+  return first + int64(row) * width;
+}
 inline uint32 choose(bool condition, uint32 then, uint32 otherwise) { return condition ? then : otherwise; }
 
 template <bool kTransposed>
