@@ -59,6 +59,15 @@ DEVICE void store_in_block(int block, void* shared, const Words<8>& words) {
                "r"(block), "r"(words.word[0]), "r"(words.word[1])
                : "memory");
 }
+// The same, but the other block sees them once they have counted as bytes at its own `landed`.
+DEVICE void send_to_block(int block, void* shared, const Words<8>& words, Barrier& landed) {
+  asm volatile(
+      "{ .reg .b32 to, at; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 at, %1, %2; "
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [to], {%3, %4}, [at]; }" ::"r"(
+          shared_address(shared)),
+      "r"(shared_address(&landed)), "r"(block), "r"(words.word[0]), "r"(words.word[1])
+      : "memory");
+}
 DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
@@ -108,6 +117,17 @@ DEVICE void store_bulk(float* global, const void* shared, int bytes, bool add) {
 }
 DEVICE void wait_bulk_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 DEVICE void wait_bulk_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// These two add to global memory without waiting for it. Only one thread of a launch may add to a place.
+DEVICE void add_two_floats(float* global, float first, float second) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(global), "f"(first), "f"(second));
+}
+DEVICE void store_or_add_pairs(bf16* global, const uint32 (&pairs)[4], bool add) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p red.global.add.noftz.v4.bf16x2 [%0], {%1, %2, %3, %4}; "
+      "@!p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(global),
+      "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(int(add)));
+}
 
 DEVICE void wait_until_equal(const int* flag, int value) {
   int seen;

@@ -119,12 +119,8 @@ DEVICE void start_tile(Tile& tile, const BoxedArray& array, int batch, int head,
 // Makes the rows of a tile outside `valid` 0, and then one arrival at `full`. A whole warp calls this.
 template <typename Tile>
 DEVICE void clear_and_publish(Tile& tile, Span valid, Barrier& full) {
-  _Pragma("unroll 1") for (int row = lane_index() / 8; row < Tile::kRows; row += 4) {
-    if (row >= valid.first && row < valid.end) continue;
-    UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      store_words(tile.panels[panel][row] + lane_index() % 8 * 8, Words<16>{});
-    }
-  }
+  clear_rows(tile, {0, lesser(valid.first, Tile::kRows)});
+  clear_rows(tile, {greater(valid.end, 0), Tile::kRows});
   fence_async_shared();
   __syncwarp();
   if (lane_index() == 0) full.arrive();

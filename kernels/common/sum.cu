@@ -14,9 +14,12 @@ struct SumParts {
   typename C::Out* out;
   int64 outer, count, inner;
 
+  static DEVICE int64 my_index() { return (int64(blockIdx.x) * kThreads + threadIdx.x) * kVector; }
+  DEVICE bool is_needed() const { return my_index() < outer * inner; }
+
   DEVICE void run(Shared&) const {
-    const int64 index = (int64(blockIdx.x) * kThreads + threadIdx.x) * kVector;
-    if (index >= outer * inner) return;
+    if (!is_needed()) return;
+    const int64 index = my_index();
     const auto* first = parts + index / inner * count * inner + index % inner;
     Floats<kVector> total{};
     _Pragma("unroll 8") for (int64 part = 0; part < count; ++part) {

@@ -45,6 +45,16 @@ struct alignas(1024) SwizzledTile {
   }
 };
 
+// Sets some rows to 0. A whole warp calls this.
+template <typename Tile>
+DEVICE void clear_rows(Tile& tile, Span rows) {
+  _Pragma("unroll 1") for (int row = rows.first + lane_index() / 8; row < rows.end; row += 4) {
+    UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      store_words(tile.panels[panel][row] + lane_index() % 8 * 8, Words<16>{});
+    }
+  }
+}
+
 // Patch n of this warp's rows of a tile of 64 rows.
 template <typename Tile>
 DEVICE auto load_my_operand(const Tile& tile, int n) {

@@ -63,21 +63,19 @@ struct Mamba3BackwardOutput : Readout<C> {
     Row gate_gradient{};
     float through_earlier = 0, through_own = 0;
     UNROLL for (int rank = 0; rank < C::kRank; ++rank) {
-      Row unit = Base::before_norm(scan, head, token, rank), gradient;
+      const Row pre = Base::before_norm(scan, head, token, rank);
       const Row mimo_o = head.of_rank(this->mimo_o, rank), mimo_z = this->z ? head.of_rank(this->mimo_z, rank) : Row{};
-      const float inverse = this->inverse_rms(unit);
+      const float inverse = this->inverse_rms(pre);
+      Row gradient;
       UNROLL for (int i = 0; i < kChannels; ++i) {
-        unit[i] *= inverse;
-        const float e = z[i] * mimo_z[i], open = sigmoid(e), gate = this->z ? e * open : 1;
-        const float core = unit[i] * norm_weights[i], dcore = d[i] * mimo_o[i] * gate;
-        const float de = d[i] * mimo_o[i] * core * (open + gate * (1 - open));
-        sums.mimo_o[rank][i] += d[i] * gate * core;
-        sums.mimo_z[rank][i] += de * z[i];
-        sums.norm[i] += dcore * unit[i];
-        gate_gradient[i] += de * mimo_z[i];
-        gradient[i] = dcore * norm_weights[i] * inverse;
+        const auto terms = this->gradients(d[i] * inverse, pre[i], z[i], mimo_o[i] * norm_weights[i], mimo_z[i]);
+        sums.mimo_o[rank][i] += terms.dout * norm_weights[i];
+        sums.norm[i] += terms.dout * mimo_o[i];
+        sums.mimo_z[rank][i] += terms.dspread;
+        gate_gradient[i] += terms.dz;
+        gradient[i] = terms.dpre;
       }
-      if (this->norm) add_scaled(gradient, -Base::mean_product(gradient, unit), unit);
+      if (this->norm) add_scaled(gradient, -Base::mean_product(gradient, pre) * inverse * inverse, pre);
       sums.skip[0] += dot(gradient, scan.value(token, rank));
       through_earlier += dot(gradient, scan.earlier(token, rank));
       through_own += dot(gradient, scan.own(token, rank));

@@ -1,8 +1,8 @@
 // dQ = earlier + γ own, or with kIsKey dK = s earlier + γ own, from the scans of scan.cuh. Turned back by θ,
 // they are each head's share of dq or dk, [L, R, H, N], and sum over tokens to the gradient of the bias.
 //
-// For backward_tokens.cu it also leaves this side's part of dθ. A token's product with itself does not depend
-// on θ, so `own` is left out of that instead of being left to cancel.
+// For backward_tokens.cu it also leaves dθ, to which the keys add their part. A token's product with itself does not
+// depend on θ, so `own` is left out of that instead of being left to cancel.
 #include "mamba3/scan.cuh"
 
 namespace oajax {
@@ -19,7 +19,7 @@ struct Mamba3BackwardQueryKey {
   const Storage<typename C::Math>* dpre;
   Batched<typename C::Out> of_heads;
   Batched<float> dbias;
-  float* dtheta;  // [batch, H, L, A]
+  float* dtheta;
 
   DEVICE void run(Shared& shared) const {
     const Head head(in);
@@ -39,14 +39,16 @@ struct Mamba3BackwardQueryKey {
       if (!token.exists) return;
       const TokenWeights weights = head.weights(token.index);
       const auto rotation = head.rotation(token.index);
-      Floats<Head::kPairs> torque{};
+      float* of_token = dtheta + head.dtheta_offset(token.index);
+      Floats<Head::kPairs> torques{};
+      if (C::kIsKey) torques = load_columns<Head::kPairs, C::kPaddedAngles>(of_token, lane_index() * Head::kPairs);
       Row gradients[C::kRank];
       UNROLL for (int rank = 0; rank < C::kRank; ++rank) {
         Row gradient{};
         add_scaled(gradient, C::kIsKey ? weights.onward : 1, scan.earlier(token, rank));
         const Row x = head.template rotated<C::kIsKey>(token.index, rank, rotation);
         UNROLL for (int i = 0; i < Head::kPairs; ++i) {
-          torque[i] += gradient[2 * i + 1] * x[2 * i] - gradient[2 * i] * x[2 * i + 1];
+          torques[i] += torque(x[2 * i], x[2 * i + 1], gradient[2 * i], gradient[2 * i + 1]);
         }
         add_scaled(gradient, weights.own, scan.own(token, rank));
         gradients[rank] = rotation.turn(gradient, -1);
@@ -56,8 +58,7 @@ struct Mamba3BackwardQueryKey {
         const int64 row = (int64(token.index) * C::kRank + rank) * in.heads + head.index;
         head.store_state_row(of_heads[head.batch] + row * C::kState, gradients[rank]);
       }
-      store_columns<C::kAngles>(dtheta + head.scratch_index(token.index) * C::kAngles, lane_index() * Head::kPairs,
-                                torque);
+      store_columns<C::kPaddedAngles>(of_token, lane_index() * Head::kPairs, torques);
     };
     scan.run([&](Lookahead ahead) { head.fetch_factors(ahead, dpre); }, load, finish, [](int) {});
 

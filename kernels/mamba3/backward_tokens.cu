@@ -1,14 +1,20 @@
-// The gradients of log_decay, dt, trap_logit and angle_rate, [L, H] and [L, H, A].
+// The gradients of log_decay, dt, trap_logit and angle_rate, [L, H] and [L, H, A], from what the scans of either tier
+// leave for each token. Each is a sum of terms, which different warps or blocks wrote.
+//
+//   incoming   dpre · earlier     [H, L, kTerms]           dgamma    dγ                [H, L, kTerms]
+//   donward    ds                 [H, L, kTerms]           dtheta    dθ                [H, L, kParts, A]
 //
 // A token's decay and turn act on every pair of tokens that straddles it. From one token to the one before,
 // that set gains the pairs which end there and loses those which start there:
 //
-//   dlog_decay_t = dlog_decay_{t+1} + dpre_t · earlier_t - s_t ds_t          Θ_t = Θ_{t+1} + dθ_t
+//   dlog_decay_t = dlog_decay_{t+1} + incoming_t - s_t ds_t          Θ_t = Θ_{t+1} + dθ_t
 //
-// Run over a whole sequence, these sums would gather the rounding error of every later token. They restart
-// after each span of kSpan tokens from anchors, which backward_value.cu computes directly from the states.
+// Run over a whole sequence, these sums would gather the rounding error of every later token. They restart after each
+// span of kSpan tokens from `anchors` [H, spans, kAnchorTerms, 1 + A]. Earlier tokens reach later results only through
+// the state at that boundary. So the gradient of a decay there is the state's dot product with its gradient, and that
+// of an angle is their cross product in its two channels.
 //
-// A warp owns a span of one head, with its lanes across the angles, and across the tokens for all else.
+// A warp owns a span of one head, with its lanes across the angles, and across 32 tokens for all else.
 #include "mamba3/tokens.cuh"
 
 namespace oajax {
@@ -17,20 +23,22 @@ template <typename C>
 struct Mamba3BackwardTokens {
   static constexpr int kThreads = C::kWarps * kWarpSize, kAngles = C::kAngles;
   static constexpr int kPerLane = next_power_of_two(ceil_div(kAngles, kWarpSize));
-  static constexpr int kInFlight = 8;  // tokens
-  static_assert(C::kSpan == kWarpSize);
+  static constexpr int kInFlight = greater(16 / kPerLane, 8);  // tokens
+  static_assert(C::kSpan % kWarpSize == 0);
   using Angles = Floats<kPerLane>;
   using Shared = Nothing;
 
   Batched<const float> log_decay, dt, trap_logit, angle_rate;
-  const float *token_weights, *incoming, *dgamma, *donward, *anchors, *dtheta_query, *dtheta_key;
+  const float *token_weights, *incoming, *dgamma, *donward, *anchors, *dtheta;
   Batched<float> dlog_decay, ddt, dtrap_logit, dangle_rate;
+  Lengths lengths;
   int64 batches;
-  int length, heads, angle_heads;
+  int heads, angle_heads;
   bool has_initial_state, has_final_state;
 
-  struct TokenAngles {
-    Angles of_query, of_key, rates;
+  struct Sums {
+    float decay;
+    Angles angles;
   };
 
   static DEVICE Angles load_row(const float* row) {
@@ -41,72 +49,80 @@ struct Mamba3BackwardTokens {
     return mine;
   }
 
-  DEVICE void add_anchors(int64 span, float& decay, Angles& angles) const {
-    UNROLL for (int part = 0; part < C::kAnchorParts; ++part) {
-      const float* anchor = anchors + (span * C::kAnchorParts + part) * (1 + kAngles);
-      decay += anchor[0];
-      UNROLL for (int i = 0; i < kPerLane; ++i) {
-        if (const int angle = lane_index() * kPerLane + i; angle < kAngles) angles[i] += anchor[1 + angle];
-      }
+  static DEVICE float total(const float* terms, int64 index) {
+    const auto values = load_vector<C::kTerms>(terms + index * C::kTerms);
+    float sum = 0;
+    UNROLL for (int i = 0; i < C::kTerms; ++i) sum += values[i];
+    return sum;
+  }
+
+  DEVICE Sums anchor(int64 span) const {
+    Sums sums{};
+    UNROLL for (int term = 0; term < C::kAnchorTerms; ++term) {
+      const float* mine = anchors + (span * C::kAnchorTerms + term) * (1 + C::kPaddedAngles);
+      sums.decay += mine[0];
+      add_scaled(sums.angles, 1, load_row(mine + 1));
     }
+    return sums;
   }
 
   DEVICE void run(Shared&) const {
-    const int64 span = int64(blockIdx.x) * C::kWarps + warp_index(), spans = ceil_div(length, C::kSpan);
-    const int64 flat_head = span / spans, batch = flat_head / heads;
-    if (batch >= batches) return;
-    const int head = flat_head % heads, first = span % spans * C::kSpan, end = lesser(first + C::kSpan, length);
+    const int64 span = int64(blockIdx.x) * C::kWarps + warp_index(), spans = ceil_div(lengths.capacity, C::kSpan);
+    const int64 flat_head = span / spans;
+    if (flat_head / heads >= batches) return;
+    const int length = lengths.of(flat_head / heads), start = span % spans * C::kSpan;
+    if (start >= length) return;
 
-    float decay_sum = 0, unused = 0;
-    Angles angle_sums{}, of_final_state{};
-    add_anchors(span, decay_sum, angle_sums);
+    Sums sums = anchor(span);
     // An anchor counts the final state as turning with the later tokens. It does not turn, so that part is taken out.
-    if (has_final_state) add_anchors((flat_head + 1) * spans - 1, unused, of_final_state);
+    const Angles unturned = has_final_state ? anchor(flat_head * spans + (length - 1) / C::kSpan).angles : Angles{};
+    _Pragma("unroll 1") for (int first = start + C::kSpan - kWarpSize; first >= start; first -= kWarpSize) {
+      if (first < length) finish_tokens(flat_head, {first, lesser(first + kWarpSize, length)}, unturned, sums);
+    }
+  }
 
-    const int mine = lesser(first + lane_index(), end - 1);
-    const int64 own = flat_head * length + mine, index = int64(mine) * heads + head;
-    const float my_step = dt[batch][index], ds = donward[own];
-    const float my_balance = incoming[own] - view_as<const TokenWeights>(token_weights + 4 * own).onward * ds;
+  DEVICE void finish_tokens(int64 flat_head, Span tokens, const Angles& unturned, Sums& sums) const {
+    const int64 batch = flat_head / heads, of_head = flat_head * lengths.capacity;
+    const int head = flat_head % heads, mine = lesser(tokens.first + lane_index(), tokens.end - 1);
+    const int64 own = of_head + mine, index = int64(mine) * heads + head;
+    const float my_step = dt[batch][index], ds = total(donward, own);
+    const float my_balance = total(incoming, own) - view_as<const TokenWeights>(token_weights + 4 * own).onward * ds;
     const int nothing_crosses = (mine == 0 && !has_initial_state) || log_decay[batch][index] <= kLowestLogDecay;
     float my_decay = 0, through_angles = 0;
 
-    auto load_angles = [&, rates = angle_rate[batch] + head % angle_heads * kAngles](int64 token) -> TokenAngles {
-      if (!kAngles) return {};
-      const int64 offset = (flat_head * length + token) * kAngles;
-      return {load_row(dtheta_query + offset), load_row(dtheta_key + offset),
-              load_row(rates + token * angle_heads * kAngles)};
-    };
-    for (int last = end - 1; last >= first; last -= kInFlight) {
-      TokenAngles loaded[kInFlight];
-      UNROLL for (int i = 0; i < kInFlight; ++i) loaded[i] = load_angles(greater(last - i, first));
+    const float* rates = angle_rate[batch] + head % angle_heads * kAngles;
+    for (int last = tokens.end - 1; last >= tokens.first; last -= kInFlight) {
+      Angles torques[kInFlight][C::kParts], token_rates[kInFlight];
+      UNROLL for (int back = 0; back < kInFlight; ++back) {
+        const int64 token = greater(last - back, tokens.first);
+        UNROLL for (int part = 0; part < C::kParts; ++part) {
+          torques[back][part] = load_row(dtheta + ((of_head + token) * C::kParts + part) * C::kPaddedAngles);
+        }
+        token_rates[back] = load_row(rates + token * angle_heads * kAngles);
+      }
       UNROLL for (int back = 0; back < kInFlight; ++back) {
         const int token = last - back;
-        if (token < first) break;
-        const bool cut = __shfl_sync(kAllLanes, nothing_crosses, token - first);
-        const float step = __shfl_sync(kAllLanes, my_step, token - first);
-        decay_sum = cut ? 0 : decay_sum + __shfl_sync(kAllLanes, my_balance, token - first);
-        Angles drates;
-        float through = 0;
-        UNROLL for (int i = 0; i < kPerLane; ++i) {
-          angle_sums[i] = cut ? 0 : angle_sums[i] + (loaded[back].of_query[i] + loaded[back].of_key[i]);
-          drates[i] = (angle_sums[i] - of_final_state[i]) * step;
-          through += (angle_sums[i] - of_final_state[i]) * loaded[back].rates[i];
-        }
-        float* row = dangle_rate[batch] + (int64(token) * heads + head) * kAngles;
-        if (kAngles) {
-          store_columns<kAngles>(row, lane_index() * kPerLane, drates);
-          through = reduce_lanes<Sum>(through);
-        }
+        if (token < tokens.first) break;
+        const float step = __shfl_sync(kAllLanes, my_step, token - tokens.first);
+        sums.decay += __shfl_sync(kAllLanes, my_balance, token - tokens.first);
+        UNROLL for (int part = 0; part < C::kParts; ++part) add_scaled(sums.angles, 1, torques[back][part]);
+        if (__shfl_sync(kAllLanes, nothing_crosses, token - tokens.first)) sums = {};
+        Angles turning = sums.angles, drates{};
+        add_scaled(turning, -1, unturned);
+        add_scaled(drates, step, turning);
+        store_columns<kAngles>(dangle_rate[batch] + (int64(token) * heads + head) * kAngles, lane_index() * kPerLane,
+                               drates);
+        const float through = kAngles ? reduce_lanes<Sum>(dot(turning, token_rates[back])) : 0;
         if (token == mine) {
-          my_decay = decay_sum;
+          my_decay = sums.decay;
           through_angles = through;
         }
       }
     }
 
-    if (first + lane_index() >= end) return;
+    if (tokens.first + lane_index() >= tokens.end) return;
     const float trap = trap_logit[batch][index], present = sigmoid(trap), past = sigmoid(-trap);
-    const float through_gamma = ds + dgamma[own], through_delta = mine ? donward[own - 1] : 0;
+    const float through_gamma = ds + total(dgamma, own), through_delta = mine ? total(donward, own - 1) : 0;
     dlog_decay[batch][index] = my_decay;
     ddt[batch][index] = present * through_gamma + past * through_delta + through_angles;
     dtrap_logit[batch][index] = my_step * (through_gamma - through_delta) * present * past;

@@ -1,7 +1,6 @@
 // dV = s earlier + γ own + skip dpre, from the backward scan of scan.cuh, and from it dv and dmimo_v.
 //
-// For backward_tokens.cu it also leaves the gradient of each token's s, and the products of the
-// state's gradient with the saved state after each span.
+// For backward_tokens.cu it also leaves the gradient of each token's s, and its anchors.
 #include "mamba3/scan.cuh"
 
 namespace oajax {
@@ -18,8 +17,7 @@ struct Mamba3BackwardValue {
   const Storage<typename C::Math>*dpre, *checkpoints;
   Batched<typename C::T> dv;
   Batched<float> dmimo_v, dinitial_ssm;
-  float* donward;  // [batch, H, L]
-  float* anchors;  // [batch, H, spans, warps, 1 + A]: this warp's part of the decay's, then of each angle's
+  float *donward, *anchors;
 
   DEVICE void run(Shared& shared) const {
     const Head head(in);
@@ -64,10 +62,8 @@ struct Mamba3BackwardValue {
     }
   }
 
-  // Earlier tokens reach later results only through the state at this boundary. So the gradient of a decay here is
-  // the state's dot product with its gradient, and that of an angle is their cross product in its two channels.
   DEVICE void anchor(const Head& head, const typename Scan::State& gradient, int span) const {
-    float* mine = anchors + (head.span_index(span) * Scan::kWarps + warp_index()) * (1 + C::kAngles);
+    float* mine = anchors + head.anchor_offset(span);
     float along = 0;
     UNROLL for (int n = 0; n < C::kPaddedState / 16; ++n) {
       const auto m = load_vector<8>(checkpoints + head.checkpoint_offset(span, n));
@@ -75,8 +71,8 @@ struct Mamba3BackwardValue {
       UNROLL for (int i = 0; i < 8; ++i) along += f[i] * m[i];
       UNROLL for (int i = 0; i < 8; i += 4) {
         if (8 * n + i >= C::kAngles) continue;
-        const float across =
-            reduce_lanes<Sum, 8, 4>(f[i] * m[i + 1] - f[i + 1] * m[i] + f[i + 2] * m[i + 3] - f[i + 3] * m[i + 2]);
+        const float across = reduce_lanes<Sum, 8, 4>(-torque(m[i], m[i + 1], f[i], f[i + 1]) -
+                                                     torque(m[i + 2], m[i + 3], f[i + 2], f[i + 3]));
         if (const int angle = 8 * n + i + lane_index(); lane_index() < 4 && angle < C::kAngles)
           mine[1 + angle] = across;
       }

@@ -18,8 +18,10 @@ struct Mamba3Inputs {
   Batched<const float> q_bias, k_bias, mimo_v, skip;
   const float* token_weights;
   const Phase* phases;
-  int heads, groups, length, split_length;
+  Lengths lengths;
+  int heads, groups, split_length;
   int splits = 1;
+  int round = 0, rounds = 1;  // A launch takes every head whose number leaves this remainder.
   // What enters a scan at its end of the sequence, [H, P, N], and from the other splits (summarize.cu).
   Batched<const float> entering;
   const float* summaries;
@@ -50,41 +52,41 @@ struct Mamba3Head {
   struct Rotation {
     Floats<kPairs> cos, sin;
 
-    DEVICE StateRow turn(const StateRow& x, float direction) const {
-      StateRow turned;
-      UNROLL for (int i = 0; i < kPairs; ++i) {
-        turned[2 * i] = x[2 * i] * cos[i] - x[2 * i + 1] * (direction * sin[i]);
-        turned[2 * i + 1] = x[2 * i] * (direction * sin[i]) + x[2 * i + 1] * cos[i];
-      }
-      return turned;
+    DEVICE StateRow turn(StateRow x, float direction) const {
+      UNROLL for (int i = 0; i < kPairs; ++i) turn_pair(x[2 * i], x[2 * i + 1], cos[i], direction * sin[i]);
+      return x;
     }
   };
 
   const Mamba3Inputs<C>& in;
   uint32 flat;  // batch x H + index
   int64 batch;
-  int split, index, group;
+  int part;  // of the kParts blocks that share out its channels
+  int split, index, group, length;
 
   DEVICE explicit Mamba3Head(const Mamba3Inputs<C>& in)
       : in(in),
-        flat(blockIdx.x / in.splits),
+        flat(blockIdx.x / (C::kParts * in.splits) * in.rounds + in.round),
         batch(flat / in.heads),
-        split(blockIdx.x % in.splits),
+        part(blockIdx.x % C::kParts),
+        split(blockIdx.x / C::kParts % in.splits),
         index(flat % in.heads),
-        group(C::kOneGroup ? 0 : index / (in.heads / in.groups)) {}
+        group(C::kOneGroup ? 0 : index / (in.heads / in.groups)),
+        length(in.lengths.of(batch)) {}
 
   // Within arrays [batch, H, L], [batch, H, spans], [L, H, P], [H, P, N], [splits, H] and [H, R].
-  DEVICE int64 scratch_index(int token) const { return int64(flat) * in.length + token; }
-  DEVICE int64 span_index(int span) const { return int64(flat) * ceil_div(in.length, C::kSpan) + span; }
+  DEVICE int64 scratch_index(int token) const { return int64(flat) * in.lengths.capacity + token; }
+  DEVICE int64 span_index(int span) const { return int64(flat) * ceil_div(in.lengths.capacity, C::kSpan) + span; }
   DEVICE int64 token_offset(int token) const { return int64(token) * (in.heads * kDim) + index * kDim; }
   DEVICE int64 ssm_offset() const { return int64(index) * (kDim * kState); }
   DEVICE int64 part_index() const { return split * in.heads + index; }
   DEVICE int rank_index(int rank) const { return index * kRank + rank; }
+  DEVICE int64 summary_offset(int split) const { return (int64(flat) * in.splits + split) * (kDim * kState); }
 
   DEVICE TokenWeights weights(int token) const {
     return view_as<const TokenWeights>(in.token_weights + 4 * scratch_index(token));
   }
-  DEVICE int start_of(int split) const { return lesser<int64>(int64(split) * in.split_length, in.length); }
+  DEVICE int start_of(int split) const { return lesser<int64>(int64(split) * in.split_length, length); }
   DEVICE DecaySum decay_before(int token) const { return token ? weights(token - 1).decay : DecaySum{}; }
 
   // Calls add(ssm, decay) for each matrix [P, N] that makes up the state where this split's scan starts.
@@ -94,16 +96,23 @@ struct Mamba3Head {
       const DecaySum there = decay_before(boundary), here = decay_before(start_of(split + kBackward));
       add(ssm, kBackward ? there.decay_since(here) : here.decay_since(there));
     };
-    if (in.entering) from(in.entering[batch] + ssm_offset(), kBackward ? in.length : 0);
+    if (in.entering) from(in.entering[batch] + ssm_offset(), kBackward ? length : 0);
     for (int other = kBackward ? split + 1 : 0; other < (kBackward ? in.splits : split); ++other) {
-      from(in.summaries + (int64(flat) * in.splits + other) * (kDim * kState), start_of(other + !kBackward));
+      from(in.summaries + summary_offset(other), start_of(other + !kBackward));
     }
   }
 
-  // Where a lane keeps a patch of the state at the end of a span of kSpan tokens. See backward_tokens.cu.
+  // The next three are places in the arrays of backward_tokens.cu. For them, a thread counts within its head.
+  DEVICE int64 dtheta_offset(int token) const { return (scratch_index(token) * C::kParts + part) * C::kPaddedAngles; }
+  DEVICE int64 anchor_offset(int span) const {
+    return (span_index(span) * (C::kPaddedDim / 16) + thread_in_head() / kWarpSize) * (1 + C::kPaddedAngles);
+  }
   DEVICE int64 checkpoint_offset(int span, int patch) const {
-    constexpr int kPerPatch = C::kPaddedDim * 16;
-    return (span_index(span) * (C::kPaddedState / 16) + patch) * kPerPatch + threadIdx.x * 8 % kPerPatch;
+    return (span_index(span) * (C::kPaddedState / 16) + patch) * (C::kPaddedDim * 16) + thread_in_head() * 8;
+  }
+  DEVICE int thread_in_head() const {
+    constexpr int kPerPart = 2 * C::kPaddedDim / C::kParts;  // A warp has 16 channels.
+    return part * kPerPart + threadIdx.x % kPerPart;
   }
 
   DEVICE float skip() const { return in.skip ? in.skip[batch][index] : 0; }

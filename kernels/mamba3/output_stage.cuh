@@ -1,6 +1,8 @@
 // From a token's pre [R, P] to its y [P]:
 //
-//   y = Σ_r mimo_o silu(z mimo_z) pre inv norm,    where inv = (mean pre² + eps)^-½
+//   y = Σ_r out silu(z spread) pre inv,    where out = mimo_o norm, spread = mimo_z and inv = (mean pre² + eps)^-½
+//
+// and back, for both tiers. With g for the gradient of pre at a fixed inv, dpre = g - pre inv² mean(g pre).
 #pragma once
 
 #include "mamba3/head.cuh"
@@ -16,6 +18,27 @@ struct OutputStage {
   Batched<const typename C::T> z;
   Batched<const float> mimo_o, mimo_z, norm;
   float eps = 0;
+
+  struct Gate {
+    float value, slope;
+  };
+
+  DEVICE Gate gate(float z_value, float spread) const {
+    if (!z) return {1, 0};
+    const float e = z_value * spread, open = sigmoid(e), value = e * open;
+    return {value, open + value * (1 - open)};
+  }
+
+  // One channel's terms of the gradients. Those of `out` and `spread` sum over tokens, and that of z over ranks.
+  struct Terms {
+    float dpre, dz, dout, dspread;  // dpre is g
+  };
+
+  DEVICE Terms gradients(float dy_inv, float pre, float z_value, float out, float spread) const {
+    const auto [value, slope] = gate(z_value, spread);
+    const float dproduct = dy_inv * pre, de = dproduct * out * slope;
+    return {dy_inv * out * value, de * spread, dproduct * value, de * z_value};
+  }
 
   static DEVICE float mean_product(const Row& a, const Row& b) {
     return reduce_lanes<Sum>(dot(a, b)) * (1.f / C::kDim);
@@ -36,10 +59,8 @@ struct OutputStage {
     UNROLL for (int rank = 0; rank < C::kRank; ++rank) {
       const Row pre = pre_of(rank), out = head.of_rank(mimo_o, rank), spread = z ? head.of_rank(mimo_z, rank) : Row{};
       const float inverse = inverse_rms(pre);
-      UNROLL for (int i = 0; i < kChannels; ++i) {
-        const float e = gates[i] * spread[i];
-        sum[i] += out[i] * (z ? e * sigmoid(e) : 1) * (pre[i] * inverse);
-      }
+      UNROLL for (int i = 0; i < kChannels; ++i) sum[i] +=
+          out[i] * gate(gates[i], spread[i]).value * (pre[i] * inverse);
     }
     UNROLL for (int i = 0; i < kChannels; ++i) sum[i] *= scales[i];
     return sum;

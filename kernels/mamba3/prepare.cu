@@ -1,5 +1,6 @@
 // The running sums of a sequence: θ = Σ dt angle_rate, and Σ log_decay, with the trapezoid weights.
 // Inputs are [L, H] and [L, H or 1, A]; results are [H, L] and [H, L, A].
+// With kTurns, the cosines of each 32 angles and then their sines, in bfloat16, take the place of θ.
 //
 // A block owns a stretch of one head's tokens. A thread has a token for the decay, and for θ a warp has 32 tokens
 // and a lane an angle. Where there are several stretches, a first launch finds their totals, and a second, with
@@ -21,16 +22,19 @@ struct Mamba3Prepare {
   float* decay_totals;  // a DecaySum for each stretch
   Phase* phase_totals;
   float* token_weights;
-  Phase* phases;
-  int length, heads, angle_heads, stretch_length;
+  Select<C::kTurns, bf16, Phase>* angles;
+  Lengths lengths;
+  int heads, angle_heads, stretch_length;
   int stretches = 1;
 
   DEVICE int64 flat_head() const { return blockIdx.x / stretches; }
   DEVICE int64 batch() const { return blockIdx.x / stretches / heads; }
   DEVICE int head() const { return blockIdx.x / stretches % heads; }
+  DEVICE int length() const { return lengths.of(batch()); }
+  DEVICE int64 scratch_index(int token) const { return flat_head() * lengths.capacity + token; }
 
   DEVICE float read(const Batched<const float>& array, int token) const {
-    return token < length ? array[batch()][int64(token) * heads + head()] : 0;
+    return token < length() ? array[batch()][int64(token) * heads + head()] : 0;
   }
   DEVICE DecaySum& decay_total(int back) const {
     return view_as<DecaySum>(decay_totals + 2 * (int64(blockIdx.x) - back));
@@ -50,7 +54,7 @@ struct Mamba3Prepare {
         if (angle + lane_index() < kAngles) sums[angle / kWarpSize] += phase_total(back, angle + lane_index());
       }
     }
-    for (int first = start; first < start + lesser(stretch_length, length - start); first += kThreads) {
+    for (int first = start; first < start + lesser(stretch_length, length() - start); first += kThreads) {
       UNROLL for (int angle = 0; angle < kAngles; angle += kWarpSize) {
         sum_angles(shared.of_warps[angle / kWarpSize], first + warp_index() * kWarpSize, angle + lane_index(),
                    sums[angle / kWarpSize]);
@@ -70,19 +74,20 @@ struct Mamba3Prepare {
     const float gamma = read(dt, token) * sigmoid(read(trap_logit, token));
     const float delta = read(dt, token + 1) * sigmoid(-read(trap_logit, token + 1));
     const auto [before, total] = shared.decays(mine);
-    if (C::kWrites && token < length) {
-      view_as<TokenWeights>(token_weights + 4 * (flat_head() * length + token)) = {split(sum + before + mine),
-                                                                                   gamma + delta, gamma};
+    if (C::kWrites && token < length()) {
+      view_as<TokenWeights>(token_weights + 4 * scratch_index(token)) = {split(sum + before + mine), gamma + delta,
+                                                                         gamma};
     }
     sum += total;
   }
 
   DEVICE void sum_angles(Phase (&of_warps)[C::kWarps][kWarpSize], int first, int angle, Phase& sum) const {
-    const int count = angle < kAngles ? length - first : 0, stride = angle_heads * kAngles;
+    const int count = length() - first, stride = angle_heads * kAngles;
     const float* rates = angle_rate[batch()] + int64(first) * stride + head() % angle_heads * kAngles + angle;
     const float steps = read(dt, first + lane_index());
     uint32 mine[kWarpSize];  // rates, and then their running sums
-    UNROLL for (int i = 0; i < kWarpSize; ++i, rates += stride) mine[i] = stream_words<4>(rates, i < count).word[0];
+    UNROLL for (int i = 0; i < kWarpSize; ++i, rates += stride) mine[i] =
+        stream_words<4>(rates, i < count && angle < kAngles).word[0];
     Phase total = 0;
     UNROLL for (int i = 0; i < kWarpSize; ++i) {
       mine[i] = total +=
@@ -95,9 +100,19 @@ struct Mamba3Prepare {
       sum += of_warps[warp][lane_index()];
       before = warp < warp_index() ? sum : before;
     }
-    Phase* row = phases + (flat_head() * length + first) * kAngles + angle;
     UNROLL for (int i = 0; i < kWarpSize; ++i) {
-      if (C::kWrites && i < count) row[i * kAngles] = before + mine[i];
+      if (C::kWrites && i < count) write_angle(scratch_index(first) + i, angle, before + mine[i]);
+    }
+  }
+
+  DEVICE void write_angle(int64 index, int angle, Phase phase) const {
+    if constexpr (C::kTurns) {
+      const float radians = int(phase) * (1 / kPhasePerRadian);
+      bf16* cosine = angles + index * (2 * kRounds * kWarpSize) + 2 * angle - lane_index();
+      cosine[0] = narrow<bf16>(__cosf(radians));
+      cosine[kWarpSize] = narrow<bf16>(__sinf(radians));
+    } else {
+      if (angle < kAngles) angles[index * kAngles + angle] = phase;
     }
   }
 };

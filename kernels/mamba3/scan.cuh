@@ -57,7 +57,7 @@ struct ChunkScan {
   DEVICE void run(Fetch fetch, Load load, Finish finish, AtSpanEnd at_span_end) {
     enter();
     for_each_chunk(fetch, [&](int first, int end, float decay) {
-      const bool ends_span = end % C::kSpan == 0 || end == head.in.length;
+      const bool ends_span = end % C::kSpan == 0 || end == head.length;
       if (kBackward && ends_span) at_span_end(first / C::kSpan);
       for_each_token(first, load);
       __syncthreads();
@@ -157,10 +157,10 @@ struct ChunkScan {
     const int start = head.start_of(head.split), chunks = ceil_div(head.start_of(head.split + 1) - start, kTokens);
     for (int step = 0; step < chunks; ++step) {
       const int first = start + (kBackward ? chunks - 1 - step : step) * kTokens,
-                end = lesser(first + kTokens, head.in.length);
+                end = lesser(first + kTokens, head.length);
       constexpr int kParts = kThreads / kTokens;
       const int upcoming = first + (kBackward ? -kTokens : kTokens) + int(threadIdx.x) / kParts;
-      const Lookahead ahead{clamp(upcoming, 0, head.in.length - 1), int(threadIdx.x) % kParts, kParts};
+      const Lookahead ahead{clamp(upcoming, 0, head.length - 1), int(threadIdx.x) % kParts, kParts};
       fetch(ahead);
       ahead.fetch<4>(head.in.token_weights + 4 * head.scratch_index(ahead.token));
       const DecaySum before = head.decay_before(first), last = head.decay_before(end);
@@ -181,16 +181,16 @@ struct ChunkScan {
     if (kTokens < kWarps && warp_index() >= kTokens) return;
     _Pragma("unroll 4") for (int round = 0; round < ceil_div(kTokens, kWarps); ++round) {
       const int local = round * kWarps + warp_index();
-      visit(Token{local * kRowsPerToken, lesser(first + local, head.in.length - 1), first + local < head.in.length});
+      visit(Token{local * kRowsPerToken, lesser(first + local, head.length - 1), first + local < head.length});
     }
   }
 
   DEVICE void weigh_tokens(int first, DecaySum before, DecaySum last) {
     static_assert(kTokens <= kThreads);
     if (const int local = threadIdx.x; local < kTokens) {
-      const TokenWeights weights = head.weights(lesser(first + local, head.in.length - 1));
+      const TokenWeights weights = head.weights(lesser(first + local, head.length - 1));
       const float since = weights.decay.decay_since(before), until = last.decay_since(weights.decay);
-      const float source = first + local >= head.in.length ? 0 : kBackward ? 1 : weights.onward;
+      const float source = first + local >= head.length ? 0 : kBackward ? 1 : weights.onward;
       shared.decay[local] = weights.decay;
       shared.source[local] = source;
       shared.read[local] = kBackward ? until : since;

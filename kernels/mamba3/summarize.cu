@@ -29,7 +29,7 @@ struct Mamba3Summarize {
                  C::kBackward ? head.load_dpre(dpre, token.index, rank) : head.expanded(token.index, rank));
       }
     });
-    scan.store_state(summaries + int64(blockIdx.x) * (C::kDim * C::kState));
+    scan.store_state(summaries + head.summary_offset(head.split));
   }
 };
 

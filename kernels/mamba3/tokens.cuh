@@ -6,6 +6,15 @@
 
 namespace oajax {
 
+// Arrays have room for `capacity` tokens. No kernel reads those past a sequence's length, and padding.cu clears them.
+struct Lengths {
+  Batched<const int> given;  // within [0, capacity]
+  int capacity;
+
+  DEVICE explicit operator bool() const { return bool(given); }
+  DEVICE int of(int64 batch) const { return given ? *given[batch] : capacity; }
+};
+
 // Below this a decay is 0 in float32, and -inf would make differences of sums NaN.
 constexpr float kLowestLogDecay = -100;
 
@@ -13,7 +22,8 @@ constexpr float kLowestLogDecay = -100;
 struct alignas(8) DecaySum {
   float high, low;
 
-  DEVICE float decay_since(DecaySum earlier) const { return fast_exp2((high - earlier.high) + (low - earlier.low)); }
+  DEVICE float log_since(DecaySum earlier) const { return (high - earlier.high) + (low - earlier.low); }
+  DEVICE float decay_since(DecaySum earlier) const { return fast_exp2(log_since(earlier)); }
 };
 
 struct alignas(16) TokenWeights {
@@ -25,5 +35,16 @@ struct alignas(16) TokenWeights {
 // An angle in units of 2^-32 turns. Sums wrap exactly, so θ loses nothing with length.
 using Phase = uint32;
 constexpr float kPhasePerRadian = 0x1p32 / 6.283185307179586;
+
+DEVICE void turn_pair(float& first, float& second, float cos, float sin) {
+  const float turned = first * cos - second * sin;
+  second = first * sin + second * cos;
+  first = turned;
+}
+
+// The gradient of the angle by which the pair x was turned, from the gradient g of x.
+DEVICE float torque(float x_first, float x_second, float g_first, float g_second) {
+  return g_second * x_first - g_first * x_second;
+}
 
 }  // namespace oajax

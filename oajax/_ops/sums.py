@@ -48,17 +48,31 @@ def _sum_by_place(saved: tuple[Array, Array], terms: Array) -> tuple[Array, None
 take_reproducibly.defvjp(lambda x, places: (take_reproducibly(x, places), (x, places)), _sum_by_place)
 
 
-def plan_sum(plan: LaunchPlan, parts: Buffer, out: Buffer, inner_axes: int) -> None:
+def plan_sum(
+    plan: LaunchPlan,
+    parts: Buffer,
+    out: Buffer,
+    inner_axes: int,
+    kernel: str = "common/sum.cu:SumParts",
+    **members: Any,
+) -> None:
     """Views `parts` as [outer, count, inner] and `out` as [outer, inner], and sums over the count.
 
-    The inner part is the last `inner_axes` axes of both.
+    The inner part is the last `inner_axes` axes of both. A `kernel` that extends the plain one gets its own `members`.
     """
     size, inner = product(out.dims), product(out.dims[-inner_axes:])
     known = math.prod(extent for extent in out.dims[-inner_axes:] if isinstance(extent, int))
     vector = vector_width(known, parts.dtype.itemsize)
     plan.launch(
-        "common/sum.cu:SumParts",
+        kernel,
         {"Part": parts.dtype, "Out": out.dtype, "kVector": vector},
-        {"parts": parts, "out": out, "outer": size // inner, "count": product(parts.dims) // size, "inner": inner},
+        {
+            "parts": parts,
+            "out": out,
+            "outer": size // inner,
+            "count": product(parts.dims) // size,
+            "inner": inner,
+            **members,
+        },
         blocks=ceil_div(size // vector, 256),
     )

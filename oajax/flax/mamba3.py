@@ -113,7 +113,7 @@ class Mamba3(nnx.Module):
         """Runs `u [..., L, d_model]`. The other arguments and the result are as for `oajax.mamba3_mimo`."""
         u = self._checked(u, "L, d_model")
         if lengths is not None:  # A NaN in the padding would reach the gradient of the projection.
-            u = without_padding(u, real_tokens(check_lengths(lengths, u.shape[:-2]), u.shape[-2]))
+            u = without_padding(u, real_tokens(check_lengths(lengths, u.shape[:-2], u.shape[-2]), u.shape[-2]))
         result = oajax.mamba3_mimo(
             **self._arguments(u),
             segment_ids=segment_ids,

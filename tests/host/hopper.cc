@@ -162,6 +162,12 @@ void SharedBarrier::arrive_expecting(int count) {
   end_phase_if_complete(*this);
 }
 
+void SharedBarrier::count_bytes(int count) {
+  bytes -= count;
+  end_phase_if_complete(*this);
+  wake_all_blocks();
+}
+
 void SharedBarrier::wait(unsigned phase) {
   while (parity == phase) {
     const size_t landed = std::erase_if(incoming(), [&](const Box& box) {

@@ -223,9 +223,10 @@ void barrier(int id, int threads, bool wait) {
   if (wait) Suspend();
 }
 
-void store_in_block(int rank, int offset, unsigned long long bytes) {
+char* shared_memory_of(int rank) {
   if (unsigned(rank) >= grid.cluster_size) fail("a store to a block outside the cluster");
-  std::memcpy(blocks[rank].shared + offset, &bytes, sizeof bytes);
+  if (!blocks[rank].running) fail("a store to a block that has ended");
+  return blocks[rank].shared;
 }
 
 void cluster_sync() {

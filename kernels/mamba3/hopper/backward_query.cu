@@ -2,11 +2,12 @@
 //
 // The forward pass saves nothing but its inputs, so this kernel scans forward in time again. `pre` is the scan's
 // result before the output stage (../output_stage.cuh), and γ is the weight with which a token sees itself.
-// A block owns a head, and its three warpgroups work on each chunk of 16 tokens in turn (chunk.cuh):
+// Four warpgroups work on each chunk in turn (chunk.cuh):
 //
 //   0   carries the state. It saves it every kSpan tokens, for the gradients of the decay (../backward_tokens.cu).
 //   1   computes pre, and takes dy back through the output stage to dpre, dz, dγ and the weights' gradients.
-//   2   computes dQ from dpre, and stores dpre for the second half, backward_key_value.cu.
+//   2   computes dQ from dpre.
+//   3   loads the inputs, and stores dpre for the second half, backward_key_value.cu.
 #include "mamba3/hopper/carrier.cuh"
 #include "mamba3/hopper/output_weights.cuh"
 #include "mamba3/hopper/reader_gradient.cuh"
@@ -15,87 +16,102 @@ namespace oajax {
 
 template <typename C>
 struct Mamba3HopperBackwardQuery : OutputStage<C> {
-  static constexpr int kThreads = 3 * kGroupThreads;
-  using Shared = ChunkRing<C>;
+  static constexpr int kThreads = kScanThreads;
+  using Shared = ScanWithOutputs<C>;
   using Walk = ChunkWalk<C, false>;
-  using Weights = OutputWeights<C>;
+  using Own = OwnScores<C::kRank>;
 
   Mamba3Inputs<C> in;
   ChunkSources sources;
   ReaderGradient<C, false> query;
+  BoxedArray dpre;
   Batched<bf16> dz;
   Batched<float> dmimo_o, dmimo_z, dnorm, dskip;
   float* dgamma;
   bf16* checkpoints;
 
-  DEVICE void run(Shared& ring) const {
+  DEVICE void run(Shared& shared) const {
     const Mamba3Head<C> head(in);
-    const Walk walk{ring, sources, head};
-    walk.begin(3);
-    const int group = warpgroup_index();
-    if (group == 0) {
-      give_up_registers<kCarrierRegisters>();
+    const Walk walk{shared.ring, sources, head};
+    walk.begin(3, 1);
+    if (C::kParts > 1 && this->norm) shared.mail.open();
+    if (const int group = warpgroup_index(); group == 0) {
+      claim_registers<kCarrierRegisters>();
       carry(walk);
     } else if (group == 1) {
-      find_dpre(walk);
-    } else {
+      claim_registers<kResultRegisters>();
+      find_dpre(walk, shared.mail);
+    } else if (group == 2) {
       claim_registers<kGradientRegisters>();
       query.run(walk);
+    } else {
+      give_up_registers<kLoaderRegisters>();
+      if (first_row_of_warp() == 0) walk.load_all();
+      if (first_row_of_warp() == 16 && elect_one()) store_dpre(walk);
     }
   }
 
   DEVICE void carry(const Walk& walk) const {
     Carrier<C, false> carrier{walk};
     carrier.enter();
-    for (int step = 0; step < walk.steps; ++step) {
-      carrier.advance(step);
-      walk.release(step);
-      if (!walk[step].ends_span(in.length)) continue;
+    carrier.run([&](const Chunk<C>& chunk) {
+      if (!chunk.ends_span(walk.head.length)) return;
       UNROLL for (int n = 0; n < C::kState / 16; ++n) {
-        store_vector(checkpoints + walk.head.checkpoint_offset(walk[step].first / C::kSpan, n),
+        store_vector(checkpoints + walk.head.checkpoint_offset(chunk.first / C::kSpan, n),
                      carrier.state.patch[0][n].value);
       }
-    }
+    });
   }
 
-  DEVICE void find_dpre(const Walk& walk) const {
+  DEVICE void store_dpre(const Walk& walk) const {
+    _Pragma("unroll 1") for (int step = 0; step < walk.steps; ++step) {
+      const Chunk<C> chunk = walk[step];
+      walk.ring.covalues.wait(step);
+      store_box(dpre.map, walk.first_channel(), walk.head.index, chunk.first * C::kRank, walk.head.batch,
+                &chunk.tiles.covalues());
+      wait_bulk_read();
+      walk.ring.loads.release(step);
+    }
+    wait_bulk_written();
+  }
+
+  DEVICE void find_dpre(const Walk& walk, RowMail& mail) const {
     const Mamba3Head<C>& head = walk.head;
-    const Weights weights(*this, walk);
+    OutputWeights<C> weights{*this, walk, mail};
     const float skip = head.skip();
-    typename Weights::Row dout{}, dspread{};
+    PerColumn<kPartDim> dout{}, dspread{};
     float skip_sum = 0;
     for (int step = 0; step < walk.steps; ++step) {
       const Chunk<C> chunk = walk[step];
       walk.ring.factors.wait(step);
       HeadTile pre, gradient;
-      const OwnScores scores = read_out<false>(pre, chunk.tiles.readers, chunk, skip);
+      const Own scores = mix<true, false>(pre, chunk.tiles.readers, chunk, skip);
       if (this->norm) add_rounding_of_own(pre, scores, chunk, skip);
       const Floats<2> inverse = weights.inverse_rms(pre, chunk);
       const auto of_gates = walk.rank_sums(dz, chunk);
 
-      UNROLL for (int n = 0; n < kChunkDim / 16; ++n) {
-        const Patch dy = load_patch(chunk.tiles.dy, first_row_of_warp(), 16 * n);
-        const Patch z = this->z ? load_patch(chunk.tiles.z, first_row_of_warp(), 16 * n) : Patch{};
+      UNROLL for (int n = 0; n < kPartDim / 16; ++n) {
+        const Patch dy = load_patch(chunk.tiles.dy(), first_row_of_warp(), 16 * n);
+        const Patch z = this->z ? load_patch(chunk.tiles.z(), first_row_of_warp(), 16 * n) : Patch{};
         Patch of_z;
         UNROLL for (int i = 0; i < 8; ++i) {
-          const float e = z.value[i] * weights.spread.at(n, i), open = sigmoid(e), gate = this->z ? e * open : 1;
-          const float d = dy.value[i] * inverse[Patch::half(i)], dout_term = d * pre.patch[0][n].value[i];
-          const float de = dout_term * weights.out.at(n, i) * (open + gate * (1 - open));
-          dout.at(n, i) += dout_term * gate;
-          dspread.at(n, i) += de * z.value[i];
-          of_z.value[i] = de * weights.spread.at(n, i);
-          gradient.patch[0][n].value[i] = d * weights.out.at(n, i) * gate;
+          const auto terms = this->gradients(dy.value[i] * inverse[Patch::half(i)], pre.patch[0][n].value[i],
+                                             z.value[i], weights.out.at(n, i), weights.spread.at(n, i));
+          dout.at(n, i) += terms.dout;
+          dspread.at(n, i) += terms.dspread;
+          of_z.value[i] = terms.dz;
+          gradient.patch[0][n].value[i] = terms.dpre;
         }
-        if (dz) of_gates.store(n, of_z);
+        if (dz) of_gates.write(n, of_z);
       }
       if (this->norm) {
-        const Floats<2> mean = Weights::mean_products(gradient, pre);
+        const Floats<2> mean = weights.mean_products(gradient, pre);
         const Floats<2> along{mean[0] * inverse[0] * inverse[0], mean[1] * inverse[1] * inverse[1]};
         gradient.zip(pre, [&](float& x, float of_pre, int half, int) { x -= of_pre * along[half]; });
       }
 
-      UNROLL for (int n = 0; n < kChunkDim / 16; ++n) {
-        store_my_operand(chunk.tiles.covalues, n, Operand<bf16>(gradient.patch[0][n]));
+      UNROLL for (int n = 0; n < kPartDim / 16; ++n) {
+        store_my_operand(chunk.tiles.covalues(), n, Operand<bf16>(gradient.patch[0][n]));
       }
       fence_async_shared();
       walk.ring.covalues.send(step);
@@ -104,49 +120,43 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
     }
 
     skip_sum = reduce_lanes<Sum>(skip_sum);
-    if (dskip && lane_index() == 0) *walk.template my_part<1>(dskip) = skip_sum;
-
-    constexpr int kPerHead = kChunkRank * kChunkDim;
-    if (dmimo_z) dspread.store_sum(walk.template my_part<kPerHead>(dmimo_z) + my_rank() * kChunkDim);
-    if (dnorm) {
-      const auto of_ranks = Weights::times(dout, walk.my_weights(this->mimo_o));
-      of_ranks.template store_sum<true>(walk.template my_part<kChunkDim>(dnorm));
-      dout = Weights::times(dout, weights.norm(head));
-    }
-    dout.store_sum(walk.template my_part<kPerHead>(dmimo_o) + my_rank() * kChunkDim);
+    if (dskip && lane_index() == 0) *walk.my_term(dskip, 1) = skip_sum;
+    if (dmimo_z) walk.template store_head_gradient<C::kRank>(dmimo_z, dspread);
+    if (dnorm) walk.template store_head_gradient<1>(dnorm, dout.times(walk.my_weights(this->mimo_o)));
+    walk.template store_head_gradient<C::kRank>(dmimo_o, dnorm ? dout.times(weights.norm()) : dout);
   }
 
   // The norm makes dpre orthogonal to pre, so the terms of dγ and dskip cancel as far as a token sees only itself. For
   // what is left to be right, the own scores and dpre each enter their product as two parts of bfloat16.
-  static DEVICE void add_rounding_of_own(HeadTile& pre, const OwnScores& scores, const Chunk<C>& chunk, float skip) {
+  static DEVICE void add_rounding_of_own(HeadTile& pre, const Own& scores, const Chunk<C>& chunk, float skip) {
     const Operand<bf16> rest = rounded_off(scores.weighted(chunk.tokens, skip));
-    UNROLL for (int n = 0; n < kChunkDim / 16; ++n) add_own(pre.patch[0][n], n, rest, chunk.tiles.values);
+    UNROLL for (int n = 0; n < kPartDim / 16; ++n) add_own(pre.patch[0][n], n, rest, chunk.tiles.values());
   }
 
   // dγ = Σ (Q · K)(dpre · V) over a token's own pairs. Returns this lane's part of dskip = Σ dpre · V.
-  DEVICE float finish_own(const Mamba3Head<C>& head, const Chunk<C>& chunk, const OwnScores& scores,
+  DEVICE float finish_own(const Mamba3Head<C>& head, const Chunk<C>& chunk, const Own& scores,
                           const HeadTile& dpre) const {
     Patch coscores{};
-    UNROLL for (int n = 0; n < kChunkDim / 16; ++n) {
-      const auto values = load_operand<bf16, Side::kRight>(chunk.tiles.values, first_row_of_warp(), 16 * n);
+    UNROLL for (int n = 0; n < kPartDim / 16; ++n) {
+      const auto values = load_operand<bf16, Side::kRight>(chunk.tiles.values(), first_row_of_warp(), 16 * n);
       multiply_add(coscores, Operand<bf16>(dpre.patch[0][n]), values);
       if (this->norm) multiply_add(coscores, rounded_off(dpre.patch[0][n]), values);
     }
     Floats<2> products{};
     float trace = 0;
     UNROLL for (int i = 0; i < 4; ++i) {
-      const float coscore = coscores.value[OwnScores::in_patch(i)];
+      const float coscore = coscores.value[Own::in_patch(i)];
       products[i / 2] += scores.values[i] * coscore;
-      trace += OwnScores::is_diagonal(i) ? coscore : 0;
+      trace += Own::is_diagonal(i) ? coscore : 0;
     }
-    store_token_sums(head, chunk, products, dgamma);
+    store_row_sums(head, chunk, products, dgamma);
     return trace;
   }
 
   // What the operand of a patch leaves out of it.
   static DEVICE Operand<bf16> rounded_off(Patch patch) {
-    const Operand<bf16> rounded(patch);
-    UNROLL for (int i = 0; i < 8; ++i) patch.value[i] -= unpack<bf16>(rounded.pair[i / 2], i % 2);
+    const Patch rounded = unpacked(Operand<bf16>(patch));
+    UNROLL for (int i = 0; i < 8; ++i) patch.value[i] -= rounded.value[i];
     return Operand<bf16>(patch);
   }
 };

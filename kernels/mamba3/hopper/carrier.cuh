@@ -1,6 +1,8 @@
-// The warpgroup that turns a chunk's inputs into factors, and carries the state [P, N] in its registers.
+// The warpgroup that turns a chunk's inputs into factors, and carries the state [64 channels, N] in its registers:
 //
-// Each warp prepares the rows of four tokens in place, in pairs of bfloat16.
+//   state ← decay over the chunk · state + Σ_j write_j values_j ⊗ writers_j
+//
+// Each warp prepares its own 16 rows in place. It does so for the next chunk while the tensor cores add this one.
 #pragma once
 
 #include "mamba3/hopper/rotation.cuh"
@@ -14,9 +16,9 @@ struct Carrier {
 
   const ChunkWalk<C, kBackward>& walk;
   const Mamba3Head<C>& head = walk.head;
-  WeightPairs<C::kState> reader_bias{head, kBackward ? head.in.k_bias : head.in.q_bias};
-  WeightPairs<C::kState> writer_bias{head, kBackward ? head.in.q_bias : head.in.k_bias};
-  WeightPairs<kChunkDim> mimo_v{head, head.in.mimo_v};
+  WeightPairs<C::kState> reader_bias = my_bias(head, kBackward ? head.in.k_bias : head.in.q_bias);
+  WeightPairs<C::kState> writer_bias = my_bias(head, kBackward ? head.in.q_bias : head.in.k_bias);
+  WeightPairs<kPartDim> mimo_v = walk.my_weights(head.in.mimo_v);
   State state{};
 
   DEVICE void enter() {
@@ -29,80 +31,78 @@ struct Carrier {
     state.for_each([&](float x, int slot, int column) { ssm[offset(slot, column)] = x; });
   }
 
-  // Leaves the release of the chunk to the caller.
-  DEVICE void advance(int step) {
-    const Chunk<C> chunk = walk[step];
-    walk.ring.loads.wait_full(step);
-    const Tokens tokens = load_tokens(chunk);
-    const float decay = tokens.last.decay_since(tokens.before);
-    find_turns(chunk.tiles);
-    if (walk.sources.readers) {
-      UNROLL for (int n = 0; n < kPatches; ++n)
+  // Calls after(chunk) whenever the state includes one more.
+  template <typename After>
+  DEVICE void run(After after) {
+    if (walk.steps == 0) return;
+    float decay = prepare(0);
+    for (int step = 0; step < walk.steps; ++step) {
+      const Chunk<C> chunk = walk[step];
+      if (walk.sources.readers) {
+        UNROLL for (int n = 0; n < kPatches; ++n) {
           store_my_operand(chunk.tiles.state, n, Operand<bf16>(state.patch[0][n]));
+        }
+      }
+      fence_async_shared();
+      walk.ring.factors.send(step);
+      state.scale(decay);
+      walk.ring.factors.wait(step);
+      auto weighted = weighted_values(chunk);
+      start_add_product(state, weighted, chunk.tiles.writers);
+      if (C::kOverlap && step + 1 < walk.steps) decay = prepare(step + 1);
+      finish_products<0>(state, weighted);
+      walk.release(step);
+      after(chunk);
+      if (!C::kOverlap && step + 1 < walk.steps) decay = prepare(step + 1);
     }
-    state.for_each([&](float& x, int, int) { x *= decay; });
-    weigh_tokens(chunk, tokens);
-    if (walk.sources.v) expand(chunk.tiles.v, kBackward ? chunk.tiles.covalues : chunk.tiles.values);
-    __syncwarp();
-    UNROLL for (int n = 0; n < kPatches / 2; ++n) rotate(chunk.tiles, n);
-    fence_async_shared();
-    walk.ring.factors.send(step);
-    walk.ring.factors.wait(step);
-    add_to_state(chunk);
   }
 
  private:
-  static DEVICE int offset(int slot, int column) {
-    return (first_row_of_warp() + State::row_of(slot)) * C::kState + column;
+  DEVICE int offset(int slot, int column) const {
+    return (walk.first_channel() + first_row_of_warp() + State::row_of(slot)) * C::kState + column;
   }
 
-  static DEVICE void find_turns(ChunkTiles<C>& tiles) {
-    constexpr int kRounds = 2 * C::kAngles / kWarpSize;
-    TurnPair* mine = tiles.turns[first_row_of_warp() / kChunkRank] + lane_index();
-    TurnPair phases[kRounds];
-    UNROLL for (int i = 0; i < kRounds; ++i) phases[i] = mine[i * kWarpSize];
-    UNROLL for (int i = 0; i < kRounds; ++i) {
-      const float low = int(phases[i].cos) * (1 / kPhasePerRadian), high = int(phases[i].sin) * (1 / kPhasePerRadian);
-      mine[i * kWarpSize] = {pack_pair<bf16>(__cosf(low), __cosf(high)), pack_pair<bf16>(__sinf(low), __sinf(high))};
+  // Returns the decay over the chunk.
+  DEVICE float prepare(int step) const {
+    const Chunk<C> chunk = walk[step];
+    walk.ring.loads.wait_full(step);
+    if (head.in.lengths && chunk.size < ChunkRows<C::kRank>::kTokens) clear_padding(chunk);
+    const float decay = weigh_tokens(chunk);
+    if (walk.sources.v) expand(chunk.tiles.v(), kBackward ? chunk.tiles.covalues() : chunk.tiles.values());
+    UNROLL for (int n = 0; n < kPatches / 2; ++n) rotate(chunk.tiles, n);
+    return decay;
+  }
+
+  // Tokens whose inputs are all 0 need no mask. TMA gives such tokens only past the end of the arrays.
+  static DEVICE void clear_padding(const Chunk<C>& chunk) {
+    const Span rows{greater(first_row_of_warp(), chunk.size * C::kRank), first_row_of_warp() + 16};
+    clear_rows(chunk.tiles.readers, rows);
+    clear_rows(chunk.tiles.writers, rows);
+    for (auto& tile : chunk.tiles.per_token) clear_rows(tile, {rows.first / C::kRank, rows.end / C::kRank});
+    __syncwarp();
+  }
+
+  // A thread takes a row. Past the end, the last token stands in.
+  static DEVICE float weigh_tokens(const Chunk<C>& chunk) {
+    ChunkTokens<C>& tokens = chunk.tokens;
+    const int row = threadIdx.x % kGroupRows, token = row / C::kRank;
+    const DecaySum before = tokens.loaded[0].decay, last = tokens.loaded[chunk.size].decay;
+    const TokenWeights mine = tokens.loaded[lesser(1 + token, chunk.size)];
+    const float since = mine.decay.decay_since(before), until = last.decay_since(mine.decay);
+    if (threadIdx.x < kGroupRows) {
+      tokens.write[row] = narrow<bf16>(kBackward ? since : until * mine.onward);
+    } else if (row % C::kRank == 0) {
+      tokens.all[token] = {mine.decay.log_since(before), mine.onward, mine.own, kBackward ? until : since};
     }
+    return last.decay_since(before);
   }
 
-  // A thread weighs one reader's token against two writers'.
-  struct Tokens {
-    DecaySum before, last;
-    TokenWeights reader, writers[2];
-  };
-  static DEVICE int reader_index() { return threadIdx.x % kGroupThreads / 8; }
-  static DEVICE int writer_index(int parity) { return threadIdx.x % 8 * 2 + parity; }
-
-  static DEVICE Tokens load_tokens(const Chunk<C>& chunk) {
-    auto of = [&](int token) { return chunk.tokens.weights[lesser(1 + token, chunk.size)]; };
-    return {of(-1).decay, of(kChunkTokens).decay, of(reader_index()), {of(writer_index(0)), of(writer_index(1))}};
-  }
-
-  static DEVICE void weigh_tokens(const Chunk<C>& chunk, const Tokens& tokens) {
-    const int reader = reader_index();
-    const DecaySum mine = tokens.reader.decay;
-    UNROLL for (int parity = 0; parity < 2; ++parity) {
-      const int writer = writer_index(parity);
-      const TokenWeights& other = tokens.writers[parity];
-      const float weight = kBackward ? other.decay.decay_since(mine) : mine.decay_since(other.decay) * other.onward;
-      const bool comes_first = kBackward ? reader < writer : writer < reader;
-      chunk.tiles.pair_weights[reader][parity][writer / 2] = comes_first ? weight : 0;
-    }
-    const float since = mine.decay_since(tokens.before), until = tokens.last.decay_since(mine);
-    const float write = kBackward ? since : until * tokens.reader.onward;
-    if (writer_index(0) == 0) {
-      chunk.tokens.read[reader] = kBackward ? until : since;
-      chunk.tokens.write[reader % 2][reader / 2] = pack_pair<bf16>(write, write);
-    }
-  }
-
+  // V = v mimo_v
   template <typename Tile>
-  DEVICE void expand(const TokenTile& v, Tile& expanded) const {
-    PackedTile<bf16, kChunkDim> rows;
-    UNROLL for (int n = 0; n < kChunkDim / 16; ++n) rows.patch[n] = load_my_operand(v, n);
-    UNROLL for (int n = 0; n < kChunkDim / 16; ++n) {
+  DEVICE void expand(const TokenTile<C::kRank>& v, Tile& expanded) const {
+    PackedTile<bf16, kPartDim> rows;
+    UNROLL for (int n = 0; n < kPartDim / 16; ++n) rows.patch[n] = load_my_operand(v, n);
+    UNROLL for (int n = 0; n < kPartDim / 16; ++n) {
       UNROLL for (int i = 0; i < 4; ++i) {
         rows.patch[n].pair[i] = multiply_pairs(rows.patch[n].pair[i], mimo_v.pair[n][i / 2]);
       }
@@ -112,22 +112,22 @@ struct Carrier {
 
   DEVICE void rotate(ChunkTiles<C>& tiles, int n) const {
     const PatchRotation<C> rotation(tiles, n);
-    const auto writers = rotation.load(tiles.writers, n),
-               readers = kTurnsReaders ? rotation.load(tiles.readers, n) : writers;
+    const auto writers = rotation.load(tiles.writers, n);
+    const auto readers = kTurnsReaders ? rotation.load(tiles.readers, n) : writers;
     rotation.store(tiles.writers, n, rotation.bias_and_turn(writers, n, writer_bias));
     if (kTurnsReaders) rotation.store(tiles.readers, n, rotation.bias_and_turn(readers, n, reader_bias));
   }
 
-  DEVICE void add_to_state(const Chunk<C>& chunk) {
-    const auto write = view_as<Words<kChunkTokens * 2>>(chunk.tokens.write[lane_index() % 4 / 2]);
+  // (write · values)ᵀ, for this warp's channels.
+  static DEVICE auto weighted_values(const Chunk<C>& chunk) {
+    const uint32* write = &view_as<uint32>(chunk.tokens.write) + lane_index() % 4;
     PackedTile<bf16, kGroupRows> weighted;
     UNROLL for (int n = 0; n < kGroupRows / 16; ++n) {
-      weighted.patch[n] = load_operand<bf16, Side::kLeft, true>(chunk.tiles.values, first_row_of_warp(), 16 * n);
+      weighted.patch[n] = load_operand<bf16, Side::kLeft, true>(chunk.tiles.values(), first_row_of_warp(), 16 * n);
       uint32* pairs = weighted.patch[n].pair;
-      UNROLL for (int i = 0; i < 4; ++i) pairs[i] = multiply_pairs(pairs[i], write.word[2 * n + i / 2]);
+      UNROLL for (int i = 0; i < 4; ++i) pairs[i] = multiply_pairs(pairs[i], write[8 * n + i / 2 * 4]);
     }
-    start_add_product(state, weighted, chunk.tiles.writers);
-    finish_products<0>(state, weighted);
+    return weighted;
   }
 };
 

@@ -1,7 +1,7 @@
 // y of Mamba-3 MIMO on Hopper, and the state after the last token. chunk.cuh has the division of work.
 //
-// The two warpgroups beside the carrier take alternate chunks. They bias and rotate q themselves, in registers, because
-// the kernel is bound by the bandwidth of shared memory.
+// The two warpgroups beside the carrier take alternate chunks from pre (mix.cuh) to y (../output_stage.cuh). They bias
+// and rotate q themselves, in registers, because the kernel is bound by the bandwidth of shared memory.
 #include "mamba3/hopper/carrier.cuh"
 #include "mamba3/hopper/mix.cuh"
 #include "mamba3/hopper/output_weights.cuh"
@@ -10,8 +10,8 @@ namespace oajax {
 
 template <typename C>
 struct Mamba3HopperForward : OutputStage<C> {
-  static constexpr int kThreads = 3 * kGroupThreads;
-  using Shared = ChunkRing<C>;
+  static constexpr int kThreads = kScanThreads;
+  using Shared = ScanWithOutputs<C>;
   using Walk = ChunkWalk<C, false>;
 
   Mamba3Inputs<C> in;
@@ -19,16 +19,20 @@ struct Mamba3HopperForward : OutputStage<C> {
   Batched<bf16> y;
   Batched<float> final_ssm;
 
-  DEVICE void run(Shared& ring) const {
+  DEVICE void run(Shared& shared) const {
     const Mamba3Head<C> head(in);
-    const Walk walk{ring, sources, head};
+    const Walk walk{shared.ring, sources, head};
     walk.begin(2);
+    if (C::kParts > 1 && this->norm) shared.mail.open();
     if (const int group = warpgroup_index(); group == 0) {
-      give_up_registers<136>();
+      claim_registers<136>();
       carry(walk);
+    } else if (group < 3) {
+      claim_registers<176>();
+      read(walk, shared.mail, group - 1);
     } else {
-      claim_registers<184>();
-      read(walk, group - 1);
+      give_up_registers<kLoaderRegisters>();
+      if (first_row_of_warp() == 0) walk.load_all();
     }
   }
 
@@ -36,16 +40,13 @@ struct Mamba3HopperForward : OutputStage<C> {
     const Mamba3Head<C>& head = walk.head;
     Carrier<C, false, false> carrier{walk};
     carrier.enter();
-    for (int step = 0; step < walk.steps; ++step) {
-      carrier.advance(step);
-      walk.release(step);
-    }
+    carrier.run([](const Chunk<C>&) {});
     if (final_ssm && head.split == in.splits - 1) carrier.store_state(final_ssm[head.batch] + head.ssm_offset());
   }
 
-  DEVICE void read(const Walk& walk, int first_step) const {
-    const OutputWeights<C> weights(*this, walk);
-    const WeightPairs<C::kState> bias(walk.head, in.q_bias);
+  DEVICE void read(const Walk& walk, RowMail& mail, int first_step) const {
+    OutputWeights<C> weights{*this, walk, mail};
+    const auto bias = my_bias(walk.head, in.q_bias);
     const float skip = walk.head.skip();
     for (int step = first_step; step < walk.steps; step += 2) {
       const Chunk<C> chunk = walk[step];
@@ -58,20 +59,19 @@ struct Mamba3HopperForward : OutputStage<C> {
         queries.patch[rotation.kHalf + n] = halves[1];
       }
       pin(queries);
-      HeadTile pre, gates{};
-      read_out<false>(pre, queries, chunk, skip);
-      if (this->z) gates.load(chunk.tiles.z, first_row_of_warp());
-      walk.release_and_reload(step);
+      HeadTile pre, z{};
+      mix<true, false>(pre, queries, chunk, skip);
+      if (this->z) z.load(chunk.tiles.z(), first_row_of_warp());
+      walk.release(step);
 
       pre.scale_rows(weights.inverse_rms(pre, chunk));
       const auto outputs = walk.rank_sums(y, chunk);
-      UNROLL for (int n = 0; n < kChunkDim / 16; ++n) {
+      UNROLL for (int n = 0; n < kPartDim / 16; ++n) {
         Patch& x = pre.patch[0][n];
         UNROLL for (int i = 0; i < 8; ++i) {
-          const float e = gates.patch[0][n].value[i] * weights.spread.at(n, i);
-          x.value[i] *= weights.out.at(n, i) * (this->z ? e * sigmoid(e) : 1);
+          x.value[i] *= weights.out.at(n, i) * this->gate(z.patch[0][n].value[i], weights.spread.at(n, i)).value;
         }
-        outputs.store(n, x);
+        outputs.write(n, x);
       }
     }
   }

@@ -1,5 +1,9 @@
-// One chunk's results, as a warpgroup computes them from a stage: what each token gets from earlier tokens, and from
-// itself. ../scan.cuh defines these sums, `earlier` and `own`.
+// One chunk's results, as a warpgroup computes them from a stage. With i and j for the tokens of two rows,
+//
+//   result_i = read_i (state · left_i) + Σ_j W_ij (left_i · writer_j) value_j
+//
+// W_ij is the decay between the two, times s of the earlier one, if j comes first in the scan. ../scan.cuh calls that
+// part `earlier`. For j = i, which it calls `own`, W is γ. For the readers' gradient, values and writers swap places.
 #pragma once
 
 #include "mamba3/hopper/chunk.cuh"
@@ -7,17 +11,29 @@
 namespace oajax {
 
 // The scores of a token's rows with its own. They lie in the warp's patch on the diagonal, in values 0, 1, 6 and 7.
+template <int kRank>
 struct OwnScores {
-  Floats<4> values;
+  Floats<4> values{};
 
   static DEVICE constexpr int in_patch(int index) { return index / 2 * 6 + index % 2; }
-  static DEVICE bool is_diagonal(int index) { return Patch::row(index % 2) == Patch::column(index % 2); }
+  static DEVICE bool is_diagonal(int index) { return Patch::row(0) == Patch::column(index % 2); }
+  static DEVICE bool is_own(int index) { return Patch::row(0) / kRank == Patch::column(index % 2) / kRank; }
+
+  DEVICE explicit OwnScores(const WarpTile<16, kGroupRows>& scores) {
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const int diagonal = is_own(i) ? warp_index() % 4 : -1;
+      UNROLL for (int n = 0; n < kGroupRows / 16; ++n) {
+        values[i] = n == diagonal ? scores.patch[0][n].value[in_patch(i)] : values[i];
+      }
+    }
+  }
 
   // γ scores + skip I
-  DEVICE Patch weighted(const ChunkTokens& tokens, float skip) const {
+  template <typename Tokens>
+  DEVICE Patch weighted(const Tokens& tokens, float skip) const {
     Patch patch{};
     UNROLL for (int i = 0; i < 4; ++i) {
-      patch.value[in_patch(i)] = tokens.mine(i / 2).own * values[i] + (is_diagonal(i) ? skip : 0);
+      patch.value[in_patch(i)] = fmaf(values[i], tokens.mine(i / 2).own, is_diagonal(i) ? skip : 0);
     }
     return patch;
   }
@@ -29,55 +45,73 @@ DEVICE void add_own(Patch& result, int n, const Operand<bf16>& scores, const Til
   multiply_add(result, scores, load_operand<bf16, Side::kRight, true>(values, 16 * n, first_row_of_warp()));
 }
 
-// Sets `earlier`: rows of P if `left` is the readers, or with kCovalues rows of N if it is the covalues.
-template <bool kCovalues, int kWidth, typename Left, typename C>
-DEVICE OwnScores mix(WarpTile<16, kWidth>& earlier, Left& left, const Chunk<C>& chunk) {
-  const ChunkTiles<C>& tiles = chunk.tiles;
-  // These come first, because products take all of shared memory's bandwidth while they run.
-  Floats<kChunkTokens / 2> weights[2];
-  Floats<2> read;
-  UNROLL for (int half = 0; half < 2; ++half) {
-    weights[half] = load_vector<kChunkTokens / 2>(tiles.pair_weights[my_token(half)][lane_index() % 4 / 2]);
-    read[half] = chunk.tokens.read[my_token(half)];
+// W, under a lane's scores. Unless it is kWhole, it has no own part, and going backward no factor s.
+template <typename C, bool kBackward, bool kWhole>
+struct PairWeights {
+  // A lane's columns come in pairs that lie 8 apart. Above rank 1, a pair belongs to one token.
+  static constexpr int kRank = C::kRank, kPerPair = kRank == 1 ? 2 : 1, kWriters = kGroupRows / 8 * kPerPair;
+
+  TokenInChunk mine[2];
+  Floats<2> writers[kWriters];  // the decay and s of each
+
+  static DEVICE int first_writer() { return Patch::column(0) / kRank; }
+  static DEVICE constexpr int offset(int writer) { return writer / kPerPair * (8 / kRank) + writer % kPerPair; }
+
+  DEVICE explicit PairWeights(const ChunkTokens<C>& tokens) : mine{tokens.mine(0), tokens.mine(1)} {
+    UNROLL for (int j = 0; j < kWriters; ++j) writers[j] =
+        load_vector<2>(&tokens.all[first_writer() + offset(j)].decay);
   }
-  WarpTile<16, kGroupRows> scores;
-  if constexpr (kCovalues) {
-    start_dot_rows(scores, left, 0, tiles.values);
-    start_product(earlier, left, 0, tiles.state);
-  } else {
+
+  DEVICE float row_factor(int half) const { return kBackward && kWhole ? mine[half].onward : 1; }
+  DEVICE float read(int half) const { return mine[half].read * row_factor(half); }
+
+  DEVICE float at(Place place) const {
+    const int half = Patch::half(place.i), j = (2 * place.n + place.i / 4) * kPerPair + place.i % kPerPair;
+    const int writer = offset(j) - half * (8 / kRank), reader = ChunkRows<kRank>::token(0) - first_writer();
+    const float gap = mine[half].decay - writers[j][0];
+    const float weight = kBackward ? fast_exp2(-gap) * row_factor(half) : fast_exp2(gap) * writers[j][1];
+    const bool comes_first = kBackward ? reader < writer : writer < reader;
+    return comes_first ? weight : kWhole && writer == reader ? mine[half].own : 0;
+  }
+};
+
+// With kOfReaders, `left` is the readers and the result is pre or dV, with the skip. Otherwise `left` is the covalues,
+// and the result is only the `earlier` of dQ or dK.
+template <bool kOfReaders, bool kBackward, int kWidth, typename Left, typename C>
+DEVICE auto mix(WarpTile<16, kWidth>& result, Left& left, const Chunk<C>& chunk, float skip = 0) {
+  using Scores = WarpTile<16, kGroupRows>;
+  using Own = OwnScores<C::kRank>;
+  ChunkTiles<C>& tiles = chunk.tiles;
+  // These load first, because products take all of shared memory's bandwidth while they run.
+  const PairWeights<C, kBackward, kOfReaders> weights(chunk.tokens);
+  Scores scores;
+  if constexpr (kOfReaders) {
     start_dot_rows(scores, left, 0, tiles.writers);
-    start_dot_rows(earlier, left, 0, tiles.state);
+    start_dot_rows(result, left, 0, tiles.state);
+  } else {
+    start_dot_rows(scores, left, 0, tiles.values());
+    start_product(result, left, 0, tiles.state);
   }
 
   finish_products<1>(scores);
-  OwnScores own{};
-  const int diagonal = lane_index() / 16 == lane_index() % 4 / 2 ? warp_index() % 4 : -1;
-  UNROLL for (int n = 0; n < kGroupRows / 16; ++n) {
-    Floats<8>& x = scores.patch[0][n].value;
-    UNROLL for (int i = 0; i < 4; ++i) own.values[i] = n == diagonal ? x[OwnScores::in_patch(i)] : own.values[i];
-    UNROLL for (int i = 0; i < 8; ++i) x[i] *= weights[Patch::half(i)][2 * n + i / 4];
-  }
+  const Own own(scores);
+  Scores::for_each_place([&](Place place) {
+    const bool may_skip = kOfReaders && place.i / 4 == Patch::half(place.i);
+    const bool skips = place.n == warp_index() % 4 && Own::is_diagonal(place.i);
+    scores[place] =
+        may_skip ? fmaf(scores[place], weights.at(place), skips ? skip : 0) : scores[place] * weights.at(place);
+  });
   PackedTile<bf16, kGroupRows> weighted;
   weighted.pack(scores);
 
-  finish_products<0>(earlier, left);
-  earlier.scale_rows(read);
-  if constexpr (kCovalues) {
-    start_add_product(earlier, weighted, tiles.writers);
+  finish_products<0>(result, left);
+  result.scale_rows({weights.read(0), weights.read(1)});
+  if constexpr (kOfReaders) {
+    start_add_product(result, weighted, tiles.values());
   } else {
-    start_add_product(earlier, weighted, tiles.values);
+    start_add_product(result, weighted, tiles.writers);
   }
-  finish_products<0>(earlier, weighted);
-  return own;
-}
-
-// pre, or going backward dV = s earlier + γ own + skip dpre.
-template <bool kBackward, typename Readers, typename C>
-DEVICE OwnScores read_out(HeadTile& result, Readers& readers, const Chunk<C>& chunk, float skip) {
-  const OwnScores own = mix<false>(result, readers, chunk);
-  if (kBackward) result.scale_rows({chunk.tokens.mine(0).onward, chunk.tokens.mine(1).onward});
-  const Operand<bf16> weighted(own.weighted(chunk.tokens, skip));
-  UNROLL for (int n = 0; n < kChunkDim / 16; ++n) add_own(result.patch[0][n], n, weighted, chunk.tiles.values);
+  finish_products<0>(result, weighted);
   return own;
 }
 

@@ -1,21 +1,24 @@
-// From raw q or k to Q or K, in pairs of bfloat16.
+// From raw q or k to Q = Rot(θ)(q + bias) or K, in pairs of bfloat16. Angle a turns channels a and a + N / 2.
 #pragma once
 
 #include "mamba3/hopper/chunk.cuh"
 
 namespace oajax {
 
-// A lane's part of its rank's row of a weight [H, R, kColumns].
 template <int kColumns>
 struct WeightPairs {
   uint32 pair[kColumns / 16][2];
 
-  template <typename C>
-  DEVICE WeightPairs(const Mamba3Head<C>& head, const Batched<const float>& weight) {
-    const auto row = PerColumn<kColumns>::load(weight[head.batch] + head.rank_index(my_rank()) * kColumns);
+  DEVICE WeightPairs(const PerColumn<kColumns>& row) {
     UNROLL for (int i = 0; i < kColumns / 8; ++i) pair[i / 2][i % 2] = pack_pair<bf16>(row[2 * i], row[2 * i + 1]);
   }
 };
+
+// A lane's part of its rank's row of a bias [H, R, N].
+template <typename C>
+DEVICE WeightPairs<C::kState> my_bias(const Mamba3Head<C>& head, const Batched<const float>& bias) {
+  return PerColumn<C::kState>::load(bias[head.batch] + head.rank_index(ChunkRows<C::kRank>::rank()) * C::kState);
+}
 
 // Of patch n of both halves of a warp's rows.
 template <typename C>
@@ -23,10 +26,12 @@ struct PatchRotation {
   static constexpr int kHalf = C::kState / 32;
   using Halves = Array<Operand<bf16>, 2>;
 
-  TurnPair turns[4];
+  Operand<bf16> cos{}, sin{};
 
   DEVICE PatchRotation(const ChunkTiles<C>& tiles, int n) {
-    UNROLL for (int i = 0; i < 4; ++i) turns[i] = has_angles(n) ? tiles.my_turns(n, i) : TurnPair{};
+    if (!has_angles(n)) return;
+    cos = tiles.cosines(n);
+    sin = tiles.sines(n);
   }
 
   static DEVICE bool has_angles(int n) { return 16 * n < C::kAngles; }
@@ -46,11 +51,16 @@ struct PatchRotation {
     UNROLL for (int i = 0; i < 4; ++i) {
       const uint32 low = add_pairs(x[0].pair[i], bias.pair[n][i / 2]);
       const uint32 high = add_pairs(x[1].pair[i], bias.pair[kHalf + n][i / 2]);
-      const auto [cos, sin] = turns[i];
-      x[0].pair[i] = has_angles(n) ? fma_pairs(low, cos, multiply_pairs(high, sin ^ 0x80008000)) : low;
-      x[1].pair[i] = has_angles(n) ? fma_pairs(high, cos, multiply_pairs(low, sin)) : high;
+      x[0].pair[i] = has_angles(n) ? fma_pairs(low, cos.pair[i], multiply_pairs(high, sin.pair[i] ^ 0x80008000)) : low;
+      x[1].pair[i] = has_angles(n) ? fma_pairs(high, cos.pair[i], multiply_pairs(low, sin.pair[i])) : high;
     }
     return x;
+  }
+
+  // Rot(-θ), in float.
+  DEVICE void turn_back(Patch (&x)[2]) const {
+    const Patch cosines = unpacked(cos), sines = unpacked(sin);
+    UNROLL for (int i = 0; i < 8; ++i) turn_pair(x[0].value[i], x[1].value[i], cosines.value[i], -sines.value[i]);
   }
 };
 

@@ -19,16 +19,10 @@ struct Mamba3HopperSummarize {
     if (head.split == (C::kBackward ? 0 : in.splits - 1)) return;  // No split comes after it.
     const ChunkWalk<C, C::kBackward> walk{ring, sources, head};
     walk.begin(1);
-    if (warpgroup_index() == 1) {
-      for (int step = 0; step < walk.steps; ++step) walk.reload(step);
-      return;
-    }
+    if (warpgroup_index() == 1) return walk.load_all();
     Carrier<C, C::kBackward, false> carrier{walk};
-    for (int step = 0; step < walk.steps; ++step) {
-      carrier.advance(step);
-      walk.release(step);
-    }
-    carrier.store_state(summaries + int64(blockIdx.x) * (C::kDim * C::kState));
+    carrier.run([](const Chunk<C>&) {});
+    carrier.store_state(summaries + head.summary_offset(head.split));
   }
 };
 

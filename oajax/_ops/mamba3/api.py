@@ -71,11 +71,12 @@ def mamba3_mimo(
     starts = None if segment_ids is None else segment_starts(check_segment_ids(segment_ids, (*batch, length)))
     if initial_state is not None:
         initial_state = check_state("initial_state", initial_state, batch, inputs)
-    lengths = None if lengths is None else check_lengths(lengths, batch)
+    if lengths is not None:
+        inputs = inputs._replace(lengths=check_lengths(lengths, batch, length))
     if length == 0:
         y, state = inputs.v, initial_state or zero_state(inputs.v.sum(-3), inputs.angles, inputs.weights)
     else:
-        y, state = run_sequence(options, target, inputs, starts, initial_state, lengths)
+        y, state = run_sequence(options, target, inputs, starts, initial_state)
     return (y, state) if return_state else y
 
 

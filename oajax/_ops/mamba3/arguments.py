@@ -9,7 +9,7 @@ from oajax._ops import checks
 from oajax._ops.mamba3.operands import Inputs, Options
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime.declarations import Axes, axes_of
-from oajax.reference._arrays import accumulator
+from oajax.reference._arrays import accumulator, clip_to_int32
 from oajax.reference._signatures import Given
 from oajax.reference.mamba3 import Mamba3State, Mamba3Weights
 
@@ -106,7 +106,7 @@ def check_segment_ids(segment_ids: Any, tokens: tuple[int, ...]) -> Array:
     return checks.broadcastable("segment_ids", ids, "..., L", tokens)
 
 
-def check_lengths(lengths: Any, batch: tuple[int, ...]) -> Array:
+def check_lengths(lengths: Any, batch: tuple[int, ...], capacity: int) -> Array:
     lengths = checks.array("lengths", lengths, "integer")
     checks.shape("lengths", lengths, "...", batch)
-    return lengths
+    return clip_to_int32(lengths).clip(0, capacity)

@@ -9,7 +9,7 @@ from jax import Array
 from oajax._ops.mamba3.operands import Inputs, Options, Outputs
 from oajax._runtime import ceil_div
 from oajax.reference._arrays import accumulator
-from oajax.reference.mamba3 import output_stage, rotate, spread_groups, wrap_angle
+from oajax.reference.mamba3 import output_stage, real_tokens, rotate, spread_groups, without_padding, wrap_angle
 
 # Rows are tokens times rank. More of them mean fewer states, and a larger matrix of scores.
 _CHUNK_ROWS = 128
@@ -17,10 +17,15 @@ _LOWEST_LOG_DECAY = -100.0
 
 
 def chunked_mamba3(options: Options, inputs: Inputs) -> Outputs:
-    """One sequence's output, and its last `ssm` if that is asked for.
+    """One sequence's output, and its last `ssm` if that is asked for."""
+    outputs = _scan(options, inputs.without_padding())
+    if inputs.lengths is None:
+        return outputs
+    return outputs._replace(y=without_padding(outputs.y, real_tokens(inputs.lengths, len(outputs.y))))
 
-    Axes: c chunk, i and j token, h head, r and s rank, n state, p head channel.
-    """
+
+def _scan(options: Options, inputs: Inputs) -> Outputs:
+    """Axes: c chunk, i and j token, h head, r and s rank, n state, p head channel."""
     weights, (length, heads, dim), rank = inputs.weights, inputs.v.shape, inputs.q.shape[1]
     wide = accumulator(inputs.v.dtype)
     initial = jnp.zeros((heads, dim, inputs.q.shape[-1]), wide) if inputs.initial_ssm is None else inputs.initial_ssm

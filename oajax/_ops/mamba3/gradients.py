@@ -10,32 +10,21 @@ from jax.ad_checkpoint import checkpoint_name
 
 from oajax._ops.mamba3 import states
 from oajax._ops.mamba3.kernels import Backward, Forward, Step
-from oajax._ops.mamba3.operands import Inputs, Options
+from oajax._ops.mamba3.operands import Inputs, Options, Outputs
 from oajax._ops.sums import gradients_like
 from oajax._runtime import Target, align, call, call_twin, differentiable
 from oajax.reference import Mamba3State
-from oajax.reference.mamba3 import real_tokens, without_padding
+from oajax.reference.mamba3 import real_tokens
 
 RESIDUAL_NAME = "oajax_mamba3"
 
 
 def run_sequence(
-    options: Options,
-    target: Target,
-    inputs: Inputs,
-    starts: Array | None,
-    initial: Mamba3State | None,
-    lengths: Array | None,
+    options: Options, target: Target, inputs: Inputs, starts: Array | None, initial: Mamba3State | None
 ) -> tuple[Array, Any]:
-    inputs = _share_weights(inputs, inputs.v.ndim - 3)
-    if lengths is None:
-        return _with_states(options, target, inputs, starts, initial)
-    # A token with no step and no decay leaves the angles and the matrix as they are.
-    is_real = real_tokens(lengths, inputs.v.shape[-3])
-    inputs = without_padding(inputs._replace(weights=None), is_real)._replace(weights=inputs.weights)
-    starts = None if starts is None else starts & is_real
-    y, state = _with_states(options, target, inputs, starts, initial, is_real.sum(-1, dtype=jnp.int32))
-    return without_padding(y, is_real), state
+    if starts is not None and inputs.lengths is not None:
+        starts &= real_tokens(inputs.lengths, inputs.v.shape[-3])
+    return _with_states(options, target, _share_weights(inputs, inputs.v.ndim - 3), starts, initial)
 
 
 def run_step(options: Options, target: Target, inputs: Inputs, state: Mamba3State) -> tuple[Array, Mamba3State]:
@@ -50,23 +39,35 @@ def _share_weights(inputs: Inputs, nbatch: int) -> Inputs:
 
 
 def _with_states(
-    options: Options,
-    target: Target,
-    inputs: Inputs,
-    starts: Array | None,
-    initial: Mamba3State | None,
-    lengths: Array | None = None,
+    options: Options, target: Target, inputs: Inputs, starts: Array | None, initial: Mamba3State | None
 ) -> tuple[Array, Any]:
-    nbatch = inputs.v.ndim - 3
     if starts is not None:
         inputs = inputs._replace(log_decay=jnp.where(starts[..., None], -jnp.inf, inputs.log_decay))
     if initial is not None:
-        inputs = inputs._replace(initial_ssm=states.enter(options, inputs, initial))
+        inputs = inputs._replace(initial_ssm=states.enter(options, inputs.without_padding(), initial))
     if target.implementation == "xla":
-        y, ssm = call_twin(Forward(options), nbatch, inputs)
+        y, ssm = call_twin(Forward(options), inputs.v.ndim - 3, inputs)
     else:
-        y, ssm = _scan(options, target, *align(nbatch, (inputs,), Forward(options)))
-    return y, None if ssm is None else states.leave(options, inputs, starts, initial, ssm, lengths)
+        y, ssm = _scan_in_halves(options, target, inputs)
+    return y, None if ssm is None else states.leave(options, inputs.without_padding(), starts, initial, ssm)
+
+
+def _scan_in_halves(options: Options, target: Target, inputs: Inputs) -> Outputs:
+    """No product depends on the order of the state's channels, so interleaved pairs can be sorted into two halves."""
+    size = inputs.q.shape[-1]
+    if options.rotary == "half" or size % 2:
+        return _scan(options, target, *align(inputs.v.ndim - 3, (inputs,), Forward(options)))
+
+    def transposed(arrays: Any, *shape: int) -> Any:
+        return jax.tree.map(lambda x: x.reshape(*x.shape[:-1], *shape).mT.reshape(x.shape), arrays)
+
+    weights = inputs.weights
+    q, k, q_bias, k_bias, ssm = transposed(
+        (inputs.q, inputs.k, weights.q_bias, weights.k_bias, inputs.initial_ssm), size // 2, 2
+    )
+    inputs = inputs._replace(q=q, k=k, weights=weights._replace(q_bias=q_bias, k_bias=k_bias), initial_ssm=ssm)
+    y, ssm = _scan_in_halves(dataclasses.replace(options, rotary="half"), target, inputs)
+    return Outputs(y, transposed(ssm, 2, size // 2))
 
 
 def _scan_forward(options: Options, target: Target, inputs: Inputs) -> tuple[Any, Inputs]:

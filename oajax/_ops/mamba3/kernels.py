@@ -1,7 +1,6 @@
 """The records of Mamba-3's passes."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
@@ -55,7 +54,11 @@ class Backward(_Pass):
 
     def twin(self, inputs: Inputs, cotangents: Outputs) -> Inputs:
         inputs = inputs._replace(angle_rate=jnp.broadcast_to(inputs.angle_rate, (*inputs.dt.shape, inputs.angles)))
-        return jax.vjp(functools.partial(chunked_mamba3, self.options), inputs)[1](cotangents)[0]
+
+        def forward(floats: Inputs) -> Outputs:
+            return chunked_mamba3(self.options, floats._replace(lengths=inputs.lengths))
+
+        return jax.vjp(forward, inputs._replace(lengths=None))[1](cotangents)[0]
 
     def plan(self, plan: LaunchPlan, gradients: Inputs, inputs: Inputs, cotangents: Outputs) -> None:
         plan_backward(plan, self.options, inputs, gradients, cotangents)
@@ -66,7 +69,7 @@ class Step(_Pass):
 
     def twin(self, inputs: Inputs, state: Mamba3State) -> tuple[Outputs, Mamba3State]:
         token = inputs._asdict()
-        del token["initial_ssm"]
+        del token["initial_ssm"], token["lengths"]
         y, after = reference.mamba3_step(state, **token, rotary=self.options.rotary, eps=self.options.eps)
         return Outputs(y), after
 

@@ -5,12 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 
 from oajax._ops.mamba3.operands import Inputs, Options
-from oajax._ops.sizes import next_power_of_two
+from oajax._ops.sizes import next_power_of_two, round_up
 from oajax._ops.tensor_cores import math_type
 from oajax._runtime import LaunchPlan
 from oajax._runtime.expression import constant_if_known
-
-SPAN = 32  # tokens between saved states; whole chunks
 
 
 def size_config(options: Options, inputs: Inputs) -> dict[str, Any]:
@@ -30,7 +28,8 @@ def size_config(options: Options, inputs: Inputs) -> dict[str, Any]:
         "kPaddedDim": max(next_power_of_two(dim), 32),
         "kAngles": inputs.angles,
         "kInterleaved": options.rotary == "interleaved",
-        "kSpan": SPAN,
+        "kPaddedAngles": round_up(inputs.angles, 16),
+        "kParts": 1,
     }
 
 

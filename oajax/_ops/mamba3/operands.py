@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 from jax.lax import Precision
 
-from oajax.reference.mamba3 import Rotary
+from oajax.reference.mamba3 import Rotary, real_tokens, without_padding
 
 
 class Inputs(NamedTuple):
@@ -24,11 +24,20 @@ class Inputs(NamedTuple):
     angle_rate: Annotated[Any, "L, H or 1, A"]
     weights: Any  # a `Mamba3Weights`
     initial_ssm: Annotated[Any, "H, P, N"] = None  # states.py says in which frame
+    lengths: Annotated[Any, ""] = None  # int32, within [0, L]
 
     @property
     def angles(self) -> int:
         """A plan has no buffer for an empty `angle_rate`."""
         return 0 if self.angle_rate is None else self.angle_rate.shape[-1]
+
+    def without_padding(self) -> "Inputs":
+        """A token with no step and no decay leaves the angles and the matrix as they are."""
+        if self.lengths is None:
+            return self
+        others = {field: getattr(self, field) for field in ("weights", "initial_ssm", "lengths")}
+        tokens = self._replace(**dict.fromkeys(others))
+        return without_padding(tokens, real_tokens(self.lengths, self.v.shape[-3]))._replace(**others)
 
 
 class Outputs(NamedTuple):

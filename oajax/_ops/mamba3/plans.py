@@ -1,48 +1,44 @@
 """Launch plans of Mamba-3."""
 
+import math
 from typing import Any
 
 import jax
 
 from oajax._ops.mamba3 import hopper
-from oajax._ops.mamba3.members import SPAN, head_members, output_stage_members, size_config, token_members
+from oajax._ops.mamba3.members import head_members, output_stage_members, size_config, token_members
 from oajax._ops.mamba3.operands import Inputs, Options, Outputs
 from oajax._ops.mamba3.portable import PortableScans
-from oajax._ops.mamba3.scans import Scans, TokenSums
+from oajax._ops.mamba3.scans import Scans
+from oajax._ops.sizes import vector_width
 from oajax._ops.sums import plan_sum
 from oajax._runtime import HOPPER, Buffer, LaunchPlan, ceil_div
+from oajax._runtime.expression import product
 
 _TOKEN_WARPS = 4
+_CLEARED_STRETCH = 16384  # values for one block
 
 
 def plan_forward(plan: LaunchPlan, options: Options, inputs: Inputs, outputs: Outputs) -> None:
     scans = _scans(plan, options, inputs, is_invariant=plan.is_invariant)
     scans.plan_running_sums()
     scans.plan_forward(outputs)
+    _plan_padding(scans, outputs.y)
 
 
 def plan_backward(plan: LaunchPlan, options: Options, inputs: Inputs, gradients: Inputs, cotangents: Outputs) -> None:
     scans = _scans(plan, options, inputs)
-    spans = ceil_div(scans.length, SPAN)
-    anchor_parts = scans.config["kPaddedDim"] // 16
-    weight_parts = jax.tree.map(scans.weight_parts, gradients.weights)
-    sums = TokenSums(
-        incoming=scans.per_token(),
-        dgamma=scans.per_token(),
-        donward=scans.per_token(),
-        anchors=scans.per_head(spans, anchor_parts, 1 + inputs.angles),
-        dtheta_query=scans.per_token(inputs.angles) if inputs.angles else None,
-        dtheta_key=scans.per_token(inputs.angles) if inputs.angles else None,
-    )
-
+    weight_terms, sums = scans.weight_terms(gradients.weights), scans.new_token_sums()
     scans.plan_running_sums()
-    scans.plan_backward(gradients._replace(weights=weight_parts), sums, cotangents)
-    for parts, gradient in zip(weight_parts, gradients.weights, strict=True):
-        if parts is not gradient:
-            plan_sum(plan, parts, gradient, len(gradient.core))
+    scans.plan_backward(gradients._replace(weights=weight_terms), sums, cotangents)
+    for terms, gradient in zip(weight_terms, gradients.weights, strict=True):
+        if terms is not gradient:
+            plan_sum(plan, terms, gradient, len(gradient.core))
+    spans, anchor_terms = sums.anchors.core[1:3]
     plan.launch(
         "mamba3/backward_tokens.cu:Mamba3BackwardTokens",
-        {"kWarps": _TOKEN_WARPS, "kAngles": inputs.angles, "kSpan": SPAN, "kAnchorParts": anchor_parts},
+        {name: scans.config[name] for name in ("kAngles", "kPaddedAngles", "kSpan", "kParts")}
+        | {"kWarps": _TOKEN_WARPS, "kTerms": scans.terms_per_token, "kAnchorTerms": anchor_terms},
         {
             **scans.token_members(),
             **sums._asdict(),
@@ -58,6 +54,20 @@ def plan_backward(plan: LaunchPlan, options: Options, inputs: Inputs, gradients:
         },
         blocks=ceil_div(plan.batch * (scans.heads * spans), _TOKEN_WARPS),
     )
+    _plan_padding(scans, *jax.tree.leaves(gradients._replace(weights=None, initial_ssm=None)))
+
+
+def _plan_padding(scans: Scans, *arrays: Buffer) -> None:
+    for array in arrays * (scans.inputs.lengths is not None):
+        width = product(array.core_dims[1:])
+        known = math.prod(size for size in array.core_dims[1:] if isinstance(size, int))
+        stretches = ceil_div(scans.length * width, _CLEARED_STRETCH)
+        scans.plan.launch(
+            "mamba3/padding.cu:Mamba3ClearPadding",
+            {"T": array.dtype, "kVector": vector_width(known, array.dtype.itemsize), "kStretch": _CLEARED_STRETCH},
+            {"array": scans.plan.batched(array), "lengths": scans.lengths, "width": width, "stretches": stretches},
+            blocks=scans.plan.batch * stretches,
+        )
 
 
 def plan_step(plan: LaunchPlan, options: Options, inputs: Inputs, before: Any, y: Buffer, after: Any) -> None:
@@ -81,5 +91,5 @@ def plan_step(plan: LaunchPlan, options: Options, inputs: Inputs, before: Any, y
 
 
 def _scans(plan: LaunchPlan, options: Options, inputs: Inputs, *, is_invariant: bool = False) -> Scans:
-    tier = plan.choose_tier({HOPPER: hopper.obstacle(options, inputs)})
+    tier = plan.choose_tier({HOPPER: hopper.obstacle(inputs)})
     return (hopper.HopperScans if tier is HOPPER else PortableScans)(plan, options, inputs, is_invariant=is_invariant)

@@ -1,17 +1,22 @@
 """The scans of the portable tier. kernels/mamba3/scan.cuh explains them."""
 
+import jax.numpy as jnp
+
 from oajax._ops.mamba3.members import output_stage_gradients, output_stage_members, value_gradients
 from oajax._ops.mamba3.operands import Inputs, Options, Outputs
 from oajax._ops.mamba3.scans import Scans, TokenSums
 from oajax._ops.sums import plan_sum
 from oajax._ops.tensor_cores import tile_bytes
 from oajax._runtime import Buffer, LaunchPlan
+from oajax._runtime.expression import product
 
 _CHUNK_ROWS = (32, 16)  # More rows cost scores that are half masked; fewer cost barriers.
 
 
 class PortableScans(Scans):
     enough_blocks = 256
+    span = 32
+    block_channels = 128
 
     def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs, *, is_invariant: bool) -> None:
         super().__init__(plan, options, inputs, is_invariant=is_invariant)
@@ -53,20 +58,26 @@ class PortableScans(Scans):
         length, rank, groups, state = self.inputs.q.core
         heads_share_groups = self.inputs.v.core[1] > groups
         of_heads = plan.scratch((length, rank, self.heads, state), self.stored) if heads_share_groups else None
-        for entry, gradient, dbias, dtheta in (
-            (forward, gradients.q, gradients.weights.q_bias, sums.dtheta_query),
-            (backward, gradients.k, gradients.weights.k_bias, sums.dtheta_key),
+        for entry, gradient, dbias in (
+            (forward, gradients.q, gradients.weights.q_bias),
+            (backward, gradients.k, gradients.weights.k_bias),
         ):
             written = of_heads or gradient
             self.plan_scan(
                 "backward_query_key.cu:Mamba3BackwardQueryKey",
                 entry,
-                {"dpre": dpre, "dtheta": dtheta, **plan.each_batched(of_heads=written, dbias=dbias)},
+                {"dpre": dpre, "dtheta": sums.dtheta, **plan.each_batched(of_heads=written, dbias=dbias)},
                 Out=written.dtype,
                 kIsKey=entry is backward,
             )
             if of_heads:
-                plan_sum(plan, of_heads, gradient, inner_axes=1)
+                width = product(gradient.core_dims[1:])
+                plan_sum(
+                    plan, of_heads, gradient, 1, "mamba3/padding.cu:Mamba3SumHeads", lengths=self.lengths, width=width
+                )
+
+    def _new_angles(self) -> Buffer:
+        return self.per_token(self.inputs.angles, dtype=jnp.uint32)
 
     def _plan_summarize(self, summaries: Buffer, dpre: Buffer | None) -> None:
         arguments = {"dpre": dpre, "summaries": summaries}

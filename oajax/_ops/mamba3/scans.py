@@ -6,10 +6,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 
-from oajax._ops.mamba3.members import SPAN, head_members, size_config, token_members
+from oajax._ops.mamba3.members import head_members, size_config, token_members
 from oajax._ops.mamba3.operands import Inputs, Options, Outputs
 from oajax._ops.sizes import round_up
 from oajax._runtime import Buffer, LaunchPlan, ceil_div
+from oajax._runtime.declarations import Axes, axes_of
+from oajax._runtime.expression import Integer
 
 _MAX_SPLITS, _MIN_SPLIT_LENGTH = 16, 256  # Each block adds up the summaries before it, so there are few.
 _PREPARE_WARPS, _PREPARE_BLOCKS, _MAX_STRETCHES = 16, 256, 32
@@ -22,8 +24,7 @@ class TokenSums(NamedTuple):
     dgamma: Buffer
     donward: Buffer
     anchors: Buffer
-    dtheta_query: Buffer | None
-    dtheta_key: Buffer | None
+    dtheta: Buffer | None
 
 
 class Scans(abc.ABC):
@@ -32,24 +33,35 @@ class Scans(abc.ABC):
     # A sequence is split until there are this many blocks. It is a constant, not the card's own count, because a
     # split changes the order of sums.
     enough_blocks: ClassVar[int]
-    parts_per_split: ClassVar[int] = 1  # of a weight's gradient
+    span: ClassVar[int]  # tokens between saved states; whole chunks
+    block_channels: ClassVar[int]  # the most of a head's that one block takes
+    terms_per_block: ClassVar[int] = 1  # of a weight's gradient
+    terms_per_token = 1  # of the sums in `TokenSums`
     blocks_per_processor = 1
 
     def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs, *, is_invariant: bool) -> None:
         self.plan = plan
         self.options = options
         self.inputs = inputs
-        self.config = size_config(options, inputs)
+        self.parts = ceil_div(inputs.v.core[-1], self.block_channels)
+        self.config = size_config(options, inputs) | {"kSpan": self.span, "kParts": self.parts}
         self.length = inputs.v.core[0]
+        self.lengths = {"given": plan.batched(inputs.lengths), "capacity": self.length}
         self.heads = inputs.v.dims[-2]
         # An invariant pass is divided as if its scans filled the GPU, which is not at all.
         self.global_scans = sys.maxsize if is_invariant else plan.global_batch * inputs.v.core[1]
         self.stored = jnp.dtype(jnp.bfloat16 if self.config["Math"] == "bf16" else jnp.float32)
-        wanted = min(self.enough_blocks // self.global_scans, _MAX_SPLITS, self.length // _MIN_SPLIT_LENGTH)
-        self.split_length = round_up(ceil_div(self.length, max(wanted, 1)), SPAN)
+        wanted = min(
+            self.enough_blocks // (self.global_scans * self.parts), _MAX_SPLITS, self.length // _MIN_SPLIT_LENGTH
+        )
+        self.split_length = round_up(ceil_div(self.length, max(wanted, 1)), self.span)
         self.splits = ceil_div(self.length, self.split_length)
         self.token_weights = self.per_token(4)
-        self.phases = self.per_token(inputs.angles, dtype=jnp.uint32) if inputs.angles else None
+        self.angles = self._new_angles() if inputs.angles else None
+
+    @abc.abstractmethod
+    def _new_angles(self) -> Buffer:
+        """For each token's θ, or in bfloat16 for its cosines and sines."""
 
     @abc.abstractmethod
     def plan_forward(self, outputs: Outputs) -> None: ...
@@ -58,7 +70,7 @@ class Scans(abc.ABC):
     def plan_backward(self, gradients: Inputs, sums: TokenSums, cotangents: Outputs) -> None:
         """Fills `sums`, and every gradient but those that backward_tokens.cu finds from them.
 
-        The weights' gradients are those of `weight_parts`.
+        The weights' gradients are those of `weight_terms`.
         """
 
     @abc.abstractmethod
@@ -76,24 +88,40 @@ class Scans(abc.ABC):
 
     def new_checkpoints(self) -> Buffer:
         """For the state after each span."""
-        spans = ceil_div(self.length, SPAN)
+        spans = ceil_div(self.length, self.span)
         return self.per_head(spans, self.config["kPaddedDim"], self.config["kPaddedState"], dtype=self.stored)
 
-    def weight_parts(self, gradient: Buffer) -> Buffer:
-        """Where the blocks write their parts of a weight's gradient. A single part goes straight to the gradient."""
-        count = self.splits * self.parts_per_split
-        return gradient if count == 1 else self.plan.scratch((count, *gradient.core_dims), jnp.float32)
+    def weight_terms(self, gradients: Any) -> Any:
+        """Where the blocks write their terms of the weights' gradients. A single term goes straight to the gradient."""
+
+        def of(gradient: Buffer | None, axes: Axes) -> Buffer | None:
+            count = self.splits * self.terms_per_block * (1 if "P" in axes else self.parts)
+            return gradient and (
+                gradient if count == 1 else self.plan.scratch((count, *gradient.core_dims), jnp.float32)
+            )
+
+        return gradients._make(map(of, gradients, axes_of(type(gradients)).values()))
+
+    def new_token_sums(self) -> TokenSums:
+        angles = self.config["kPaddedAngles"]
+        return TokenSums(
+            incoming=self.per_token(self.terms_per_token),
+            dgamma=self.per_token(self.terms_per_token),
+            donward=self.per_token(self.terms_per_token),
+            anchors=self.per_head(ceil_div(self.length, self.span), self.config["kPaddedDim"] // 16, 1 + angles),
+            dtheta=self.per_token(self.parts, angles) if angles else None,
+        )
 
     def token_members(self) -> dict[str, Any]:
-        own = {"token_weights": self.token_weights, "length": self.length, "heads": self.heads}
+        own = {"token_weights": self.token_weights, "lengths": self.lengths, "heads": self.heads}
         return token_members(self.plan, self.inputs) | own
 
     def plan_running_sums(self) -> None:
         wanted = min(ceil_div(_PREPARE_BLOCKS, self.global_scans), _MAX_STRETCHES)
         stretch_length = round_up(ceil_div(self.length, wanted), 32 * _PREPARE_WARPS)
         stretches = ceil_div(self.length, stretch_length)
-        angles = self.inputs.angles
-        arguments = self.token_members() | {"phases": self.phases, "stretch_length": stretch_length}
+        angles, turns = self.inputs.angles, self.angles is not None and self.angles.dtype == jnp.bfloat16
+        arguments = self.token_members() | {"angles": self.angles, "stretch_length": stretch_length}
         if stretches > 1:
             arguments |= {
                 "stretches": stretches,
@@ -103,7 +131,7 @@ class Scans(abc.ABC):
         for writes in (False, True) if stretches > 1 else (True,):  # The first pass only finds the totals.
             self.plan.launch(
                 "mamba3/prepare.cu:Mamba3Prepare",
-                {"kWarps": _PREPARE_WARPS, "kAngles": angles, "kWrites": writes},
+                {"kWarps": _PREPARE_WARPS, "kAngles": angles, "kWrites": writes, "kTurns": turns},
                 arguments,
                 blocks=self.plan.batch * self.heads * stretches,
                 blocks_per_processor=2,
@@ -117,13 +145,25 @@ class Scans(abc.ABC):
             self._plan_summarize(summaries, dpre)
         return {"entering": self.plan.batched(ssm), "summaries": summaries}
 
-    def plan_scan(self, kernel: str, entry: dict[str, Any], arguments: dict[str, Any], **config: Any) -> None:
+    @property
+    def blocks(self) -> Integer:
+        return self.plan.batch * (self.heads * (self.splits * self.parts))
+
+    def plan_scan(
+        self,
+        kernel: str,
+        entry: dict[str, Any],
+        arguments: dict[str, Any],
+        blocks: Integer | None = None,
+        cluster: int = 1,
+        **config: Any,
+    ) -> None:
         common = {
             **head_members(self.plan, self.inputs),
             **entry,
             "token_weights": self.token_weights,
-            "phases": self.phases,
-            "length": self.length,
+            "phases": self.angles if self.angles and self.angles.dtype == jnp.uint32 else None,
+            "lengths": self.lengths,
             "split_length": self.split_length,
             "splits": self.splits if self.splits > 1 else None,
         }
@@ -131,6 +171,7 @@ class Scans(abc.ABC):
             f"mamba3/{kernel}",
             self.config | config,
             {"in": common} | arguments,
-            blocks=self.plan.batch * (self.heads * self.splits),
+            blocks=self.blocks if blocks is None else blocks,
+            cluster=cluster,
             blocks_per_processor=self.blocks_per_processor,
         )

@@ -25,13 +25,9 @@ def enter(options: Options, inputs: Inputs, state: Mamba3State) -> Array:
 
 
 def leave(
-    options: Options,
-    inputs: Inputs,
-    starts: Array | None,
-    initial: Mamba3State | None,
-    ssm: Array,
-    lengths: Array | None,
+    options: Options, inputs: Inputs, starts: Array | None, initial: Mamba3State | None, ssm: Array
 ) -> Mamba3State:
+    lengths = inputs.lengths
     # From the scan's frame to that of the last segment, which starts at 0 or from the initial state.
     offset = theta = jnp.zeros((*ssm.shape[:-2], 0), ssm.dtype)
     if inputs.angles:

@@ -20,7 +20,7 @@ char* shared_memory();
 // Waits until `threads` have arrived at barrier `id`; 0 threads is the whole block.
 void barrier(int id, int threads, bool wait);
 
-void store_in_block(int rank, int offset, unsigned long long bytes);
+char* shared_memory_of(int rank_in_cluster);
 void cluster_sync();
 
 // Polling: a thread sleeps until another has changed something, and then looks again.

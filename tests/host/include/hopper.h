@@ -12,6 +12,7 @@ struct SharedBarrier {
   void initialize(int count);
   void arrive() { arrive_expecting(0); }
   void arrive_expecting(int count);
+  void count_bytes(int count);  // that another block has sent
   void wait(unsigned phase);
 };
 

@@ -22,7 +22,12 @@ inline bool elect_one() {
 inline void announce_block() {}
 inline void await_blocks() {}
 inline void store_in_block(int block, void* shared, const Words<8>& words) {
-  host::store_in_block(block, shared_address(shared), __builtin_bit_cast(uint64, words));
+  view_as<Words<8>>(host::shared_memory_of(block) + shared_address(shared)) = words;
+}
+inline void send_to_block(int block, void* shared, const Words<8>& words, Barrier& landed) {
+  host::let_any_block_run();
+  store_in_block(block, shared, words);
+  view_as<Barrier>(host::shared_memory_of(block) + shared_address(&landed)).count_bytes(sizeof words);
 }
 using host::cluster_sync;
 
@@ -43,6 +48,16 @@ inline void store_box(const TensorMap* map, int c0, int c1, int c2, int c3, cons
 }
 
 using host::store_bulk, host::wait_bulk_read, host::wait_bulk_written;
+
+inline void add_two_floats(float* global, float first, float second) {
+  view_as<Words<8>>(global);
+  global[0] += first;
+  global[1] += second;
+}
+inline void store_or_add_pairs(bf16* global, const uint32 (&pairs)[4], bool add) {
+  uint32* words = view_as<Words<16>>(global).word;
+  for (int i = 0; i < 4; ++i) words[i] = add ? fma_pairs(words[i], 0x3f803f80, pairs[i]) : pairs[i];
+}
 
 inline void wait_until_equal(const int* flag, int value) {
   while (*flag != value) host::sleep();
