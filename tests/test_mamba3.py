@@ -87,6 +87,16 @@ def test_gradients_that_the_norm_cancels_where_a_token_sees_only_itself(length):
             np.testing.assert_allclose(x, truth, rtol=0, atol=0.04 * np.abs(truth).max(), err_msg=f"seed {seed}")
 
 
+@pytest.mark.usefixtures("each_tier")
+def test_under_a_strong_decay_the_angles_gather_no_rounding_errors():
+    inputs = random_inputs(101, batch=(1,), state=128, dim=64, angles=32)
+    inputs["log_decay"] -= 12
+    arguments = (inputs,), cotangent_like(inputs["v"])
+    _, (got,) = jax.jit(with_gradients(bind(mamba3)))(*arguments)
+    _, (exact,) = float64_program(with_gradients(bind(reference.mamba3_mimo)))(*arguments)
+    np.testing.assert_allclose(got["angle_rate"], exact["angle_rate"], atol=0.02 * np.abs(exact["angle_rate"]).max())
+
+
 def test_the_jnp_forms_gradient_of_the_angles_under_a_strong_decay():
     inputs = random_inputs(197, batch=(1,), state=128, dim=64, angles=32, options=("z", "skip"))
     inputs["log_decay"] -= 6

@@ -118,10 +118,7 @@ DEVICE void store_bulk(float* global, const void* shared, int bytes, bool add) {
 DEVICE void wait_bulk_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 DEVICE void wait_bulk_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
-// These two add to global memory without waiting for it. Only one thread of a launch may add to a place.
-DEVICE void add_two_floats(float* global, float first, float second) {
-  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(global), "f"(first), "f"(second));
-}
+// Adding does not wait for global memory either. Only one thread of a launch may add to a place.
 DEVICE void store_or_add_pairs(bf16* global, const uint32 (&pairs)[4], bool add) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p red.global.add.noftz.v4.bf16x2 [%0], {%1, %2, %3, %4}; "

@@ -1,7 +1,7 @@
 // dQ = earlier + γ own, or with kIsKey dK = s earlier + γ own, from the scans of scan.cuh. Turned back by θ,
 // they are each head's share of dq or dk, [L, R, H, N], and sum over tokens to the gradient of the bias.
 //
-// For backward_tokens.cu it also leaves dθ, to which the keys add their part. A token's product with itself does not
+// For backward_tokens.cu it also leaves this side's part of dθ. A token's product with itself does not
 // depend on θ, so `own` is left out of that instead of being left to cancel.
 #include "mamba3/scan.cuh"
 
@@ -39,9 +39,7 @@ struct Mamba3BackwardQueryKey {
       if (!token.exists) return;
       const TokenWeights weights = head.weights(token.index);
       const auto rotation = head.rotation(token.index);
-      float* of_token = dtheta + head.dtheta_offset(token.index);
       Floats<Head::kPairs> torques{};
-      if (C::kIsKey) torques = load_columns<Head::kPairs, C::kPaddedAngles>(of_token, lane_index() * Head::kPairs);
       Row gradients[C::kRank];
       UNROLL for (int rank = 0; rank < C::kRank; ++rank) {
         Row gradient{};
@@ -58,7 +56,7 @@ struct Mamba3BackwardQueryKey {
         const int64 row = (int64(token.index) * C::kRank + rank) * in.heads + head.index;
         head.store_state_row(of_heads[head.batch] + row * C::kState, gradients[rank]);
       }
-      store_columns<C::kPaddedAngles>(of_token, lane_index() * Head::kPairs, torques);
+      store_columns<C::kPaddedAngles>(dtheta + head.dtheta_offset(token.index), lane_index() * Head::kPairs, torques);
     };
     scan.run([&](Lookahead ahead) { head.fetch_factors(ahead, dpre); }, load, finish, [](int) {});
 

@@ -1,13 +1,16 @@
 // The gradients of log_decay, dt, trap_logit and angle_rate, [L, H] and [L, H, A], from what the scans of either tier
 // leave for each token. Each is a sum of terms, which different warps or blocks wrote.
 //
-//   incoming   dpre · earlier     [H, L, kTerms]           dgamma    dγ                [H, L, kTerms]
-//   donward    ds                 [H, L, kTerms]           dtheta    dθ                [H, L, kParts, A]
+//   incoming = dpre · earlier,  donward = ds,  dgamma = dγ      [H, L, kTerms]
+//   dtheta_query, dtheta_key: the two sides' parts of dθ        [H, L, kParts, A]
 //
 // A token's decay and turn act on every pair of tokens that straddles it. From one token to the one before,
 // that set gains the pairs which end there and loses those which start there:
 //
-//   dlog_decay_t = dlog_decay_{t+1} + incoming_t - s_t ds_t          Θ_t = Θ_{t+1} + dθ_t
+//   dlog_decay_t = incoming_t + (dlog_decay_{t+1} - s_t ds_t)          Θ_t = dθ_query_t + (Θ_{t+1} + dθ_key_t)
+//
+// What is left in the brackets has passed through the token's decay. Where that is far below the rounding of the
+// products, the brackets hold only rounding errors, and are left out.
 //
 // Run over a whole sequence, these sums would gather the rounding error of every later token. They restart after each
 // span of kSpan tokens from `anchors` [H, spans, kAnchorTerms, 1 + A]. Earlier tokens reach later results only through
@@ -23,13 +26,13 @@ template <typename C>
 struct Mamba3BackwardTokens {
   static constexpr int kThreads = C::kWarps * kWarpSize, kAngles = C::kAngles;
   static constexpr int kPerLane = next_power_of_two(ceil_div(kAngles, kWarpSize));
-  static constexpr int kInFlight = greater(16 / kPerLane, 8);  // tokens
+  static constexpr int kInFlight = 8;  // tokens
   static_assert(C::kSpan % kWarpSize == 0);
   using Angles = Floats<kPerLane>;
   using Shared = Nothing;
 
   Batched<const float> log_decay, dt, trap_logit, angle_rate;
-  const float *token_weights, *incoming, *dgamma, *donward, *anchors, *dtheta;
+  const float *token_weights, *incoming, *dgamma, *donward, *anchors, *dtheta_query, *dtheta_key;
   Batched<float> dlog_decay, ddt, dtrap_logit, dangle_rate;
   Lengths lengths;
   int64 batches;
@@ -86,27 +89,34 @@ struct Mamba3BackwardTokens {
     const int head = flat_head % heads, mine = lesser(tokens.first + lane_index(), tokens.end - 1);
     const int64 own = of_head + mine, index = int64(mine) * heads + head;
     const float my_step = dt[batch][index], ds = total(donward, own);
-    const float my_balance = total(incoming, own) - view_as<const TokenWeights>(token_weights + 4 * own).onward * ds;
-    const int nothing_crosses = (mine == 0 && !has_initial_state) || log_decay[batch][index] <= kLowestLogDecay;
+    const float my_outgoing = view_as<const TokenWeights>(token_weights + 4 * own).onward * ds;
+    const float my_log_decay = mine == 0 && !has_initial_state ? kLowestLogDecay : log_decay[batch][index];
+    const float my_incoming = total(incoming, own);
     float my_decay = 0, through_angles = 0;
 
     const float* rates = angle_rate[batch] + head % angle_heads * kAngles;
     for (int last = tokens.end - 1; last >= tokens.first; last -= kInFlight) {
-      Angles torques[kInFlight][C::kParts], token_rates[kInFlight];
+      Angles of_query[kInFlight][C::kParts], of_key[kInFlight][C::kParts], token_rates[kInFlight];
       UNROLL for (int back = 0; back < kInFlight; ++back) {
         const int64 token = greater(last - back, tokens.first);
         UNROLL for (int part = 0; part < C::kParts; ++part) {
-          torques[back][part] = load_row(dtheta + ((of_head + token) * C::kParts + part) * C::kPaddedAngles);
+          const int64 offset = ((of_head + token) * C::kParts + part) * C::kPaddedAngles;
+          of_query[back][part] = load_row(dtheta_query + offset);
+          of_key[back][part] = load_row(dtheta_key + offset);
         }
         token_rates[back] = load_row(rates + token * angle_heads * kAngles);
       }
       UNROLL for (int back = 0; back < kInFlight; ++back) {
         const int token = last - back;
         if (token < tokens.first) break;
-        const float step = __shfl_sync(kAllLanes, my_step, token - tokens.first);
-        sums.decay += __shfl_sync(kAllLanes, my_balance, token - tokens.first);
-        UNROLL for (int part = 0; part < C::kParts; ++part) add_scaled(sums.angles, 1, torques[back][part]);
-        if (__shfl_sync(kAllLanes, nothing_crosses, token - tokens.first)) sums = {};
+        auto of_token = [&](float mine) { return __shfl_sync(kAllLanes, mine, token - tokens.first); };
+        const float step = of_token(my_step), token_log_decay = of_token(my_log_decay);
+        sums.decay -= of_token(my_outgoing);
+        UNROLL for (int part = 0; part < C::kParts; ++part) add_scaled(sums.angles, 1, of_key[back][part]);
+        if (token_log_decay * kLog2e < C::kNegligibleDecay) sums = {};
+        sums.decay += of_token(my_incoming);
+        UNROLL for (int part = 0; part < C::kParts; ++part) add_scaled(sums.angles, 1, of_query[back][part]);
+        if (token_log_decay <= kLowestLogDecay) sums = {};
         Angles turning = sums.angles, drates{};
         add_scaled(turning, -1, unturned);
         add_scaled(drates, step, turning);

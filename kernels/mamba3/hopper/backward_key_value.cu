@@ -34,10 +34,10 @@ struct Mamba3HopperBackwardKeyValue {
       claim_registers<kCarrierRegisters>();
       carry(walk);
     } else if (group == 1) {
-      claim_registers<kResultRegisters>();
+      claim_registers<160>();
       find_dv(walk);
     } else if (group == 2) {
-      claim_registers<kGradientRegisters>();
+      claim_registers<176>();
       key.run(walk);
     } else {
       give_up_registers<kLoaderRegisters>();

@@ -33,16 +33,16 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
   DEVICE void run(Shared& shared) const {
     const Mamba3Head<C> head(in);
     const Walk walk{shared.ring, sources, head};
+    shared.weights.set_up(*this, head);
     walk.begin(3, 1);
-    if (C::kParts > 1 && this->norm) shared.mail.open();
     if (const int group = warpgroup_index(); group == 0) {
       claim_registers<kCarrierRegisters>();
       carry(walk);
     } else if (group == 1) {
-      claim_registers<kResultRegisters>();
-      find_dpre(walk, shared.mail);
+      claim_registers<168>();
+      find_dpre(walk, shared.weights);
     } else if (group == 2) {
-      claim_registers<kGradientRegisters>();
+      claim_registers<168>();
       query.run(walk);
     } else {
       give_up_registers<kLoaderRegisters>();
@@ -75,9 +75,9 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
     wait_bulk_written();
   }
 
-  DEVICE void find_dpre(const Walk& walk, RowMail& mail) const {
+  DEVICE void find_dpre(const Walk& walk, SharedOutputWeights<C>& shared) const {
     const Mamba3Head<C>& head = walk.head;
-    OutputWeights<C> weights{*this, walk, mail};
+    OutputWeights<C> weights{*this, head, shared};
     const float skip = head.skip();
     PerColumn<kPartDim> dout{}, dspread{};
     float skip_sum = 0;
@@ -86,17 +86,17 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
       walk.ring.factors.wait(step);
       HeadTile pre, gradient;
       const Own scores = mix<true, false>(pre, chunk.tiles.readers, chunk, skip);
-      if (this->norm) add_rounding_of_own(pre, scores, chunk, skip);
       const Floats<2> inverse = weights.inverse_rms(pre, chunk);
       const auto of_gates = walk.rank_sums(dz, chunk);
 
       UNROLL for (int n = 0; n < kPartDim / 16; ++n) {
         const Patch dy = load_patch(chunk.tiles.dy(), first_row_of_warp(), 16 * n);
         const Patch z = this->z ? load_patch(chunk.tiles.z(), first_row_of_warp(), 16 * n) : Patch{};
+        const auto [out, spread] = weights.of_patch(n);
         Patch of_z;
         UNROLL for (int i = 0; i < 8; ++i) {
           const auto terms = this->gradients(dy.value[i] * inverse[Patch::half(i)], pre.patch[0][n].value[i],
-                                             z.value[i], weights.out.at(n, i), weights.spread.at(n, i));
+                                             z.value[i], out.at(0, i), spread.at(0, i));
           dout.at(n, i) += terms.dout;
           dspread.at(n, i) += terms.dspread;
           of_z.value[i] = terms.dz;
@@ -115,27 +115,32 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
       }
       fence_async_shared();
       walk.ring.covalues.send(step);
-      skip_sum += finish_own(head, chunk, scores, gradient);
+      skip_sum += finish_own(head, chunk, scores, gradient, skip);
       walk.release(step);
     }
 
     skip_sum = reduce_lanes<Sum>(skip_sum);
     if (dskip && lane_index() == 0) *walk.my_term(dskip, 1) = skip_sum;
     if (dmimo_z) walk.template store_head_gradient<C::kRank>(dmimo_z, dspread);
-    if (dnorm) walk.template store_head_gradient<1>(dnorm, dout.times(walk.my_weights(this->mimo_o)));
-    walk.template store_head_gradient<C::kRank>(dmimo_o, dnorm ? dout.times(weights.norm()) : dout);
+    if (dnorm) {
+      walk.template store_head_gradient<1>(dnorm, dout.times(walk.my_weights(this->mimo_o)));
+      dout = dout.times(dout.load(this->norm[head.batch] + head.index * C::kDim + walk.first_channel()));
+    }
+    walk.template store_head_gradient<C::kRank>(dmimo_o, dout);
   }
 
   // The norm makes dpre orthogonal to pre, so the terms of dγ and dskip cancel as far as a token sees only itself. For
-  // what is left to be right, the own scores and dpre each enter their product as two parts of bfloat16.
-  static DEVICE void add_rounding_of_own(HeadTile& pre, const Own& scores, const Chunk<C>& chunk, float skip) {
-    const Operand<bf16> rest = rounded_off(scores.weighted(chunk.tokens, skip));
-    UNROLL for (int n = 0; n < kPartDim / 16; ++n) add_own(pre.patch[0][n], n, rest, chunk.tiles.values());
+  // what is left to be right, dγ takes each score as pre did, which is after γ score + skip was rounded. Where the skip
+  // is the larger, that would lose the score, and little cancels.
+  static DEVICE float as_rounded(float score, float gamma, float skip) {
+    const float weight = widen(narrow<bf16>(fmaf(score, gamma, skip)));
+    return fabsf(score * gamma) > fmaxf(fabsf(skip), 1e-30f) ? (weight - skip) * fast_reciprocal(gamma) : score;
   }
 
   // dγ = Σ (Q · K)(dpre · V) over a token's own pairs. Returns this lane's part of dskip = Σ dpre · V.
-  DEVICE float finish_own(const Mamba3Head<C>& head, const Chunk<C>& chunk, const Own& scores,
-                          const HeadTile& dpre) const {
+  // With the norm, dpre enters as two parts of bfloat16.
+  DEVICE float finish_own(const Mamba3Head<C>& head, const Chunk<C>& chunk, const Own& scores, const HeadTile& dpre,
+                          float skip) const {
     Patch coscores{};
     UNROLL for (int n = 0; n < kPartDim / 16; ++n) {
       const auto values = load_operand<bf16, Side::kRight>(chunk.tiles.values(), first_row_of_warp(), 16 * n);
@@ -146,7 +151,8 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
     float trace = 0;
     UNROLL for (int i = 0; i < 4; ++i) {
       const float coscore = coscores.value[Own::in_patch(i)];
-      products[i / 2] += scores.values[i] * coscore;
+      const float score = as_rounded(scores.values[i], chunk.tokens.mine(i / 2).own, Own::is_diagonal(i) ? skip : 0);
+      products[i / 2] += (this->norm ? score : scores.values[i]) * coscore;
       trace += Own::is_diagonal(i) ? coscore : 0;
     }
     store_row_sums(head, chunk, products, dgamma);

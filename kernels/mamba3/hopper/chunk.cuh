@@ -23,7 +23,7 @@
 namespace oajax {
 
 // A block starts with 128 registers for each thread, and its warpgroups then share them out.
-constexpr int kScanThreads = 4 * kGroupThreads, kLoaderRegisters = 24;
+constexpr int kScanThreads = 4 * kGroupThreads, kLoaderRegisters = 24, kCarrierRegisters = 152;
 
 template <typename C>
 struct ChunkTiles {
@@ -66,7 +66,7 @@ struct alignas(128) ChunkTokens {
 
 template <typename C>
 struct ChunkRing {
-  static constexpr int kStages = lesser<int>((224 << 10) / (sizeof(ChunkTiles<C>) + sizeof(ChunkTokens<C>)), 4);
+  static constexpr int kStages = lesser<int>((222 << 10) / (sizeof(ChunkTiles<C>) + sizeof(ChunkTokens<C>)), 4);
   static_assert(kStages >= 2 && C::kDim == C::kParts * kPartDim && !C::kInterleaved);
 
   ChunkTiles<C> tiles[kStages];

@@ -22,14 +22,14 @@ struct Mamba3HopperForward : OutputStage<C> {
   DEVICE void run(Shared& shared) const {
     const Mamba3Head<C> head(in);
     const Walk walk{shared.ring, sources, head};
+    shared.weights.set_up(*this, head);
     walk.begin(2);
-    if (C::kParts > 1 && this->norm) shared.mail.open();
     if (const int group = warpgroup_index(); group == 0) {
-      claim_registers<136>();
+      claim_registers<kCarrierRegisters>();
       carry(walk);
     } else if (group < 3) {
-      claim_registers<176>();
-      read(walk, shared.mail, group - 1);
+      claim_registers<168>();
+      read(walk, shared.weights, group - 1);
     } else {
       give_up_registers<kLoaderRegisters>();
       if (first_row_of_warp() == 0) walk.load_all();
@@ -44,8 +44,8 @@ struct Mamba3HopperForward : OutputStage<C> {
     if (final_ssm && head.split == in.splits - 1) carrier.store_state(final_ssm[head.batch] + head.ssm_offset());
   }
 
-  DEVICE void read(const Walk& walk, RowMail& mail, int first_step) const {
-    OutputWeights<C> weights{*this, walk, mail};
+  DEVICE void read(const Walk& walk, SharedOutputWeights<C>& shared, int first_step) const {
+    OutputWeights<C> weights{*this, walk.head, shared};
     const auto bias = my_bias(walk.head, in.q_bias);
     const float skip = walk.head.skip();
     for (int step = first_step; step < walk.steps; step += 2) {
@@ -67,9 +67,10 @@ struct Mamba3HopperForward : OutputStage<C> {
       pre.scale_rows(weights.inverse_rms(pre, chunk));
       const auto outputs = walk.rank_sums(y, chunk);
       UNROLL for (int n = 0; n < kPartDim / 16; ++n) {
+        const auto [out, spread] = weights.of_patch(n);
         Patch& x = pre.patch[0][n];
         UNROLL for (int i = 0; i < 8; ++i) {
-          x.value[i] *= weights.out.at(n, i) * this->gate(z.patch[0][n].value[i], weights.spread.at(n, i)).value;
+          x.value[i] *= out.at(0, i) * this->gate(z.patch[0][n].value[i], spread.at(0, i)).value;
         }
         outputs.write(n, x);
       }

@@ -28,24 +28,20 @@ struct OwnScores {
     }
   }
 
-  // γ scores + skip I
   template <typename Tokens>
-  DEVICE Patch weighted(const Tokens& tokens, float skip) const {
+  DEVICE Operand<bf16> times_gamma(const Tokens& tokens) const {
     Patch patch{};
-    UNROLL for (int i = 0; i < 4; ++i) {
-      patch.value[in_patch(i)] = fmaf(values[i], tokens.mine(i / 2).own, is_diagonal(i) ? skip : 0);
-    }
-    return patch;
+    UNROLL for (int i = 0; i < 4; ++i) patch.value[in_patch(i)] = values[i] * tokens.mine(i / 2).own;
+    return Operand<bf16>(patch);
   }
 };
 
-// Adds weighted own scores times the warp's rows of `values` to patch n of a result.
-template <typename Tile>
-DEVICE void add_own(Patch& result, int n, const Operand<bf16>& scores, const Tile& values) {
-  multiply_add(result, scores, load_operand<bf16, Side::kRight, true>(values, 16 * n, first_row_of_warp()));
-}
+// s = significand x power. The significand is in [1, 2), so a sum that has it as a factor can lose it again.
+DEVICE float significand(float s) { return __uint_as_float((__float_as_uint(s) & 0x007fffff) | 0x3f800000); }
+DEVICE float power(float s) { return __uint_as_float(__float_as_uint(s) & 0xff800000); }
 
-// W, under a lane's scores. Unless it is kWhole, it has no own part, and going backward no factor s.
+// W, under a lane's scores. Unless it is kWhole, it has no own part, and going backward only the significand of s.
+// That is enough for both scans to round a pair of tokens alike, so that its errors cancel in ../backward_tokens.cu.
 template <typename C, bool kBackward, bool kWhole>
 struct PairWeights {
   // A lane's columns come in pairs that lie 8 apart. Above rank 1, a pair belongs to one token.
@@ -53,25 +49,37 @@ struct PairWeights {
 
   TokenInChunk mine[2];
   Floats<2> writers[kWriters];  // the decay and s of each
+  Floats<kWriters> weights[2];
 
   static DEVICE int first_writer() { return Patch::column(0) / kRank; }
   static DEVICE constexpr int offset(int writer) { return writer / kPerPair * (8 / kRank) + writer % kPerPair; }
 
   DEVICE explicit PairWeights(const ChunkTokens<C>& tokens) : mine{tokens.mine(0), tokens.mine(1)} {
-    UNROLL for (int j = 0; j < kWriters; ++j) writers[j] =
-        load_vector<2>(&tokens.all[first_writer() + offset(j)].decay);
+    const TokenInChunk* first = tokens.all + first_writer();
+    UNROLL for (int j = 0; j < kWriters; ++j) writers[j] = load_vector<2>(&first[offset(j)].decay);
   }
 
-  DEVICE float row_factor(int half) const { return kBackward && kWhole ? mine[half].onward : 1; }
+  DEVICE float row_factor(int half) const {
+    return !kBackward ? 1 : kWhole ? mine[half].onward : significand(mine[half].onward);
+  }
   DEVICE float read(int half) const { return mine[half].read * row_factor(half); }
 
+  DEVICE void compute() {
+    const int reader = ChunkRows<kRank>::token(0) - first_writer();
+    UNROLL for (int half = 0; half < 2; ++half) {
+      UNROLL for (int j = 0; j < kWriters; ++j) {
+        const int writer = offset(j) - half * (8 / kRank);
+        const float gap = mine[half].decay - writers[j][0];
+        const float weight = kBackward ? fast_exp2(-gap) * row_factor(half) : fast_exp2(gap) * writers[j][1];
+        const bool comes_first = kBackward ? reader < writer : writer < reader;
+        weights[half][j] = comes_first ? weight : kWhole && writer == reader ? mine[half].own : 0;
+        pin(weights[half][j]);
+      }
+    }
+  }
+
   DEVICE float at(Place place) const {
-    const int half = Patch::half(place.i), j = (2 * place.n + place.i / 4) * kPerPair + place.i % kPerPair;
-    const int writer = offset(j) - half * (8 / kRank), reader = ChunkRows<kRank>::token(0) - first_writer();
-    const float gap = mine[half].decay - writers[j][0];
-    const float weight = kBackward ? fast_exp2(-gap) * row_factor(half) : fast_exp2(gap) * writers[j][1];
-    const bool comes_first = kBackward ? reader < writer : writer < reader;
-    return comes_first ? weight : kWhole && writer == reader ? mine[half].own : 0;
+    return weights[Patch::half(place.i)][(2 * place.n + place.i / 4) * kPerPair + place.i % kPerPair];
   }
 };
 
@@ -83,7 +91,7 @@ DEVICE auto mix(WarpTile<16, kWidth>& result, Left& left, const Chunk<C>& chunk,
   using Own = OwnScores<C::kRank>;
   ChunkTiles<C>& tiles = chunk.tiles;
   // These load first, because products take all of shared memory's bandwidth while they run.
-  const PairWeights<C, kBackward, kOfReaders> weights(chunk.tokens);
+  PairWeights<C, kBackward, kOfReaders> weights(chunk.tokens);
   Scores scores;
   if constexpr (kOfReaders) {
     start_dot_rows(scores, left, 0, tiles.writers);
@@ -93,6 +101,7 @@ DEVICE auto mix(WarpTile<16, kWidth>& result, Left& left, const Chunk<C>& chunk,
     start_product(result, left, 0, tiles.state);
   }
 
+  weights.compute();
   finish_products<1>(scores);
   const Own own(scores);
   Scores::for_each_place([&](Place place) {

@@ -31,32 +31,54 @@ struct RowMail {
   }
 };
 
+// The weights stay in shared memory, because the registers are needed for addresses.
+template <typename C>
+struct SharedOutputWeights {
+  struct alignas(16) OfLane : PerColumn<16> {};
+  OfLane out[kPartDim / 16][16], spread[kPartDim / 16][16];  // by patch and lane; the upper lanes have the same
+  RowMail mail;
+
+  // Called by the whole block, before a barrier.
+  DEVICE void set_up(const OutputStage<C>& stage, const Mamba3Head<C>& head) {
+    if (const int n = threadIdx.x / kWarpSize; n < kPartDim / 16 && lane_index() < 16) {
+      const int first = head.part * kPartDim + 16 * n;
+      const int of_rank = head.rank_index(ChunkRows<C::kRank>::rank()) * C::kDim + first;
+      auto weights = OfLane::load(stage.mimo_o[head.batch] + of_rank);
+      if (stage.norm) weights = weights.times(OfLane::load(stage.norm[head.batch] + head.index * C::kDim + first));
+      out[n][lane_index()] = {weights};
+      if (stage.z) spread[n][lane_index()] = {OfLane::load(stage.mimo_z[head.batch] + of_rank)};
+    }
+    if (C::kParts > 1 && stage.norm) mail.open();
+  }
+};
+
 template <typename C>
 struct ScanWithOutputs {
   ChunkRing<C> ring;
-  RowMail mail;
+  SharedOutputWeights<C> weights;
 };
 
 template <typename C>
 struct OutputWeights {
-  using Row = PerColumn<kPartDim>;
-
   const OutputStage<C>& stage;
-  const ChunkWalk<C, false>& walk;
-  RowMail& mail;
-  Row out = stage.norm ? walk.my_weights(stage.mimo_o).times(norm()) : walk.my_weights(stage.mimo_o);
-  Row spread = stage.z ? walk.my_weights(stage.mimo_z) : Row{};
+  const Mamba3Head<C>& head;
+  SharedOutputWeights<C>& shared;
   uint32 messages = 0;
 
-  DEVICE Row norm() const {
-    return Row::load(stage.norm[walk.head.batch] + walk.head.index * C::kDim + walk.first_channel());
+  struct OfPatch {
+    PerColumn<16> out, spread;
+  };
+
+  DEVICE OfPatch of_patch(int n) const {
+    auto load = [&](const auto& all) { return PerColumn<16>{load_vector<4>(all[n][lane_index() % 16].items)}; };
+    return {load(shared.out), stage.z ? load(shared.spread) : PerColumn<16>{}};
   }
 
   DEVICE Floats<2> mean_products(HeadTile& a, HeadTile& b) {
     Floats<2> sums{};
     a.zip(b, [&](float x, float y, int half, int) { sums[half] += x * y; });
     sums = {reduce_quad<Sum>(sums[0]), reduce_quad<Sum>(sums[1])};
-    if constexpr (C::kParts == 2) sums = mail.add_other_block(sums, 1 - walk.head.part, messages++);
+    if constexpr (C::kParts == 2) sums = shared.mail.add_other_block(sums, 1 - head.part, messages++);
     return {sums[0] * (1.f / C::kDim), sums[1] * (1.f / C::kDim)};
   }
 

@@ -13,8 +13,6 @@
 
 namespace oajax {
 
-constexpr int kCarrierRegisters = 144, kResultRegisters = 168, kGradientRegisters = 176;
-
 template <typename C, bool kBackward>
 struct ReaderGradient {
   static constexpr int kPatches = C::kState / 16;
@@ -37,10 +35,10 @@ struct ReaderGradient {
   DEVICE void finish(const Mamba3Head<C>& head, const Chunk<C>& chunk, PerColumn<C::kState>& bias_sums) const {
     ChunkTiles<C>& tiles = chunk.tiles;
     WarpTile<16, C::kState> earlier;
-    const Operand<bf16> own(mix<false, kBackward>(earlier, tiles.covalues(), chunk).weighted(chunk.tokens, 0));
+    const Operand<bf16> own = mix<false, kBackward>(earlier, tiles.covalues(), chunk).times_gamma(chunk.tokens);
     const Floats<2> onward{chunk.tokens.mine(0).onward, chunk.tokens.mine(1).onward};
-    const RankSums<C::kRank, float, kBackward> torques(dtheta + head.dtheta_offset(chunk.first),
-                                                       C::kParts * C::kPaddedAngles, chunk.size);
+    const RankSums<C::kRank, float> torques(dtheta + head.dtheta_offset(chunk.first), C::kParts * C::kPaddedAngles,
+                                            chunk.size);
     bf16* mine = my_share(head, chunk);
     Floats<2> products{};
 
@@ -53,17 +51,22 @@ struct ReaderGradient {
         x[side] = load_patch(tiles.readers, first_row_of_warp(), 16 * patches[side]);
         UNROLL for (int i = 0; i < 8; ++i) {
           products[Patch::half(i)] += g[side].value[i] * x[side].value[i];
-          if (kBackward) g[side].value[i] *= onward[Patch::half(i)];
+          if (kBackward) g[side].value[i] *= power(onward[Patch::half(i)]);
         }
       }
       if (rotation.has_angles(n)) torques.write(n, torques_of(g, x));
-      UNROLL for (int side = 0; side < 2; ++side) add_own(g[side], patches[side], own, tiles.writers);
+      UNROLL for (int side = 0; side < 2; ++side) {
+        multiply_add(g[side], own,
+                     load_operand<bf16, Side::kRight, true>(tiles.writers, 16 * patches[side], first_row_of_warp()));
+      }
       if (rotation.has_angles(n)) rotation.turn_back(g);
       UNROLL for (int side = 0; side < 2; ++side) {
         UNROLL for (int i = 0; i < 8; ++i) bias_sums.at(patches[side], i) += g[side].value[i];
         store_or_add_pairs(mine + patches[side] * kGroupThreads * 8, Operand<bf16>(g[side]).pair, head.in.round > 0);
       }
     }
+    UNROLL for (int half = 0; half < 2 * kBackward; ++half) products[half] *=
+        fast_reciprocal(significand(onward[half]));
     store_row_sums(head, chunk, products, along);
   }
 

@@ -54,8 +54,8 @@ DEVICE float sum_one_of(float first, float second, int bit) {
   return (keeps_second ? second : first) + __shfl_xor_sync(kAllLanes, keeps_second ? first : second, bit);
 }
 
-// Writes sums over each token's ranks to rows that lie `stride` apart. With kAdds, it adds them to what is there.
-template <int kRank, typename T, bool kAdds = false>
+// Writes sums over each token's ranks to rows that lie `stride` apart.
+template <int kRank, typename T>
 struct RankSums {
   using Rows = ChunkRows<kRank>;
   static constexpr int kHalves = kRank == 1 ? 2 : 1, kPairs = kRank == 4 ? 1 : 2;  // that a lane is left with
@@ -81,12 +81,7 @@ struct RankSums {
     UNROLL for (int half = 0; half < kHalves; ++half) {
       UNROLL for (int pair = 0; pair < kPairs; ++pair) {
         const int i = Patch::index(half, 2 * pair);
-        if (!exists[half]) continue;
-        if constexpr (kAdds) {
-          add_two_floats(mine[half] + 16 * n + 8 * pair, x[i], x[i + 1]);
-        } else {
-          store_vector<2>(mine[half] + 16 * n + 8 * pair, {x[i], x[i + 1]});
-        }
+        if (exists[half]) store_vector<2>(mine[half] + 16 * n + 8 * pair, {x[i], x[i + 1]});
       }
     }
   }

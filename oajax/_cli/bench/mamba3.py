@@ -10,7 +10,7 @@ from jax import Array
 import oajax
 from oajax._cli.bench.case import Case, normal, with_implementations
 
-HEADS, RANK, STATE, DIM, ANGLES = 32, 4, 128, 64, 32
+RANK, STATE, DIM, ANGLES, CHANNELS = 4, 128, 64, 32, 2048
 # The authors' kernel needs PyTorch and TileLang, and compiles for nearly four minutes.
 _RECORDED = {"mamba3 8x2048 bfloat16": {"authors": (1.117e-3, 8.85e-3)}}
 
@@ -20,14 +20,21 @@ class Mamba3:
     batch: int
     length: int
     dtype: str = "bfloat16"
+    rank: int = RANK  # At 1 the pairs are interleaved, as in the authors' SISO models.
+    dim: int = DIM
+    filled: int | None = None  # the length of each sequence, if the rest is padding
 
     @property
     def name(self) -> str:
-        return f"mamba3 {self.batch}x{self.length} {self.dtype}"
+        changes = f" rank {self.rank}" * (self.rank != RANK) + f" head dim {self.dim}" * (self.dim != DIM)
+        changes += f" filled to {self.filled}" * (self.filled is not None)
+        return f"mamba3 {self.batch}x{self.length}{changes} {self.dtype}"
 
     def build(self) -> Case:
         def function(z: Array, *inputs: Any, implementation: Any) -> Array:
-            return oajax.mamba3_mimo(*inputs, z=z, implementation=implementation)
+            lengths = None if self.filled is None else jnp.full(self.batch, self.filled)
+            rotary: Any = "interleaved" if self.rank == 1 else "half"
+            return oajax.mamba3_mimo(*inputs, z=z, rotary=rotary, lengths=lengths, implementation=implementation)
 
         ours, plain = with_implementations(function)
 
@@ -35,8 +42,8 @@ class Mamba3:
             """In bfloat16, jnp's gradient of the angles gathers rounding errors along the sequence."""
             return plain(*jax.tree.map(lambda x: x.astype(jnp.float32), inputs)).astype(self.dtype)
 
-        inputs, recorded = _inputs((self.batch, self.length), HEADS, self.dtype), _RECORDED.get(self.name, {})
-        return Case(ours, {"xla": plain}, inputs, judge=in_float32, recorded=recorded)
+        inputs = _inputs((self.batch, self.length), CHANNELS // self.dim, self.dtype, self.rank, self.dim)
+        return Case(ours, {"xla": plain}, inputs, judge=in_float32, recorded=_RECORDED.get(self.name, {}))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,14 +68,23 @@ class Mamba3Step:
         return Case(ours, {"xla": plain}, (state,), constants, backward=False, carries=True, bytes=(moved, 0))
 
 
-def _inputs(tokens: tuple[int, ...], heads: int, dtype: str) -> tuple[Any, ...]:
-    q, k = (normal(seed, (*tokens, RANK, 1, STATE), dtype) for seed in (0, 1))
-    v, z = (normal(seed, (*tokens, heads, DIM), dtype) for seed in (2, 3))
+def _inputs(tokens: tuple[int, ...], heads: int, dtype: str, rank: int = RANK, dim: int = DIM) -> tuple[Any, ...]:
+    q, k = (normal(seed, (*tokens, rank, 1, STATE), dtype) for seed in (0, 1))
+    v, z = (normal(seed, (*tokens, heads, dim), dtype) for seed in (2, 3))
     dt, trap_logit = 0.01 * jnp.exp(normal(4, (*tokens, heads))), normal(5, (*tokens, heads))
     angle_rate = jnp.pi * jnp.tanh(normal(6, (*tokens, heads, ANGLES)))
-    shapes = [(heads, RANK, STATE)] * 2 + [(heads, RANK, DIM)] * 3 + [(heads,), (heads, DIM)]
+    shapes = [(heads, rank, STATE)] * 2 + [(heads, rank, dim)] * 3 + [(heads,), (heads, dim)]
     weights = oajax.Mamba3Weights(*(1 + 0.3 * normal(7 + seed, shape) for seed, shape in enumerate(shapes)))
     return z, q, k, v, -dt, dt, trap_logit, angle_rate, weights
 
 
-ROWS = [Mamba3(8, 2048), Mamba3(1, 16384), Mamba3(8, 2048, "float32"), Mamba3Step(128, 64)]
+ROWS = [
+    Mamba3(8, 2048),
+    Mamba3(8, 2048, rank=1),
+    Mamba3(8, 2048, rank=2),
+    Mamba3(8, 2048, dim=128),
+    Mamba3(8, 2048, filled=512),
+    Mamba3(1, 16384),
+    Mamba3(8, 2048, "float32"),
+    Mamba3Step(128, 64),
+]

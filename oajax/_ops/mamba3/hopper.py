@@ -58,8 +58,8 @@ class HopperScans(Scans):
         chunks = ceil_div(self.length, self.chunk_tokens)
         shares = self.per_head(self.parts, chunks, GROUP_ROWS, self.config["kState"], dtype=jnp.bfloat16)
 
-        def reader_gradient(dbias: Buffer, along: Buffer) -> dict[str, Any]:
-            return {"shares": shares, "dbias": plan.batched(dbias), "dtheta": sums.dtheta, "along": along}
+        def reader_gradient(dbias: Buffer, dtheta: Buffer | None, along: Buffer) -> dict[str, Any]:
+            return {"shares": shares, "dbias": plan.batched(dbias), "dtheta": dtheta, "along": along}
 
         self._plan_rounds(
             "backward_query.cu:Mamba3HopperBackwardQuery",
@@ -68,7 +68,7 @@ class HopperScans(Scans):
             {
                 **output_stage_members(plan, self.options, inputs),
                 **output_stage_gradients(plan, gradients),
-                "query": reader_gradient(gradients.weights.q_bias, sums.incoming),
+                "query": reader_gradient(gradients.weights.q_bias, sums.dtheta_query, sums.incoming),
                 "dpre": self._boxed_scratch(dpre, GROUP_ROWS),
                 "checkpoints": checkpoints,
                 "dgamma": sums.dgamma,
@@ -82,7 +82,7 @@ class HopperScans(Scans):
             {"readers": inputs.k, "writers": inputs.q, "v": inputs.v, "dpre": dpre},
             {
                 **value_gradients(plan, gradients),
-                "key": reader_gradient(gradients.weights.k_bias, sums.donward),
+                "key": reader_gradient(gradients.weights.k_bias, sums.dtheta_key, sums.donward),
                 "checkpoints": checkpoints,
                 "anchors": sums.anchors,
             },

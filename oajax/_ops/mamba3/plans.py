@@ -16,6 +16,8 @@ from oajax._runtime import HOPPER, Buffer, LaunchPlan, ceil_div
 from oajax._runtime.expression import product
 
 _TOKEN_WARPS = 4
+# The log2 of a decay that is 32 times less than the rounding of a factor. Tokens' gradients can differ that much.
+_NEGLIGIBLE_DECAY: dict[Any, int] = {"bf16": -14, "tf32": -17, "tf32x3": -29}
 _CLEARED_STRETCH = 16384  # values for one block
 
 
@@ -38,7 +40,8 @@ def plan_backward(plan: LaunchPlan, options: Options, inputs: Inputs, gradients:
     plan.launch(
         "mamba3/backward_tokens.cu:Mamba3BackwardTokens",
         {name: scans.config[name] for name in ("kAngles", "kPaddedAngles", "kSpan", "kParts")}
-        | {"kWarps": _TOKEN_WARPS, "kTerms": scans.terms_per_token, "kAnchorTerms": anchor_terms},
+        | {"kWarps": _TOKEN_WARPS, "kTerms": scans.terms_per_token, "kAnchorTerms": anchor_terms}
+        | {"kNegligibleDecay": _NEGLIGIBLE_DECAY[scans.config["Math"]]},
         {
             **scans.token_members(),
             **sums._asdict(),

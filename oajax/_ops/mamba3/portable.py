@@ -58,15 +58,15 @@ class PortableScans(Scans):
         length, rank, groups, state = self.inputs.q.core
         heads_share_groups = self.inputs.v.core[1] > groups
         of_heads = plan.scratch((length, rank, self.heads, state), self.stored) if heads_share_groups else None
-        for entry, gradient, dbias in (
-            (forward, gradients.q, gradients.weights.q_bias),
-            (backward, gradients.k, gradients.weights.k_bias),
+        for entry, gradient, dbias, dtheta in (
+            (forward, gradients.q, gradients.weights.q_bias, sums.dtheta_query),
+            (backward, gradients.k, gradients.weights.k_bias, sums.dtheta_key),
         ):
             written = of_heads or gradient
             self.plan_scan(
                 "backward_query_key.cu:Mamba3BackwardQueryKey",
                 entry,
-                {"dpre": dpre, "dtheta": sums.dtheta, **plan.each_batched(of_heads=written, dbias=dbias)},
+                {"dpre": dpre, "dtheta": dtheta, **plan.each_batched(of_heads=written, dbias=dbias)},
                 Out=written.dtype,
                 kIsKey=entry is backward,
             )

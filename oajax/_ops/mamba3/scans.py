@@ -12,6 +12,7 @@ from oajax._ops.sizes import round_up
 from oajax._runtime import Buffer, LaunchPlan, ceil_div
 from oajax._runtime.declarations import Axes, axes_of
 from oajax._runtime.expression import Integer
+from oajax.reference import Mamba3Weights
 
 _MAX_SPLITS, _MIN_SPLIT_LENGTH = 16, 256  # Each block adds up the summaries before it, so there are few.
 _PREPARE_WARPS, _PREPARE_BLOCKS, _MAX_STRETCHES = 16, 256, 32
@@ -24,7 +25,8 @@ class TokenSums(NamedTuple):
     dgamma: Buffer
     donward: Buffer
     anchors: Buffer
-    dtheta: Buffer | None
+    dtheta_query: Buffer | None
+    dtheta_key: Buffer | None
 
 
 class Scans(abc.ABC):
@@ -100,7 +102,7 @@ class Scans(abc.ABC):
                 gradient if count == 1 else self.plan.scratch((count, *gradient.core_dims), jnp.float32)
             )
 
-        return gradients._make(map(of, gradients, axes_of(type(gradients)).values()))
+        return gradients._make(map(of, gradients, axes_of(Mamba3Weights).values()))
 
     def new_token_sums(self) -> TokenSums:
         angles = self.config["kPaddedAngles"]
@@ -109,7 +111,8 @@ class Scans(abc.ABC):
             dgamma=self.per_token(self.terms_per_token),
             donward=self.per_token(self.terms_per_token),
             anchors=self.per_head(ceil_div(self.length, self.span), self.config["kPaddedDim"] // 16, 1 + angles),
-            dtheta=self.per_token(self.parts, angles) if angles else None,
+            dtheta_query=self.per_token(self.parts, angles) if angles else None,
+            dtheta_key=self.per_token(self.parts, angles) if angles else None,
         )
 
     def token_members(self) -> dict[str, Any]:

@@ -49,11 +49,6 @@ inline void store_box(const TensorMap* map, int c0, int c1, int c2, int c3, cons
 
 using host::store_bulk, host::wait_bulk_read, host::wait_bulk_written;
 
-inline void add_two_floats(float* global, float first, float second) {
-  view_as<Words<8>>(global);
-  global[0] += first;
-  global[1] += second;
-}
 inline void store_or_add_pairs(bf16* global, const uint32 (&pairs)[4], bool add) {
   uint32* words = view_as<Words<16>>(global).word;
   for (int i = 0; i < 4; ++i) words[i] = add ? fma_pairs(words[i], 0x3f803f80, pairs[i]) : pairs[i];
