@@ -31,6 +31,12 @@ DEVICE Value reduce_lanes(Value value) {
   return value;
 }
 
+// Adds two values across the lanes that differ in `bit`. The lower lane gets the first sum, and the other the second.
+DEVICE float sum_one_of(float first, float second, int bit) {
+  const bool keeps_second = lane_index() & bit;
+  return (keeps_second ? second : first) + __shfl_xor_sync(kAllLanes, keeps_second ? first : second, bit);
+}
+
 template <typename Value>
 DEVICE Value sum_up_to_my_lane(Value value) {
   UNROLL for (int distance = 1; distance < kWarpSize; distance *= 2) {

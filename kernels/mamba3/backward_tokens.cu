@@ -44,10 +44,10 @@ struct Mamba3BackwardTokens {
     Angles angles;
   };
 
-  static DEVICE Angles load_row(const float* row) {
+  static DEVICE Angles load_row(const float* row, bool exists = true) {
     Angles mine;
     UNROLL for (int i = 0; i < kPerLane; ++i) {
-      mine[i] = stream_vector<1>(row + lane_index() * kPerLane + i, lane_index() * kPerLane + i < kAngles)[0];
+      mine[i] = stream_vector<1>(row + lane_index() * kPerLane + i, exists && lane_index() * kPerLane + i < kAngles)[0];
     }
     return mine;
   }
@@ -84,58 +84,93 @@ struct Mamba3BackwardTokens {
     }
   }
 
+  // Of up to 32 tokens, with a bit for each in `drops`, whose brackets are left out, and in `cuts`, which nothing
+  // crosses.
+  struct Group {
+    int64 batch, first_in_scratch;
+    int head, first, count;
+    uint32 drops, cuts;
+  };
+
   DEVICE void finish_tokens(int64 flat_head, Span tokens, const Angles& unturned, Sums& sums) const {
-    const int64 batch = flat_head / heads, of_head = flat_head * lengths.capacity;
+    const int64 batch = flat_head / heads;
     const int head = flat_head % heads, mine = lesser(tokens.first + lane_index(), tokens.end - 1);
-    const int64 own = of_head + mine, index = int64(mine) * heads + head;
-    const float my_step = dt[batch][index], ds = total(donward, own);
-    const float my_outgoing = view_as<const TokenWeights>(token_weights + 4 * own).onward * ds;
-    const float my_log_decay = mine == 0 && !has_initial_state ? kLowestLogDecay : log_decay[batch][index];
-    const float my_incoming = total(incoming, own);
-    float my_decay = 0, through_angles = 0;
-
-    const float* rates = angle_rate[batch] + head % angle_heads * kAngles;
-    for (int last = tokens.end - 1; last >= tokens.first; last -= kInFlight) {
-      Angles of_query[kInFlight][C::kParts], of_key[kInFlight][C::kParts], token_rates[kInFlight];
-      UNROLL for (int back = 0; back < kInFlight; ++back) {
-        const int64 token = greater(last - back, tokens.first);
-        UNROLL for (int part = 0; part < C::kParts; ++part) {
-          const int64 offset = ((of_head + token) * C::kParts + part) * C::kPaddedAngles;
-          of_query[back][part] = load_row(dtheta_query + offset);
-          of_key[back][part] = load_row(dtheta_key + offset);
-        }
-        token_rates[back] = load_row(rates + token * angle_heads * kAngles);
-      }
-      UNROLL for (int back = 0; back < kInFlight; ++back) {
-        const int token = last - back;
-        if (token < tokens.first) break;
-        auto of_token = [&](float mine) { return __shfl_sync(kAllLanes, mine, token - tokens.first); };
-        const float step = of_token(my_step), token_log_decay = of_token(my_log_decay);
-        sums.decay -= of_token(my_outgoing);
-        UNROLL for (int part = 0; part < C::kParts; ++part) add_scaled(sums.angles, 1, of_key[back][part]);
-        if (token_log_decay * kLog2e < C::kNegligibleDecay) sums = {};
-        sums.decay += of_token(my_incoming);
-        UNROLL for (int part = 0; part < C::kParts; ++part) add_scaled(sums.angles, 1, of_query[back][part]);
-        if (token_log_decay <= kLowestLogDecay) sums = {};
-        Angles turning = sums.angles, drates{};
-        add_scaled(turning, -1, unturned);
-        add_scaled(drates, step, turning);
-        store_columns<kAngles>(dangle_rate[batch] + (int64(token) * heads + head) * kAngles, lane_index() * kPerLane,
-                               drates);
-        const float through = kAngles ? reduce_lanes<Sum>(dot(turning, token_rates[back])) : 0;
-        if (token == mine) {
-          my_decay = sums.decay;
-          through_angles = through;
-        }
-      }
-    }
-
-    if (tokens.first + lane_index() >= tokens.end) return;
-    const float trap = trap_logit[batch][index], present = sigmoid(trap), past = sigmoid(-trap);
+    const int64 own = flat_head * lengths.capacity + mine, index = int64(mine) * heads + head;
+    const bool exists = tokens.first + lane_index() < tokens.end;
+    const float step = dt[batch][index], ds = total(donward, own), trap = trap_logit[batch][index];
     const float through_gamma = ds + total(dgamma, own), through_delta = mine ? total(donward, own - 1) : 0;
-    dlog_decay[batch][index] = my_decay;
+    const float log_alpha = mine == 0 && !has_initial_state ? kLowestLogDecay : log_decay[batch][index];
+    const bool drops = exists && log_alpha * kLog2e < C::kNegligibleDecay,
+               cuts = exists && log_alpha <= kLowestLogDecay;
+
+    const float outgoing = drops ? 0 : view_as<const TokenWeights>(token_weights + 4 * own).onward * ds;
+    const float dlog_alpha = sum_from_my_lane(exists && !cuts ? total(incoming, own) - outgoing : 0, drops, sums.decay);
+    sums.decay = __shfl_sync(kAllLanes, dlog_alpha, 0);
+    const Group group{batch,
+                      flat_head * lengths.capacity + tokens.first,
+                      head,
+                      tokens.first,
+                      tokens.end - tokens.first,
+                      __ballot_sync(kAllLanes, drops),
+                      __ballot_sync(kAllLanes, cuts)};
+    const float through_angles = kAngles ? finish_angles(group, step, unturned, sums.angles) : 0;
+
+    if (!exists) return;
+    const float present = sigmoid(trap), past = sigmoid(-trap);
+    dlog_decay[batch][index] = dlog_alpha;
     ddt[batch][index] = present * through_gamma + past * through_delta + through_angles;
-    dtrap_logit[batch][index] = my_step * (through_gamma - through_delta) * present * past;
+    dtrap_logit[batch][index] = step * (through_gamma - through_delta) * present * past;
+  }
+
+  // The sum of the values up to the next lane that `stops`. If none does, `beyond` is added.
+  static DEVICE float sum_from_my_lane(float value, bool stops, float beyond) {
+    const uint32 stops_ahead = __ballot_sync(kAllLanes, stops) >> lane_index();
+    const int reach = stops_ahead ? __ffs(stops_ahead) : kWarpSize - lane_index();
+    UNROLL for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const float later = __shfl_sync(kAllLanes, value, lane_index() + distance);
+      if (distance < reach) value += later;
+    }
+    return stops_ahead ? value : value + beyond;
+  }
+
+  // Stores dangle_rate = Θ dt, and returns Θ · angle_rate of this lane's token.
+  DEVICE float finish_angles(const Group& group, float my_step, const Angles& unturned, Angles& sums) const {
+    const int rate_stride = angle_heads * kAngles, gradient_stride = heads * kAngles;
+    float mine = 0;
+    _Pragma("unroll 1") for (int first = kWarpSize - kInFlight; first >= 0; first -= kInFlight) {
+      const int64 token = group.first + first, offset = (group.first_in_scratch + first) * C::kParts * C::kPaddedAngles;
+      const float* rates = angle_rate[group.batch] + token * rate_stride + group.head % angle_heads * kAngles;
+      float* drates = dangle_rate[group.batch] + token * gradient_stride + group.head * kAngles;
+      Angles of_query[kInFlight][C::kParts], of_key[kInFlight][C::kParts], token_rates[kInFlight];
+      UNROLL for (int i = 0; i < kInFlight; ++i) {
+        UNROLL for (int part = 0; part < C::kParts; ++part) {
+          const int row = (i * C::kParts + part) * C::kPaddedAngles;
+          of_query[i][part] = load_row(dtheta_query + offset + row, first + i < group.count);
+          of_key[i][part] = load_row(dtheta_key + offset + row, first + i < group.count);
+        }
+        token_rates[i] = load_row(rates + i * rate_stride, first + i < group.count);
+      }
+
+      Floats<kInFlight> through;
+      UNROLL for (int i = kInFlight - 1; i >= 0; --i) {
+        UNROLL for (int part = 0; part < C::kParts; ++part) add_scaled(sums, 1, of_key[i][part]);
+        if (group.drops >> first & 1 << i) sums = {};
+        UNROLL for (int part = 0; part < C::kParts; ++part) add_scaled(sums, 1, of_query[i][part]);
+        if (group.cuts >> first & 1 << i) sums = {};
+        Angles turning = sums, gradient{};
+        add_scaled(turning, -1, unturned);
+        add_scaled(gradient, __shfl_sync(kAllLanes, my_step, first + i), turning);
+        if (first + i < group.count)
+          store_columns<kAngles>(drates + i * gradient_stride, lane_index() * kPerLane, gradient);
+        through[i] = dot(turning, token_rates[i]);
+      }
+      UNROLL for (int bit = kInFlight / 2; bit > 0; bit /= 2) {
+        UNROLL for (int i = 0; i < bit; ++i) through[i] = sum_one_of(through[i], through[i + bit], bit);
+      }
+      const float of_token = reduce_lanes<Sum, kWarpSize / kInFlight, kInFlight>(through[0]);
+      if (lane_index() / kInFlight * kInFlight == first) mine = of_token;
+    }
+    return mine;
   }
 };
 

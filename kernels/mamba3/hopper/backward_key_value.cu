@@ -34,14 +34,14 @@ struct Mamba3HopperBackwardKeyValue {
       claim_registers<kCarrierRegisters>();
       carry(walk);
     } else if (group == 1) {
-      claim_registers<160>();
+      claim_registers<kResultRegisters>();
       find_dv(walk);
     } else if (group == 2) {
-      claim_registers<176>();
+      claim_registers<kGradientRegisters>();
       key.run(walk);
     } else {
       give_up_registers<kLoaderRegisters>();
-      if (first_row_of_warp() == 0) walk.load_all();
+      walk.supply();
     }
   }
 

@@ -19,7 +19,7 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
   static constexpr int kThreads = kScanThreads;
   using Shared = ScanWithOutputs<C>;
   using Walk = ChunkWalk<C, false>;
-  using Own = OwnScores<C::kRank>;
+  using Scores = OwnScores<C::kRank>;
 
   Mamba3Inputs<C> in;
   ChunkSources sources;
@@ -39,14 +39,14 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
       claim_registers<kCarrierRegisters>();
       carry(walk);
     } else if (group == 1) {
-      claim_registers<168>();
+      claim_registers<kResultRegisters>();
       find_dpre(walk, shared.weights);
     } else if (group == 2) {
-      claim_registers<168>();
+      claim_registers<kGradientRegisters>();
       query.run(walk);
     } else {
       give_up_registers<kLoaderRegisters>();
-      if (first_row_of_warp() == 0) walk.load_all();
+      walk.supply();
       if (first_row_of_warp() == 16 && elect_one()) store_dpre(walk);
     }
   }
@@ -85,7 +85,7 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
       const Chunk<C> chunk = walk[step];
       walk.ring.factors.wait(step);
       HeadTile pre, gradient;
-      const Own scores = mix<true, false>(pre, chunk.tiles.readers, chunk, skip);
+      const Scores scores = mix<true, false>(pre, chunk.tiles.readers, chunk, skip).scores;
       const Floats<2> inverse = weights.inverse_rms(pre, chunk);
       const auto of_gates = walk.rank_sums(dz, chunk);
 
@@ -139,7 +139,7 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
 
   // dγ = Σ (Q · K)(dpre · V) over a token's own pairs. Returns this lane's part of dskip = Σ dpre · V.
   // With the norm, dpre enters as two parts of bfloat16.
-  DEVICE float finish_own(const Mamba3Head<C>& head, const Chunk<C>& chunk, const Own& scores, const HeadTile& dpre,
+  DEVICE float finish_own(const Mamba3Head<C>& head, const Chunk<C>& chunk, const Scores& scores, const HeadTile& dpre,
                           float skip) const {
     Patch coscores{};
     UNROLL for (int n = 0; n < kPartDim / 16; ++n) {
@@ -150,10 +150,10 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
     Floats<2> products{};
     float trace = 0;
     UNROLL for (int i = 0; i < 4; ++i) {
-      const float coscore = coscores.value[Own::in_patch(i)];
-      const float score = as_rounded(scores.values[i], chunk.tokens.mine(i / 2).own, Own::is_diagonal(i) ? skip : 0);
+      const float coscore = coscores.value[Scores::in_patch(i)];
+      const float score = as_rounded(scores.values[i], chunk.tokens.mine(i / 2).own, Scores::is_diagonal(i) ? skip : 0);
       products[i / 2] += (this->norm ? score : scores.values[i]) * coscore;
-      trace += Own::is_diagonal(i) ? coscore : 0;
+      trace += Scores::is_diagonal(i) ? coscore : 0;
     }
     store_row_sums(head, chunk, products, dgamma);
     return trace;

@@ -2,7 +2,8 @@
 //
 //   state ← decay over the chunk · state + Σ_j write_j values_j ⊗ writers_j
 //
-// Each warp prepares its own 16 rows in place. It does so for the next chunk while the tensor cores add this one.
+// Each warp prepares its own 16 rows in place. If it can, it does so for the next chunk while the tensor cores add this
+// one.
 #pragma once
 
 #include "mamba3/hopper/rotation.cuh"
@@ -12,6 +13,7 @@ namespace oajax {
 template <typename C, bool kBackward, bool kTurnsReaders = true>
 struct Carrier {
   static constexpr int kPatches = C::kState / 16;
+  static constexpr bool kOverlaps = !kTurnsReaders;  // Otherwise it has no registers to spare.
   using State = WarpTile<16, C::kState>;
 
   const ChunkWalk<C, kBackward>& walk;
@@ -35,7 +37,7 @@ struct Carrier {
   template <typename After>
   DEVICE void run(After after) {
     if (walk.steps == 0) return;
-    float decay = prepare(0);
+    prepare(0);
     for (int step = 0; step < walk.steps; ++step) {
       const Chunk<C> chunk = walk[step];
       if (walk.sources.readers) {
@@ -45,15 +47,15 @@ struct Carrier {
       }
       fence_async_shared();
       walk.ring.factors.send(step);
-      state.scale(decay);
       walk.ring.factors.wait(step);
+      state.scale(chunk.tokens.decay);
       auto weighted = weighted_values(chunk);
       start_add_product(state, weighted, chunk.tiles.writers);
-      if (C::kOverlap && step + 1 < walk.steps) decay = prepare(step + 1);
+      if (kOverlaps && step + 1 < walk.steps) prepare(step + 1);
       finish_products<0>(state, weighted);
       walk.release(step);
       after(chunk);
-      if (!C::kOverlap && step + 1 < walk.steps) decay = prepare(step + 1);
+      if (!kOverlaps && step + 1 < walk.steps) prepare(step + 1);
     }
   }
 
@@ -62,15 +64,12 @@ struct Carrier {
     return (walk.first_channel() + first_row_of_warp() + State::row_of(slot)) * C::kState + column;
   }
 
-  // Returns the decay over the chunk.
-  DEVICE float prepare(int step) const {
+  DEVICE void prepare(int step) const {
     const Chunk<C> chunk = walk[step];
     walk.ring.loads.wait_full(step);
     if (head.in.lengths && chunk.size < ChunkRows<C::kRank>::kTokens) clear_padding(chunk);
-    const float decay = weigh_tokens(chunk);
     if (walk.sources.v) expand(chunk.tiles.v(), kBackward ? chunk.tiles.covalues() : chunk.tiles.values());
     UNROLL for (int n = 0; n < kPatches / 2; ++n) rotate(chunk.tiles, n);
-    return decay;
   }
 
   // Tokens whose inputs are all 0 need no mask. TMA gives such tokens only past the end of the arrays.
@@ -80,21 +79,6 @@ struct Carrier {
     clear_rows(chunk.tiles.writers, rows);
     for (auto& tile : chunk.tiles.per_token) clear_rows(tile, {rows.first / C::kRank, rows.end / C::kRank});
     __syncwarp();
-  }
-
-  // A thread takes a row. Past the end, the last token stands in.
-  static DEVICE float weigh_tokens(const Chunk<C>& chunk) {
-    ChunkTokens<C>& tokens = chunk.tokens;
-    const int row = threadIdx.x % kGroupRows, token = row / C::kRank;
-    const DecaySum before = tokens.loaded[0].decay, last = tokens.loaded[chunk.size].decay;
-    const TokenWeights mine = tokens.loaded[lesser(1 + token, chunk.size)];
-    const float since = mine.decay.decay_since(before), until = last.decay_since(mine.decay);
-    if (threadIdx.x < kGroupRows) {
-      tokens.write[row] = narrow<bf16>(kBackward ? since : until * mine.onward);
-    } else if (row % C::kRank == 0) {
-      tokens.all[token] = {mine.decay.log_since(before), mine.onward, mine.own, kBackward ? until : since};
-    }
-    return last.decay_since(before);
   }
 
   // V = v mimo_v

@@ -3,7 +3,8 @@
 // A block owns 64 channels of a head, for the whole sequence or one split of it. Its chunks of 64 / R tokens (rows.cuh)
 // pass through a ring of stages in shared memory. For each chunk:
 //
-//   1. One thread of the last warpgroup loads the raw inputs with TMA.
+//   1. One thread of the last warpgroup loads the raw inputs with TMA, and two of its warps weigh the tokens
+//      (pair_weights.cuh).
 //   2. The first warpgroup, the carrier, adds the biases and rotates. It copies the state to the stage, and then adds
 //      the chunk to the state, which it keeps in registers (carrier.cuh).
 //   3. The two between them compute results from the stage alone, while the carrier moves on (mix.cuh).
@@ -18,7 +19,7 @@
 
 #include "common/pipeline.cuh"
 #include "mamba3/head.cuh"
-#include "mamba3/hopper/rows.cuh"
+#include "mamba3/hopper/pair_weights.cuh"
 
 namespace oajax {
 
@@ -46,27 +47,9 @@ struct ChunkTiles {
   DEVICE Operand<bf16> sines(int n) const { return load_my_operand(per_token[n / 2], 2 + n % 2); }
 };
 
-struct alignas(16) TokenInChunk {
-  float decay;   // log2 of the decay since the chunk's start
-  float onward;  // s
-  float own;     // γ
-  float read;    // the decay of the state that it reads
-};
-
-template <typename C>
-struct alignas(128) ChunkTokens {
-  using Rows = ChunkRows<C::kRank>;
-
-  TokenWeights loaded[1 + Rows::kTokens];  // from the token before the chunk on
-  TokenInChunk all[Rows::kTokens];
-  bf16 write[kGroupRows];  // the weight with which each row enters the state
-
-  DEVICE TokenInChunk mine(int half) const { return all[Rows::token(half)]; }
-};
-
 template <typename C>
 struct ChunkRing {
-  static constexpr int kStages = lesser<int>((222 << 10) / (sizeof(ChunkTiles<C>) + sizeof(ChunkTokens<C>)), 4);
+  static constexpr int kStages = lesser<int>((223 << 10) / (sizeof(ChunkTiles<C>) + sizeof(ChunkTokens<C>)), 4);
   static_assert(kStages >= 2 && C::kDim == C::kParts * kPartDim && !C::kInterleaved);
 
   ChunkTiles<C> tiles[kStages];
@@ -112,7 +95,7 @@ struct ChunkWalk {
   DEVICE void begin(int users, int storers = 0) const {
     if (threadIdx.x == 0) {
       ring.loads.initialize(1, users * kGroupThreads + storers);
-      ring.factors.initialize(kGroupThreads);
+      ring.factors.initialize(kGroupThreads + kGroupRows);
       ring.covalues.initialize(kGroupThreads);
       fence_async_shared();
     }
@@ -130,12 +113,19 @@ struct ChunkWalk {
     ring.loads.release(step);
   }
 
-  // Called by one warp.
-  DEVICE void load_all() const {
-    if (!elect_one()) return;
-    _Pragma("unroll 1") for (int step = 0; step < steps; ++step) {
-      ring.loads.wait_free(step);
-      load(step);
+  // Called by the last warpgroup, whose second warp it leaves idle.
+  DEVICE void supply() const {
+    if (first_row_of_warp() == 0 && elect_one()) {
+      _Pragma("unroll 1") for (int step = 0; step < steps; ++step) {
+        ring.loads.wait_free(step);
+        load(step);
+      }
+    }
+    _Pragma("unroll 1") for (int step = 0; step < steps && first_row_of_warp() >= 32; ++step) {
+      const Chunk<C> chunk = (*this)[step];
+      ring.loads.wait_full(step);
+      chunk.tokens.template weigh<kBackward>(threadIdx.x % kGroupRows, chunk.size);
+      ring.factors.send(step);
     }
   }
 

@@ -32,7 +32,7 @@ struct Mamba3HopperForward : OutputStage<C> {
       read(walk, shared.weights, group - 1);
     } else {
       give_up_registers<kLoaderRegisters>();
-      if (first_row_of_warp() == 0) walk.load_all();
+      walk.supply();
     }
   }
 

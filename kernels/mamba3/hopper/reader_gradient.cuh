@@ -13,6 +13,8 @@
 
 namespace oajax {
 
+constexpr int kResultRegisters = 152, kGradientRegisters = 184;
+
 template <typename C, bool kBackward>
 struct ReaderGradient {
   static constexpr int kPatches = C::kState / 16;
@@ -35,7 +37,7 @@ struct ReaderGradient {
   DEVICE void finish(const Mamba3Head<C>& head, const Chunk<C>& chunk, PerColumn<C::kState>& bias_sums) const {
     ChunkTiles<C>& tiles = chunk.tiles;
     WarpTile<16, C::kState> earlier;
-    const Operand<bf16> own = mix<false, kBackward>(earlier, tiles.covalues(), chunk).times_gamma(chunk.tokens);
+    const Operand<bf16> own = mix<false, kBackward>(earlier, tiles.covalues(), chunk).weighted;
     const Floats<2> onward{chunk.tokens.mine(0).onward, chunk.tokens.mine(1).onward};
     const RankSums<C::kRank, float> torques(dtheta + head.dtheta_offset(chunk.first), C::kParts * C::kPaddedAngles,
                                             chunk.size);

@@ -48,12 +48,6 @@ struct PerColumn : Floats<kColumns / 4> {
   }
 };
 
-// Adds two values across the lanes that differ in `bit`. The lower lane gets the first sum, and the other the second.
-DEVICE float sum_one_of(float first, float second, int bit) {
-  const bool keeps_second = lane_index() & bit;
-  return (keeps_second ? second : first) + __shfl_xor_sync(kAllLanes, keeps_second ? first : second, bit);
-}
-
 // Writes sums over each token's ranks to rows that lie `stride` apart.
 template <int kRank, typename T>
 struct RankSums {

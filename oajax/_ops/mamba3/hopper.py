@@ -11,7 +11,7 @@ from oajax._ops.mamba3.scans import Scans, TokenSums
 from oajax._ops.sizes import round_up
 from oajax._ops.tensor_cores import GROUP_ROWS, H100_PROCESSORS, boxed
 from oajax._runtime import Buffer, LaunchPlan, ceil_div
-from oajax._runtime.expression import Integer, constant_if_known
+from oajax._runtime.expression import Constant, Integer, constant_if_known
 
 
 def obstacle(inputs: Inputs) -> str | None:
@@ -49,7 +49,6 @@ class HopperScans(Scans):
             {"readers": inputs.q, "writers": inputs.k, "v": inputs.v, "z": inputs.z},
             output_stage_members(self.plan, self.options, inputs) | self.plan.each_batched(**outputs._asdict()),
             cluster=self.norm_cluster,
-            kOverlap=True,
         )
 
     def plan_backward(self, gradients: Inputs, sums: TokenSums, cotangents: Outputs) -> None:
@@ -96,9 +95,7 @@ class HopperScans(Scans):
         inputs = self.inputs
         sources = {"writers": inputs.q, "dpre": dpre} if dpre else {"writers": inputs.k, "v": inputs.v}
         arguments = {"summaries": summaries}
-        self._plan_walk(
-            "summarize.cu:Mamba3HopperSummarize", {}, sources, arguments, kBackward=dpre is not None, kOverlap=True
-        )
+        self._plan_walk("summarize.cu:Mamba3HopperSummarize", {}, sources, arguments, kBackward=dpre is not None)
 
     @property
     def _members(self) -> Integer:
@@ -111,7 +108,7 @@ class HopperScans(Scans):
 
         That costs nothing if the blocks run in an even number of equal waves anyway. Otherwise it is 0.
         """
-        if self.inputs.lengths is not None:
+        if self.inputs.lengths is not None or self.global_scans * self.splits * self.parts <= H100_PROCESSORS:
             return 0
         waves = ceil_div(self.blocks, H100_PROCESSORS)
         return _is_even(waves) * _is_even(self._members)
@@ -120,7 +117,7 @@ class HopperScans(Scans):
         rounds = 1 + self._second_rounds
         for number, blocks in enumerate((self.blocks // rounds, self.blocks // 2 * self._second_rounds)):
             if blocks != 0:
-                turn = {"round": number, "rounds": rounds}
+                turn = {"round": Constant(number), "rounds": rounds}
                 self._plan_walk(kernel, entry | turn, *arguments, blocks=blocks, cluster=cluster, kHasCovalues=True)
 
     def _plan_walk(
@@ -137,7 +134,7 @@ class HopperScans(Scans):
             return boxed(self.plan, buffer, self.chunk_tokens)
 
         boxes = {name: box(name, buffer) for name, buffer in sources.items() if buffer}
-        tiles = {"kHasZ": "z" in boxes, "kHasDy": "dy" in boxes, "kHasCovalues": False, "kOverlap": False}
+        tiles = {"kHasZ": "z" in boxes, "kHasDy": "dy" in boxes, "kHasCovalues": False}
         boxes["turns"] = self._boxed_scratch(self.angles, self.chunk_tokens)
         boxes["weights"] = self._boxed_scratch(self.token_weights, 1 + self.chunk_tokens)
         self.plan_scan(f"hopper/{kernel}", entry, arguments | {"sources": boxes}, **tiles | options)

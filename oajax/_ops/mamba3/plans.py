@@ -56,6 +56,7 @@ def plan_backward(plan: LaunchPlan, options: Options, inputs: Inputs, gradients:
             "has_final_state": cotangents.final_ssm is not None,
         },
         blocks=ceil_div(plan.batch * (scans.heads * spans), _TOKEN_WARPS),
+        blocks_per_processor=6 if inputs.angles * scans.parts <= 32 else 2,
     )
     _plan_padding(scans, *jax.tree.leaves(gradients._replace(weights=None, initial_ssm=None)))
 
