@@ -59,13 +59,12 @@ DEVICE void store_in_block(int block, void* shared, const Words<8>& words) {
                "r"(block), "r"(words.word[0]), "r"(words.word[1])
                : "memory");
 }
-// The same, but the other block sees them once they have counted as bytes at its own `landed`.
-DEVICE void send_to_block(int block, void* shared, const Words<8>& words, Barrier& landed) {
+// The same for a float, which the other block sees once its bytes have counted at that block's `landed`.
+DEVICE void send_to_block(int block, float* shared, float value, Barrier& landed) {
   asm volatile(
       "{ .reg .b32 to, at; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 at, %1, %2; "
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [to], {%3, %4}, [at]; }" ::"r"(
-          shared_address(shared)),
-      "r"(shared_address(&landed)), "r"(block), "r"(words.word[0]), "r"(words.word[1])
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %3, [at]; }" ::"r"(shared_address(shared)),
+      "r"(shared_address(&landed)), "r"(block), "f"(value)
       : "memory");
 }
 DEVICE void cluster_sync() {

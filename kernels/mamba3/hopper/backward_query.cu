@@ -19,7 +19,6 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
   static constexpr int kThreads = kScanThreads;
   using Shared = ScanWithOutputs<C>;
   using Walk = ChunkWalk<C, false>;
-  using Scores = OwnScores<C::kRank>;
 
   Mamba3Inputs<C> in;
   ChunkSources sources;
@@ -75,95 +74,95 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
     wait_bulk_written();
   }
 
+  // Over a lane's tokens.
+  struct WeightSums {
+    HeadRow dout, dspread;
+    float dskip;
+  };
+
   DEVICE void find_dpre(const Walk& walk, SharedOutputWeights<C>& shared) const {
     const Mamba3Head<C>& head = walk.head;
     OutputWeights<C> weights{*this, head, shared};
     const float skip = head.skip();
-    PerColumn<kPartDim> dout{}, dspread{};
-    float skip_sum = 0;
+    WeightSums sums{};
     for (int step = 0; step < walk.steps; ++step) {
       const Chunk<C> chunk = walk[step];
       walk.ring.factors.wait(step);
-      HeadTile pre, gradient;
-      const Scores scores = mix<true, false>(pre, chunk.tiles.readers, chunk, skip).scores;
-      const Floats<2> inverse = weights.inverse_rms(pre, chunk);
-      const auto of_gates = walk.rank_sums(dz, chunk);
-
-      UNROLL for (int n = 0; n < kPartDim / 16; ++n) {
-        const Patch dy = load_patch(chunk.tiles.dy(), first_row_of_warp(), 16 * n);
-        const Patch z = this->z ? load_patch(chunk.tiles.z(), first_row_of_warp(), 16 * n) : Patch{};
-        const auto [out, spread] = weights.of_patch(n);
-        Patch of_z;
-        UNROLL for (int i = 0; i < 8; ++i) {
-          const auto terms = this->gradients(dy.value[i] * inverse[Patch::half(i)], pre.patch[0][n].value[i],
-                                             z.value[i], out.at(0, i), spread.at(0, i));
-          dout.at(n, i) += terms.dout;
-          dspread.at(n, i) += terms.dspread;
-          of_z.value[i] = terms.dz;
-          gradient.patch[0][n].value[i] = terms.dpre;
-        }
-        if (dz) of_gates.write(n, of_z);
+      HeadTile pre;
+      const Floats<4> scores = mix<true, false>(pre, chunk.tiles.readers, chunk, skip).scores.values;
+      // Unrolled, the loops of the three warpgroups would not fit in the instruction cache together.
+      _Pragma("unroll 1") for (int half = 0; half < 2; ++half) {
+        const HeadRow gradient = through_output_stage(walk, chunk, half, row_of(pre, half), weights, sums);
+        PackedRow::pack(gradient).store(chunk.tiles.covalues(), half);
+        const Floats<2> own{half ? +scores[2] : +scores[0], half ? +scores[3] : +scores[1]};
+        sums.dskip += finish_own(head, chunk, half, own, gradient, skip);
       }
-      if (this->norm) {
-        const Floats<2> mean = weights.mean_products(gradient, pre);
-        const Floats<2> along{mean[0] * inverse[0] * inverse[0], mean[1] * inverse[1] * inverse[1]};
-        gradient.zip(pre, [&](float& x, float of_pre, int half, int) { x -= of_pre * along[half]; });
-      }
-
-      UNROLL for (int n = 0; n < kPartDim / 16; ++n) {
-        store_my_operand(chunk.tiles.covalues(), n, Operand<bf16>(gradient.patch[0][n]));
-      }
-      fence_async_shared();
-      walk.ring.covalues.send(step);
-      skip_sum += finish_own(head, chunk, scores, gradient, skip);
       walk.release(step);
+      walk.ring.covalues.send(step);
     }
 
-    skip_sum = reduce_lanes<Sum>(skip_sum);
-    if (dskip && lane_index() == 0) *walk.my_term(dskip, 1) = skip_sum;
-    if (dmimo_z) walk.template store_head_gradient<C::kRank>(dmimo_z, dspread);
+    sums.dskip = reduce_lanes<Sum>(sums.dskip);
+    if (dskip && lane_index() == 0) *walk.my_term(dskip, 1) = sums.dskip;
+    if (dmimo_z) walk.template store_head_gradient<C::kRank>(dmimo_z, sums.dspread);
     if (dnorm) {
-      walk.template store_head_gradient<1>(dnorm, dout.times(walk.my_weights(this->mimo_o)));
-      dout = dout.times(dout.load(this->norm[head.batch] + head.index * C::kDim + walk.first_channel()));
+      walk.template store_head_gradient<1>(dnorm, sums.dout.times(walk.my_weights(this->mimo_o)));
+      sums.dout = sums.dout.times(HeadRow::load(this->norm[head.batch] + head.index * C::kDim + walk.first_channel()));
     }
-    walk.template store_head_gradient<C::kRank>(dmimo_o, dout);
+    walk.template store_head_gradient<C::kRank>(dmimo_o, sums.dout);
   }
 
-  // The norm makes dpre orthogonal to pre, so the terms of dγ and dskip cancel as far as a token sees only itself. For
-  // what is left to be right, dγ takes each score as pre did, which is after γ score + skip was rounded. Where the skip
-  // is the larger, that would lose the score, and little cancels.
-  static DEVICE float as_rounded(float score, float gamma, float skip) {
-    const float weight = widen(narrow<bf16>(fmaf(score, gamma, skip)));
-    return fabsf(score * gamma) > fmaxf(fabsf(skip), 1e-30f) ? (weight - skip) * fast_reciprocal(gamma) : score;
+  // Returns a row's dpre, and stores dz.
+  DEVICE HeadRow through_output_stage(const Walk& walk, const Chunk<C>& chunk, int half, const HeadRow& pre,
+                                      OutputWeights<C>& weights, WeightSums& sums) const {
+    const HeadRow z = this->z ? PackedRow::load(chunk.tiles.z(), half).unpacked() : HeadRow{};
+    const HeadRow spread = weights.spread(), dy = PackedRow::load(chunk.tiles.dy(), half).unpacked(),
+                  out = weights.out();
+    const float inverse = weights.inverse_rms(pre, chunk, half);
+    HeadRow gradient, of_z;
+    UNROLL for (int i = 0; i < kPartDim / 4; ++i) {
+      const auto terms = this->gradients(dy[i] * inverse, pre[i], z[i], out[i], spread[i]);
+      sums.dout[i] += terms.dout;
+      sums.dspread[i] += terms.dspread;
+      of_z[i] = terms.dz;
+      gradient[i] = terms.dpre;
+    }
+    if (this->norm) add_scaled(gradient, -weights.mean_product(gradient, pre) * inverse * inverse, pre);
+    if (dz) walk.rank_sums(dz, chunk).write(half, of_z);
+    return gradient;
   }
 
   // dγ = Σ (Q · K)(dpre · V) over a token's own pairs. Returns this lane's part of dskip = Σ dpre · V.
-  // With the norm, dpre enters as two parts of bfloat16.
-  DEVICE float finish_own(const Mamba3Head<C>& head, const Chunk<C>& chunk, const Scores& scores, const HeadTile& dpre,
+  //
+  // The norm makes dpre orthogonal to pre, so the terms of both cancel as far as a token sees only itself. For what is
+  // left to be right, dpre enters the product as two parts of bfloat16, one in each half of the product's rows.
+  DEVICE float finish_own(const Mamba3Head<C>& head, const Chunk<C>& chunk, int half, Floats<2> scores, HeadRow dpre,
                           float skip) const {
-    Patch coscores{};
-    UNROLL for (int n = 0; n < kPartDim / 16; ++n) {
-      const auto values = load_operand<bf16, Side::kRight>(chunk.tiles.values(), first_row_of_warp(), 16 * n);
-      multiply_add(coscores, Operand<bf16>(dpre.patch[0][n]), values);
-      if (this->norm) multiply_add(coscores, rounded_off(dpre.patch[0][n]), values);
+    const PackedRow high = PackedRow::pack(dpre), values = PackedRow::load(chunk.tiles.values(), half);
+    add_scaled(dpre, -1, high.unpacked());
+    const PackedRow low = this->norm ? PackedRow::pack(dpre) : PackedRow{};
+    float sums[2][4] = {};
+    UNROLL for (int k = 0; k < 4; ++k) {
+      const uint32 *h = high.pairs[k % 2] + k / 2 * 2, *l = low.pairs[k % 2] + k / 2 * 2,
+                   *v = values.pairs[k % 2] + k / 2 * 2;
+      mma<bf16>(sums[k % 2], h[0], l[0], h[1], l[1], v[0], v[1]);
     }
-    Floats<2> products{};
-    float trace = 0;
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const float coscore = coscores.value[Scores::in_patch(i)];
-      const float score = as_rounded(scores.values[i], chunk.tokens.mine(i / 2).own, Scores::is_diagonal(i) ? skip : 0);
-      products[i / 2] += (this->norm ? score : scores.values[i]) * coscore;
-      trace += Scores::is_diagonal(i) ? coscore : 0;
+    float product = 0, trace = 0;
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const float coscore = (sums[0][i] + sums[1][i]) + (sums[0][2 + i] + sums[1][2 + i]);
+      const bool is_diagonal = OwnScores<C::kRank>::is_diagonal(i);
+      product += coscore *
+                 (this->norm ? as_rounded(scores[i], chunk.tokens.mine(half).own, is_diagonal ? skip : 0) : scores[i]);
+      trace += is_diagonal ? coscore : 0;
     }
-    store_row_sums(head, chunk, products, dgamma);
+    store_row_sum(head, chunk, half, product, dgamma);
     return trace;
   }
 
-  // What the operand of a patch leaves out of it.
-  static DEVICE Operand<bf16> rounded_off(Patch patch) {
-    const Patch rounded = unpacked(Operand<bf16>(patch));
-    UNROLL for (int i = 0; i < 8; ++i) patch.value[i] -= rounded.value[i];
-    return Operand<bf16>(patch);
+  // A score as pre took it, which is after γ score + skip was rounded. Where the skip is the larger, that would lose
+  // the score, and little cancels.
+  static DEVICE float as_rounded(float score, float gamma, float skip) {
+    const float weight = widen(narrow<bf16>(fmaf(score, gamma, skip)));
+    return fabsf(score * gamma) > fmaxf(fabsf(skip), 1e-30f) ? (weight - skip) * fast_reciprocal(gamma) : score;
   }
 };
 

@@ -59,20 +59,20 @@ struct Mamba3HopperForward : OutputStage<C> {
         queries.patch[rotation.kHalf + n] = halves[1];
       }
       pin(queries);
-      HeadTile pre, z{};
+      HeadTile pre;
       mix<true, false>(pre, queries, chunk, skip);
-      if (this->z) z.load(chunk.tiles.z(), first_row_of_warp());
+      PackedRow gates[2] = {};
+      UNROLL for (int half = 0; half < 2 * C::kHasZ; ++half) gates[half] = PackedRow::load(chunk.tiles.z(), half);
       walk.release(step);
 
-      pre.scale_rows(weights.inverse_rms(pre, chunk));
-      const auto outputs = walk.rank_sums(y, chunk);
-      UNROLL for (int n = 0; n < kPartDim / 16; ++n) {
-        const auto [out, spread] = weights.of_patch(n);
-        Patch& x = pre.patch[0][n];
-        UNROLL for (int i = 0; i < 8; ++i) {
-          x.value[i] *= out.at(0, i) * this->gate(z.patch[0][n].value[i], spread.at(0, i)).value;
-        }
-        outputs.write(n, x);
+      const HeadRow out = weights.out(), spread = weights.spread();
+      HeadRow rows[2] = {row_of(pre, 0), row_of(pre, 1)};
+      const Floats<2> inverse{weights.inverse_rms(rows[0], chunk, 0), weights.inverse_rms(rows[1], chunk, 1)};
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const HeadRow z = gates[half].unpacked();
+        UNROLL for (int i = 0; i < kPartDim / 4; ++i) rows[half][i] *=
+            inverse[half] * out[i] * this->gate(z[i], spread[i]).value;
+        walk.rank_sums(y, chunk).write(half, rows[half]);
       }
     }
   }

@@ -11,7 +11,7 @@ struct RowMail {
   // A warp sends only after it has read the other's last message, so two slots are enough.
   struct OfWarp {
     Signals<2> arrived;
-    Words<8> sums[2][8];
+    float sums[2][8];
   } of_warp[2 * 4];
 
   // Called by the whole block.
@@ -20,14 +20,13 @@ struct RowMail {
     cluster_sync();
   }
 
-  DEVICE Floats<2> add_other_block(Floats<2> mine, int other, uint32 use) {
+  DEVICE float add_other_block(float mine, int other, uint32 use) {
     OfWarp& mail = of_warp[warp_index() - 4];
-    Words<8>& slot = mail.sums[use % 2][lane_index() / 4];
-    if (lane_index() % 4 == 0) send_to_block(other, &slot, __builtin_bit_cast(Words<8>, mine), mail.arrived[use % 2]);
+    float& slot = mail.sums[use % 2][lane_index() / 4];
+    if (lane_index() % 4 == 0) send_to_block(other, &slot, mine, mail.arrived[use % 2]);
     if (lane_index() == 0) mail.arrived[use % 2].arrive_expecting(sizeof(mail.sums[0]));
     mail.arrived.wait(use);
-    const auto theirs = __builtin_bit_cast(Floats<2>, slot);
-    return {mine[0] + theirs[0], mine[1] + theirs[1]};
+    return mine + slot;
   }
 };
 
@@ -65,31 +64,32 @@ struct OutputWeights {
   SharedOutputWeights<C>& shared;
   uint32 messages = 0;
 
-  struct OfPatch {
-    PerColumn<16> out, spread;
-  };
+  DEVICE HeadRow out() const { return load(shared.out); }
+  DEVICE HeadRow spread() const { return stage.z ? load(shared.spread) : HeadRow{}; }
 
-  DEVICE OfPatch of_patch(int n) const {
-    auto load = [&](const auto& all) { return PerColumn<16>{load_vector<4>(all[n][lane_index() % 16].items)}; };
-    return {load(shared.out), stage.z ? load(shared.spread) : PerColumn<16>{}};
-  }
-
-  DEVICE Floats<2> mean_products(HeadTile& a, HeadTile& b) {
-    Floats<2> sums{};
-    a.zip(b, [&](float x, float y, int half, int) { sums[half] += x * y; });
-    sums = {reduce_quad<Sum>(sums[0]), reduce_quad<Sum>(sums[1])};
-    if constexpr (C::kParts == 2) sums = shared.mail.add_other_block(sums, 1 - head.part, messages++);
-    return {sums[0] * (1.f / C::kDim), sums[1] * (1.f / C::kDim)};
+  DEVICE float mean_product(const HeadRow& a, const HeadRow& b) {
+    Floats<2> terms{};
+    UNROLL for (int i = 0; i < kPartDim / 4; ++i) terms[i % 2] += a[i] * b[i];
+    float sum = reduce_quad<Sum>(terms[0] + terms[1]);
+    if constexpr (C::kParts == 2) sum = shared.mail.add_other_block(sum, 1 - head.part, messages++);
+    return sum * (1.f / C::kDim);
   }
 
   // Past the end it is 0, where an eps of 0 could make it infinite.
-  DEVICE Floats<2> inverse_rms(HeadTile& pre, const Chunk<C>& chunk) {
-    if (!stage.norm) return {1, 1};
-    Floats<2> inverse = mean_products(pre, pre);
-    UNROLL for (int half = 0; half < 2; ++half) {
-      inverse[half] = ChunkRows<C::kRank>::token(half) < chunk.size ? rsqrtf(inverse[half] + stage.eps) : 0;
+  DEVICE float inverse_rms(const HeadRow& pre, const Chunk<C>& chunk, int half) {
+    if (!stage.norm) return 1;
+    const float inverse = rsqrtf(mean_product(pre, pre) + stage.eps);
+    return ChunkRows<C::kRank>::token(half) < chunk.size ? inverse : 0;
+  }
+
+  template <typename Table>
+  static DEVICE HeadRow load(const Table& table) {
+    HeadRow row;
+    UNROLL for (int n = 0; n < kPartDim / 16; ++n) {
+      const auto four = load_vector<4>(table[n][lane_index() % 16].items);
+      UNROLL for (int i = 0; i < 4; ++i) row[4 * n + i] = four[i];
     }
-    return inverse;
+    return row;
   }
 };
 

@@ -39,8 +39,8 @@ struct ReaderGradient {
     WarpTile<16, C::kState> earlier;
     const Operand<bf16> own = mix<false, kBackward>(earlier, tiles.covalues(), chunk).weighted;
     const Floats<2> onward{chunk.tokens.mine(0).onward, chunk.tokens.mine(1).onward};
-    const RankSums<C::kRank, float> torques(dtheta + head.dtheta_offset(chunk.first), C::kParts * C::kPaddedAngles,
-                                            chunk.size);
+    const RankSums<C::kRank, float> torques{dtheta + head.dtheta_offset(chunk.first), C::kParts * C::kPaddedAngles,
+                                            chunk.size};
     bf16* mine = my_share(head, chunk);
     Floats<2> products{};
 
@@ -67,9 +67,10 @@ struct ReaderGradient {
         store_or_add_pairs(mine + patches[side] * kGroupThreads * 8, Operand<bf16>(g[side]).pair, head.in.round > 0);
       }
     }
-    UNROLL for (int half = 0; half < 2 * kBackward; ++half) products[half] *=
-        fast_reciprocal(significand(onward[half]));
-    store_row_sums(head, chunk, products, along);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const float without_s = kBackward ? fast_reciprocal(significand(onward[half])) : 1;
+      store_row_sum(head, chunk, half, products[half] * without_s, along);
+    }
   }
 
   // Blocks that run in different rounds have the same place.

@@ -48,35 +48,87 @@ struct PerColumn : Floats<kColumns / 4> {
   }
 };
 
-// Writes sums over each token's ranks to rows that lie `stride` apart.
+using HeadRow = PerColumn<kPartDim>;
+
+// One of the two rows of which a lane holds a part. `half` need not be known at compile time.
+DEVICE HeadRow row_of(const HeadTile& tile, int half) {
+  HeadRow row;
+  UNROLL for (int i = 0; i < kPartDim / 4; ++i) {
+    const Floats<8>& x = tile.patch[0][i / 4].value;
+    const float upper = x[Patch::index(0, i % 4)], lower = x[Patch::index(1, i % 4)];
+    row[i] = half ? lower : upper;
+  }
+  return row;
+}
+
+// The same in pairs of bfloat16.
+struct PackedRow {
+  uint32 pairs[2][4];
+
+  static DEVICE PackedRow pack(const HeadRow& row) {
+    PackedRow packed;
+    UNROLL for (int i = 0; i < 8; ++i) packed.pairs[i / 4][i % 4] = pack_pair<bf16>(row[2 * i], row[2 * i + 1]);
+    return packed;
+  }
+
+  DEVICE HeadRow unpacked() const {
+    HeadRow row;
+    UNROLL for (int i = 0; i < 16; ++i) row[i] = unpack<bf16>(pairs[i / 8][i / 2 % 4], i % 2);
+    return row;
+  }
+
+  template <typename Tile>
+  static DEVICE PackedRow load(const Tile& tile, int half) {
+    PackedRow row;
+    UNROLL for (int i = 0; i < 2; ++i) {
+      uint32* to = row.pairs[i];
+      load_matrices<false>(to[0], to[1], to[2], to[3], address(tile, half, i));
+    }
+    return row;
+  }
+
+  template <typename Tile>
+  DEVICE void store(Tile& tile, int half) const {
+    UNROLL for (int i = 0; i < 2; ++i) store_matrices(&view_as<char>(address(tile, half, i)), pairs[i]);
+  }
+
+  template <typename Tile>
+  static DEVICE const bf16* address(const Tile& tile, int half, int index) {
+    return tile.at(first_row_of_warp() + 8 * half, 32 * index, lane_index() % 8, lane_index() / 8 * 8);
+  }
+};
+
+// Stores sums over each token's ranks, in rows that lie `stride` apart.
 template <int kRank, typename T>
 struct RankSums {
   using Rows = ChunkRows<kRank>;
-  static constexpr int kHalves = kRank == 1 ? 2 : 1, kPairs = kRank == 4 ? 1 : 2;  // that a lane is left with
 
-  T* mine[kHalves];
-  bool exists[kHalves];
+  T* first_row;
+  int stride, tokens;
 
-  DEVICE RankSums(T* first_row, int stride, int tokens) {
-    UNROLL for (int half = 0; half < kHalves; ++half) {
-      const int token = Rows::token(half + Rows::rank() % 2);
-      mine[half] = first_row + (token * stride + Rows::rank() / 2 * 8 + lane_index() % 4 * 2);
-      exists[half] = token < tokens;
-    }
+  DEVICE void write(int n, const Patch& patch) const {
+    write_pairs(patch.value, [&](int pair) { return Position{pair % 2, 16 * n + pair / 2 * 8}; });
   }
 
-  DEVICE void write(int n, Patch patch) const {
-    Floats<8>& x = patch.value;
-    UNROLL for (int i = 0; i < 2; ++i) {
-      if (kRank > 1) x[i] = sum_one_of(x[i], x[2 + i], 4);
-      if (kRank > 1) x[4 + i] = sum_one_of(x[4 + i], x[6 + i], 4);
-      if (kRank > 2) x[i] = sum_one_of(x[i], x[4 + i], 8);
-    }
-    UNROLL for (int half = 0; half < kHalves; ++half) {
-      UNROLL for (int pair = 0; pair < kPairs; ++pair) {
-        const int i = Patch::index(half, 2 * pair);
-        if (exists[half]) store_vector<2>(mine[half] + 16 * n + 8 * pair, {x[i], x[i + 1]});
-      }
+  DEVICE void write(int half, const HeadRow& row) const {
+    write_pairs(row, [&](int pair) { return Position{half, pair * 8}; });
+  }
+
+  struct Position {
+    int half, column;
+  };
+
+  // Every exchange halves what a lane holds, until the lane of rank r has pairs r, r + R and so on.
+  template <int kSize, typename PositionOf>
+  DEVICE void write_pairs(Floats<kSize> x, PositionOf position_of) const {
+    auto sum_of = [&](int i, int bit) { return sum_one_of(x[i / 2 * 4 + i % 2], x[i / 2 * 4 + 2 + i % 2], bit); };
+    UNROLL for (int i = 0; i < kSize / 2 * (kRank > 1); ++i) x[i] = sum_of(i, 4);
+    UNROLL for (int i = 0; i < kSize / 4 * (kRank > 2); ++i) x[i] = sum_of(i, 8);
+    UNROLL for (int i = 0; i < kSize / kRank / 2; ++i) {
+      const auto [half, column] = position_of(i * kRank + Rows::rank());
+      const int token = Rows::token(half);
+      T* to = first_row + (token * stride + Patch::column(0)) + column;
+      if (token < tokens) store_vector<2>(to, {x[2 * i], x[2 * i + 1]});
     }
   }
 };
