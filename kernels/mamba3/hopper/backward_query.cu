@@ -92,7 +92,7 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
       const Floats<4> scores = mix<true, false>(pre, chunk.tiles.readers, chunk, skip).scores.values;
       // Unrolled, the loops of the three warpgroups would not fit in the instruction cache together.
       _Pragma("unroll 1") for (int half = 0; half < 2; ++half) {
-        const HeadRow gradient = through_output_stage(walk, chunk, half, row_of(pre, half), weights, sums);
+        const HeadRow gradient = through_output_stage(walk, chunk, half, my_row(pre, half), weights, sums);
         PackedRow::pack(gradient).store(chunk.tiles.covalues(), half);
         const Floats<2> own{half ? +scores[2] : +scores[0], half ? +scores[3] : +scores[1]};
         sums.dskip += finish_own(head, chunk, half, own, gradient, skip);

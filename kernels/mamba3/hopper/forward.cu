@@ -66,7 +66,7 @@ struct Mamba3HopperForward : OutputStage<C> {
       walk.release(step);
 
       const HeadRow out = weights.out(), spread = weights.spread();
-      HeadRow rows[2] = {row_of(pre, 0), row_of(pre, 1)};
+      HeadRow rows[2] = {my_row(pre, 0), my_row(pre, 1)};
       const Floats<2> inverse{weights.inverse_rms(rows[0], chunk, 0), weights.inverse_rms(rows[1], chunk, 1)};
       UNROLL for (int half = 0; half < 2; ++half) {
         const HeadRow z = gates[half].unpacked();

@@ -51,7 +51,7 @@ struct PerColumn : Floats<kColumns / 4> {
 using HeadRow = PerColumn<kPartDim>;
 
 // One of the two rows of which a lane holds a part. `half` need not be known at compile time.
-DEVICE HeadRow row_of(const HeadTile& tile, int half) {
+DEVICE HeadRow my_row(const HeadTile& tile, int half) {
   HeadRow row;
   UNROLL for (int i = 0; i < kPartDim / 4; ++i) {
     const Floats<8>& x = tile.patch[0][i / 4].value;

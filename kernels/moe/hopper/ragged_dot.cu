@@ -168,13 +168,12 @@ struct HopperRaggedDot : Base {
     const T* matrix = tokens[tile.batch];
     if constexpr (C::kGatherB) {
       sources[0].start_copies(operands.b, matrix, this->slots, this->width, tile.column);
+    } else if constexpr (C::kTransposeA) {
+      auto& both = view_as<SwizzledTile<T, kDepth, C::kRows>>(operands.a);
+      sources[0].start_copies(both, matrix, this->slots, this->height, tile.row);
     } else {
       UNROLL for (int half = 0; half < kGroups; ++half) {
-        if constexpr (C::kTransposeA) {
-          sources[0].start_copies(operands.a[half], matrix, this->slots, this->height, tile.row + half * kGroupRows);
-        } else {
-          sources[half].start_copies(operands.a[half], matrix, this->slots, this->depth, done);
-        }
+        sources[half].start_copies(operands.a[half], matrix, this->slots, this->depth, done);
       }
     }
   }
