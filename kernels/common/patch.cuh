@@ -157,6 +157,13 @@ struct FactorTile : SharedTile<Storage<Math>, kRows, kColumns> {
     UNROLL for (int i = 0; i < kSize; ++i) values[i] = kSame<Math, tf32> ? add_half_unit(values[i]) : values[i];
     return values;
   }
+
+  // What the products make of stored values.
+  template <int kSize>
+  static DEVICE Floats<kSize> as_rounded(Floats<kSize> values) {
+    UNROLL for (int i = 0; i < kSize; ++i) values[i] = kSame<Math, tf32> ? cut_to_tf32(values[i]) : values[i];
+    return values;
+  }
 };
 
 template <typename Math, Side kSide, bool kTransposed = false, int kRows, int kColumns>

@@ -107,9 +107,11 @@ DEVICE float widen(f16 x) {
 }
 
 // Starts a copy of 16 bytes to shared memory. It reads only the first `bytes`, and the rest become 0.
+// A miss brings kFetched bytes into L2.
+template <int kFetched = 128>
 DEVICE void copy_partly_async(void* shared, const void* global, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
-               "r"(bytes)
+  asm volatile("cp.async.cg.shared.global.L2::%3B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(bytes), "n"(kFetched)
                : "memory");
 }
 

@@ -19,7 +19,7 @@ struct Mamba3Forward : Readout<C> {
       if (token.exists) head.store_head_row(y[head.batch] + head.token_offset(token.index), sum);
     };
     scan.run([&](Lookahead ahead) { this->fetch(head, ahead); },
-             [&](Token token) { Base::load_token(scan, head, token); }, finish, [](int) {});
+             [&](Token token) { Base::load_token(scan, head, token); }, finish);
     if (final_ssm && head.split == this->in.splits - 1) scan.store_state(final_ssm[head.batch] + head.ssm_offset());
   }
 };

@@ -33,7 +33,8 @@ struct Mamba3SumHeads : SumParts<C> {
 
   DEVICE void run(Nothing& shared) const {
     const int64 token = this->my_index() / width;
-    if (this->is_needed() && token % lengths.capacity < lengths.of(token / lengths.capacity)) SumParts<C>::run(shared);
+    if (lengths && this->is_needed() && token % lengths.capacity >= lengths.of(token / lengths.capacity)) return;
+    SumParts<C>::run(shared);
   }
 };
 

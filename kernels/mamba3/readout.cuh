@@ -6,10 +6,10 @@
 
 namespace oajax {
 
-template <typename C>
+template <typename C, bool kHasCovalues = false>
 struct Readout : OutputStage<C> {
   using Head = Mamba3Head<C>;
-  using Scan = HeadScan<C, false>;
+  using Scan = ChunkScan<C, false, kHasCovalues>;
   using Row = typename Head::HeadRow;
   using Shared = typename Scan::Shared;
   static constexpr int kThreads = Scan::kThreads;

@@ -3,15 +3,17 @@
 //   earlier_i = Σ_{j before i} decay(j to i) w_j (reader_i · writer_j) value_j
 //   own_i     = Σ_{j of i's token} (reader_i · writer_j) value_j
 //
-//            reader  writer  value  time      w
-//   pre      Q       K       V      forward   s
-//   dQ       dpre    V       K      forward   s
-//   dV       K       Q       dpre   backward  1
-//   dK       V       dpre    Q      backward  1
+// The state is Σ w value ⊗ writer. The gradient of the readers comes from the same state, so the backward pass is two
+// scans, on both tiers. For that gradient the covalues take the place of the readers, and values and writers swap:
 //
-// A block owns a head, or one split of its length, and walks its chunks. The state Σ w value ⊗ writer never leaves
-// registers: each warp holds 16 value channels of it, and computes those channels of the result, transposed. Before and
-// after the products, a warp works on whole tokens instead.
+//   time      w  reader  writer  value  covalue    result  gradient of the readers
+//   forward   s  Q       K       V      dpre       pre     dQ
+//   backward  1  K       Q       dpre   V          dV      dK
+//
+// Here a block owns a head, or one split of its length, and walks its chunks. Each warp holds 16 value channels of the
+// state in registers, and computes those channels of the result, transposed. Before and after the products, a warp
+// works on whole tokens instead. Hopper divides the work differently (hopper/chunk.cuh), which takes more shared
+// memory.
 #pragma once
 
 #include "common/warp_tile.cuh"
@@ -25,23 +27,28 @@ struct Token {
   bool exists;
 };
 
-template <typename C, bool kValuesAreP, bool kBackward>
+template <typename C, bool kBackward, bool kHasCovalues = false>
 struct ChunkScan {
   using Math = typename C::Math;
-  static constexpr int kKeyWidth = kValuesAreP ? C::kPaddedState : C::kPaddedDim;
-  static constexpr int kValueWidth = kValuesAreP ? C::kPaddedDim : C::kPaddedState;
+  static constexpr int kKeyWidth = C::kPaddedState, kValueWidth = C::kPaddedDim;
   static constexpr int kWarps = kValueWidth / 16, kThreads = kWarps * kWarpSize;
   static constexpr int kRows = C::kRows, kRank = C::kRank, kRowsPerToken = next_power_of_two(kRank);
   static constexpr int kTokens = kRows / kRowsPerToken, kPatches = kRows / 16;
+  static constexpr int kSlab = 64;  // the columns of the state that shared memory holds at a time
   using State = WarpTile<16, kKeyWidth>;
   using KeyRow = Floats<kKeyWidth / kWarpSize>;
   using ValueRow = Floats<kValueWidth / kWarpSize>;
 
   struct Shared {
-    FactorTile<Math, kRows, kKeyWidth> readers, writers;
+    union {
+      FactorTile<Math, kRows, kKeyWidth> readers;
+      Select<kHasCovalues, FactorTile<Math, kValueWidth, kSlab>, Nothing> slab;
+    };
+    FactorTile<Math, kRows, kKeyWidth> writers;
     SharedTile<Storage<Math>, kRows, kValueWidth> values;
+    Select<kHasCovalues, FactorTile<Math, kRows, kValueWidth>, Nothing> covalues;
     FactorTile<Math, kRows, kRows> scores;
-    alignas(16) float earlier[kRows][kValueWidth + 4];
+    alignas(16) float earlier[kRows][greater(kValueWidth, kHasCovalues* kKeyWidth) + 4];
     alignas(16) float own_scores[kRows][kRowsPerToken];
     DecaySum decay[kTokens];
     float source[kTokens], read[kTokens], write[kTokens];
@@ -52,25 +59,38 @@ struct ChunkScan {
   State state{};
 
   // Calls, for each chunk: fetch(ahead) for the next one, load(token) to fill rows with put(), and finish(token) to
-  // take results with earlier() and own(). Where a span ends, at_span_end(span) sees the state at that boundary.
-  template <typename Fetch, typename Load, typename Finish, typename AtSpanEnd>
-  DEVICE void run(Fetch fetch, Load load, Finish finish, AtSpanEnd at_span_end) {
+  // take results with earlier() and own(). Either may put_covalue(), and finish_reader(token) then takes the gradient
+  // of the readers in the same way. Where a span ends, at_span_end(span) sees the state at that boundary.
+  template <typename Fetch, typename Load, typename Finish, typename FinishReader = Nothing,
+            typename AtSpanEnd = Nothing>
+  DEVICE void run(Fetch fetch, Load load, Finish finish, FinishReader finish_reader = {}, AtSpanEnd at_span_end = {}) {
     enter();
     for_each_chunk(fetch, [&](int first, int end, float decay) {
       const bool ends_span = end % C::kSpan == 0 || end == head.length;
-      if (kBackward && ends_span) at_span_end(first / C::kSpan);
+      if constexpr (kHasCovalues && kBackward) {
+        if (ends_span) at_span_end(first / C::kSpan);
+      }
       for_each_token(first, load);
       __syncthreads();
-      score_pairs();
-      auto result = read_state();
+      score_pairs(shared.readers, shared.writers);
+      auto result = read_state([&](int k) { return Operand<Math>(state.patch[0][k]); }, shared.readers);
       __syncthreads();
       Values values = my_values();
-      add_within_chunk(result, values);
-      update_state(values, decay);
+      add_within_chunk(result, [&](int k) { return Operand<Math>(values.patch[0][k]); }, 16 * warp_index());
+      if constexpr (!kHasCovalues) update_state(values, decay);
       __syncthreads();
       // A warp finishes the tokens that it loads, so the next chunk needs no barrier before it.
       for_each_token(first, finish);
-      if (!kBackward && ends_span) at_span_end(first / C::kSpan);
+
+      if constexpr (kHasCovalues) {
+        __syncthreads();
+        mix_covalues();
+        values = my_values();
+        update_state(values, decay);
+        __syncthreads();
+        for_each_token(first, finish_reader);
+        if (!kBackward && ends_span) at_span_end(first / C::kSpan);
+      }
     });
   }
 
@@ -100,30 +120,50 @@ struct ChunkScan {
     put(token, rank, writer, value);
   }
 
+  DEVICE void put_covalue(Token token, int rank, const ValueRow& covalue) {
+    store_vector(my_part(shared.covalues, token.first_row + rank), shared.covalues.to_store(covalue));
+  }
+
   DEVICE ValueRow value(Token token, int rank) const {
     return load_vector<kValueWidth / kWarpSize>(my_part(shared.values, token.first_row + rank));
   }
 
-  DEVICE ValueRow earlier(Token token, int rank) const {
-    constexpr int kSize = kValueWidth / kWarpSize;
+  DEVICE KeyRow writer(Token token, int rank) const {
+    return shared.writers.as_rounded(
+        load_vector<kKeyWidth / kWarpSize>(my_part(shared.writers, token.first_row + rank)));
+  }
+
+  // A row of the result, or with kOfReader of the readers' gradient.
+  template <bool kOfReader = false>
+  DEVICE auto earlier(Token token, int rank) const {
+    constexpr int kSize = (kOfReader ? kKeyWidth : kValueWidth) / kWarpSize;
     return load_vector<kSize>(shared.earlier[token.first_row + rank] + lane_index() * kSize);
   }
 
-  DEVICE ValueRow own(Token token, int rank) const {
+  template <bool kOfReader = false>
+  DEVICE auto own(Token token, int rank) const {
     const auto scores = load_vector<kRowsPerToken>(shared.own_scores[token.first_row + rank]);
-    ValueRow sum{};
-    UNROLL for (int other = 0; other < kRank; ++other) add_scaled(sum, scores[other], value(token, other));
+    Select<kOfReader, KeyRow, ValueRow> sum{};
+    UNROLL for (int other = 0; other < kRank; ++other) {
+      if constexpr (kOfReader) {
+        add_scaled(sum, scores[other], writer(token, other));
+      } else {
+        add_scaled(sum, scores[other], value(token, other));
+      }
+    }
     return sum;
   }
 
   // For gradients of weights, once the scan is over.
-  DEVICE ValueRow sum_over_warps(const ValueRow& mine) {
-    constexpr int kSize = kValueWidth / kWarpSize;
+  template <int kSize>
+  DEVICE Floats<kSize> sum_over_warps(const Floats<kSize>& mine) {
     __syncthreads();
     store_vector(shared.earlier[warp_index()] + lane_index() * kSize, mine);
     __syncthreads();
-    ValueRow sum{};
-    for (int warp = 0; warp < kWarps; ++warp) add_scaled(sum, 1, earlier({0}, warp));
+    Floats<kSize> sum{};
+    for (int warp = 0; warp < kWarps; ++warp) {
+      add_scaled(sum, 1, load_vector<kSize>(shared.earlier[warp] + lane_index() * kSize));
+    }
     return sum;
   }
 
@@ -134,10 +174,9 @@ struct ChunkScan {
   template <typename Visit>
   DEVICE void for_each_in_state(Visit visit) {
     state.for_each([&](float& x, int slot, int column) {
-      const int row = 16 * warp_index() + State::row_of(slot), p = kValuesAreP ? row : column,
-                paired = kValuesAreP ? column : row;
-      const int n = C::kInterleaved ? paired : paired / 2 + paired % 2 * (C::kState / 2);
-      if (p < C::kDim && paired < C::kState) visit(x, p * C::kState + n);
+      const int p = 16 * warp_index() + State::row_of(slot);
+      const int n = C::kInterleaved ? column : column / 2 + column % 2 * (C::kState / 2);
+      if (p < C::kDim && column < C::kState) visit(x, p * C::kState + n);
     });
   }
 
@@ -199,15 +238,16 @@ struct ChunkScan {
   }
 
   // The warps share the patches on and to one side of the diagonal.
-  DEVICE void score_pairs() {
+  template <typename Left, typename Right>
+  DEVICE void score_pairs(const Left& left, const Right& right) {
     for (int index = warp_index(); index < kPatches * (kPatches + 1) / 2; index += kWarps) {
       int late = 0, early = index;
       while (early > late) early -= ++late;
       const int row = 16 * (kBackward ? early : late), column = 16 * (kBackward ? late : early);
       Patch scores{};
-      UNROLL for (int k = 0; k < kKeyWidth; k += 16) {
-        multiply_add(scores, load_operand<Math, Side::kLeft>(shared.readers, row, k),
-                     load_operand<Math, Side::kRight>(shared.writers, column, k));
+      UNROLL for (int k = 0; k < Left::kColumns; k += 16) {
+        multiply_add(scores, load_operand<Math, Side::kLeft>(left, row, k),
+                     load_operand<Math, Side::kRight>(right, column, k));
       }
       UNROLL for (int i = 0; i < 8; ++i) {
         const int reader = token_of(row + Patch::row(i)), writer = token_of(column + Patch::column(i));
@@ -221,10 +261,11 @@ struct ChunkScan {
     }
   }
 
-  DEVICE WarpTile<16, kRows> read_state() const {
+  // For 16 channels of the result, under which patch k of the state is of_state(k).
+  template <typename OfState, typename Left>
+  DEVICE WarpTile<16, kRows> read_state(OfState of_state, const Left& left) const {
     WarpTile<16, kRows> result{};
-    accumulate_product<Math, false, false>(
-        result, [&](int, int k) { return Operand<Math>(state.patch[0][k]); }, shared.readers);
+    accumulate_product<Math, false, false>(result, [&](int, int k) { return of_state(k); }, left);
     result.for_each([&](float& x, int, int row) { x *= shared.read[token_of(row)]; });
     return result;
   }
@@ -235,15 +276,35 @@ struct ChunkScan {
     return values;
   }
 
-  DEVICE void add_within_chunk(WarpTile<16, kRows>& result, const Values& values) {
-    const int channel = 16 * warp_index();
+  template <typename OfValues>
+  DEVICE void add_within_chunk(WarpTile<16, kRows>& result, OfValues of_values, int channel) {
     UNROLL for (int k = 0; k < kPatches; ++k) {
-      const Operand<Math> left(values.patch[0][k]);
+      const Operand<Math> left = of_values(k);
       UNROLL for (int n = kBackward ? 0 : k; n < (kBackward ? k + 1 : kPatches); ++n) {
         multiply_add(result.patch[0][n], left, load_operand<Math, Side::kRight>(shared.scores, 16 * n, 16 * k));
       }
     }
     result.for_each([&](float x, int slot, int row) { shared.earlier[row][channel + State::row_of(slot)] = x; });
+  }
+
+  // The sum now runs over the value channels, which different warps hold. So the state goes through shared memory.
+  DEVICE void mix_covalues() {
+    score_pairs(shared.covalues, shared.values);
+    UNROLL for (int first = 0; first < kKeyWidth; first += kSlab) {
+      if (first > 0) __syncthreads();
+      UNROLL for (int n = 0; n < kSlab; n += 16) {
+        store_patch(shared.slab, 16 * warp_index(), n, {shared.slab.to_store(state.patch[0][(first + n) / 16].value)});
+      }
+      __syncthreads();
+      for (int column = 16 * warp_index(); column < kSlab; column += 16 * kWarps) {
+        auto of_state = [&](int k) { return load_operand<Math, Side::kLeft, true>(shared.slab, column, 16 * k); };
+        auto of_writers = [&](int k) {
+          return load_operand<Math, Side::kLeft, true>(shared.writers, first + column, 16 * k);
+        };
+        auto result = read_state(of_state, shared.covalues);
+        add_within_chunk(result, of_writers, first + column);
+      }
+    }
   }
 
   DEVICE void update_state(Values& values, float decay) {
@@ -252,11 +313,5 @@ struct ChunkScan {
     add_product<Math>(state, values, shared.writers);
   }
 };
-
-// The scans whose results are rows of P, and rows of N.
-template <typename C, bool kBackward>
-using HeadScan = ChunkScan<C, true, kBackward>;
-template <typename C, bool kBackward>
-using StateScan = ChunkScan<C, false, kBackward>;
 
 }  // namespace oajax

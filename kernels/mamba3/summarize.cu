@@ -6,7 +6,7 @@ namespace oajax {
 
 template <typename C>
 struct Mamba3Summarize {
-  using Scan = HeadScan<C, C::kBackward>;
+  using Scan = ChunkScan<C, C::kBackward>;
   using Shared = typename Scan::Shared;
   static constexpr int kThreads = Scan::kThreads;
 

@@ -24,7 +24,7 @@ struct Mamba3HopperBackwardKeyValue {
   const bf16* checkpoints;
   Batched<bf16> dv;
   Batched<float> dmimo_v, dinitial_ssm;
-  float* anchors;
+  float *donward, *anchors;
 
   DEVICE void run(Shared& ring) const {
     const Mamba3Head<C> head(in);
@@ -38,7 +38,7 @@ struct Mamba3HopperBackwardKeyValue {
       find_dv(walk);
     } else if (group == 2) {
       claim_registers<kGradientRegisters>();
-      key.run(walk);
+      key.run(walk, donward);
     } else {
       give_up_registers<kLoaderRegisters>();
       walk.supply();

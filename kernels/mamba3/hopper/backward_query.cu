@@ -26,7 +26,7 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
   BoxedArray dpre;
   Batched<bf16> dz;
   Batched<float> dmimo_o, dmimo_z, dnorm, dskip;
-  float* dgamma;
+  float *incoming, *dgamma;
   bf16* checkpoints;
 
   DEVICE void run(Shared& shared) const {
@@ -42,7 +42,7 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
       find_dpre(walk, shared.weights);
     } else if (group == 2) {
       claim_registers<kGradientRegisters>();
-      query.run(walk);
+      query.run(walk, incoming);
     } else {
       give_up_registers<kLoaderRegisters>();
       walk.supply();
@@ -90,15 +90,30 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
       walk.ring.factors.wait(step);
       HeadTile pre;
       const Floats<4> scores = mix<true, false>(pre, chunk.tiles.readers, chunk, skip).scores.values;
+      const Floats<2> inverse{weights.inverse_rms(my_row(pre, 0), chunk, 0),
+                              weights.inverse_rms(my_row(pre, 1), chunk, 1)};
+      Floats<4> coscores{};
       // Unrolled, the loops of the three warpgroups would not fit in the instruction cache together.
       _Pragma("unroll 1") for (int half = 0; half < 2; ++half) {
-        const HeadRow gradient = through_output_stage(walk, chunk, half, my_row(pre, half), weights, sums);
+        const HeadRow gradient =
+            through_output_stage(walk, chunk, half, my_row(pre, half), half ? +inverse[1] : +inverse[0], weights, sums);
         PackedRow::pack(gradient).store(chunk.tiles.covalues(), half);
-        const Floats<2> own{half ? +scores[2] : +scores[0], half ? +scores[3] : +scores[1]};
-        sums.dskip += finish_own(head, chunk, half, own, gradient, skip);
+        const Floats<2> of_row = own_coscores(chunk, half, gradient);
+        coscores = {coscores[2], coscores[3], of_row[0], of_row[1]};
       }
+      const Floats<2> gamma{chunk.tokens.mine(0).own, chunk.tokens.mine(1).own};
       walk.release(step);
       walk.ring.covalues.send(step);
+
+      // dγ = Σ (Q · K)(dpre · V) over a token's own pairs, and dskip = Σ dpre · V over each row's.
+      Floats<2> products{};
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const bool is_diagonal = OwnScores<C::kRank>::is_diagonal(i);
+        products[i / 2] +=
+            coscores[i] * (this->norm ? as_rounded(scores[i], gamma[i / 2], is_diagonal ? skip : 0) : scores[i]);
+        sums.dskip += is_diagonal ? coscores[i] : 0;
+      }
+      store_row_sums(head, chunk, products, dgamma);
     }
 
     sums.dskip = reduce_lanes<Sum>(sums.dskip);
@@ -113,11 +128,10 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
 
   // Returns a row's dpre, and stores dz.
   DEVICE HeadRow through_output_stage(const Walk& walk, const Chunk<C>& chunk, int half, const HeadRow& pre,
-                                      OutputWeights<C>& weights, WeightSums& sums) const {
+                                      float inverse, OutputWeights<C>& weights, WeightSums& sums) const {
     const HeadRow z = this->z ? PackedRow::load(chunk.tiles.z(), half).unpacked() : HeadRow{};
     const HeadRow spread = weights.spread(), dy = PackedRow::load(chunk.tiles.dy(), half).unpacked(),
                   out = weights.out();
-    const float inverse = weights.inverse_rms(pre, chunk, half);
     HeadRow gradient, of_z;
     UNROLL for (int i = 0; i < kPartDim / 4; ++i) {
       const auto terms = this->gradients(dy[i] * inverse, pre[i], z[i], out[i], spread[i]);
@@ -131,31 +145,19 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
     return gradient;
   }
 
-  // dγ = Σ (Q · K)(dpre · V) over a token's own pairs. Returns this lane's part of dskip = Σ dpre · V.
+  // dpre · V, of a row and the two rows of V under the lane's own scores.
   //
-  // The norm makes dpre orthogonal to pre, so the terms of both cancel as far as a token sees only itself. For what is
-  // left to be right, dpre enters the product as two parts of bfloat16, one in each half of the product's rows.
-  DEVICE float finish_own(const Mamba3Head<C>& head, const Chunk<C>& chunk, int half, Floats<2> scores, HeadRow dpre,
-                          float skip) const {
+  // The norm makes dpre orthogonal to pre, so the terms of dγ and dskip cancel as far as a token sees only itself. For
+  // what is left to be right, dpre enters the product as two parts of bfloat16, one in each half of the product's rows.
+  DEVICE Floats<2> own_coscores(const Chunk<C>& chunk, int half, HeadRow dpre) const {
     const PackedRow high = PackedRow::pack(dpre), values = PackedRow::load(chunk.tiles.values(), half);
     add_scaled(dpre, -1, high.unpacked());
     const PackedRow low = this->norm ? PackedRow::pack(dpre) : PackedRow{};
-    float sums[2][4] = {};
-    UNROLL for (int k = 0; k < 4; ++k) {
-      const uint32 *h = high.pairs[k % 2] + k / 2 * 2, *l = low.pairs[k % 2] + k / 2 * 2,
-                   *v = values.pairs[k % 2] + k / 2 * 2;
-      mma<bf16>(sums[k % 2], h[0], l[0], h[1], l[1], v[0], v[1]);
+    Floats<4> sums{};
+    UNROLL for (int k = 0; k < 8; k += 2) {
+      mma<bf16>(sums.items, high[k], low[k], high[k + 1], low[k + 1], values[k], values[k + 1]);
     }
-    float product = 0, trace = 0;
-    UNROLL for (int i = 0; i < 2; ++i) {
-      const float coscore = (sums[0][i] + sums[1][i]) + (sums[0][2 + i] + sums[1][2 + i]);
-      const bool is_diagonal = OwnScores<C::kRank>::is_diagonal(i);
-      product += coscore *
-                 (this->norm ? as_rounded(scores[i], chunk.tokens.mine(half).own, is_diagonal ? skip : 0) : scores[i]);
-      trace += is_diagonal ? coscore : 0;
-    }
-    store_row_sum(head, chunk, half, product, dgamma);
-    return trace;
+    return {sums[0] + sums[2], sums[1] + sums[3]};
   }
 
   // A score as pre took it, which is after γ score + skip was rounded. Where the skip is the larger, that would lose

@@ -9,12 +9,7 @@
 //      the chunk to the state, which it keeps in registers (carrier.cuh).
 //   3. The two between them compute results from the stage alone, while the carrier moves on (mix.cuh).
 //
-// One recurrence serves both directions, so its operands are named by their roles. The state is Σ w values ⊗ writers,
-// and a result is the state times the readers. The gradient of the readers is the state times the covalues.
-//
-//              readers  writers  values  covalues
-//   forward    Q        K        V       dpre
-//   backward   K        Q        dpre    V
+// ../scan.cuh says which arrays the readers, writers, values and covalues are in each direction.
 #pragma once
 
 #include "common/pipeline.cuh"
@@ -72,13 +67,13 @@ struct Chunk {
   DEVICE bool ends_span(int length) const { return (first + size) % C::kSpan == 0 || first + size == length; }
 };
 
-// Completes a row's sum over this block's columns, into scratch [batch, H, L, R, parts].
+// Completes the sums of a lane's two rows over this block's columns, into scratch [batch, H, L, R, parts].
 template <typename C>
-DEVICE void store_row_sum(const Mamba3Head<C>& head, const Chunk<C>& chunk, int half, float term, float* to) {
-  const float sum = reduce_quad<Sum>(term);
-  const int row = first_row_of_warp() + HeadTile::row_of(half);
+DEVICE void store_row_sums(const Mamba3Head<C>& head, const Chunk<C>& chunk, Floats<2> terms, float* to) {
+  const float sum = reduce_lanes<Sum, 2, 2>(sum_one_of(terms[0], terms[1], 1));
+  const int row = first_row_of_warp() + HeadTile::row_of(lane_index() % 2);
   float* first = to + head.scratch_index(chunk.first) * (C::kRank * C::kParts) + head.part;
-  if (lane_index() % 4 == 0 && row < chunk.size * C::kRank) first[row * C::kParts] = sum;
+  if (lane_index() % 4 < 2 && row < chunk.size * C::kRank) first[row * C::kParts] = sum;
 }
 
 // One warpgroup's way through the block's chunks.

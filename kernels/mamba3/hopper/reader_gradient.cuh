@@ -1,11 +1,6 @@
-// The warpgroup that computes dQ in the forward scan, and dK in the backward one. With the sums of ../scan.cuh,
+// The warpgroup that computes dQ or dK, with the equations of ../reader_gradient.cuh.
 //
-//   dQ = earlier + γ own        dK = s earlier + γ own
-//
-// Rotated back by θ, that is this block's share of dq or dk. Its sum over tokens is the gradient of the bias.
-//
-// It also stores two sums for ../backward_tokens.cu: each row's Q · earlier or K · earlier, and each token's dθ. A
-// token's product with itself does not depend on θ, so dθ leaves `own` out instead of relying on it to cancel.
+// It also stores each row's Q · earlier or K · earlier, which ../backward_tokens.cu calls `incoming` and `donward`.
 #pragma once
 
 #include "mamba3/hopper/mix.cuh"
@@ -21,20 +16,21 @@ struct ReaderGradient {
 
   bf16* shares;  // in the order of the registers; see sum_heads.cu
   Batched<float> dbias;
-  float *dtheta, *along;
+  float* dtheta;
 
-  DEVICE void run(const ChunkWalk<C, kBackward>& walk) const {
+  DEVICE void run(const ChunkWalk<C, kBackward>& walk, float* along) const {
     PerColumn<C::kState> bias_sums{};
     for (int step = 0; step < walk.steps; ++step) {
       (kBackward ? walk.ring.factors : walk.ring.covalues).wait(step);
-      finish(walk.head, walk[step], bias_sums);
+      finish(walk.head, walk[step], bias_sums, along);
       walk.release(step);
     }
     float* of_head = walk.my_term(dbias, C::kRank * C::kState);
     bias_sums.template store_sum<C::kRank>(of_head + ChunkRows<C::kRank>::rank() * C::kState);
   }
 
-  DEVICE void finish(const Mamba3Head<C>& head, const Chunk<C>& chunk, PerColumn<C::kState>& bias_sums) const {
+  DEVICE void finish(const Mamba3Head<C>& head, const Chunk<C>& chunk, PerColumn<C::kState>& bias_sums,
+                     float* along) const {
     ChunkTiles<C>& tiles = chunk.tiles;
     WarpTile<16, C::kState> earlier;
     const Operand<bf16> own = mix<false, kBackward>(earlier, tiles.covalues(), chunk).weighted;
@@ -67,10 +63,9 @@ struct ReaderGradient {
         store_or_add_pairs(mine + patches[side] * kGroupThreads * 8, Operand<bf16>(g[side]).pair, head.in.round > 0);
       }
     }
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const float without_s = kBackward ? fast_reciprocal(significand(onward[half])) : 1;
-      store_row_sum(head, chunk, half, products[half] * without_s, along);
-    }
+    UNROLL for (int half = 0; half < 2 * kBackward; ++half) products[half] *=
+        fast_reciprocal(significand(onward[half]));
+    store_row_sums(head, chunk, products, along);
   }
 
   // Blocks that run in different rounds have the same place.

@@ -65,6 +65,8 @@ DEVICE HeadRow my_row(const HeadTile& tile, int half) {
 struct PackedRow {
   uint32 pairs[2][4];
 
+  DEVICE uint32 operator[](int index) const { return pairs[index / 4][index % 4]; }
+
   static DEVICE PackedRow pack(const HeadRow& row) {
     PackedRow packed;
     UNROLL for (int i = 0; i < 8; ++i) packed.pairs[i / 4][i % 4] = pack_pair<bf16>(row[2 * i], row[2 * i + 1]);
@@ -73,7 +75,7 @@ struct PackedRow {
 
   DEVICE HeadRow unpacked() const {
     HeadRow row;
-    UNROLL for (int i = 0; i < 16; ++i) row[i] = unpack<bf16>(pairs[i / 8][i / 2 % 4], i % 2);
+    UNROLL for (int i = 0; i < 16; ++i) row[i] = unpack<bf16>((*this)[i / 2], i % 2);
     return row;
   }
 

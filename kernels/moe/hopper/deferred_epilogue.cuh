@@ -24,6 +24,7 @@ struct DeferredEpilogue {
   int down;  // the warp's first row
   OutputTile tile{};
   int right = 0, end = 0;  // the tile's columns that are still to do
+  int turn = 0;            // within a piece
   Rows rows{};
   Held held[C::kParts][kPatches];
 
@@ -36,12 +37,22 @@ struct DeferredEpilogue {
     end = down < tile.rows ? lesser(product.width - tile.column, Product::kTileWidth) : 0;
     rows = product.begin_rows(tile, down);
     start_reading();
+    if constexpr (Product::kSaved > 0) prefetch_saved();
   }
 
+  // Between two steps there is time for about 300 instructions. So with an activation, each patch takes a turn of its
+  // own, and so does the writing.
   DEVICE void advance() {
-    if constexpr (Product::kSaved > 0) wait_copies();
-    __syncwarp();
-    UNROLL for (int n = 0; n < kPiecePatches; ++n) finish_patch(n);
+    constexpr int kTurns = Product::kResults > 1 ? kPiecePatches + 1 : 1;
+    if (turn == 0) {
+      if constexpr (Product::kSaved > 0) wait_copies();
+      __syncwarp();
+    }
+    UNROLL for (int n = 0; n < kPiecePatches; ++n) {
+      if (kTurns == 1 || turn == n) finish_patch(n);
+    }
+    if (kTurns > 1 && ++turn < kTurns) return;
+    turn = 0;
     __syncwarp();
     UNROLL for (int i = 0; i < Product::kResults; ++i) write(staging[i], product.result(i));
     right += kPieceWidth;
@@ -76,6 +87,14 @@ struct DeferredEpilogue {
   template <typename Element>
   DEVICE auto piece_of(const Part<Element>& part) const {
     return RowsInMemory<Element, kPieceWidth>{product.corner(part, tile, down, right), part.parts * product.width};
+  }
+
+  // All at once, because DRAM is faster on long runs. A lane takes one row of one part.
+  DEVICE void prefetch_saved() const {
+    const int row = lane_index() % 16, part = lane_index() / 16;
+    if (part >= Product::kSaved || down + row >= tile.rows) return;
+    const T* first = piece_of(product.saved(part))(row);
+    _Pragma("unroll 1") for (int column = 64; column < end; column += 64) prefetch_to_l2(first + column);
   }
 
   DEVICE void start_reading() {

@@ -11,12 +11,14 @@ constexpr int kGatherThreads = 2 * kWarpSize;
 // threads that share those rows look up one each.
 struct RowSources {
   int route;
+  int rows;  // that are needed, from the top
 
   static DEVICE int first_row() { return threadIdx.x % kGatherThreads / 8; }
 
   // Of rows [first, first + 64). Those outside `valid` repeat the nearest one inside, which saves a test for each copy.
   static DEVICE RowSources look_up(const int* route_of_row, int first, Span valid) {
-    return {route_of_row[clamp(first + first_row() + lane_index() % 8 * 8, valid.first, valid.end - 1)]};
+    return {route_of_row[clamp(first + first_row() + lane_index() % 8 * 8, valid.first, valid.end - 1)],
+            valid.end - first};
   }
 
   // Starts copying their columns from `first` on, with zeros past the `width` of the tokens.
@@ -24,14 +26,16 @@ struct RowSources {
   DEVICE void start_copies(Tile& tile, const typename Tile::Element* tokens, uint32 slots, int width, int first) const {
     static_assert(Tile::kRows == kGroupRows);
     const int right = lane_index() % 8 * 8, my_token = uint32(route) / slots;
-    const typename Tile::Element* rows[8];
+    const typename Tile::Element* from[8];
     UNROLL for (int i = 0; i < 8; ++i) {
-      rows[i] = row_of(tokens + first + right, __shfl_sync(kAllLanes, my_token, lane_index() / 8 * 8 + i), width);
+      from[i] = row_of(tokens + first + right, __shfl_sync(kAllLanes, my_token, lane_index() / 8 * 8 + i), width);
     }
     UNROLL for (int i = 0; i < 8; ++i) {
+      // Many blocks reading one row 64 times over would make a decoding step half as fast.
+      if ((i & (i - 1)) == 0 && 8 * i >= rows) return;
       UNROLL for (int panel = 0; panel < Tile::kColumns; panel += kPanelColumns) {
         auto* to = &view_as<char>(tile.at(8 * i, panel, first_row(), right));
-        copy_async<16>(to, rows[i] + panel, first + right + panel < width);
+        copy_partly_async<256>(to, from[i] + panel, first + right + panel < width ? 16 : 0);
       }
     }
   }

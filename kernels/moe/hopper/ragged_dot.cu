@@ -22,8 +22,6 @@ struct HopperRaggedDot : Base {
   using Sums = WarpTile<16, kColumns>;
   using Deferred = DeferredEpilogue<C, Base>;
   static constexpr bool kDefers = kSame<typename C::Out, T> && C::kWholeVectors;
-  // An epilogue that reads needs time for its loads. The warpgroups then take alternate steps.
-  static constexpr int kStepsPerPiece = Base::kSaved > 0 ? 2 : 1;
 
   // Each tile lies as its operand does in memory. A warpgroup's part of a is square where it is transposed.
   struct Operands {
@@ -202,7 +200,7 @@ struct HopperRaggedDot : Base {
         wgmma_wait<1>();
         if (use != start) release(use - 1);
         if constexpr (kDefers) {
-          if (epilogue.is_pending() && (use + group) % kStepsPerPiece == 0) epilogue.advance();
+          if (epilogue.is_pending()) epilogue.advance();
         }
       }
       if constexpr (kDefers) {

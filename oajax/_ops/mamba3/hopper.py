@@ -5,9 +5,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from oajax._ops.mamba3.members import output_stage_gradients, output_stage_members, value_gradients
-from oajax._ops.mamba3.operands import Inputs, Options, Outputs
-from oajax._ops.mamba3.scans import Scans, TokenSums
+from oajax._ops.mamba3.operands import Inputs, Options
+from oajax._ops.mamba3.scans import Scans
 from oajax._ops.sizes import round_up
 from oajax._ops.tensor_cores import GROUP_ROWS, H100_PROCESSORS, boxed
 from oajax._runtime import Buffer, LaunchPlan, ceil_div
@@ -41,52 +40,29 @@ class HopperScans(Scans):
         self.terms_per_token = self.rank * self.parts
         self.norm_cluster = 1 if inputs.weights.norm is None else self.parts
 
-    def plan_forward(self, outputs: Outputs) -> None:
+    def _plan_forward(self, entry: dict[str, Any], members: dict[str, Any]) -> None:
         inputs = self.inputs
-        self._plan_walk(
-            "forward.cu:Mamba3HopperForward",
-            self.plan_entry(inputs.initial_ssm),
-            {"readers": inputs.q, "writers": inputs.k, "v": inputs.v, "z": inputs.z},
-            output_stage_members(self.plan, self.options, inputs) | self.plan.each_batched(**outputs._asdict()),
-            cluster=self.norm_cluster,
-        )
+        sources = {"readers": inputs.q, "writers": inputs.k, "v": inputs.v, "z": inputs.z}
+        self._plan_walk("forward.cu:Mamba3HopperForward", entry, sources, members, cluster=self.norm_cluster)
 
-    def plan_backward(self, gradients: Inputs, sums: TokenSums, cotangents: Outputs) -> None:
-        plan, inputs = self.plan, self.inputs
-        dpre, checkpoints = self.new_dpre(), self.new_checkpoints()
+    def _plan_query_scan(self, entry: dict[str, Any], members: dict[str, Any], dq: Buffer, dy: Buffer) -> None:
+        inputs = self.inputs
+        sources = {"readers": inputs.q, "writers": inputs.k, "v": inputs.v, "z": inputs.z, "dy": dy}
+        members |= {"dpre": self._boxed_scratch(members["dpre"], GROUP_ROWS), "query.shares": self._shares_by_chunk}
+        self._plan_rounds("backward_query.cu:Mamba3HopperBackwardQuery", entry, sources, members, self.norm_cluster)
+        self._plan_sum_of_heads(dq)
+
+    def _plan_key_scan(self, entry: dict[str, Any], members: dict[str, Any], dk: Buffer) -> None:
+        inputs = self.inputs
+        sources = {"readers": inputs.k, "writers": inputs.q, "v": inputs.v, "dpre": members.pop("dpre")}
+        members |= {"key.shares": self._shares_by_chunk}
+        self._plan_rounds("backward_key_value.cu:Mamba3HopperBackwardKeyValue", entry, sources, members)
+        self._plan_sum_of_heads(dk)
+
+    @property
+    def _shares_by_chunk(self) -> Buffer:
         chunks = ceil_div(self.length, self.chunk_tokens)
-        shares = self.per_head(self.parts, chunks, GROUP_ROWS, self.config["kState"], dtype=jnp.bfloat16)
-
-        def reader_gradient(dbias: Buffer, dtheta: Buffer | None, along: Buffer) -> dict[str, Any]:
-            return {"shares": shares, "dbias": plan.batched(dbias), "dtheta": dtheta, "along": along}
-
-        self._plan_rounds(
-            "backward_query.cu:Mamba3HopperBackwardQuery",
-            self.plan_entry(inputs.initial_ssm),
-            {"readers": inputs.q, "writers": inputs.k, "v": inputs.v, "z": inputs.z, "dy": cotangents.y},
-            {
-                **output_stage_members(plan, self.options, inputs),
-                **output_stage_gradients(plan, gradients),
-                "query": reader_gradient(gradients.weights.q_bias, sums.dtheta_query, sums.incoming),
-                "dpre": self._boxed_scratch(dpre, GROUP_ROWS),
-                "checkpoints": checkpoints,
-                "dgamma": sums.dgamma,
-            },
-            cluster=self.norm_cluster,
-        )
-        self._plan_sum_of_heads(shares, gradients.q)
-        self._plan_rounds(
-            "backward_key_value.cu:Mamba3HopperBackwardKeyValue",
-            self.plan_entry(cotangents.final_ssm, dpre),
-            {"readers": inputs.k, "writers": inputs.q, "v": inputs.v, "dpre": dpre},
-            {
-                **value_gradients(plan, gradients),
-                "key": reader_gradient(gradients.weights.k_bias, sums.dtheta_key, sums.donward),
-                "checkpoints": checkpoints,
-                "anchors": sums.anchors,
-            },
-        )
-        self._plan_sum_of_heads(shares, gradients.k)
+        return self.shares((self.heads, self.parts, chunks, GROUP_ROWS, self.config["kState"]))
 
     def _new_angles(self) -> Buffer:
         return self.per_token(2 * round_up(self.inputs.angles, 32), dtype=jnp.bfloat16)
@@ -108,17 +84,19 @@ class HopperScans(Scans):
 
         That costs nothing if the blocks run in an even number of equal waves anyway. Otherwise it is 0.
         """
-        if self.inputs.lengths is not None or self.global_scans * self.splits * self.parts <= H100_PROCESSORS:
+        fits_one_wave = self.global_scans * self.splits * self.parts <= H100_PROCESSORS
+        if self.inputs.lengths is not None or fits_one_wave or _is_even(self._members) == 0:
             return 0
-        waves = ceil_div(self.blocks, H100_PROCESSORS)
-        return _is_even(waves) * _is_even(self._members)
+        return _is_even(ceil_div(self.blocks, H100_PROCESSORS)) * _is_even(self._members)
 
-    def _plan_rounds(self, kernel: str, entry: dict[str, Any], *arguments: Any, cluster: int = 1) -> None:
-        rounds = 1 + self._second_rounds
-        for number, blocks in enumerate((self.blocks // rounds, self.blocks // 2 * self._second_rounds)):
-            if blocks != 0:
-                turn = {"round": Constant(number), "rounds": rounds}
-                self._plan_walk(kernel, entry | turn, *arguments, blocks=blocks, cluster=cluster, kHasCovalues=True)
+    def _plan_rounds(
+        self, kernel: str, entry: dict[str, Any], sources: dict[str, Any], members: dict[str, Any], cluster: int = 1
+    ) -> None:
+        second = self._second_rounds
+        for number in range(1 if second == 0 else 2):
+            turn = {"round": Constant(number), "rounds": 1 + second}
+            blocks = self.blocks // 2 * second if number else self.blocks // (1 + second)
+            self._plan_walk(kernel, entry | turn, sources, members, blocks=blocks, cluster=cluster, kHasCovalues=True)
 
     def _plan_walk(
         self, kernel: str, entry: dict[str, Any], sources: dict[str, Any], arguments: dict[str, Any], **options: Any
@@ -146,8 +124,8 @@ class HopperScans(Scans):
         rows = math.prod(buffer.core[1:-1])
         return boxed(self.plan, buffer, box_rows, (rows, self.heads, buffer.core[-1]), steps=(1, rows))
 
-    def _plan_sum_of_heads(self, shares: Buffer, gradient: Buffer) -> None:
-        groups = gradient.dims[-2]
+    def _plan_sum_of_heads(self, gradient: Buffer) -> None:
+        shares, groups = self._shares_by_chunk, gradient.dims[-2]
         patches = groups * (shares.core[2] * self.config["kState"] // 16)
         self.plan.launch(
             "mamba3/hopper/sum_heads.cu:Mamba3HopperSumHeads",

@@ -57,14 +57,3 @@ def output_stage_members(plan: LaunchPlan, options: Options, inputs: Inputs) -> 
         **plan.each_batched(z=inputs.z, mimo_o=weights.mimo_o, mimo_z=weights.mimo_z, norm=weights.norm),
         "eps": options.eps,
     }
-
-
-def output_stage_gradients(plan: LaunchPlan, gradients: Inputs) -> dict[str, Any]:
-    weights = gradients.weights
-    return plan.each_batched(
-        dz=gradients.z, dmimo_o=weights.mimo_o, dmimo_z=weights.mimo_z, dnorm=weights.norm, dskip=weights.skip
-    )
-
-
-def value_gradients(plan: LaunchPlan, gradients: Inputs) -> dict[str, Any]:
-    return plan.each_batched(dv=gradients.v, dinitial_ssm=gradients.initial_ssm, dmimo_v=gradients.weights.mimo_v)

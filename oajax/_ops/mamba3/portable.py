@@ -1,16 +1,18 @@
 """The scans of the portable tier. kernels/mamba3/scan.cuh explains them."""
 
+from typing import Any
+
 import jax.numpy as jnp
 
-from oajax._ops.mamba3.members import output_stage_gradients, output_stage_members, value_gradients
-from oajax._ops.mamba3.operands import Inputs, Options, Outputs
-from oajax._ops.mamba3.scans import Scans, TokenSums
+from oajax._ops.mamba3.operands import Inputs, Options
+from oajax._ops.mamba3.scans import Scans
 from oajax._ops.sums import plan_sum
 from oajax._ops.tensor_cores import tile_bytes
 from oajax._runtime import Buffer, LaunchPlan
 from oajax._runtime.expression import product
 
 _CHUNK_ROWS = (32, 16)  # More rows cost scores that are half masked; fewer cost barriers.
+_SLAB = 64
 
 
 class PortableScans(Scans):
@@ -20,73 +22,46 @@ class PortableScans(Scans):
 
     def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs, *, is_invariant: bool) -> None:
         super().__init__(plan, options, inputs, is_invariant=is_invariant)
-        self.config["kRows"] = next(
-            rows for rows in _CHUNK_ROWS if self._shared_bytes(rows) <= plan.architecture.shared_bytes
-        )
         if self.config["kPaddedState"] <= 128 and self.config["kPaddedDim"] <= 64:
             self.blocks_per_processor = 2
 
-    def plan_forward(self, outputs: Outputs) -> None:
-        entry = self.plan_entry(self.inputs.initial_ssm)
-        output_stage = output_stage_members(self.plan, self.options, self.inputs)
-        self.plan_scan("forward.cu:Mamba3Forward", entry, output_stage | self.plan.each_batched(**outputs._asdict()))
+    def _plan_forward(self, entry: dict[str, Any], members: dict[str, Any]) -> None:
+        self.plan_scan("forward.cu:Mamba3Forward", entry, members, kRows=self._rows(has_covalues=False))
 
-    def plan_backward(self, gradients: Inputs, sums: TokenSums, cotangents: Outputs) -> None:
-        plan = self.plan
-        dpre = self.new_dpre()
-        between_scans = {"dpre": dpre, "checkpoints": self.new_checkpoints()}
-        forward = self.plan_entry(self.inputs.initial_ssm)
-        self.plan_scan(
-            "backward_output.cu:Mamba3BackwardOutput",
-            forward,
-            {
-                **output_stage_members(plan, self.options, self.inputs),
-                **output_stage_gradients(plan, gradients),
-                **between_scans,
-                "incoming": sums.incoming,
-                "dgamma": sums.dgamma,
-                "dy": plan.batched(cotangents.y),
-            },
-        )
-        backward = self.plan_entry(cotangents.final_ssm, dpre)
-        self.plan_scan(
-            "backward_value.cu:Mamba3BackwardValue",
-            backward,
-            {**value_gradients(plan, gradients), **between_scans, "donward": sums.donward, "anchors": sums.anchors},
-        )
+    def _plan_query_scan(self, entry: dict[str, Any], members: dict[str, Any], dq: Buffer, dy: Buffer) -> None:
+        members |= {"dy": self.plan.batched(dy)}
+        self._plan_with_covalues("backward_query.cu:Mamba3BackwardQuery", entry, members, "query", dq)
 
-        length, rank, groups, state = self.inputs.q.core
+    def _plan_key_scan(self, entry: dict[str, Any], members: dict[str, Any], dk: Buffer) -> None:
+        self._plan_with_covalues("backward_key_value.cu:Mamba3BackwardKeyValue", entry, members, "key", dk)
+
+    def _plan_with_covalues(
+        self, kernel: str, entry: dict[str, Any], members: dict[str, Any], reader: str, gradient: Buffer
+    ) -> None:
+        length, rank, groups, state = gradient.core
         heads_share_groups = self.inputs.v.core[1] > groups
-        of_heads = plan.scratch((length, rank, self.heads, state), self.stored) if heads_share_groups else None
-        for entry, gradient, dbias, dtheta in (
-            (forward, gradients.q, gradients.weights.q_bias, sums.dtheta_query),
-            (backward, gradients.k, gradients.weights.k_bias, sums.dtheta_key),
-        ):
-            written = of_heads or gradient
-            self.plan_scan(
-                "backward_query_key.cu:Mamba3BackwardQueryKey",
-                entry,
-                {"dpre": dpre, "dtheta": dtheta, **plan.each_batched(of_heads=written, dbias=dbias)},
-                Out=written.dtype,
-                kIsKey=entry is backward,
-            )
-            if of_heads:
-                width = product(gradient.core_dims[1:])
-                plan_sum(
-                    plan, of_heads, gradient, 1, "mamba3/padding.cu:Mamba3SumHeads", lengths=self.lengths, width=width
-                )
+        shares = self.shares((length, rank, self.heads, state)) if heads_share_groups else gradient
+        members |= {f"{reader}.shares": self.plan.batched(shares)}
+        self.plan_scan(kernel, entry, members, Share=shares.dtype, kRows=self._rows(has_covalues=True))
+        if heads_share_groups:
+            padding = {"lengths": self.lengths, "width": product(gradient.core_dims[1:])}
+            plan_sum(self.plan, shares, gradient, 1, "mamba3/padding.cu:Mamba3SumHeads", **padding)
 
     def _new_angles(self) -> Buffer:
         return self.per_token(self.inputs.angles, dtype=jnp.uint32)
 
     def _plan_summarize(self, summaries: Buffer, dpre: Buffer | None) -> None:
-        arguments = {"dpre": dpre, "summaries": summaries}
-        self.plan_scan("summarize.cu:Mamba3Summarize", {}, arguments, kBackward=dpre is not None)
+        members, rows = {"dpre": dpre, "summaries": summaries}, self._rows(has_covalues=False)
+        self.plan_scan("summarize.cu:Mamba3Summarize", {}, members, kBackward=dpre is not None, kRows=rows)
 
-    def _shared_bytes(self, rows: int) -> int:
-        def of_scan(key_width: int, value_width: int) -> int:
-            tiles = sum(tile_bytes(rows, width, self.stored) for width in (key_width, key_width, value_width, rows))
-            return tiles + 4 * rows * (value_width + 4 + 8 + 5)
+    def _rows(self, *, has_covalues: bool) -> int:
+        state, dim = self.config["kPaddedState"], self.config["kPaddedDim"]
 
-        widths = self.config["kPaddedState"], self.config["kPaddedDim"]
-        return max(of_scan(*widths), of_scan(*reversed(widths)))
+        def shared_bytes(rows: int) -> int:
+            writers, values, scores = (tile_bytes(rows, width, self.stored) for width in (state, dim, rows))
+            if not has_covalues:
+                return 2 * writers + values + scores + 4 * rows * (dim + 4 + 8 + 5)
+            readers = max(writers, tile_bytes(dim, _SLAB, self.stored))
+            return readers + writers + 2 * values + scores + 4 * rows * (max(state, dim) + 4 + 8 + 5)
+
+        return next(rows for rows in _CHUNK_ROWS if shared_bytes(rows) <= self.plan.architecture.shared_bytes)

@@ -1,4 +1,4 @@
-"""What all of one call's scans share, on either tier. Only the methods named `plan_...` add launches."""
+"""The order, the division and the scratch of a call's scans, on either tier. Only `plan_...` methods add launches."""
 
 import abc
 import sys
@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 
-from oajax._ops.mamba3.members import head_members, size_config, token_members
+from oajax._ops.mamba3.members import head_members, output_stage_members, size_config, token_members
 from oajax._ops.mamba3.operands import Inputs, Options, Outputs
 from oajax._ops.sizes import round_up
 from oajax._runtime import Buffer, LaunchPlan, ceil_div
@@ -60,20 +60,20 @@ class Scans(abc.ABC):
         self.splits = ceil_div(self.length, self.split_length)
         self.token_weights = self.per_token(4)
         self.angles = self._new_angles() if inputs.angles else None
+        self._shares: Buffer | None = None
 
     @abc.abstractmethod
     def _new_angles(self) -> Buffer:
         """For each token's θ, or in bfloat16 for its cosines and sines."""
 
     @abc.abstractmethod
-    def plan_forward(self, outputs: Outputs) -> None: ...
+    def _plan_forward(self, entry: dict[str, Any], members: dict[str, Any]) -> None: ...
 
     @abc.abstractmethod
-    def plan_backward(self, gradients: Inputs, sums: TokenSums, cotangents: Outputs) -> None:
-        """Fills `sums`, and every gradient but those that backward_tokens.cu finds from them.
+    def _plan_query_scan(self, entry: dict[str, Any], members: dict[str, Any], dq: Buffer, dy: Buffer) -> None: ...
 
-        The weights' gradients are those of `weight_terms`.
-        """
+    @abc.abstractmethod
+    def _plan_key_scan(self, entry: dict[str, Any], members: dict[str, Any], dk: Buffer) -> None: ...
 
     @abc.abstractmethod
     def _plan_summarize(self, summaries: Buffer, dpre: Buffer | None) -> None: ...
@@ -84,14 +84,44 @@ class Scans(abc.ABC):
     def per_token(self, *shape: int, dtype: Any = jnp.float32) -> Buffer:
         return self.per_head(self.length, *shape, dtype=dtype)
 
-    def new_dpre(self) -> Buffer:
-        """For the gradient of the output stage's input."""
-        return self.per_token(self.config["kRank"], self.config["kPaddedDim"], dtype=self.stored)
+    def shares(self, core: tuple[Integer, ...]) -> Buffer:
+        """For the heads' shares of dq, and then for those of dk."""
+        self._shares = self._shares or self.plan.scratch(core, self.stored)
+        return self._shares
 
-    def new_checkpoints(self) -> Buffer:
-        """For the state after each span."""
-        spans = ceil_div(self.length, self.span)
-        return self.per_head(spans, self.config["kPaddedDim"], self.config["kPaddedState"], dtype=self.stored)
+    def plan_forward(self, outputs: Outputs) -> None:
+        members = output_stage_members(self.plan, self.options, self.inputs) | self.plan.each_batched(
+            **outputs._asdict()
+        )
+        self._plan_forward(self.plan_entry(self.inputs.initial_ssm), members)
+
+    def plan_backward(self, gradients: Inputs, sums: TokenSums, cotangents: Outputs) -> None:
+        """Fills `sums`, and every gradient but those that backward_tokens.cu finds from them.
+
+        The weights' gradients are those of `weight_terms`.
+        """
+        plan, weights = self.plan, gradients.weights
+        dim, state = self.config["kPaddedDim"], self.config["kPaddedState"]
+        dpre = self.per_token(self.config["kRank"], dim, dtype=self.stored)
+        checkpoints = self.per_head(ceil_div(self.length, self.span), dim, state, dtype=self.stored)
+        between_scans = {"dpre": dpre, "checkpoints": checkpoints}
+
+        members = between_scans | {
+            **output_stage_members(plan, self.options, self.inputs),
+            **plan.each_batched(dz=gradients.z, dmimo_o=weights.mimo_o, dmimo_z=weights.mimo_z),
+            **plan.each_batched(dnorm=weights.norm, dskip=weights.skip),
+            "query": {"dbias": plan.batched(weights.q_bias), "dtheta": sums.dtheta_query},
+            "incoming": sums.incoming,
+            "dgamma": sums.dgamma,
+        }
+        self._plan_query_scan(self.plan_entry(self.inputs.initial_ssm), members, gradients.q, cotangents.y)
+        members = between_scans | {
+            **plan.each_batched(dv=gradients.v, dinitial_ssm=gradients.initial_ssm, dmimo_v=weights.mimo_v),
+            "key": {"dbias": plan.batched(weights.k_bias), "dtheta": sums.dtheta_key},
+            "donward": sums.donward,
+            "anchors": sums.anchors,
+        }
+        self._plan_key_scan(self.plan_entry(cotangents.final_ssm, dpre), members, gradients.k)
 
     def weight_terms(self, gradients: Any) -> Any:
         """Where the blocks write their terms of the weights' gradients. A single term goes straight to the gradient."""

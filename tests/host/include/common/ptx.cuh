@@ -55,7 +55,8 @@ void copy_async(void* shared, const void* global, bool valid) {
   host::start_copy(shared, global, kBytes, valid * kBytes);
 }
 
-inline void copy_partly_async(void* shared, const void* global, int bytes) {
+template <int kFetched = 128>
+void copy_partly_async(void* shared, const void* global, int bytes) {
   host::start_copy(shared, global, 16, bytes);
 }
 

@@ -1,19 +1,24 @@
-// The gradient of the output stage (output_stage.cuh): dpre, dz, and each split's part of those of its weights.
+// The first half of Mamba-3's backward pass: the gradients of q, z, skip and the output stage's weights.
 //
-// It runs the forward scan again, so that nothing but the inputs is saved. For backward_tokens.cu it also
-// leaves dpre · earlier and dγ = dpre · own of each token, and the state after each span. The norm makes the terms of
-// dγ and dskip cancel, so they are summed here, before dpre is rounded.
+// It runs the forward scan of scan.cuh again, so that nothing but the inputs is saved. From pre, it takes dy back
+// through output_stage.cuh to dpre, which it stores for backward_key_value.cu, and from dpre to dQ
+// (reader_gradient.cuh).
+//
+// For backward_tokens.cu it also leaves dpre · earlier and dγ = dpre · own of each token, and the state after each
+// span. The norm makes the terms of dγ and dskip cancel, so they are summed here, before dpre is rounded.
+#include "mamba3/reader_gradient.cuh"
 #include "mamba3/readout.cuh"
 
 namespace oajax {
 
 template <typename C>
-struct Mamba3BackwardOutput : Readout<C> {
-  using Base = Readout<C>;
+struct Mamba3BackwardQuery : Readout<C, true> {
+  using Base = Readout<C, true>;
   using Row = typename Base::Row;
   using Stored = Storage<typename C::Math>;
   static constexpr int kChannels = Base::kChannels;
 
+  ReaderGradient<C, false> query;
   Batched<const typename C::T> dy;
   Batched<typename C::T> dz;
   Batched<float> dmimo_o, dmimo_z, dnorm, dskip;
@@ -28,6 +33,7 @@ struct Mamba3BackwardOutput : Readout<C> {
     const Mamba3Head<C> head(this->in);
     typename Base::Scan scan{shared, head};
     WeightSums sums{};
+    typename ReaderGradient<C, false>::BiasSums bias_sums{};
 
     auto save_state = [&](int span) {
       UNROLL for (int n = 0; n < C::kPaddedState / 16; ++n) {
@@ -40,7 +46,9 @@ struct Mamba3BackwardOutput : Readout<C> {
     };
     scan.run(
         fetch, [&](Token token) { Base::load_token(scan, head, token); },
-        [&](Token token) { finish(scan, head, token, sums); }, save_state);
+        [&](Token token) { finish(scan, head, token, sums); },
+        [&](Token token) { query.finish(scan, head, token, bias_sums); }, save_state);
+    query.store_bias(scan, head, bias_sums);
 
     auto write = [&](float* row, const Row& mine) {
       const Row total = scan.sum_over_warps(mine);
@@ -57,7 +65,7 @@ struct Mamba3BackwardOutput : Readout<C> {
     }
   }
 
-  DEVICE void finish(const typename Base::Scan& scan, const Mamba3Head<C>& head, Token token, WeightSums& sums) const {
+  DEVICE void finish(typename Base::Scan& scan, const Mamba3Head<C>& head, Token token, WeightSums& sums) const {
     const Row z = this->z ? head.of_token(this->z, token.index) : Row{}, norm_weights = this->norm_weights(head);
     const Row d = token.exists ? head.of_token(dy, token.index) : Row{};
     Row gate_gradient{};
@@ -79,6 +87,7 @@ struct Mamba3BackwardOutput : Readout<C> {
       sums.skip[0] += dot(gradient, scan.value(token, rank));
       through_earlier += dot(gradient, scan.earlier(token, rank));
       through_own += dot(gradient, scan.own(token, rank));
+      scan.put_covalue(token, rank, gradient);
       if (token.exists) store_vector(dpre + head.dpre_offset(token.index, rank), gradient);
     }
     through_earlier = reduce_lanes<Sum>(through_earlier);

@@ -1,19 +1,21 @@
-// dV = s earlier + γ own + skip dpre, from the backward scan of scan.cuh, and from it dv and dmimo_v.
+// The second half of Mamba-3's backward pass: the gradients of k, v, mimo_v and the initial state.
 //
-// For backward_tokens.cu it also leaves the gradient of each token's s, and its anchors.
-#include "mamba3/scan.cuh"
+// The backward scan of scan.cuh, over the dpre that backward_query.cu stored, gives dV = s earlier + γ own + skip dpre,
+// and dK (reader_gradient.cuh). For backward_tokens.cu it also leaves the gradient of each token's s, and the anchors.
+#include "mamba3/reader_gradient.cuh"
 
 namespace oajax {
 
 template <typename C>
-struct Mamba3BackwardValue {
+struct Mamba3BackwardKeyValue {
   using Head = Mamba3Head<C>;
-  using Scan = HeadScan<C, true>;
+  using Scan = ChunkScan<C, true, true>;
   using Row = typename Head::HeadRow;
   using Shared = typename Scan::Shared;
   static constexpr int kThreads = Scan::kThreads;
 
   Mamba3Inputs<C> in;
+  ReaderGradient<C, true> key;
   const Storage<typename C::Math>*dpre, *checkpoints;
   Batched<typename C::T> dv;
   Batched<float> dmimo_v, dinitial_ssm;
@@ -23,12 +25,14 @@ struct Mamba3BackwardValue {
     const Head head(in);
     Scan scan{shared, head};
     Row weight_sums[C::kRank] = {};
+    typename ReaderGradient<C, true>::BiasSums bias_sums{};
 
     auto load = [&](Token token) {
       const auto rotation = head.rotation(token.index);
       UNROLL for (int rank = 0; rank < C::kRank; ++rank) {
         scan.put(token, rank, head.template rotated<true>(token.index, rank, rotation),
                  head.template rotated<false>(token.index, rank, rotation), head.load_dpre(dpre, token.index, rank));
+        scan.put_covalue(token, rank, head.expanded(token.index, rank));
       }
     };
     auto finish = [&](Token token) {
@@ -52,7 +56,9 @@ struct Mamba3BackwardValue {
       if (lane_index() == 0) donward[head.scratch_index(token.index)] = through_later;
     };
     scan.run([&](Lookahead ahead) { head.fetch_factors(ahead, dpre); }, load, finish,
+             [&](Token token) { key.finish(scan, head, token, bias_sums); },
              [&](int span) { anchor(head, scan.state, span); });
+    key.store_bias(scan, head, bias_sums);
     if (dinitial_ssm && head.split == 0) scan.store_state(dinitial_ssm[head.batch] + head.ssm_offset());
 
     UNROLL for (int rank = 0; rank < C::kRank; ++rank) {
