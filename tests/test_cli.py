@@ -73,7 +73,10 @@ def test_the_model_has_kernels_for_all_five_operations_in_both_passes():
         "oajax_route_gradient": 2,
         "oajax_place_routes": 1,
         "oajax_combine": 2,
-        "oajax_cut_groups": 6,
+        "oajax_cut_groups": 2,
+        "oajax_experts_up": 1,
+        "oajax_experts_backward": 1,
+        "oajax_ragged_dot": 2,
     }
 
 

@@ -75,6 +75,10 @@ VARIANTS = {
     "linear": (oajax.linear, Shaped((8, 4096), "bfloat16"), Shaped((4096, 4096), "bfloat16")),
     "rms_norm": (oajax.rms_norm, Shaped((8, 4096), "bfloat16"), Shaped((4096,), "float32")),
     "mamba3": (bind(oajax.mamba3_mimo), random_inputs(600, state=128, dim=64, angles=64)),
+    "mamba3, two blocks": (
+        bind(oajax.mamba3_mimo, lengths=IDS[:, 0]),
+        random_inputs(99, rank=1, state=128, dim=128, angles=64),
+    ),
     "mamba3, widest": (bind(oajax.mamba3_mimo), random_inputs(64, rank=1, state=256, dim=128, dtype="float32")),
     "mamba3, split": (bind(oajax.mamba3_mimo, return_state=True), random_inputs(600, rank=1, dtype="float16")),
     "mamba3_step": (bind(oajax.mamba3_step, state=None), random_inputs(2, batch=(), rank=1)),

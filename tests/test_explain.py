@@ -58,7 +58,7 @@ LONG_SOFTMAX = functools.partial(oajax.softmax, floats(4, 131072))
         (attention(implementation="xla"), "jnp", {"kernels": 'implementation="xla"'}),
         (attention(queries=0), "jnp", {"kernels": "nothing to compute"}),
         (mamba3(), "hopper", {}),
-        (mamba3(rank=2), "portable", {"hopper": "R to be 4, got 2"}),
+        (mamba3(rank=3), "portable", {"hopper": "R to be 1 or 2 or 4, got 3"}),
         (mamba3(dtype="float16"), "portable", {"hopper": "dtype to be bfloat16, got float16"}),
         (ragged_dot(64), "hopper", {}),
         (ragged_dot(60), "portable", {"hopper": "multiples of 8, got 60"}),

@@ -87,14 +87,17 @@ def kernels_of(inputs, sizes):
     return {kernel for call in oajax.explain(gradient, *inputs) for kernel in call.kernels}
 
 
-def test_more_groups_than_a_block_has_threads():
-    lhs, rhs = operands(20, 300, 4, 4, "float32")
-    sizes = np.bincount([0, 255, 256, 256, 299], minlength=300) * 3
+@pytest.mark.usefixtures("portable_tier")
+@pytest.mark.parametrize("groups", [300, 400], ids=["scanned", "cut"])
+def test_more_groups_than_a_block_has_threads(groups):
+    lhs, rhs = operands(20, groups, 4, 4, "float32")
+    sizes = np.bincount([0, 255, 256, 256, groups - 1], minlength=groups) * 3
+    assert ("oajax_cut_groups" in oajax.explain(ragged_dot, lhs, rhs, sizes)[0].kernels) == (groups == 400)
     assert_close(*(f(lhs, rhs, sizes, "highest") for f in (ragged_dot, reference.ragged_dot)))
 
 
 @functools.cache
-def compiled(architecture, implementation):
+def compiled(architecture, implementation, _groups):
     def run(inputs, sizes, cotangent):
         with oajax.plan_for(architecture):
             function = functools.partial(ragged_dot, group_sizes=sizes, implementation=implementation)
@@ -107,11 +110,14 @@ SIZES = st.lists(st.integers(-3, 140) | st.sampled_from([0, 2**31 - 1, -(2**31)]
 
 
 @pytest.mark.usefixtures("hopper_tier")
-@settings(max_examples=30)
+@pytest.mark.parametrize("empty_groups", [0, 381], ids=["scanned", "cut"])
+@settings(max_examples=20)
 @given(SIZES, st.sampled_from([("sm_89", "cuda"), ("sm_90", "cuda"), ("sm_89", "xla")]), st.integers(0, 3))
-def test_any_sizes_give_exact_sums_and_nan_stays_in_its_group(sizes, backend, poisoned):
-    random = np.random.default_rng(0)
-    lhs, rhs, dout = (random.integers(-2, 3, shape).astype("f2") for shape in ((200, 72), (4, 72, 40), (200, 40)))
+def test_any_sizes_give_exact_sums_and_nan_stays_in_its_group(empty_groups, sizes, backend, poisoned):
+    random, sizes = np.random.default_rng(0), sizes + [0] * empty_groups
+    lhs, rhs, dout = (
+        random.integers(-2, 3, shape).astype("f2") for shape in ((200, 72), (len(sizes), 72, 40), (200, 40))
+    )
     bounds = np.minimum(np.cumsum([0, *np.maximum(sizes, 0)]), 200)
     groups = list(map(slice, bounds, bounds[1:]))
     for rows in (groups[poisoned], slice(bounds[-1], None)):
@@ -119,7 +125,7 @@ def test_any_sizes_give_exact_sums_and_nan_stays_in_its_group(sizes, backend, po
     out, dlhs, drhs = np.zeros_like(dout), np.zeros_like(lhs), np.zeros_like(rhs)
     for group, rows in enumerate(groups):
         out[rows], dlhs[rows], drhs[group] = lhs[rows] @ rhs[group], dout[rows] @ rhs[group].T, lhs[rows].T @ dout[rows]
-    run = compiled(*backend)
+    run = compiled(*backend, len(sizes))
     jax.tree.map(np.testing.assert_array_equal, run((lhs, rhs), np.array(sizes, "i4"), dout), (out, (dlhs, drhs)))
     assert run._cache_size() == 1
 

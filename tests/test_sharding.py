@@ -87,11 +87,13 @@ def test_a_mesh_of_both_kinds():
 
 @each_kind
 def test_the_hopper_tiers_and_mamba3_states_shard_by_heads(kind):
-    inputs = random_inputs(20, heads=4, groups=2, state=64, dim=64, angles=16)
+    inputs = random_inputs(20, heads=4, groups=2, state=64, dim=128, angles=16)
     qkv = [normal(seed, (2, 70, heads, 64), "bfloat16") for seed, heads in enumerate((4, 2, 2))]
 
     def both(inputs, qkv):
-        y, state = oajax.mamba3_mimo(**inputs, return_state=True, implementation="cuda")
+        y, state = oajax.mamba3_mimo(
+            **inputs, rotary="interleaved", lengths=np.array([20, 7]), return_state=True, implementation="cuda"
+        )
         out = oajax.dot_product_attention(*qkv, is_causal=True, segment_ids=np.arange(70) // 40, implementation="cuda")
         return sum(jnp.sin(x.astype(jnp.float32)).sum() for x in (y, state.ssm, state.k, out))
 

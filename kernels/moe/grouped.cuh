@@ -124,7 +124,8 @@ struct GroupedProduct {
   DEVICE Part<typename C::Out> result(int) const { return {out}; }
 
   // What it keeps for a lane's two rows, of the 16 from `down` on.
-  DEVICE Nothing begin_rows(const OutputTile&, int) const { return {}; }
+  using Rows = Nothing;
+  DEVICE Rows begin_rows(const OutputTile&, int) const { return {}; }
   DEVICE void end_rows(const OutputTile&, Nothing) const {}
 
   DEVICE Array<Patch, 1> finish(const OutputTile&, int, const Patch* sums, const Patch*, Nothing) const {

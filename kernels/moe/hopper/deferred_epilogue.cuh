@@ -17,7 +17,6 @@ struct DeferredEpilogue {
   static constexpr int kPatches = Product::kTileWidth / 16, kPiecePatches = kPieceWidth / 16;
   using Staging = Array<SharedTile<T, 16, kPieceWidth>, Product::kResults>;  // at first, what is read
   using Held = typename Product::Rounded;
-  using Rows = decltype(((Product*)nullptr)->begin_rows({}, 0));
 
   const Product& product;
   Staging& staging;
@@ -25,7 +24,7 @@ struct DeferredEpilogue {
   OutputTile tile{};
   int right = 0, end = 0;  // the tile's columns that are still to do
   int turn = 0;            // within a piece
-  Rows rows{};
+  typename Product::Rows rows{};
   Held held[C::kParts][kPatches];
 
   DEVICE bool is_pending() const { return right < end; }
@@ -68,8 +67,9 @@ struct DeferredEpilogue {
     auto chosen = __builtin_bit_cast(Bits, held[part][n]);
     UNROLL for (int first = kPieceWidth; first < Product::kTileWidth; first += kPieceWidth) {
       const auto other = __builtin_bit_cast(Bits, held[part][first / 16 + n]);
-      UNROLL for (int i = 0; i < int(sizeof(Bits)) / 4; ++i) chosen.word[i] =
-          choose(right == first, other.word[i], chosen.word[i]);
+      UNROLL for (int i = 0; i < int(sizeof(Bits)) / 4; ++i) {
+        chosen.word[i] = choose(right == first, other.word[i], chosen.word[i]);
+      }
     }
     return unpacked(__builtin_bit_cast(Held, chosen));
   }

@@ -32,6 +32,7 @@ struct RowSources {
     }
     UNROLL for (int i = 0; i < 8; ++i) {
       // Many blocks reading one row 64 times over would make a decoding step half as fast.
+      // The test is made only after 0, 8, 16 and 32 rows.
       if ((i & (i - 1)) == 0 && 8 * i >= rows) return;
       UNROLL for (int panel = 0; panel < Tile::kColumns; panel += kPanelColumns) {
         auto* to = &view_as<char>(tile.at(8 * i, panel, first_row(), right));

@@ -65,9 +65,8 @@ struct HopperRaggedDot : Base {
     shared.orders.release(order);
     // Values that the compiler knows to be uniform stay out of the threads' own registers.
     auto uniform = [](int x) { return __shfl_sync(kAllLanes, x, 0); };
-    const OutputTile tile{uniform(mine.batch), uniform(mine.group), uniform(mine.row),   uniform(mine.column),
-                          uniform(mine.rows),  uniform(mine.first), uniform(mine.length)};
-    return tile;
+    return {uniform(mine.batch), uniform(mine.group), uniform(mine.row),   uniform(mine.column),
+            uniform(mine.rows),  uniform(mine.first), uniform(mine.length)};
   }
 
   DEVICE void produce(Shared& shared) const {
@@ -133,14 +132,11 @@ struct HopperRaggedDot : Base {
 
       // Where the sum runs over the rows, each step has others, which are looked up one step ahead. The other operand
       // has zeros where a step has no rows.
-      RowSources sources[C::kTransposeA ? 1 : kGroups];
-      UNROLL for (int half = 0; half < (C::kTransposeA ? 1 : kGroups); ++half) {
-        sources[half] = RowSources::look_up(
-            routes, rows.first + (C::kTransposeA ? place_in_window(tile, 0) : half * kGroupRows), rows);
-      }
+      auto look_up = [&](int offset) { return RowSources::look_up(routes, rows.first + offset, rows); };
+      auto of_step = [&](int done) { return look_up(done + place_in_window(tile, done)); };
+      RowSources sources[2] = {C::kTransposeA ? of_step(0) : look_up(0), look_up(kGroupRows)};
       for (int done = 0; done < tile.length; done += kDepth, ++use) {
-        const int ahead = rows.first + done + kDepth + place_in_window(tile, done + kDepth);
-        const RowSources next = C::kTransposeA ? RowSources::look_up(routes, ahead, rows) : sources[0];
+        const RowSources next = C::kTransposeA ? of_step(done + kDepth) : sources[0];
         shared.steps.wait_free(use);
         start_gathering(shared.operands[shared.steps.stage(use)], sources, tile, done);
         sources[0] = next;
