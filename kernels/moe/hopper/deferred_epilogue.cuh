@@ -36,7 +36,6 @@ struct DeferredEpilogue {
     end = down < tile.rows ? lesser(product.width - tile.column, Product::kTileWidth) : 0;
     rows = product.begin_rows(tile, down);
     start_reading();
-    if constexpr (Product::kSaved > 0) prefetch_saved();
   }
 
   // Between two steps there is time for about 300 instructions. So with an activation, each patch takes a turn of its
@@ -87,14 +86,6 @@ struct DeferredEpilogue {
   template <typename Element>
   DEVICE auto piece_of(const Part<Element>& part) const {
     return RowsInMemory<Element, kPieceWidth>{product.corner(part, tile, down, right), part.parts * product.width};
-  }
-
-  // All at once, because DRAM is faster on long runs. A lane takes one row of one part.
-  DEVICE void prefetch_saved() const {
-    const int row = lane_index() % 16, part = lane_index() / 16;
-    if (part >= Product::kSaved || down + row >= tile.rows) return;
-    const T* first = piece_of(product.saved(part))(row);
-    _Pragma("unroll 1") for (int column = 64; column < end; column += 64) prefetch_to_l2(first + column);
   }
 
   DEVICE void start_reading() {

@@ -36,7 +36,7 @@ struct RowSources {
       if ((i & (i - 1)) == 0 && 8 * i >= rows) return;
       UNROLL for (int panel = 0; panel < Tile::kColumns; panel += kPanelColumns) {
         auto* to = &view_as<char>(tile.at(8 * i, panel, first_row(), right));
-        copy_partly_async<256>(to, from[i] + panel, first + right + panel < width ? 16 : 0);
+        copy_partly_async<256>(to, from[i] + panel, first_row() < rows && first + right + panel < width ? 16 : 0);
       }
     }
   }

@@ -33,7 +33,9 @@ def kernel_seconds(call: Timed) -> dict[str, float]:
     options.python_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
-            _wall_seconds(call, _PROFILED_CALLS)
+            for _ in range(_PROFILED_CALLS):
+                result = call()
+            jax.block_until_ready(result)
         profile = jax.profiler.ProfileData.from_file(str(next(pathlib.Path(folder).rglob("*.xplane.pb"))))
     totals: dict[str, float] = {}
     lines = (line for plane in profile.planes if plane.name.startswith("/device:GPU") for line in plane.lines)

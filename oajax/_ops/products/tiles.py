@@ -11,6 +11,7 @@ from oajax._ops.tensor_cores import H100_PROCESSORS, PANEL
 from oajax._runtime import ceil_div
 
 _LOAD_RATE = 64  # of a processor, in bytes for each cycle
+_DECODING_ROWS = 8  # of a group. Such a product only reads its matrices, and small tiles share that out evenly.
 _SHORTEST_SPLIT = 512  # rows; with fewer, writing and adding the parts takes longer than their products
 
 
@@ -51,6 +52,8 @@ class Work:
         if self.height is not None:
             is_small = self.may_split and 4 * self.busy_tiles(largest) <= H100_PROCESSORS
             return self._split(_HOPPER_TILES[2] if is_small else largest)
+        if self.groups > 1 and self.rows <= _DECODING_ROWS * self.groups and self.busy_tiles(largest) > H100_PROCESSORS:
+            return _HOPPER_TILES[2]
         if self.busy_tiles(largest) >= 2 * H100_PROCESSORS:
             return largest
 
