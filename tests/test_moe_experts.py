@@ -14,6 +14,7 @@ from operations import assert_close
 
 import oajax
 from oajax import reference
+from oajax._ops.moe.experts import Layer
 from oajax._ops.products import tiles
 
 experts = functools.partial(oajax.moe_experts, implementation="cuda")
@@ -151,11 +152,13 @@ def test_it_saves_little_more_than_the_pre_activations():
     assert 1 <= (saved - given) / (16384 * 8 * 1536 * 2) < 1.01
 
 
-def test_a_fresh_lambda_gives_the_same_program():
+def test_a_fresh_lambda_is_not_traced_into_another_layer(monkeypatch):
     inputs, indices = operands(9, 2, 3, 8, 4)
-    programs = [jax.make_jaxpr(bind(experts, indices, activation=lambda a, b: a * b))(*inputs) for _ in range(2)]
-    rules = [next(step for step in x.eqns if "custom_vjp" in step.primitive.name) for x in programs]
-    assert rules[0].params["call_jaxpr"] is rules[1].params["call_jaxpr"]
+    first = bind(experts, indices, activation=lambda a, b: a * b)(*inputs)
+    monkeypatch.delattr(Layer, "_run")
+    np.testing.assert_array_equal(bind(experts, indices, activation=lambda a, b: a * b)(*inputs), first)
+    with pytest.raises(AttributeError, match="_run"):
+        bind(experts, indices, activation=lambda a, b: a - b)(*inputs)
 
 
 @pytest.mark.usefixtures("each_tier")

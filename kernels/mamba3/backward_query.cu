@@ -73,7 +73,8 @@ struct Mamba3BackwardQuery : Readout<C, true> {
     UNROLL for (int rank = 0; rank < C::kRank; ++rank) {
       const Row pre = Base::before_norm(scan, head, token, rank);
       const Row mimo_o = head.of_rank(this->mimo_o, rank), mimo_z = this->z ? head.of_rank(this->mimo_z, rank) : Row{};
-      const float inverse = this->inverse_rms(pre);
+      const float mean_square = this->norm ? Base::mean_product(pre, pre) + this->eps : 1;
+      const float inverse = this->norm ? rsqrtf(mean_square) : 1;
       Row gradient;
       UNROLL for (int i = 0; i < kChannels; ++i) {
         const auto terms = this->gradients(d[i] * inverse, pre[i], z[i], mimo_o[i] * norm_weights[i], mimo_z[i]);
@@ -83,7 +84,8 @@ struct Mamba3BackwardQuery : Readout<C, true> {
         gate_gradient[i] += terms.dz;
         gradient[i] = terms.dpre;
       }
-      if (this->norm) add_scaled(gradient, -Base::mean_product(gradient, pre) * inverse * inverse, pre);
+      // Not inverse², whose error is four times as large, and is left over where terms cancel.
+      if (this->norm) add_scaled(gradient, -Base::mean_product(gradient, pre) * fast_reciprocal(mean_square), pre);
       sums.skip[0] += dot(gradient, scan.value(token, rank));
       through_earlier += dot(gradient, scan.earlier(token, rank));
       through_own += dot(gradient, scan.own(token, rank));

@@ -223,6 +223,8 @@ void barrier(int id, int threads, bool wait) {
   if (wait) Suspend();
 }
 
+int rank_in_cluster() { return blockIdx.x % grid.cluster_size; }
+
 char* shared_memory_of(int rank) {
   if (unsigned(rank) >= grid.cluster_size) fail("a store to a block outside the cluster");
   if (!blocks[rank].running) fail("a store to a block that has ended");

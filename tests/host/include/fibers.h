@@ -20,6 +20,7 @@ char* shared_memory();
 // Waits until `threads` have arrived at barrier `id`; 0 threads is the whole block.
 void barrier(int id, int threads, bool wait);
 
+int rank_in_cluster();
 char* shared_memory_of(int rank_in_cluster);
 void cluster_sync();
 

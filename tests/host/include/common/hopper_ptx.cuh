@@ -22,12 +22,12 @@ inline bool elect_one() {
 inline void announce_block() {}
 inline void await_blocks() {}
 inline void store_in_block(int block, void* shared, const Words<8>& words) {
-  view_as<Words<8>>(host::shared_memory_of(block) + shared_address(shared)) = words;
+  view_as<Words<8>>(host::shared_memory_of(block) + shared_offset(shared)) = words;
 }
 inline void send_to_block(int block, float* shared, float value, Barrier& landed) {
   host::let_any_block_run();
-  view_as<float>(host::shared_memory_of(block) + shared_address(shared)) = value;
-  view_as<Barrier>(host::shared_memory_of(block) + shared_address(&landed)).count_bytes(sizeof value);
+  view_as<float>(host::shared_memory_of(block) + shared_offset(shared)) = value;
+  view_as<Barrier>(host::shared_memory_of(block) + shared_offset(&landed)).count_bytes(sizeof value);
 }
 using host::cluster_sync;
 

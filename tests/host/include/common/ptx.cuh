@@ -26,7 +26,9 @@ Words<kBytes> stream_words(const void* global, bool wanted) {
   return wanted ? view_as<Words<kBytes>>(global) : Words<kBytes>{};
 }
 
-inline uint32 shared_address(const void* pointer) { return static_cast<const char*>(pointer) - host::shared_memory(); }
+inline uint32 shared_offset(const void* pointer) { return static_cast<const char*>(pointer) - host::shared_memory(); }
+// As on the GPU, it also says which block of its cluster this is.
+inline uint32 shared_address(const void* pointer) { return host::rank_in_cluster() << 24 | shared_offset(pointer); }
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
