@@ -110,7 +110,8 @@ class RaggedDot:
             return (lhs.reshape(self.groups, -1, self.depth) @ rhs).reshape(self.rows, self.width)
 
         ours, plain = with_implementations(oajax.ragged_dot)
-        peers: dict[str, Function] = {"Pallas": pallas_ragged_dot} if has_pallas_products() else {}
+        has_pallas = has_pallas_products() and self.width % 8 == 0  # It refuses other widths.
+        peers: dict[str, Function] = {"Pallas": pallas_ragged_dot} if has_pallas else {}
         peers |= {"xla": plain, "batched": batched}
         if self.groups * lhs.size <= _MOST_VALUES_FOR_LAX:
             peers["lax"] = jax.lax.ragged_dot
