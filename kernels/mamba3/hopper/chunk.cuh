@@ -44,6 +44,7 @@ struct ChunkTiles {
 
 template <typename C>
 struct ChunkRing {
+  // A block may have 227 KB, and the output stage needs some.
   static constexpr int kStages = lesser<int>((223 << 10) / (sizeof(ChunkTiles<C>) + sizeof(ChunkTokens<C>)), 4);
   static_assert(kStages >= 2 && C::kDim == C::kParts * kPartDim && !C::kInterleaved);
 

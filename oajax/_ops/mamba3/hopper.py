@@ -82,7 +82,8 @@ class HopperScans(Scans):
     def _second_rounds(self) -> Integer:
         """1 if the odd heads wait for the even ones and add to their shares, which halves what `sum_heads` reads.
 
-        That costs nothing if the blocks run in an even number of equal waves anyway. Otherwise it is 0.
+        That costs nothing if the blocks run in an even number of equal waves anyway. Otherwise it is 0, as it is
+        with `lengths`, where each round would last as long as the longest sequence.
         """
         fits_one_wave = self.global_scans * self.splits * self.parts <= H100_PROCESSORS
         if self.inputs.lengths is not None or fits_one_wave or _is_even(self._members) == 0:
