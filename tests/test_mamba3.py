@@ -88,22 +88,23 @@ def test_gradients_that_the_norm_cancels_where_a_token_sees_only_itself(length):
 
 
 @pytest.mark.usefixtures("each_tier")
+def check_gradient_of_angles(inputs, **options):
+    arguments = (inputs,), cotangent_like(inputs["v"])
+    _, (got,) = jax.jit(with_gradients(bind(mamba3, **options)))(*arguments)
+    _, (exact,) = float64_program(with_gradients(bind(reference.mamba3_mimo)))(*arguments)
+    np.testing.assert_allclose(got["angle_rate"], exact["angle_rate"], atol=0.02 * np.abs(exact["angle_rate"]).max())
+
+
 def test_under_a_strong_decay_the_angles_gather_no_rounding_errors():
     inputs = random_inputs(101, batch=(1,), state=128, dim=64, angles=32)
     inputs["log_decay"] -= 12
-    arguments = (inputs,), cotangent_like(inputs["v"])
-    _, (got,) = jax.jit(with_gradients(bind(mamba3)))(*arguments)
-    _, (exact,) = float64_program(with_gradients(bind(reference.mamba3_mimo)))(*arguments)
-    np.testing.assert_allclose(got["angle_rate"], exact["angle_rate"], atol=0.02 * np.abs(exact["angle_rate"]).max())
+    check_gradient_of_angles(inputs)
 
 
 def test_the_jnp_forms_gradient_of_the_angles_under_a_strong_decay():
     inputs = random_inputs(197, batch=(1,), state=128, dim=64, angles=32, options=("z", "skip"))
     inputs["log_decay"] -= 6
-    arguments = (inputs,), cotangent_like(inputs["v"])
-    _, (got,) = jax.jit(with_gradients(bind(mamba3, implementation="xla")))(*arguments)
-    _, (exact,) = float64_program(with_gradients(bind(reference.mamba3_mimo)))(*arguments)
-    np.testing.assert_allclose(got["angle_rate"], exact["angle_rate"], atol=0.02 * np.abs(exact["angle_rate"]).max())
+    check_gradient_of_angles(inputs, implementation="xla")
 
 
 def test_a_decay_of_minus_infinity_and_a_step_of_zero():

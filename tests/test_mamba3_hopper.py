@@ -32,7 +32,7 @@ def test_a_ragged_length():
 )
 def test_ranks_head_dims_and_angles(sizes, rotary):
     inputs = hopper_inputs(150, **sizes)
-    assert "hopper" in str(oajax.explain(bind(mamba3, rotary=rotary), inputs))
+    assert [call.tier for call in oajax.explain(bind(mamba3, rotary=rotary), inputs)] == ["hopper"]
     check_mamba3(inputs | {"initial_state": random_state(inputs)}, rotary=rotary, return_state=True)
 
 

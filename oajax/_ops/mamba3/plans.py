@@ -62,7 +62,9 @@ def plan_backward(plan: LaunchPlan, options: Options, inputs: Inputs, gradients:
 
 
 def _plan_padding(scans: Scans, *arrays: Buffer) -> None:
-    for array in arrays * (scans.inputs.lengths is not None):
+    if scans.inputs.lengths is None:
+        return
+    for array in arrays:
         width = product(array.core_dims[1:])
         known = math.prod(size for size in array.core_dims[1:] if isinstance(size, int))
         stretches = ceil_div(scans.length * width, _CLEARED_STRETCH)

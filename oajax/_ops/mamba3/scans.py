@@ -128,9 +128,9 @@ class Scans(abc.ABC):
 
         def of(gradient: Buffer | None, axes: Axes) -> Buffer | None:
             count = self.splits * self.terms_per_block * (1 if "P" in axes else self.parts)
-            return gradient and (
-                gradient if count == 1 else self.plan.scratch((count, *gradient.core_dims), jnp.float32)
-            )
+            if gradient is None or count == 1:
+                return gradient
+            return self.plan.scratch((count, *gradient.core_dims), jnp.float32)
 
         return gradients._make(map(of, gradients, axes_of(Mamba3Weights).values()))
 

@@ -57,7 +57,7 @@ class Up(Step):
     saves: bool
 
     def twin(self, routes: Routes, x: Array, up: Array, bias: Array | None) -> tuple[Array, Array | None]:
-        pre = Down(self.precision).twin(routes, _dispatched(x, routes), up, bias)
+        pre = Down(self.precision).twin(routes, moe_dispatch(x, routes.plan), up, bias)
         pre = pre.reshape(len(pre), self.inputs, up.shape[-1] // self.inputs)
         hidden = _in_groups(self.activation(*_inputs_from(pre, routes.plan)), routes.plan)
         return hidden.astype(x.dtype), pre if self.saves else None
@@ -101,7 +101,7 @@ class ActivationGradient(Step):
         plan, dtype = routes.plan, dout.dtype
         # Before it has its weight, a gradient may pass float16's range.
         product = GroupedProduct(weights.dtype if dtype == jnp.float16 else dtype, self.precision, transposed=True)
-        dhidden = product.twin(_dispatched(dout, routes), down, plan.group_sizes).astype(weights.dtype)
+        dhidden = product.twin(moe_dispatch(dout, plan), down, plan.group_sizes).astype(weights.dtype)
         outputs = self.activation.run(self.activation.with_slopes, _inputs_from(pre, plan))
         hidden, *slopes = (_in_groups(x, plan) for x in outputs)
         of_row = to_rows(weights[..., None], plan)
@@ -136,16 +136,12 @@ class MatrixGradient(Step):
     dtype: Any
 
     def twin(self, routes: Routes, a: Array, b: Array) -> Array:
-        a, b = (_dispatched(x, routes) if name == self.tokens else x for name, x in (("a", a), ("b", b)))
+        a, b = (moe_dispatch(x, routes.plan) if name == self.tokens else x for name, x in (("a", a), ("b", b)))
         return GroupedOuterProduct(self.dtype, self.precision).twin(a, b, routes.plan.group_sizes)
 
     def plan(self, plan: LaunchPlan, out: Buffer, routes: Routes, a: Buffer, b: Buffer) -> None:
         sizes, gather = routes.plan.group_sizes, routes.gather(self.tokens)
         Product(plan, self.precision, out, a, b, sizes, outer=True, gather=gather).launch()
-
-
-def _dispatched(x: Array, routes: Routes) -> Array:
-    return moe_dispatch(x, routes.plan)
 
 
 def _inputs_from(pre: Array, plan: Plan) -> list[Array]:
