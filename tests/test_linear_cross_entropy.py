@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from accuracy import assert_accurate, normal, on_cpu, with_gradients
 from jax import P
+from jax.extend.core import jaxprs_in_params
 from jax.sharding import AxisType
 from meshes import each_kind, make_mesh, run_sharded
 from operations import assert_close
@@ -97,12 +98,21 @@ def test_small_probabilities_survive_float16_under_a_loss_scale():
     np.testing.assert_allclose(gradient[0, 1], 2**15 * np.exp(-18), rtol=0.02)
 
 
+def products_run_by(jaxpr):
+    def of(equation):
+        within = sum(map(products_run_by, jaxprs_in_params(equation.params)))
+        return (equation.primitive.name == "dot_general") + equation.params.get("length", 1) * within
+
+    return sum(map(of, jaxpr.eqns))
+
+
 @pytest.mark.parametrize(("reduction", "products"), [("none", 4), ("sum", 3), ("mean", 3)])
 def test_the_number_of_products_and_the_size_of_the_logits(reduction, products):
     shapes = ((4, 4096, 2048), "bfloat16"), ((2048, 128256), "bfloat16"), ((4, 4096), "int32")
     loss = jax.value_and_grad(lambda *xs: oajax.linear_cross_entropy(*xs, reduction=reduction).sum(), (0, 1))
-    text = jax.jit(loss).lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes)).as_text()
-    assert text.count("stablehlo.dot_general") == products
+    traced = jax.jit(loss).trace(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+    text = traced.lower().as_text()
+    assert products_run_by(traced.jaxpr.jaxpr) == 4 * products  # There are four chunks.
     assert "4x1024x128256xbf16" in text and "4096x128256" not in text
 
 
@@ -129,6 +139,15 @@ def test_a_sharded_vocabulary_is_gathered():
     inputs = operands((8,), 128)
     result, _, _ = run_sharded(head, inputs, make_mesh(AxisType.Explicit), (P(), P(None, "data"), P()))
     assert_close(result, on_cpu(reference.linear_cross_entropy, *inputs))
+
+
+@pytest.mark.usefixtures("each_tier")
+@pytest.mark.parametrize("options", [{}, {"softcap": 5.0, "z_loss": 0.01, "label_smoothing": 0.1}])
+def test_a_vocabulary_that_one_block_cannot_hold(options):
+    """A cluster holds such a line on Hopper, and elsewhere it is read twice."""
+    *inputs, labels = operands((6,), 37_001, ("bfloat16", "bfloat16"), width=8)
+    options = {"labels": labels, "reduction": "sum", **options}
+    assert_accurate(*(functools.partial(f, **options) for f in (head, reference.linear_cross_entropy)), tuple(inputs))
 
 
 @pytest.mark.usefixtures("small_chunks", "each_tier")

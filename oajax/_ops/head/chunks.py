@@ -46,14 +46,26 @@ class Chunks:
         even = (count for count in range(needed, needed + needed // 2 + 2) if shard % count == 0)
         return cls(tokens.index(length), length, next(even, needed))
 
-    def scan(self, step: Callable[..., tuple[Any, Any]], start: Any, *arrays: Array | None) -> tuple[Any, Any]:
-        """`lax.scan` of `step(carry, *chunks)`. Its results for each token are put back in order."""
+    def scan(self, step: Callable[..., Any], *arrays: Array | None) -> Any:
+        """Calls `step(*chunks)` on each chunk, and puts its results for each token back in order."""
         if self.count == 1:
-            return step(start, *arrays)
-        carry, results = jax.lax.scan(
-            lambda carry, chunks: step(carry, *chunks), start, jax.tree.map(self._cut, arrays)
-        )
-        return carry, jax.tree.map(self._join, results)
+            return step(*arrays)
+        return jax.tree.map(self._join, jax.lax.map(lambda chunks: step(*chunks), jax.tree.map(self._cut, arrays)))
+
+    def scan_and_sum(self, step: Callable[..., tuple[Array, Any]], *arrays: Array | None) -> tuple[Array, Any]:
+        """The same for a step that gives `(term, results)`. It also returns the sum of the terms."""
+        if self.count == 1:
+            return step(*arrays)
+        chunks = jax.tree.map(self._cut, arrays)
+
+        def add(total: Array, chunks: Any) -> tuple[Array, Any]:
+            term, results = step(*chunks)
+            return total + term, results
+
+        # Starting from the first term saves writing zeros. The barrier frees that chunk's logits before the loop.
+        total, first = jax.lax.optimization_barrier(step(*jax.tree.map(lambda x: x[0], chunks)))
+        total, others = jax.lax.scan(add, total, jax.tree.map(lambda x: x[1:], chunks))
+        return total, jax.tree.map(lambda x, xs: self._join(jnp.concatenate([x[None], xs])), first, others)
 
     def _cut(self, x: Array) -> Array:
         """Added tokens get the label -1, and are ignored. Their floats are 1, which is safe to divide by."""

@@ -17,7 +17,7 @@ from jax.lax import Precision
 from oajax import reference
 from oajax._ops.head.chunks import Chunks
 from oajax._ops.linear import linear_on
-from oajax._ops.softmax.cross_entropy import Backward, Forward, LossOptions
+from oajax._ops.softmax.cross_entropy import Backward, Forward, ForwardAndBackward, LossOptions
 from oajax._ops.softmax.plans import RESIDUAL_NAME
 from oajax._runtime import Target, call, differentiable
 from oajax.reference._arrays import accumulator
@@ -40,40 +40,35 @@ class Head:
         wide = weight.astype(accumulator(x.dtype))
 
         @jax.checkpoint
-        def step(_: None, x: Array, labels: Array) -> tuple[None, Array]:
-            options = vars(self.options)
-            return None, reference.linear_cross_entropy(x, wide, labels, precision=self.precision, **options)
+        def step(x: Array, labels: Array) -> Array:
+            return reference.linear_cross_entropy(x, wide, labels, precision=self.precision, **vars(self.options))
 
-        return self.chunks.scan(step, None, x, labels)[1]
+        return self.chunks.scan(step, x, labels)
 
     def losses(self, x: Array, weight: Array, labels: Array) -> tuple[Array, Array]:
         """And the summaries of the logits."""
         matrix = self._matrix(weight, x.dtype)
 
-        def step(_: None, x: Array, labels: Array) -> tuple[None, Any]:
-            return None, self._measure(self._logits(x, matrix), labels)
+        def step(x: Array, labels: Array) -> tuple[Array, Array]:
+            return call(Forward(self.options, self._padding), self.target, labels.ndim, self._logits(x, matrix), labels)
 
-        return self.chunks.scan(step, None, _without_ignored(x, labels), labels)[1]
+        return self.chunks.scan(step, _without_ignored(x, labels), labels)
 
     def gradients(
         self, x: Array, weight: Array, labels: Array, dloss: Array, summaries: Array | None = None
     ) -> tuple[Any, Array, Array]:
         """The losses unless their `summaries` are known, and both gradients in at least float32."""
         matrix, wide = self._matrix(weight, x.dtype), accumulator(x.dtype)
-        backward = Backward(self.options, self._padding, overwrites_logits=True)
 
         def contract(spec: str, left: Array, right: Array) -> Array:
             return jnp.einsum(spec, left, right, precision=self.precision, preferred_element_type=wide)
 
-        def step(dweight: Array, x: Array, labels: Array, dloss: Array, known: Array | None) -> Any:
-            logits = self._logits(x, matrix)
-            losses, summaries = self._measure(logits, labels) if known is None else (None, known)
-            dlogits = call(backward, self.target, labels.ndim, logits, labels, summaries, dloss)
-            dweight += contract("...d,...v->dv", x, dlogits)
-            return dweight, (losses, contract("...v,dv->...d", dlogits, matrix))
+        def step(x: Array, labels: Array, dloss: Array, known: Array | None) -> Any:
+            losses, dlogits = self._differentiate(self._logits(x, matrix), labels, dloss, known)
+            return contract("...d,...v->dv", x, dlogits), (losses, contract("...v,dv->...d", dlogits, matrix))
 
         of_tokens = (_without_ignored(x, labels), labels, dloss, summaries)
-        dweight, (losses, dx) = self.chunks.scan(step, jnp.zeros_like(matrix, wide), *of_tokens)
+        dweight, (losses, dx) = self.chunks.scan_and_sum(step, *of_tokens)
         return losses, dx, dweight[:, : self.classes]
 
     @property
@@ -91,8 +86,12 @@ class Head:
         logits = jnp.einsum("...d,dv->...v", x, matrix, precision=self.precision)
         return logits.at[..., self.classes :].set(-jnp.inf) if self._padding else logits
 
-    def _measure(self, logits: Array, labels: Array) -> tuple[Array, Array]:
-        return call(Forward(self.options, self._padding), self.target, labels.ndim, logits, labels)
+    def _differentiate(self, logits: Array, labels: Array, dloss: Array, summaries: Array | None) -> tuple[Any, Array]:
+        if summaries is None:
+            both = ForwardAndBackward(self.options, self._padding)
+            return call(both, self.target, labels.ndim, logits, labels, dloss)
+        backward = Backward(self.options, self._padding, overwrites_logits=True)
+        return None, call(backward, self.target, labels.ndim, logits, labels, summaries, dloss)
 
 
 def _without_ignored(x: Array, labels: Array) -> Array:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from oajax import reference
 from oajax._ops import checks
-from oajax._ops.softmax.plans import FINISH, FORWARD, RESIDUAL_NAME, LinePlan
+from oajax._ops.softmax.plans import FINISH, FORWARD, RESIDUAL_NAME, WHOLE, LinePlan
 from oajax._runtime import (
     Buffer,
     Implementation,
@@ -118,7 +118,7 @@ class Forward(_Pass):
         plan.launch(
             "softmax/cross_entropy.cu:CrossEntropyLoss",
             {"T": logits.dtype, "kThreads": _THREADS},
-            arguments | measures | {"loss": loss, "lines": plan.batch, "length": length},
+            arguments | measures | {"loss": loss, "shape": {"batches": plan.batch, "length": length}},
             blocks=ceil_div(plan.batch, _THREADS),
         )
 
@@ -148,6 +148,37 @@ class Backward(_Pass):
         LinePlan(plan, [logits], logits.core[0], inner=False, whole=False).launch(
             "softmax/cross_entropy.cu:CrossEntropyBackward", FINISH, {}, arrays | {"options": self.members}
         )
+
+
+class ForwardAndBackward(_Pass):
+    """Gives the loss and the gradient, which overwrites the logits. It reads them once where a line fits on chip."""
+
+    name = "softmax_cross_entropy and its gradient"
+
+    @property
+    def _passes(self) -> tuple[Forward, Backward]:
+        return Forward(self.options, self.padding), Backward(self.options, self.padding, overwrites_logits=True)
+
+    def twin(self, logits: Array, label: Array, dloss: Array) -> tuple[Array, Array]:
+        forward, backward = self._passes
+        loss, summary = forward.twin(logits, label)
+        return loss, backward.twin(logits, label, summary, dloss)
+
+    def plan(
+        self, plan: LaunchPlan, results: tuple[Buffer, Buffer], logits: Buffer, labels: Buffer, dloss: Buffer
+    ) -> None:
+        (loss, dx), (forward, backward) = results, self._passes
+        lines = LinePlan(plan, [logits], logits.core[0], inner=False)
+        # Inside `batch_invariant`, the loss must have the bits that it has without a gradient.
+        if lines.are_whole_on_any_device and not plan.is_invariant:
+            plan.overwrite(logits, dx)
+            arrays = plan.each_batched(x=logits, labels=labels, dloss=dloss, dx=dx)
+            arguments = arrays | {"loss": loss, "options": self.members}
+            lines.launch("softmax/cross_entropy.cu:CrossEntropyAndGradient", WHOLE, {}, arguments)
+        else:
+            summaries = plan.scratch((2,), jnp.float32)
+            forward.plan(plan, (loss, summaries), logits, labels)
+            backward.plan(plan, dx, logits, labels, summaries, dloss)
 
 
 def _forward(options: LossOptions, target: Target, logits: Array, labels: Array) -> tuple[Array, Any]:

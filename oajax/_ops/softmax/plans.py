@@ -54,6 +54,11 @@ class LinePlan:
     def parts(self) -> int:
         return self.size_class.parts(self.length)
 
+    @property
+    def are_whole_on_any_device(self) -> bool:
+        """Whether one launch holds each line on chip, in clusters that no device refuses."""
+        return self.parts == self.size_class.cluster <= size_classes.PORTABLE_CLUSTER
+
     def without_clusters(self) -> "LinePlan":
         other = copy.copy(self)
         other.size_class = size_classes.size_class(dataclasses.replace(self.kind, has_clusters=False))
