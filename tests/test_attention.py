@@ -226,8 +226,11 @@ def test_a_broadcast_bias_and_its_gradient_are_not_expanded():
         jax.ShapeDtypeStruct((256, 1024, 4, 32), jnp.bfloat16),
         jax.ShapeDtypeStruct((4, 1024, 1024), jnp.float32),
     )
-    memory = jax.jit(with_gradients(attention)).lower((x, x, x, bias), x).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 8 * bias.size * 4
+    without, with_bias = (
+        jax.jit(with_gradients(attention)).lower(inputs, x).compile().memory_analysis().temp_size_in_bytes
+        for inputs in ((x, x, x), (x, x, x, bias))
+    )
+    assert with_bias - without < 2 * bias.size * 4
 
 
 @pytest.mark.usefixtures("hopper_tier")

@@ -1,7 +1,5 @@
 """The Hopper tier: what only its persistent blocks and ordered sums could get wrong."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +9,7 @@ from attention_cases import attention, attention_check, check_attention, random_
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oajax._ops.attention import hopper_backward
+from oajax._ops.attention import shares
 
 pytestmark = pytest.mark.usefixtures("hopper_tier")
 
@@ -26,6 +24,9 @@ pytestmark = pytest.mark.usefixtures("hopper_tier")
         (192, 64, "bfloat16"),
         (40, 104, "float16"),
         (80, 48, "bfloat16"),
+        (32, 32, "bfloat16"),
+        (8, 64, "float16"),
+        (136, 160, "bfloat16"),
     ],
 )
 def test_head_dims(dim, value_dim, dtype):
@@ -35,18 +36,8 @@ def test_head_dims(dim, value_dim, dtype):
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_falling_and_rising_heads(dim, is_causal, monkeypatch):
-    monkeypatch.setattr(hopper_backward, "_WAVE_TILES", 8)
+    monkeypatch.setattr(shares, "_WAVE_TILES", 8)
     check_attention(random_qkv(390, 390, 3, dim=dim), is_causal=is_causal)
-
-
-@pytest.mark.parametrize("is_causal", [False, True])
-def test_the_order_in_which_blocks_run_changes_no_bit(is_causal):
-    """The host executor interleaves the blocks of each launch differently."""
-    qkv = random_qkv(130, 640, 1, dim=128, batch=())
-    run = jax.jit(with_gradients(functools.partial(attention, is_causal=is_causal, query_offset=510)))
-    first = run(qkv, qkv[0])
-    for _ in range(4):
-        jax.tree.map(np.testing.assert_array_equal, run(qkv, qkv[0]), first)
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])

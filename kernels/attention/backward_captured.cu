@@ -9,6 +9,7 @@
 //
 // An entry of a table is read by pairs all over the problem, so its gradient is summed in fixed point. A lane first
 // adds up its run of pairs that read one entry. With a clipped distance, that is nearly all of a row.
+#include "attention/backward_order.cuh"
 #include "attention/centring.cuh"
 #include "attention/softmax_gradient.cuh"
 #include "attention/tiles.cuh"
@@ -66,7 +67,7 @@ struct AttentionBackwardCaptured {
     if constexpr (kByKey) {
       Tile::load_key(shared.key, head, first_owned);
       Tile::load_value(shared.value, head, first_owned);
-      for (RowWalk<C, C::kRows, C::kKeys, 1> walk(head, first_owned); !walk.done(); walk.advance()) {
+      for (RowWalk<C, C::kRows, C::kKeys> walk(head, rank); !walk.done(); walk.advance()) {
         __syncthreads();
         load_rows(shared, head, walk.rows());
         add_tile(sums, shared, head, walk.rows(), first_owned, [] {});

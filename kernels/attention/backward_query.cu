@@ -1,6 +1,9 @@
 // dq = scale Σ_keys dlogits k, where dlogits = p (dout vᵀ - delta). problem.cuh has the shapes.
 // It also writes each row's RowTerms, which the other backward kernels read.
 //
+// This repeats two products of backward_key_value.cu, but sends no float sums through memory. It serves few keys, where
+// memory sets the time, and a traced scale, whose gradient needs whole rows.
+//
 // A block owns kRows rows of one key head, so no sum crosses blocks. Keys load while dout vᵀ runs, and the
 // next values during the other two products. With kHasOneTile, that tile gives delta as Σ p dp, and `out` is not read.
 #include "attention/centring.cuh"

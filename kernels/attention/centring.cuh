@@ -40,10 +40,10 @@ struct Centring {
     }
   };
 
-  // `row_sum` is of the rounded dlogits, less the drift.
+  // `row_sum` is of the rounded dlogits, less the drift. Where dq comes in parts, the first has the true sum.
   template <int kPacked>
-  DEVICE Correction of_row(const KeyHead<C>& head, const RowTerms* terms, Rows<kPacked> rows, int row,
-                           float row_sum) const {
+  DEVICE Correction of_row(const KeyHead<C>& head, const RowTerms* terms, Rows<kPacked> rows, int row, float row_sum,
+                           int part) const {
     const int query = rows.query(row);
     const int64 index = head.row_index(lesser(query, head.queries() - 1), rows.head(row));
     const int anchor = centres ? 0 : anchors[head.batch][index];
@@ -51,7 +51,7 @@ struct Centring {
     const T* centre = centres ? head.template query_rows<C::kHeadDim>(centres[head.batch], rows)(row)
                               : head.template key_rows<C::kHeadDim>(head.problem.key[head.batch], anchor)(0);
     float excess = row_sum;
-    if (dlse || head.problem.sinks) {
+    if ((dlse || head.problem.sinks) && part == 0) {
       excess -= true_sum(head, terms[index], index, rows.head(row)) * head.peak_slope(terms[index].statistics.shift);
     }
     const T* any_memory = head.problem.key[head.batch];
@@ -61,9 +61,9 @@ struct Centring {
   // `sums` holds rows from `first` on.
   template <typename Tile, int kPacked>
   DEVICE void apply(Tile& sums, const typename Tile::PerRow& row_sums, const KeyHead<C>& head, const RowTerms* terms,
-                    Rows<kPacked> rows, int first) const {
+                    Rows<kPacked> rows, int first, int part = 0) const {
     UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
-      const Correction correction = of_row(head, terms, rows, first + Tile::row_of(slot), row_sums[slot]);
+      const Correction correction = of_row(head, terms, rows, first + Tile::row_of(slot), row_sums[slot], part);
       UNROLL for (int n = 0; n < Tile::kAcross; ++n) {
         UNROLL for (int i = 0; i < 4; i += 2) {
           const int at = Patch::index(slot % 2, i);

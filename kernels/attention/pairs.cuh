@@ -11,25 +11,25 @@ namespace oajax {
 
 // Stands for an array. Indexing one would keep its whole struct in memory until the loops are unrolled, and with it all
 // that the struct refers to. By then the kernel's members have too many uses for the compiler to fold them.
-template <int kCount>
-struct RowWords {
-  uint32 last;
-  RowWords<kCount - 1> others;
+template <typename T, int kCount>
+struct Registers {
+  T last;
+  Registers<T, kCount - 1> others;
 
-  DEVICE uint32 operator[](int index) const { return index == kCount - 1 ? last : others[index]; }
+  DEVICE T operator[](int index) const { return index == kCount - 1 ? last : others[index]; }
 
   template <typename Make>
-  static DEVICE RowWords from(Make make) {
-    return {make(kCount - 1), RowWords<kCount - 1>::from(make)};
+  static DEVICE Registers from(Make make) {
+    return {make(kCount - 1), Registers<T, kCount - 1>::from(make)};
   }
 };
 
-template <>
-struct RowWords<0> {
-  DEVICE uint32 operator[](int) const { return 0; }
+template <typename T>
+struct Registers<T, 0> {
+  DEVICE T operator[](int) const { return 0; }
 
   template <typename Make>
-  static DEVICE RowWords from(Make) {
+  static DEVICE Registers from(Make) {
     return {};
   }
 };
@@ -37,6 +37,8 @@ struct RowWords<0> {
 template <typename C, typename Tile, bool kByKey, int kPacked>
 struct Pairs {
   using ScoreFn = typename C::ScoreFn;
+  using Id = typename C::Id;
+  using ColumnIds = Registers<Id, 4>;
   // Whether a row of the tile is one row of a mask's packed bits. Packed columns belong to several heads.
   static constexpr bool kHasWords = !kByKey || kPacked == 1;
   static constexpr bool kHasBiasPairs = !kByKey && C::kBiasRun > 1;  // whether two columns are one aligned load
@@ -46,20 +48,20 @@ struct Pairs {
   int first_key;       // of the block
   int first;           // the warp's first row or key within the block
   bool is_masked;
-  RowWords<Tile::kSlots> mask_words;
+  // For each row, a bit for each of this lane's columns, as in tile_map.cuh. It is set if all but mask_fn show the
+  // pair.
+  Registers<uint32, Tile::kSlots> shown;
   Dropout dropout;
 
-  // It starts to load the mask, so make it before waiting for a product.
+  // It loads the mask and the ids, so make it before waiting for a product.
   DEVICE Pairs(const KeyHead<C>& head, Rows<kPacked> rows, int first_key, int first, bool is_masked)
       : head(head), rows(rows), first_key(first_key), first(first), is_masked(is_masked) {
     dropout = {head.problem.dropout_seeds[head.batch], head.problem.dropout_threshold};
-    const TileMap& tiles = head.problem.mask_tiles;
-    if (!kHasWords || !tiles) return;
-    mask_words = RowWords<Tile::kSlots>::from([&](int slot) {
+    if (!is_masked) return;
+    const ColumnIds ids = load_column_ids();
+    shown = Registers<uint32, Tile::kSlots>::from([&](int slot) {
       const Pair pair = at({slot / 2, 0, Patch::index(slot % 2, 0)});
-      const int row = kByKey ? pair.clamped_key() : pair.clamped_query();
-      const auto words = (kByKey ? tiles.by_key : tiles.by_query)[head.batch];
-      return is_masked ? bits_from(words, pair.head, row, kByKey ? pair.query : pair.key) : 0;
+      return within_band(pair) & within_mask(pair) & within_segment(pair, ids);
     });
   }
 
@@ -140,12 +142,17 @@ struct Pairs {
 
   DEVICE void hide(Tile& logits) const {
     if (!is_masked) return;
-    const auto sees = head.visibility.pair_test(KeyHead<C>::template kHidesTail<kByKey>);
+    const auto mask_fn = head.problem.mask_fn[head.batch];
     const auto words = head.problem.mask_tiles.by_query[head.batch];
     const auto pair_at = from_the_corner();
     Tile::for_each_place([&](Place place) {
-      if (!(sees(C::MaskFn::kExists ? pair_at(place) : at(place)) & mask_shows(place, words)))
-        logits[place] = -kInfinity;
+      bool is_visible = shown[place.slot()] >> (4 * place.n + place.i / 4 * 2 + place.i % 2) & 1;
+      if constexpr (C::MaskFn::kExists) is_visible &= mask_fn(pair_at(place));
+      if (!kHasWords && head.problem.mask_tiles) {
+        const Pair pair = at(place);
+        is_visible &= bits_from(words, pair.head, pair.clamped_query(), pair.clamped_key()) & 1;
+      }
+      if (!is_visible) logits[place] = -kInfinity;
     });
   }
 
@@ -171,11 +178,54 @@ struct Pairs {
  private:
   DEVICE float factor() const { return head.problem.has_softcap ? head.problem.softcap : head.scale; }
 
-  DEVICE bool mask_shows(Place place, const PairView<uint32>& by_query) const {
-    if (!head.problem.mask_tiles) return true;
-    if constexpr (kHasWords) return mask_words[place.slot()] >> (4 * place.n + place.i / 4 * 2 + place.i % 2) & 1;
-    const Pair pair = at(place);
-    return bits_from(by_query, pair.head, pair.clamped_query(), pair.clamped_key()) & 1;
+  // These three give a word of `shown`, from the first of a row's pairs that this lane holds.
+  DEVICE uint32 within_band(const Pair& pair) const {
+    auto columns_before = [](int column) {
+      const uint32 end = clamp(column, 0, 16 * Tile::kAcross);
+      return uint32((uint64(1) << (end / 8 * 2 + clamp(int(end % 8) - Patch::column(0), 0, 2))) - 1);
+    };
+    if constexpr (kByKey) {
+      const Span queries = head.visibility.queries_that_see({pair.key, pair.key + 1});
+      const int earliest = lesser(queries.first, head.queries()), end = greater(queries.end, 0);  // so none overflows
+      return columns_before(rows.count_before(end)) & ~columns_before(rows.count_before(earliest));
+    }
+    const Span keys = head.visibility.keys_seen_by({pair.query, pair.query + 1});
+    return columns_before(keys.end - first_key) & ~columns_before(keys.first - first_key);
+  }
+
+  DEVICE uint32 within_mask(const Pair& pair) const {
+    const TileMap& tiles = head.problem.mask_tiles;
+    if (!kHasWords || !tiles) return ~0u;
+    const auto words = (kByKey ? tiles.by_key : tiles.by_query)[head.batch];
+    return bits_from(words, pair.head, kByKey ? pair.clamped_key() : pair.clamped_query(),
+                     kByKey ? pair.query : pair.key);
+  }
+
+  // A warp's rows have few different ids. For each, four votes give the words of the four lanes of a quad.
+  DEVICE uint32 within_segment(const Pair& pair, const ColumnIds& ids) const {
+    if (!head.visibility.has_segments()) return ~0u;
+    const Id own = kByKey ? head.problem.key_ids[head.batch][pair.clamped_key()]
+                          : head.problem.query_ids[head.batch][pair.clamped_query()];
+    uint32 word = 0;
+    for (uint32 left = kAllLanes; left;) {
+      const Id id = __shfl_sync(kAllLanes, own, __ffs(left) - 1);
+      UNROLL for (int lane = 0; lane < 4; ++lane) {
+        const uint32 votes = __ballot_sync(kAllLanes, ids[lane] == id);
+        word = own == id && lane == lane_index() % 4 ? votes : word;
+      }
+      left &= __ballot_sync(kAllLanes, own != id);
+    }
+    return word;
+  }
+
+  // Lane b gets the ids of the columns that bit b stands for.
+  DEVICE ColumnIds load_column_ids() const {
+    if (!head.visibility.has_segments()) return {};
+    const Id* ids = (kByKey ? head.problem.query_ids : head.problem.key_ids)[head.batch];
+    return ColumnIds::from([&](int lane) {
+      const int column = lane_index() / 2 * 8 + 2 * lane + lane_index() % 2;
+      return ids[kByKey ? lesser(rows.query(column), head.queries() - 1) : lesser(first_key + column, head.keys() - 1)];
+    });
   }
 };
 

@@ -90,19 +90,19 @@ struct KeyHead {
     return head;
   }
 
-  static DEVICE KeyHead for_query_head(const Problem<C>& problem, uint32 flat) {
-    const uint32 heads = problem.key_heads * kGroup;
-    return for_query_head(problem, flat / heads, flat % heads);
+  // The same for packs of kPacked query heads, which are numbered through the whole batch.
+  template <int kPacked>
+  static DEVICE KeyHead for_pack(const Problem<C>& problem, uint32 flat) {
+    const uint32 packs = problem.key_heads * (kGroup / kPacked);
+    return for_query_head(problem, flat / packs, flat % packs * kPacked, kPacked);
   }
-
-  // Rows past the last query hold zeros, and add nothing unless a bias or a score makes their weights overflow.
-  template <bool kByKey>
-  static constexpr bool kHidesTail = C::ScoreFn::kExists || (C::kHasBias && kByKey);
 
   // Whether a tile has a hidden pair.
   template <int kRows, int kKeys, bool kByKey, int kPacked>
   DEVICE bool is_masked(Rows<kPacked> rows, int first_key) const {
-    return (kHidesTail<kByKey> && rows.query(kRows - 1) >= queries()) ||
+    // Rows past the last query hold zeros, and add nothing unless a bias or a score makes their weights overflow.
+    constexpr bool kHidesTail = C::ScoreFn::kExists || (C::kHasBias && kByKey);
+    return (kHidesTail && rows.query(kRows - 1) >= queries()) ||
            !visibility.sees_all(rows.queries(kRows, queries()), {first_key, first_key + kKeys});
   }
 
@@ -133,10 +133,11 @@ struct KeyHead {
   DEVICE int64 row_index(int row) const { return int64(index) * (queries() * kGroup) + row; }
   DEVICE int64 row_index(int query, uint32 head) const { return row_index(query * kGroup + head % kGroup); }
 
-  // Some rows of an array [T, N, kWidth].
+  // Some rows of an array [parts, T, N, kWidth].
   template <int kWidth, typename Element, int kPacked>
-  DEVICE RowsInMemory<Element, kWidth, kPacked> query_rows(Element* array, Rows<kPacked> rows) const {
+  DEVICE RowsInMemory<Element, kWidth, kPacked> query_rows(Element* array, Rows<kPacked> rows, int part = 0) const {
     const int stride = problem.key_heads * kGroup * kWidth;
+    array += int64(part) * queries() * stride;
     return {array + rows.first_head * kWidth + int64(rows.query(0)) * stride, stride, uint32(rows.first) % kPacked};
   }
 

@@ -51,7 +51,7 @@ struct Results {
 
   template <int kPacked>
   DEVICE auto out_rows(const KeyHead<C>& head, Rows<kPacked> rows, int split) const {
-    return head.template query_rows<C::kValueDim>(out[head.batch] + rows_before(head, split) * C::kValueDim, rows);
+    return head.template query_rows<C::kValueDim>(out[head.batch], rows, split);
   }
 
   // Straight from the registers, for floats and for rows that are too few to be worth a pass through shared memory.

@@ -3,7 +3,7 @@
 //   p = exp(logit - lse)        dlogit = (dp - delta) gain p
 //
 // Dropout zeroes or scales dp as it did the weight. The gain keeps float16 dlogits in range (problem.cuh). Under a soft
-// cap or a score_fn, the gradient of q kᵀ is dlogit times a slope. `differentiate` is the whole step. The portable
+// cap or a score_fn, the gradient of q kᵀ is dlogit times a slope. `differentiate` is the whole step. Some
 // kernels call its parts, between their loads.
 #pragma once
 

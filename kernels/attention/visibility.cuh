@@ -1,4 +1,4 @@
-// Which query sees which key. Every attention kernel asks here, both about single pairs and about whole tiles.
+// Which query sees which key. Every attention kernel asks here, about whole tiles and about the span that one row sees.
 #pragma once
 
 #include "attention/tile_map.cuh"
@@ -20,9 +20,13 @@ constexpr int kIdGroup = 32;
 template <typename Id>
 DEVICE IdRange<Id> range_of(const Id* ranges, Span span) {
   const auto* groups = reinterpret_cast<const IdRange<Id>*>(ranges);
-  IdRange<Id> range = groups[span.first / kIdGroup];
-  for (int group = span.first / kIdGroup + 1; group * kIdGroup < span.end; ++group) {
-    range = {lesser(range.low, groups[group].low), greater(range.high, groups[group].high)};
+  const int first = uint32(span.first) / kIdGroup, last = uint32(span.end - 1) / kIdGroup;
+  IdRange<Id> range = groups[last];
+  _Pragma("unroll 1") for (int group = first; group < last; group += 3) {
+    UNROLL for (int i = 0; i < 3; ++i) {  // A tile's loads are in flight together.
+      const IdRange<Id> other = groups[lesser(group + i, last)];
+      range = {lesser(range.low, other.low), greater(range.high, other.high)};
+    }
   }
   return range;
 }
@@ -107,20 +111,6 @@ struct Visibility {
     const Coverage dense = masking.mask_tiles.over(batch, heads, q, k);
     const Coverage computed = masking.mask_fn_tiles.over(batch, heads, q, k);
     return {dense.has_visible && computed.has_visible, dense.has_hidden || computed.has_hidden};
-  }
-
-  // A function that says whether a pair is visible, by all but the dense mask, whose bits pairs.cuh reads. With
-  // `hides_tail`, a row past the last query sees nothing.
-  DEVICE auto pair_test(bool hides_tail = false) const {
-    const Id *query_ids = masking.query_ids[batch], *key_ids = masking.key_ids[batch];
-    return [=, this, mask_fn = masking.mask_fn[batch]](const Pair& pair) {
-      int last = masking.has_highest ? lesser(keys - 1, pair.query + highest) : keys - 1;
-      if ((masking.query_length || hides_tail) && pair.query >= queries) last = -1;
-      bool visible = pair.key <= last;
-      if (masking.has_lowest) visible &= pair.key >= pair.query + lowest;
-      if (has_segments()) visible &= query_ids[pair.clamped_query()] == key_ids[pair.clamped_key()];
-      return visible & mask_fn(pair);
-    };
   }
 
   // Whether the ids and the masks may leave a pair of this tile visible. Every walk decides by this, so all agree.

@@ -1,4 +1,5 @@
-// The order in which a block visits tiles. Hidden tiles are never loaded.
+// The order in which a block that owns rows visits key tiles. Hidden tiles are never loaded.
+// backward_order.cuh has the walk of a block that owns keys.
 #pragma once
 
 #include "attention/problem.cuh"
@@ -62,39 +63,6 @@ struct KeyWalk {
       masked = __ballot_sync(kAllLanes, is_seen && has_hidden_pair(mine));
     }
     tiles.first = seen ? window + __ffs(seen) - 1 : tiles.end;
-  }
-};
-
-// The row tiles that can see some keys, in order. The rows are those of the kPacked heads of `head.visibility`.
-template <typename C, int kRows, int kKeys, int kPacked = C::kGroup>
-struct RowWalk {
-  const KeyHead<C>& head;
-  Span keys;
-  IdRange<typename C::Id> ids;
-  Span tiles;
-
-  DEVICE RowWalk(const KeyHead<C>& head, int first_key) : head(head), keys{first_key, first_key + kKeys} {
-    const Span queries = head.visibility.queries_that_see(keys);
-    ids = head.visibility.key_ids(keys);
-    tiles = queries.first < queries.end ? tiles_over<kRows>({queries.first * kPacked, queries.end * kPacked}) : Span{};
-    skip();
-  }
-
-  DEVICE bool done() const { return tiles.first >= tiles.end; }
-  DEVICE Rows<kPacked> rows() const { return rows_of(tiles.first); }
-  DEVICE void advance() {
-    ++tiles.first;
-    skip();
-  }
-
- private:
-  DEVICE Rows<kPacked> rows_of(int tile) const { return {tile * kRows, head.visibility.heads.first}; }
-
-  DEVICE void skip() {
-    tiles.first = head.visibility.skip_hidden(tiles.first, tiles.end, [&](int tile) {
-      const Span queries = rows_of(tile).queries(kRows, head.queries());
-      return head.visibility.may_see(queries, head.visibility.query_ids(queries), keys, ids);
-    });
   }
 };
 

@@ -125,16 +125,6 @@ DEVICE void store_or_add_pairs(bf16* global, const uint32 (&pairs)[4], bool add)
       "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(int(add)));
 }
 
-DEVICE void wait_until_equal(const int* flag, int value) {
-  int seen;
-  do {
-    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
-  } while (seen != value);
-}
-DEVICE void publish(int* flag, int value) {
-  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
-}
-
 // The inverse of load_matrices<false>.
 DEVICE void store_matrices(void* row, const uint32 (&m)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), "r"(m[0]),
@@ -193,7 +183,8 @@ DEVICE void wgmma(float* c, uint64 a, uint64 b, bool accumulate) {
 // The same with `a` in registers, which must not change before the wait.
 template <typename T, int kColumns, bool kTransposeB>
 DEVICE void wgmma(float* c, const uint32 (&a)[4], uint64 b, bool accumulate) {
-  static_assert(kColumns == 64 || kColumns == 128);
+  static_assert(kColumns == 32 || kColumns == 64 || kColumns == 128);
+  OAJAX_WGMMA(32, "%16", "{%19, %20, %21, %22}, %17, p, 1, 1, %18", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   OAJAX_WGMMA(64, "%32", "{%35, %36, %37, %38}, %33, p, 1, 1, %34", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   OAJAX_WGMMA(128, "%64", "{%67, %68, %69, %70}, %65, p, 1, 1, %66", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
 }

@@ -130,6 +130,32 @@ DEVICE void copy_async(void* shared, const void* global, bool valid) {
 // Waits for this thread's copies. Other threads see them after a barrier.
 DEVICE void wait_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Flags between blocks. What came before publish() is visible after the wait for its value.
+DEVICE void wait_until_equal(const int* flag, int value) {
+  int seen;
+  do {
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+  } while (seen != value);
+}
+DEVICE void publish(int* flag, int value) {
+  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+// Floats that another block has published. They are read once, so they pass by L1.
+template <int kSize>
+DEVICE Array<float, kSize> load_published(const float* global) {
+  Array<float, kSize> x;
+  if constexpr (kSize == 2) {
+    asm volatile("ld.global.cg.v2.f32 {%0, %1}, [%2];" : "=f"(x[0]), "=f"(x[1]) : "l"(global) : "memory");
+  } else {
+    asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3])
+                 : "l"(global)
+                 : "memory");
+  }
+  return x;
+}
+
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
 DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }

@@ -110,12 +110,13 @@ DEVICE void finish_products(Tiles&... tiles) {
   (pin(tiles), ...);
 }
 
-// Starts c = the dot products of rows [first, first + 64) of `a` with every row of `b`.
-template <typename A, typename B>
+// Starts c = the dot products of rows [first, first + 64) of `a` with every row of `b`. Columns from kDepth on hold
+// zeros, and are skipped.
+template <int kDepth = 1 << 30, typename A, typename B>
 DEVICE void start_dot_rows(WarpTile<16, B::kRows>& c, const A& a, int first, const B& b) {
   static_assert(A::kColumns == B::kColumns);
   wgmma_fence();
-  UNROLL for (int k = 0; k < A::kColumns; k += 16) {
+  UNROLL for (int k = 0; k < lesser(kDepth, A::kColumns); k += 16) {
     wgmma<typename A::Element, B::kRows, false, false>(c.patch[0][0].value.items, a.descriptor(first, k),
                                                        b.descriptor(0, k), k > 0);
   }
@@ -144,17 +145,20 @@ DEVICE void start_product(WarpTile<16, B::kColumns>& c, const A& a, int first, c
   wgmma_commit();
 }
 
-// Starts c += a b.
-template <typename T, typename B>
-DEVICE void start_add_product(WarpTile<16, B::kColumns>& c, PackedTile<T, B::kRows>& a, const B& b) {
-  constexpr int kWidth = B::kColumns % 128 ? 64 : 128;
+// Starts c += a b, for as many columns of `b` as c has.
+template <typename T, int kColumns, typename B>
+DEVICE void start_add_product(WarpTile<16, kColumns>& c, PackedTile<T, B::kRows>& a, const B& b) {
+  static_assert(kColumns % 32 == 0 && kColumns <= B::kColumns);
+  constexpr int kIn128 = kColumns / 128 * 128, kIn64 = kColumns / 64 * 64;
   pin(c);
   pin(a);
   wgmma_fence();
   UNROLL for (int k = 0; k < B::kRows; k += 16) {
-    UNROLL for (int n = 0; n < B::kColumns; n += kWidth) {
-      wgmma<T, kWidth, true>(c.patch[0][n / 16].value.items, a.patch[k / 16].pair, b.descriptor(k, n), true);
-    }
+    auto sums = [&](int column) { return c.patch[0][column / 16].value.items; };
+    const auto& left = a.patch[k / 16].pair;
+    UNROLL for (int n = 0; n < kIn128; n += 128) wgmma<T, 128, true>(sums(n), left, b.descriptor(k, n), true);
+    if constexpr (kIn64 > kIn128) wgmma<T, 64, true>(sums(kIn128), left, b.descriptor(k, kIn128), true);
+    if constexpr (kColumns > kIn64) wgmma<T, 32, true>(sums(kIn64), left, b.descriptor(k, kIn64), true);
   }
   wgmma_commit();
 }
@@ -205,9 +209,9 @@ DEVICE void write_rows(WarpStaging<T>& staging, const WarpTile<16, kColumns>& ti
                        int width) {
   const int row = lane_index() / 8, column = lane_index() % 8 * 8;
   UNROLL for (int panel = 0; panel < kColumns; panel += kPanelColumns) {
-    PackedTile<T, kPanelColumns> packed;
-    UNROLL for (int k = 0; k < 4; ++k) packed.patch[k] = Operand<T>(tile.patch[0][panel / 16 + k]);
-    packed.store(staging, 0);
+    UNROLL for (int k = 0; k < lesser(kPanelColumns, kColumns - panel); k += 16) {
+      store_operand(staging, 0, k, Operand<T>(tile.patch[0][(panel + k) / 16]));
+    }
     __syncwarp();
     UNROLL for (int down = 0; down < 16; down += 4) {
       const auto chunk = view_as<Words<16>>(staging.at(0, 0, row + down, column));

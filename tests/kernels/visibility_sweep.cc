@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <vector>
 
-#include "attention/hopper/backward_order.cuh"
+#include "attention/backward_order.cuh"
 #include "attention/walks.cuh"
 
 using namespace oajax;
@@ -56,8 +56,8 @@ void check_spans(const Visibility<Config<1>>& visibility) {
   for (int query = 0; query < current.queries; ++query) {
     for (int key = 0; key < current.keys; ++key) {
       const Span q = tile(query / kRows, kRows), k = tile(key / kKeys, kKeys);
-      expect(visibility.pair_test()({0, query, key, current.queries - 1, current.keys - 1}) == current.sees(query, key),
-             "sees");
+      expect(contains(visibility.keys_seen_by({query, query + 1}), key) == current.sees(query, key), "a query's span");
+      expect(contains(visibility.queries_that_see({key, key + 1}), query) == current.sees(query, key), "a key's span");
       expect(visibility.sees_all(q, k) == (current.count(q, k) == kRows * kKeys), "sees_all");
       expect(contains(visibility.keys_seen_by(q), key) == (current.count(q, {key, key + 1}) > 0), "keys_seen_by");
       expect(contains(visibility.queries_that_see(k), query) == (current.count({query, query + 1}, k) > 0),
@@ -83,7 +83,7 @@ void check_walks(const KeyHead<C>& head) {
     }
   }
   for (int keys = 0; keys < key_tiles; ++keys) {
-    for (RowWalk<C, kRows, kKeys> walk(head, keys * kKeys); !walk.done(); walk.advance()) {
+    for (RowWalk<C, kRows, kKeys, C::kGroup> walk(head, keys); !walk.done(); walk.advance()) {
       ++by_keys[walk.rows().first / kRows][keys];
     }
     for (int rows = 0; rows < row_tiles; ++rows) {
@@ -95,23 +95,26 @@ void check_walks(const KeyHead<C>& head) {
 }
 
 // A wrong predecessor hangs the GPU.
-void check_order(const KeyHead<Config<1>>& head, int direction) {
-  const int key_tiles = ceil_div(current.keys, kKeys);
-  std::vector<int> last_to_add(kLongest, -1);
+template <typename C>
+void check_order(const KeyHead<C>& head, Chain chain) {
+  const int key_tiles = ceil_div(current.keys, kKeys), row_tiles = ceil_div(current.queries * C::kGroup, kRows);
+  std::vector<int> last_to_add(row_tiles, -1);
   for (int ticket = 0; ticket < key_tiles; ++ticket) {
-    const int keys = direction > 0 ? ticket : key_tiles - 1 - ticket;
-    for (OrderedRowWalk<Config<1>, kRows, kKeys> walk(head, {0, keys, direction}); walk.tile >= 0; walk.advance()) {
+    const int keys = chain.direction > 0 ? ticket : key_tiles - 1 - ticket;
+    if (!contains(chain.key_tiles, keys)) continue;
+    for (RowWalk<C, kRows, kKeys, C::kGroup> walk(head, keys, chain); !walk.done(); walk.advance()) {
       expect(walk.predecessor() == last_to_add[walk.tile], "predecessor");
       last_to_add[walk.tile] = keys;
     }
-    for (int rows = 0; rows < kLongest; ++rows) {
-      const bool is_visible = current.count(tile(rows, kRows), tile(keys, kKeys)) > 0;
-      expect((last_to_add[rows] == keys) == is_visible, "OrderedRowWalk");
+    for (int rows = 0; rows < row_tiles; ++rows) {
+      const Span queries = head.rows_from(rows * kRows).queries(kRows, current.queries);
+      const bool is_visible = contains(chain.row_tiles, rows) && current.count(queries, tile(keys, kKeys)) > 0;
+      expect((last_to_add[rows] == keys) == is_visible, "a chain's RowWalk");
     }
   }
-  const Contributions<Config<1>, kRows, kKeys> contributions{head, direction};
-  for (int rows = 0; rows < kLongest; ++rows) {
-    expect(contributions.last_key_tile(rows) == last_to_add[rows], "last_key_tile");
+  const Contributions<C, kRows, kKeys, C::kGroup> contributions{head, chain};
+  for (int rows = 0; rows < row_tiles; ++rows) {
+    expect(!contains(chain.row_tiles, rows) || contributions.last_key_tile(rows) == last_to_add[rows], "last_key_tile");
   }
 }
 
@@ -137,8 +140,11 @@ void check_current() {
   check_spans(head.visibility);
   check_walks(head);
   if (current.queries <= 4) check_walks(KeyHead(grouped, 0, 0));
-  check_order(head, +1);
-  check_order(head, -1);
+  for (int direction : {+1, -1}) {
+    check_order(head, {direction});
+    check_order(head, {direction, {1, 3}, {1, 3}});
+    check_order(KeyHead(grouped, 0, 0), {direction, {2, 7}, {0, 2}});
+  }
 }
 
 // Two documents, with their border and the ends of the spans at every place around the groups of ids.

@@ -11,10 +11,10 @@
 //
 // Each query head gets its own dk and dv, which the plan then sums over the group. If a block took the whole
 // group, blocks would drift so far apart that a tile of rows left L2 between its uses.
-#include "attention/hopper/backward_order.cuh"
+#include "attention/backward_order.cuh"
+#include "attention/column_terms.cuh"
+#include "attention/drifts.cuh"
 #include "attention/hopper/bias.cuh"
-#include "attention/hopper/column_terms.cuh"
-#include "attention/hopper/drifts.cuh"
 #include "attention/hopper/finish_query.cuh"
 #include "attention/softmax_gradient.cuh"
 
@@ -28,7 +28,8 @@ struct AttentionHopperBackward {
   static constexpr int kThreads = Block::kThreads, kStages = 2, kAdders = 2, kPartBuffers = 3;
   static constexpr int kRows = C::kRows, kKeys = 2 * kGroupRows, kDim = C::kPaddedDim;
   using Scores = WarpTile<16, kRows>;
-  using Gradient = WarpTile<16, kDim>;
+  using KeyGradient = WarpTile<16, round_up(C::kHeadDim, 32)>;
+  using ValueGradient = WarpTile<16, round_up(C::kValueDim, 32)>;
   using Corrections = typename QueryFinisher<C>::Corrections;
   using Bias = StagedBias<C, true, kRows / 16, kRows / kPanelColumns, kKeys * kPanelColumns * sizeof(T)>;
   using Drift = Drifts<Block::kWarps, kRows>;
@@ -66,7 +67,7 @@ struct AttentionHopperBackward {
   BackwardOrder order;
   BoxedArray query, key, value, dout;
   const TensorMap* column_terms;  // [batch N, row tiles, 3, kRows]
-  Batched<T> dkey, dvalue;        // [S, N, H] and [S, N, Hv]
+  Batched<T> dkey, dvalue;        // in the parts of backward_order.cuh
   float* query_sums;
   int* flags;
   uint32* tickets;
@@ -100,20 +101,21 @@ struct AttentionHopperBackward {
   DEVICE void produce(Shared& shared) const {
     TileLoader loader{shared.landed, problem.has_garbage};
     uint32 use = 0;
-    for (uint32 ticket, tile_use = 0; (ticket = take_ticket(tickets)) < order.heads * order.tiles; ++tile_use) {
+    for (uint32 ticket, tile_use = 0; (ticket = take_ticket(tickets)) < order.tickets();) {
       const KeyTile keys = order.locate(ticket);
-      const auto head = KeyHead<C>::for_query_head(problem, keys.flat_head);
+      if (order.key_shares > 1 && keys.index * kKeys >= problem.keys) continue;
+      const auto head = KeyHead<C>::template for_pack<1>(problem, keys.flat_head);
       const int batch = head.batch, query_head = head.visibility.heads.first, first_key = keys.index * kKeys;
-      const int first_sums = keys.flat_head * ceil_div(head.queries(), kRows);
-      OrderedRowWalk<C, kRows, kKeys> walk(head, keys);
+      const int first_sums = keys.flat_share * ceil_div(head.queries(), kRows);
+      RowWalk<C, kRows, kKeys> walk(head, keys.index, keys.chain);
 
       // Keys that no row sees take one step too, in which everything is masked.
-      for (bool opens = true; opens || walk.tile >= 0; opens = false, ++use) {
-        const int first = greater(walk.tile, 0) * kRows, stage = shared.rows.stage(use);
+      for (bool opens = true; opens || !walk.done(); opens = false, ++use) {
+        const int first = greater(walk.tile, keys.chain.row_tiles.first) * kRows, stage = shared.rows.stage(use);
         const bool masked = head.template is_masked<kRows, kKeys, true>(Rows<1>{first, query_head}, first_key);
         prefetch_bias<kRows, kKeys>(head, Rows<1>{first, query_head}, first_key);
         Addition addition{kNoTile, keys.index};
-        if (walk.tile >= 0) {
+        if (!walk.done()) {
           addition = {first_sums + walk.tile, keys.index, walk.predecessor()};
           walk.advance();
         }
@@ -121,7 +123,7 @@ struct AttentionHopperBackward {
         Barrier& full = shared.rows.full[stage];
         shared.rows.wait_free(use);
         if (lane_index() == 0) {
-          shared.step[stage] = {addition, batch, query_head, first, opens, walk.tile < 0, masked};
+          shared.step[stage] = {addition, batch, query_head, first, opens, walk.done(), masked};
           full.arrive_expecting(sizeof(shared.terms[0]));
           load_box(&shared.terms[stage], column_terms, 0, 0, first / kRows, keys.flat_head, full);
         }
@@ -130,7 +132,7 @@ struct AttentionHopperBackward {
         loader.load(shared.dout[stage], dout, rows, full);
         if (opens) {
           const RowBox own{batch, head.index, first_key, head.visibility.keys_in_use()};
-          shared.keys.wait_free(tile_use);
+          shared.keys.wait_free(tile_use++);
           loader.load(shared.key, key, own, shared.keys.full[0]);
           loader.load(shared.value, value, own, shared.keys.full[0]);
         }
@@ -145,7 +147,8 @@ struct AttentionHopperBackward {
 
   DEVICE void consume(Shared& shared, int group) const {
     const Turns turns(group);
-    Gradient key_sums{}, value_sums{};
+    KeyGradient key_sums{};
+    ValueGradient value_sums{};
     uint32 use = 0;
     for (uint32 tile_use = 0;; ++use) {
       const int stage = shared.rows.stage(use);
@@ -157,8 +160,8 @@ struct AttentionHopperBackward {
       const Bias bias = bias_of(step, shared.dlogits[use % 2]);
       if constexpr (C::kStagesBias) bias.start();
       Scores weights, dlogits;
-      start_dot_rows(weights, shared.key, group * kGroupRows, shared.query[stage]);
-      start_dot_rows(dlogits, shared.value, group * kGroupRows, shared.dout[stage]);
+      start_dot_rows<C::kHeadDim>(weights, shared.key, group * kGroupRows, shared.query[stage]);
+      start_dot_rows<C::kValueDim>(dlogits, shared.value, group * kGroupRows, shared.dout[stage]);
       differentiate(weights, dlogits, bias, step, shared.terms[stage], shared.drifts[use % 2]);
 
       PackedTile<T, kRows> packed_weights, packed_dlogits;
@@ -273,15 +276,16 @@ struct AttentionHopperBackward {
     }
   }
 
-  DEVICE void write(WarpStaging<T>& staging, Gradient& key_sums, Gradient& value_sums, const Step& step) const {
+  DEVICE void write(WarpStaging<T>& staging, KeyGradient& key_sums, ValueGradient& value_sums, const Step& step) const {
     const KeyHead<C> head(problem, step.batch, uint32(step.head) / C::kGroup);
-    const Rows<1> mine{step.addition.key_tile * kKeys + 16 * warp_index(), step.head};
-    const auto keys = head.template query_rows<C::kHeadDim>(dkey[step.batch], mine);
-    const auto values = head.template query_rows<C::kValueDim>(dvalue[step.batch], mine);
+    const int first = step.addition.key_tile * kKeys + 16 * warp_index(), row_tile = step.first_query / kRows;
+    const int heads = problem.key_heads * C::kGroup;
+    const auto keys = order.part_of_keys<C::kHeadDim>(dkey[step.batch], heads, step.head, row_tile, first);
+    const auto values = order.part_of_keys<C::kValueDim>(dvalue[step.batch], heads, step.head, row_tile, first);
     key_sums.scale(head.gradient_scale());
     value_sums.scale(problem.dropout_scale);
-    write_rows(staging, key_sums, keys, head.keys() - mine.first, C::kHeadDim);
-    write_rows(staging, value_sums, values, head.keys() - mine.first, C::kValueDim);
+    write_rows(staging, key_sums, keys, head.keys() - first, C::kHeadDim);
+    write_rows(staging, value_sums, values, head.keys() - first, C::kValueDim);
   }
 };
 

@@ -4,8 +4,8 @@
 // wait until the last key tile has added to theirs. No key tile ever waits for them.
 #pragma once
 
+#include "attention/backward_order.cuh"
 #include "attention/centring.cuh"
-#include "attention/hopper/backward_order.cuh"
 #include "attention/hopper/query_sums.cuh"
 
 namespace oajax {
@@ -14,7 +14,7 @@ template <typename C>
 struct QueryFinisher {
   using T = typename C::Math;
   using Sums = QuerySums<C>;
-  static constexpr int kRuns = kPanelColumns / 8, kQuadsAtOnce = kWarpSize / kRuns;
+  static constexpr int kRuns = Sums::kRuns, kQuadsAtOnce = kWarpSize / kRuns;
   using Corrections = typename Centring<C>::Correction[kWarpSize][2];  // by quad and slot
 
   const float* query_sums;
@@ -22,50 +22,51 @@ struct QueryFinisher {
   uint32* tickets;  // The first counts key tiles, and the second parts.
   Batched<const float> row_terms;
   Centring<C> centring;
-  Batched<T> dquery;
+  Batched<T> dquery;  // [key_shares, T, N, H]
 
   // Called by a whole warp, with the registers for kRounds rounds of loads. Returns when all parts are taken.
   template <int kKeys, int kRounds>
   DEVICE void run(const Problem<C>& problem, const BackwardOrder& order, Corrections& shared) const {
     const uint32 row_tiles = ceil_div(problem.queries, C::kRows);
-    for (uint32 part; (part = take_ticket(tickets + 1)) < order.heads * row_tiles * Sums::kParts;) {
-      uint32 flat_head = part;
-      const int group = take_coordinate<uint32>(flat_head, Sums::kParts);
-      const int row_tile = take_coordinate(flat_head, row_tiles);
-      const auto head = KeyHead<C>::for_query_head(problem, flat_head);
-      const int last = Contributions<C, C::kRows, kKeys>{head, order.direction(flat_head)}.last_key_tile(row_tile);
+    for (uint32 part; (part = take_ticket(tickets + 1)) < order.flat_shares() * row_tiles * Sums::kParts;) {
+      uint32 flat_share = part;
+      const int group = take_coordinate<uint32>(flat_share, Sums::kParts);
+      const int row_tile = take_coordinate(flat_share, row_tiles);
+      const auto head = KeyHead<C>::template for_pack<1>(problem, flat_share / order.key_shares);
+      const Chain chain = order.chain(flat_share, order.row_share_of(row_tile));
+      const int last = Contributions<C, C::kRows, kKeys>{head, chain}.last_key_tile(row_tile);
       wait_until_equal(flags + part / Sums::kParts, last + 1);
 
       const int first_row = row_tile * C::kRows + Sums::row_panel(group) * kGroupRows;
       const Rows<1> rows{first_row, head.visibility.heads.first};
       finish<kRounds>(head, (&view_as<const Sums>(query_sums))[part], last >= 0, rows, Sums::column_panel(group),
-                      shared);
+                      flat_share % order.key_shares, shared);
     }
   }
 
  private:
   template <int kRounds>
-  DEVICE void finish(const KeyHead<C>& head, const Sums& sums, bool is_written, Rows<1> rows, int panel,
+  DEVICE void finish(const KeyHead<C>& head, const Sums& sums, bool is_written, Rows<1> rows, int panel, int share,
                      Corrections& corrections) const {
     UNROLL for (int run = 0; run < 4; ++run) prefetch(sums.values[run * kWarpSize + lane_index()]);
 
     // Each lane looks up the corrections of one quad's rows, so that the loop waits for memory only once a round.
     const RowTerms* terms = &view_as<const RowTerms>(row_terms[head.batch]);
     UNROLL for (int slot = 0; slot < 2; ++slot) {
-      const float row_sum = sums.row_sums[2 * lane_index() + slot];
-      const auto correction = centring.of_row(head, terms, rows, Sums::row_of(lane_index(), slot), row_sum);
+      const float row_sum = is_written ? sums.row_sums[2 * lane_index() + slot] : 0;
+      const auto correction = centring.of_row(head, terms, rows, Sums::row_of(lane_index(), slot), row_sum, share);
       if (panel * kPanelColumns < C::kHeadDim) prefetch(correction.centre + panel * kPanelColumns);
       corrections[lane_index()][slot] = correction;
     }
     __syncwarp();
 
-    const auto memory = head.template query_rows<C::kHeadDim>(dquery[head.batch], rows);
+    const auto memory = head.template query_rows<C::kHeadDim>(dquery[head.batch], rows, share);
     const int run = lane_index() % kRuns, column = panel * kPanelColumns + 8 * run;
     _Pragma("unroll 1") for (int first = lane_index() / kRuns; first < kWarpSize; first += kRounds * kQuadsAtOnce) {
       Array<Floats<8>, 2> values[kRounds];
       UNROLL for (int round = 0; round < kRounds; ++round) {
         const int quad = first + round * kQuadsAtOnce;
-        values[round] = sums.load(quad, run);
+        values[round] = is_written ? sums.load(quad, run) : Array<Floats<8>, 2>{};
         UNROLL for (int slot = 0; slot < 2; ++slot) {
           corrections[quad][slot].template apply<8>(values[round][slot].items, column);
         }
@@ -73,7 +74,7 @@ struct QueryFinisher {
       UNROLL for (int i = 0; i < 2 * kRounds; ++i) {
         const int row = Sums::row_of(first + i / 2 * kQuadsAtOnce, i % 2);
         Floats<8>& mine = values[i / 2][i % 2];
-        for (float& x : mine.items) x = is_written ? x * head.gradient_scale() : 0;
+        for (float& x : mine.items) x *= head.gradient_scale();
         if (rows.query(row) < head.queries()) store_columns<C::kHeadDim>(memory(row), column, mine);
       }
     }

@@ -15,7 +15,7 @@ struct AttentionHopperForward {
   using Source = Feed<C, true>;
   static constexpr int kThreads = Block::kThreads;
   using Scores = WarpTile<16, kKeys>;
-  using Sums = WarpTile<16, C::kPaddedValueDim>;
+  using Sums = WarpTile<16, round_up(C::kValueDim, 32)>;
   using Softmax = OnlineSoftmax<Scores, C::kFindsAnchors>;
   static constexpr int kBiasBytes = 16 * kKeys * sizeof(typename C::Bias);  // of a warp
   using Bias = StagedBias<C, false, kKeys / 16, kBiasBytes / 2048, 2048>;
@@ -68,7 +68,7 @@ struct AttentionHopperForward {
     RowTile tile = first_step.tile;
     Softmax softmax = open(tile);
     turns.take();
-    start_dot_rows(scores, queries(tile_use), group * kGroupRows, keys(use));
+    start_dot_rows<C::kHeadDim>(scores, queries(tile_use), group * kGroupRows, keys(use));
     turns.pass();
     absorb<0>(shared, softmax, scores, first_step, release_keys);
     weights.pack(scores);
@@ -76,7 +76,7 @@ struct AttentionHopperForward {
     for (Step step = await_step(++use); !step.is(Step::kStop);) {
       if (step.is(Step::kOpens)) stream.queries.wait_full(tile_use);
       turns.take();
-      start_dot_rows(scores, queries(tile_use), group * kGroupRows, keys(use));
+      start_dot_rows<C::kHeadDim>(scores, queries(tile_use), group * kGroupRows, keys(use));
       stream.values.wait_full(use - 1);
       start_add_product(sums, weights, values(use - 1));
       turns.pass();

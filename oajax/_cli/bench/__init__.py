@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 import oajax
-from oajax._cli.bench import attention, invariance, layers, mamba3, moe, programmable, serving, softmax
+from oajax._cli.bench import attention, invariance, layers, mamba3, moe, programmable, serving, softmax, survey
 from oajax._cli.bench.case import normal
 from oajax._cli.bench.measure import WrongResult, measure_case
 from oajax._cli.bench.peers import peer_versions
@@ -91,9 +91,9 @@ ONLY_BY_NAME: list[Any] = [*softmax.SWEEP, WholeModel()]
 
 def run(rows: list[str], names_only: bool, json_path: pathlib.Path | None) -> None:
     for words in rows:
-        if not any(words in row.name for row in ROWS + ONLY_BY_NAME):
+        if not _named([words]):
             raise SystemExit(f"oajax: no row's name contains {words!r}; see oajax bench --list")
-    chosen = [row for row in ROWS + ONLY_BY_NAME if any(words in row.name for words in rows)] if rows else ROWS
+    chosen = _named(rows) if rows else ROWS
     if names_only:
         print(*(row.name for row in chosen), sep="\n")
         return
@@ -124,6 +124,14 @@ def run(rows: list[str], names_only: bool, json_path: pathlib.Path | None) -> No
         results += [{"row": row.name, **result} for result in passes]
         if json_path:  # after every row, so that an interrupted run keeps what it measured
             json_path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+    for line in survey.summarize(results):
+        print(line)
+
+
+def _named(names: list[str]) -> list[Any]:
+    """A survey has many rows, so only the start of their names chooses them."""
+    rows = [row for row in ROWS + ONLY_BY_NAME if any(words in row.name for words in names)]
+    return rows + [row for row in survey.ROWS if row.name.startswith(tuple(names))]
 
 
 def _measure(row: Any) -> list[dict[str, Any]]:
@@ -149,6 +157,7 @@ def describe(result: dict[str, Any], copy_rate: float) -> str:
         clock += "".join(f"  {who} {size / 2**30:.1f} GiB" for who, size in result["peak_bytes"].items())
     for who, share in result.get("differing_share", {}).items():
         clock += f"  {who}: {share:.1%} of log-probabilities differ from training"
+    clock += "".join(f"  {who} refuses it" for who in result.get("refused_by", []))
     if "is_repeatable" in result:
         clock += f"  two runs end {'equal' if result['is_repeatable'] else 'DIFFERENT'}"
     return f"  {result['pass']:8}{ours * 1e3:8.3f} ms {rate:>13}  {ratios}{clock}"

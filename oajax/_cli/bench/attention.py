@@ -13,9 +13,9 @@ from jax import Array
 
 import oajax
 from oajax._cli.bench.case import Case, Function, normal
-from oajax._cli.bench.peers import cudnn_packed_attention, has_private_cudnn
+from oajax._cli.bench.peers import cudnn_attention, cudnn_packed_attention, has_private_cudnn
 
-_MOST_LOGITS_FOR_JNP = 2**30
+MOST_LOGITS_FOR_JNP = 2**30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,75 +32,120 @@ class Attention:
     bias: bool = False
     precision: str | None = None
     plan_for: str | None = None
+    keys: int | None = None  # if not `length`
+    value_dim: int | None = None  # if not `dim`
+    filled: int | None = None  # the keys before the padding
+    random_mask: bool = False
 
     @property
     def name(self) -> str:
         sizes = f"{self.batch}x{self.length}x{self.heads}/{self.key_heads}x{self.dim}"
         words = {
+            f"values of {self.value_dim}": self.value_dim,
+            f"on {self.keys} keys": self.keys,
             "full": not self.causal,
             f"window {self.window}": self.window,
             f"documents of {self.documents}": self.documents,
+            f"filled to {self.filled}": self.filled,
+            "random mask": self.random_mask,
             "bias": self.bias,
             f"{self.precision}": self.precision,
             f"as {self.plan_for}": self.plan_for,
         }
         return " ".join(["attention", sizes, self.dtype, *(word for word, applies in words.items() if applies)])
 
-    def build(self) -> Case:
-        shapes = [(self.batch, self.length, heads, self.dim) for heads in (self.heads, self.key_heads, self.key_heads)]
-        shapes += [(1, self.heads, self.length, self.length)] * self.bias
-        inputs = tuple(normal(seed, shape, self.dtype) for seed, shape in enumerate(shapes))
-        constants: dict[str, Array] = {}
-        if self.documents:
-            ids = jnp.tile(jnp.arange(self.length) // self.documents, (self.batch, 1))
-            constants = {"segment_ids": ids, "mask": (ids[:, :, None] == ids[:, None])[:, None]}
-            starts = np.arange(0, self.length, self.documents)
-            packing = {"lengths": np.diff(starts, append=self.length), "offsets": np.append(starts, -1)}
-            constants |= {name: jnp.tile(x, (self.batch, 1)) for name, x in packing.items()}
+    @property
+    def logits(self) -> int:
+        return self.batch * self.heads * self.length * (self.keys or self.length)
 
+    def build(self) -> Case:
+        keys, value_dim = self.keys or self.length, self.value_dim or self.dim
+        shapes = [
+            (self.batch, self.length, self.heads, self.dim),
+            (self.batch, keys, self.key_heads, self.dim),
+            (self.batch, keys, self.key_heads, value_dim),
+            *[(1, self.heads, self.length, keys)] * self.bias,
+        ]
+        inputs = tuple(normal(seed, shape, self.dtype) for seed, shape in enumerate(shapes))
+        flops = 2.0 * self.batch * self.heads * (self.dim + value_dim) * self._visible_pairs()
+        ours = functools.partial(self._ours, "cuda")
+        return Case(ours, self._peers(), inputs, (self._constants(),), flops=(flops, 3.5 * flops))
+
+    def _constants(self) -> dict[str, Array]:
+        constants: dict[str, Any] = {}
+        if self.documents:
+            starts = np.arange(0, self.length, self.documents)
+            constants = {
+                "segment_ids": np.arange(self.length) // self.documents,
+                "lengths": np.diff(starts, append=self.length),
+                "offsets": np.append(starts, -1),
+            }
+        if self.filled:
+            constants["filled"] = self.filled
+        constants = {name: jnp.broadcast_to(x, (self.batch, *np.shape(x))) for name, x in constants.items()}
+        if self.documents:
+            ids = constants["segment_ids"]
+            constants["mask"] = (ids[:, :, None] == ids[:, None])[:, None]
+        if self.random_mask:  # Every row sees key 0, since libraries differ on a row that sees nothing.
+            constants["mask"] = (
+                (normal(9, (self.batch, 1, self.length, self.keys or self.length)) > 0).at[..., 0].set(True)
+            )
+        return constants
+
+    def _peers(self) -> dict[str, Function]:
         peers: dict[str, Function] = {}
-        if self.documents and has_private_cudnn():
+        if self.documents and self.dtype != "float32" and has_private_cudnn():
             peers["cuDNN packed"] = lambda q, k, v, x: cudnn_packed_attention(q, k, v, x["lengths"], x["offsets"])
         if self.dtype == "float32":
-            peers["jax.nn"] = functools.partial(self._stock, "xla")
-        else:
-            peers["cuDNN"] = functools.partial(self._stock, "cudnn")
-        if self.dim == 128 and self.causal and not constants and importlib.util.find_spec("flash_attn3_jax"):
+            peers["jax.nn"] = functools.partial(self.stock, "xla")
+        elif not self.value_dim:
+            peers["cuDNN"] = functools.partial(self.stock, "cudnn")
+        elif has_private_cudnn():  # `jax.nn` takes only values as wide as the keys.
+            peers["cuDNN"] = lambda q, k, v, _: cudnn_attention(q, k, v, self.causal)
+        is_plain = not (self.documents or self.filled or self.random_mask or self.bias or self.keys)
+        if self.dim == 128 and self.causal and is_plain and importlib.util.find_spec("flash_attn3_jax"):
             peers["FA3"] = self._flash_attention_3
-        if self.batch * self.heads * self.length**2 <= _MOST_LOGITS_FOR_JNP:
+        if self.logits <= MOST_LOGITS_FOR_JNP:
             peers["xla"] = functools.partial(self._ours, "xla")
-
-        ours = functools.partial(self._ours, "cuda")
-        flops = 4.0 * self.batch * self.heads * self.dim * self._visible_pairs()
-        return Case(ours, peers, inputs, (constants,), flops=(flops, 3.5 * flops))
+        return peers
 
     def _visible_pairs(self) -> int:
+        if not self.causal:
+            return self.length * (self.filled or self.keys or self.length) // (1 + self.random_mask)
         seen = np.arange(self.length) % (self.documents or self.length) + 1
-        return int(np.minimum(seen, self.window or self.length).sum()) if self.causal else self.length**2
+        return int(np.minimum(seen, self.window or self.length).sum())
 
     @property
-    def _options(self) -> dict[str, Any]:
-        window = self.window and (self.window - 1, 0)
-        return {"is_causal": self.causal, "local_window_size": window}
+    def _window(self) -> tuple[int, int] | None:
+        return (self.window - 1, 0) if self.window else None
+
+    def _options(self, constants: dict[str, Array]) -> dict[str, Any]:
+        return {
+            "mask": constants.get("mask"),
+            "is_causal": self.causal,
+            "local_window_size": self._window,
+            "key_value_seq_lengths": constants.get("filled"),
+        }
 
     def _ours(self, implementation: Any, *arguments: Any) -> Array:
         *inputs, constants = arguments
-        options = self._options | {"segment_ids": constants.get("segment_ids")}
+        options = self._options(constants)
+        if self.documents:
+            options |= {"mask": None, "segment_ids": constants["segment_ids"]}
         with oajax.plan_for(self.plan_for) if self.plan_for else contextlib.nullcontext():
             return oajax.dot_product_attention(
                 *inputs, **options, precision=self.precision, implementation=implementation
             )
 
-    def _stock(self, implementation: Any, *arguments: Any) -> Array:
+    def stock(self, implementation: Any, *arguments: Any) -> Array:
         *inputs, constants = arguments
-        options = self._options | {"mask": constants.get("mask")}
         with jax.default_matmul_precision(self.precision):
-            return jax.nn.dot_product_attention(*inputs, **options, implementation=implementation)
+            return jax.nn.dot_product_attention(*inputs, **self._options(constants), implementation=implementation)
 
     def _flash_attention_3(self, q: Array, k: Array, v: Array, _: Any) -> Array:
         from flash_attn3_jax import flash_mha
 
-        return flash_mha(q, k, v, is_causal=self.causal, window_size=self._options["local_window_size"] or (-1, -1))
+        return flash_mha(q, k, v, is_causal=self.causal, window_size=self._window or (-1, -1))
 
 
 ROWS = [
@@ -114,6 +159,11 @@ ROWS = [
     Attention(4, 4096, 8, 8, 256),
     Attention(4, 4096, 16, 16, 128, causal=False),
     Attention(2, 8192, 16, 16, 128, documents=1000),
+    Attention(64, 512, 12, 12, 64, causal=False, filled=400),
+    Attention(8, 64, 8, 8, 64, causal=False, keys=16384),
+    Attention(1, 4096, 1, 1, 256, causal=False),
+    Attention(4, 4096, 16, 16, 32, causal=False),
+    Attention(2, 4096, 16, 16, 192, value_dim=128),
     Attention(384, 384, 4, 4, 32, causal=False, bias=True),
     Attention(8, 2048, 16, 16, 64, causal=False, bias=True),
     Attention(4096, 32, 8, 8, 64),

@@ -23,6 +23,7 @@ class Case:
     judge: Function | None = None  # what our result is checked against; by default the first peer
     # Parts of the work that no contender can skip. They have inputs of their own, and are timed like peers.
     floors: dict[str, "Case"] = dataclasses.field(default_factory=dict)
+    peers_may_refuse: bool = False  # A peer that cannot compile a pass is then named in the result, and left out.
     forward: bool = True
     backward: bool = True
     carries: bool = False  # The one input is a state: each call gets it donated, and returns (y, the next state).

@@ -49,18 +49,29 @@ def compile_passes(case: Case) -> dict[str, dict[str, Contender]]:
             name: {who: pool.submit(Contender, *given, name == "f+b") for who, given in functions.items()}
             for name in ["forward"] * case.forward + ["f+b"] * case.backward
         }
-    return {name: {who: job.result() for who, job in of_pass.items()} for name, of_pass in jobs.items()}
+
+    def has_refused(who: str, job: concurrent.futures.Future[Contender]) -> bool:
+        return case.peers_may_refuse and who in case.peers and job.exception() is not None
+
+    return {
+        name: {who: job.result() for who, job in of_pass.items() if not has_refused(who, job)}
+        for name, of_pass in jobs.items()
+    }
 
 
 def measure_case(case: Case) -> list[dict[str, Any]]:
     results = []
     for name, calls in compile_passes(case).items():
-        peer, index = next(iter(case.peers)), name == "f+b"
+        refused = [who for who in case.peers if who not in calls]
+        peer, index = next((who for who in case.peers if who in calls), None), name == "f+b"
+        if peer is None:
+            raise WrongResult(f"{name}: no peer can run it, so there is nothing to check against")
         judge = Contender(case, case.judge, name == "f+b") if case.judge else calls[peer]
         check(calls["oajax"](), judge(), f"{name}, against {'jnp' if case.judge else peer}")
         rates = {"flops": case.flops and case.flops[index], "bytes": case.bytes and case.bytes[index]}
-        recorded = {"recorded_seconds": {who: seconds[index] for who, seconds in case.recorded.items()}}
-        results.append(time_pass(name, calls) | rates | (recorded if case.recorded else {}))
+        recorded: dict[str, Any] = {"recorded_seconds": {who: seconds[index] for who, seconds in case.recorded.items()}}
+        notes = (recorded if case.recorded else {}) | ({"refused_by": refused} if refused else {})
+        results.append(time_pass(name, calls) | rates | notes)
     return results
 
 

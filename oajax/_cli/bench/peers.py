@@ -38,7 +38,7 @@ def cudnn_paged_attention(q: Array, k: Array, v: Array, query_lengths: Array, le
     return cudnn.paged_attention(q, k, v, query_lengths, lengths, *tables, scale=scale, mask_type=padding)
 
 
-def cudnn_attention_with_dropout(q: Array, k: Array, v: Array, is_causal: bool, dropout_rate: float) -> Array:
+def cudnn_attention(q: Array, k: Array, v: Array, is_causal: bool, dropout_rate: float = 0) -> Array:
     cudnn = importlib.import_module(_CUDNN)
     mask_type = cudnn.MaskType.CAUSAL if is_causal else cudnn.MaskType.NO_MASK
     return cudnn.dot_product_attention(

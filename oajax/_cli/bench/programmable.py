@@ -14,7 +14,7 @@ from jax import Array
 
 import oajax
 from oajax._cli.bench.case import Case, Function, normal
-from oajax._cli.bench.peers import cudnn_attention_with_dropout, has_private_cudnn
+from oajax._cli.bench.peers import cudnn_attention, has_private_cudnn
 
 _GRID, _REACH, _DISTANCES = 64, 6, 128
 
@@ -61,7 +61,7 @@ class Programmable:
             def dropped(implementation: Any, q: Array, k: Array, v: Array, key: Array) -> Array:
                 return oajax.dot_product_attention(q, k, v, dropout_rng=key, implementation=implementation, **options)
 
-            peers: dict[str, Function] = {"cuDNN": lambda q, k, v, _: cudnn_attention_with_dropout(q, k, v, **options)}
+            peers: dict[str, Function] = {"cuDNN": lambda q, k, v, _: cudnn_attention(q, k, v, **options)}
             # cuDNN drops other weights, so only our own definition can judge the result.
             judge = functools.partial(dropped, "xla")
             return Case(

@@ -11,7 +11,7 @@ from oajax._ops.attention import twins
 from oajax._ops.attention.captured_gradients import captured_gradients
 from oajax._ops.attention.kernels import Backward, BiasGradient, Forward
 from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs
-from oajax._ops.attention.portable import ONE_TILE
+from oajax._ops.attention.portable_backward import ONE_TILE
 from oajax._ops.attention.segments import with_id_ranges
 from oajax._ops.attention.tile_maps import find_tile_maps
 from oajax._ops.sums import gradients_like

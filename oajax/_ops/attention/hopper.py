@@ -1,7 +1,7 @@
 """What the Hopper tier's forward and backward plans share."""
 
 from oajax._ops.attention.problem import Problem
-from oajax._ops.tensor_cores import GROUP_ROWS, PANEL
+from oajax._ops.tensor_cores import GROUP_ROWS
 
 
 def obstacle(problem: Problem) -> str | None:
@@ -14,11 +14,8 @@ def obstacle_at_any_length(problem: Problem) -> str | None:
         return f"it takes bfloat16 and float16, not {problem.dtype.name}"
     if problem.inputs.scale is not None:
         return "it takes no traced scale"
-    if any(dim % 8 or dim <= PANEL // 2 for dim in (problem.dim, problem.value_dim)):  # TMA needs strides of 16 bytes.
-        return (
-            f"it needs head dims above {PANEL // 2} that are multiples of 8, "
-            f"got H = {problem.dim} and Hv = {problem.value_dim}"
-        )
+    if any(dim % 8 for dim in (problem.dim, problem.value_dim)):  # TMA needs strides of 16 bytes.
+        return f"it needs head dims that are multiples of 8, got H = {problem.dim} and Hv = {problem.value_dim}"
     return None
 
 

@@ -135,6 +135,8 @@ def _padded_dims(problem: Problem) -> tuple[int, int]:
 
 def usual_stages(problem: Problem) -> Stages:
     dim, value_dim = _padded_dims(problem)
+    if dim == 3 * PANEL and value_dim <= 2 * PANEL:  # Narrow values leave the registers for twice the keys.
+        return Stages(128, 2, 1)
     return next(stages for limit, stages in STAGES.items() if dim + max(dim, value_dim) <= limit)
 
 
@@ -176,7 +178,8 @@ def _choose_row_tiles(problem: Problem) -> RowTiles:
 
 def _choose_splits(tiles: RowTiles) -> Splits:
     problem, tile_keys = tiles.problem, usual_stages(tiles.problem).keys
-    shortest = max(tile_keys, problem.queries)  # so a training pass never splits
+    # A training pass has large results to merge, so it splits only if it would leave half of the GPU idle.
+    shortest = max(tile_keys, problem.queries if 2 * tiles.count > H100_PROCESSORS else min(problem.queries, 256))
     wanted = H100_PROCESSORS // tiles.count
     if problem.rows > GROUP_ROWS:  # The products then take longer than the loads, so idle processors are lost time.
         steps = ceil_div(problem.keys_in_reach, tile_keys)

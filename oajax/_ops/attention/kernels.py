@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from oajax._ops.attention import hopper_backward, hopper_forward, invariant, portable, twins
+from oajax._ops.attention import hopper_backward, hopper_forward, invariant, portable, portable_backward, twins
 from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs
 from oajax._ops.attention.problem import Problem
 from oajax._runtime import HOPPER, Kernel, LaunchPlan
@@ -66,7 +66,8 @@ class Backward(AttentionPass):
     ) -> None:
         problem = Problem(plan, self.options, inputs, gradients.dquery)
         tier = plan.choose_tier({HOPPER: hopper_backward.obstacle(problem)})
-        (hopper_backward if tier is HOPPER else portable).plan_backward(problem, gradients, outputs, cotangents)
+        plans = hopper_backward if tier is HOPPER else portable_backward
+        plans.plan_backward(problem, gradients, outputs, cotangents)
 
 
 class BiasGradient(AttentionPass):

@@ -1,6 +1,5 @@
-"""Launch plans of the portable tier, for compute capability 8.0 and later."""
+"""Launch plans of the portable tier, for compute capability 8.0 and later. portable_backward.py has the rest."""
 
-import dataclasses
 import itertools
 import math
 from typing import Any
@@ -8,11 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 
 from oajax._ops.attention import tiles as tile_tables
-from oajax._ops.attention.operands import Cotangents, Gradients, Outputs
+from oajax._ops.attention.operands import Outputs
 from oajax._ops.attention.problem import WIDEST_SUMS, Problem
 from oajax._ops.attention.splits import choose_splits, merged
 from oajax._ops.attention.tiles import Tiles, choose
-from oajax._ops.sizes import round_up
 from oajax._ops.sums import plan_sum
 from oajax._runtime import Buffer, ceil_div
 from oajax._runtime.expression import Integer, global_size, product
@@ -20,10 +18,8 @@ from oajax._runtime.plan import adjacent_axes, index_map
 
 # Work is split until it has this many warps, a few for each scheduler of a large card. It is a constant, not the
 # card's own count, because a split changes the order of sums.
-_ENOUGH_WARPS = 1024
+ENOUGH_WARPS = 1024
 _SHORTEST_SPLIT, _LONGEST_SPLIT = 256, 512
-ONE_TILE = 32
-"""Up to this many keys, the backward pass needs no remainders."""
 
 
 def plan_forward(problem: Problem, outputs: Outputs, step: int | None = None) -> None:
@@ -34,8 +30,8 @@ def plan_forward(problem: Problem, outputs: Outputs, step: int | None = None) ->
     warps = global_size(problem.key_heads) * row_tiles * column_parts * tiles.warps  # of a sequence
     splits = choose_splits(
         problem,
-        wanted=_ENOUGH_WARPS // (plan.global_batch * warps),
-        alone=_ENOUGH_WARPS // warps if row_tiles == 1 else 1,
+        wanted=ENOUGH_WARPS // (plan.global_batch * warps),
+        alone=ENOUGH_WARPS // warps if row_tiles == 1 else 1,
         shortest=_SHORTEST_SPLIT,
         longest=_LONGEST_SPLIT,
     )
@@ -48,37 +44,6 @@ def plan_forward(problem: Problem, outputs: Outputs, step: int | None = None) ->
             {"schedule": problem.schedule(row_tiles, problem.keys), "splits": splits.members, "results": results},
             blocks=plan.batch * (problem.key_heads * (row_tiles * splits.most * column_parts)),
         )
-
-
-def plan_backward(problem: Problem, gradients: Gradients, outputs: Outputs, cotangents: Cotangents) -> None:
-    """Two kernels that each own their sums: seven products instead of five, but no order to enforce."""
-
-    def launch(kernel: str, tiles: Tiles, config: dict[str, Any], arguments: dict[str, Any], owns_keys: bool) -> None:
-        owned, streamed = (problem.keys, problem.rows) if owns_keys else (problem.rows, problem.keys)
-        count = ceil_div(owned, tiles.owned)
-        arguments = arguments | {"schedule": problem.schedule(count, streamed)}
-        blocks = problem.plan.batch * (problem.key_heads * count)
-        launch_tiled(problem, kernel, tiles, config, arguments, blocks=blocks, owns_keys=owns_keys)
-
-    arguments = {
-        **problem.delta_sources(outputs, cotangents),
-        **problem.each_batched(dquery=gradients.dquery, row_terms=gradients.row_terms),
-        "centring": problem.centring(outputs, cotangents),
-    }
-    tiles = choose(problem, tile_tables.QUERY)
-    has_one_tile = problem.dtype.itemsize == 2 and outputs.remainders is None
-    if has_one_tile:
-        tiles = dataclasses.replace(tiles, streamed=round_up(problem.keys, 16))
-    launch("backward_query.cu:AttentionBackwardQuery", tiles, {"kHasOneTile": has_one_tile}, arguments, False)
-
-    tiles = choose(problem, tile_tables.KEY_VALUE, owns_keys=True)
-    arguments = problem.each_batched(
-        dout=cotangents.dout, row_terms=gradients.row_terms, dkey=gradients.dkey, dvalue=gradients.dvalue
-    )
-    both_fit_in_registers = problem.dim + problem.value_dim <= 320
-    for for_keys, for_values in [(True, True)] if both_fit_in_registers else [(True, False), (False, True)]:
-        config = {"kForKeys": for_keys, "kForValues": for_values}
-        launch("backward_key_value.cu:AttentionBackwardKeyValue", tiles, config, arguments, True)
 
 
 def plan_bias_gradient(problem: Problem, dbias: Buffer, terms: Buffer, dout: Buffer) -> None:
@@ -101,7 +66,7 @@ def plan_bias_gradient(problem: Problem, dbias: Buffer, terms: Buffer, dout: Buf
 
     owners = (*dbias.dims[:-3], *(axis["own"] for axis in axes.values()))
     visits = math.prod(map(global_size, (*shared_batches, *(axis["shared"] for axis in axes.values()))))
-    splits = max(min(4 * _ENOUGH_WARPS // (math.prod(map(global_size, owners)) * tiles.warps), visits // 4), 1)
+    splits = max(min(4 * ENOUGH_WARPS // (math.prod(map(global_size, owners)) * tiles.warps), visits // 4), 1)
     count = splits * (tiles.owned if shares_queries else 1) * (tiles.streamed if shares_keys else 1)
     parts = dbias if count == 1 else plan.scratch((*dbias.core_dims[:-3], count, *dbias.dims[-3:]), jnp.float32)
     launch_tiled(

@@ -87,12 +87,17 @@ class Problem:
         )
 
     @property
-    def keys_in_reach(self) -> int:
-        """Of a sequence's queries, if the width of their window is static. It only guides the splits."""
+    def window_width(self) -> int | None:
+        """The most keys that a query sees, less one, if that is static. It only guides how work is shared out."""
         lowest, highest = self.options.diagonals
         if lowest is None or highest is None or lowest >= highest:  # A traced side has no static part.
-            return self.keys
-        return min(self.keys, self.queries + highest - lowest)
+            return None
+        return highest - lowest
+
+    @property
+    def keys_in_reach(self) -> int:
+        """Of all the queries of a sequence."""
+        return self.keys if self.window_width is None else min(self.keys, self.queries + self.window_width)
 
     @property
     def rate(self) -> float:

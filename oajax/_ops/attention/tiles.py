@@ -15,13 +15,15 @@ class Tiles:
     per_warp: int
     streamed: int
     blocks_per_processor: int = 1  # caps the registers, so that this many blocks are resident
+    stages: int = 1  # of the streamed rows, where a block owns keys
 
     @property
     def owned(self) -> int:
         return self.warps * self.per_warp
 
     def smaller(self, keeps_streamed: bool) -> "Tiles":
-        for name, floor in (("per_warp", 16), ("streamed", 32), ("warps", 2), ("streamed", 16), ("warps", 1)):
+        steps = (("stages", 1), ("per_warp", 16), ("streamed", 32), ("warps", 2), ("streamed", 16), ("warps", 1))
+        for name, floor in steps:
             if getattr(self, name) > floor and not (keeps_streamed and name == "streamed"):
                 return dataclasses.replace(self, **{name: getattr(self, name) // 2})
         raise AssertionError("the smallest tiles fit every card")
@@ -41,9 +43,20 @@ QUERY: Table = {
     "tf32x3": {256: Tiles(4, 16, 32)},
 }
 KEY_VALUE: Table = {
-    "16-bit": {32: Tiles(4, 32, 32, 3), 64: Tiles(4, 32, 32), 128: Tiles(4, 16, 64), 256: Tiles(4, 16, 32)},
+    "16-bit": {
+        32: Tiles(4, 32, 32, 3, stages=2),
+        64: Tiles(4, 32, 32, stages=2),
+        128: Tiles(4, 16, 64, stages=2),
+        256: Tiles(4, 16, 32),
+    },
     "tf32": {64: Tiles(4, 32, 32), 256: Tiles(4, 16, 32)},
     "tf32x3": {256: Tiles(4, 16, 32)},
+}
+# The more keys a block owns, the less often it sends a tile of dq through memory.
+ALL_THREE: Table = {
+    "16-bit": {64: Tiles(4, 32, 32, stages=2), 128: Tiles(8, 16, 64, stages=2), 256: Tiles(8, 16, 32, stages=2)},
+    "tf32": {64: Tiles(8, 16, 64, stages=2), 256: Tiles(8, 16, 32)},
+    "tf32x3": {256: Tiles(8, 16, 32, stages=2)},
 }
 BIAS: Table = {
     "16-bit": {32: Tiles(4, 16, 64, 4), 256: Tiles(4, 16, 64)},
@@ -58,7 +71,13 @@ CAPTURED: Table = {
 
 
 def choose(
-    problem: Problem, table: Table, *, owns_keys: bool = False, with_dout: bool = True, streamed: int | None = None
+    problem: Problem,
+    table: Table,
+    *,
+    owns_keys: bool = False,
+    with_dout: bool = True,
+    swaps_dlogits: bool = False,
+    streamed: int | None = None,
 ) -> Tiles:
     """`streamed` fixes that side of the tiles."""
     tiles = _from_table(problem, table)
@@ -66,7 +85,9 @@ def choose(
     # A short side gets a smaller tile, so that many tiny problems fill the GPU.
     owned, to_stream = (problem.keys, problem.rows) if owns_keys else (problem.rows, problem.keys)
     if owned <= tiles.owned // 2:
-        tiles = Tiles(min(next_power_of_two(round_up(owned, 16) // 16), tiles.warps), 16, tiles.streamed)
+        tiles = Tiles(
+            min(next_power_of_two(round_up(owned, 16) // 16), tiles.warps), 16, tiles.streamed, stages=tiles.stages
+        )
     if streamed and streamed > tiles.streamed:  # It takes the registers of half the rows.
         tiles = Tiles(tiles.warps, 16, streamed)
     elif streamed:
@@ -74,12 +95,19 @@ def choose(
     # A lone warp, as in decoding, waits on memory: smaller tiles let more of them be resident.
     elif to_stream <= 32 or tiles.warps == 1:
         tiles = dataclasses.replace(tiles, streamed=16 if tiles.warps == 1 else min(tiles.streamed, 32))
-    return _fit(problem, tiles, owns_keys=owns_keys, with_dout=with_dout, keeps_streamed=bool(streamed))
+    if to_stream <= tiles.streamed:
+        tiles = dataclasses.replace(tiles, stages=1)
+    while _shared_bytes(problem, tiles, owns_keys, with_dout, swaps_dlogits) > problem.plan.architecture.shared_bytes:
+        tiles = tiles.smaller(keeps_streamed=bool(streamed))
+    return tiles
 
 
 def forward_step(problem: Problem) -> int:
     """The keys that a long forward pass takes at a time."""
-    return _fit(problem, _from_table(problem, FORWARD), owns_keys=False, with_dout=False, keeps_streamed=False).streamed
+    tiles = _from_table(problem, FORWARD)
+    while _shared_bytes(problem, tiles) > problem.plan.architecture.shared_bytes:
+        tiles = tiles.smaller(keeps_streamed=False)
+    return tiles.streamed
 
 
 def _padded_dims(problem: Problem) -> tuple[int, int]:
@@ -91,17 +119,16 @@ def _from_table(problem: Problem, table: Table) -> Tiles:
     return next(tiles for limit, tiles in by_dim.items() if max(_padded_dims(problem)) <= limit)
 
 
-def _fit(problem: Problem, tiles: Tiles, *, owns_keys: bool, with_dout: bool, keeps_streamed: bool) -> Tiles:
-    dim, value_dim = _padded_dims(problem)
+def _shared_bytes(
+    problem: Problem, tiles: Tiles, owns_keys: bool = False, with_dout: bool = False, swaps_dlogits: bool = False
+) -> int:
+    (dim, value_dim), bias = _padded_dims(problem), problem.inputs.bias
+    rows, keys = (tiles.streamed, tiles.owned) if owns_keys else (tiles.owned, tiles.streamed)
 
-    def shared_bytes(tiles: Tiles) -> int:
-        rows, keys = (tiles.streamed, tiles.owned) if owns_keys else (tiles.owned, tiles.streamed)
-        shapes = [(rows, dim), (keys, dim), (keys, value_dim), (rows * with_dout, value_dim)]
-        bias = problem.inputs.bias
-        extras = 16 * rows + 16 + (0 if bias is None else tile_bytes(rows, keys, bias.dtype))
-        operands = sum(tile_bytes(*shape, problem.dtype) for shape in shapes) + extras
-        return max(operands, tile_bytes(rows, value_dim, "float32"))  # a split's output
+    def size(*shape: int) -> int:
+        return tile_bytes(shape[0], shape[1], problem.dtype)
 
-    while shared_bytes(tiles) > problem.plan.architecture.shared_bytes:
-        tiles = tiles.smaller(keeps_streamed)
-    return tiles
+    of_rows = size(rows, dim) + size(rows * with_dout, value_dim) + 16 * rows
+    of_rows += 0 if bias is None else tile_bytes(rows, keys, bias.dtype)
+    of_keys = size(keys, dim) + size(keys, value_dim) + swaps_dlogits * (size(keys, rows) + 4 * tiles.warps * rows)
+    return max(tiles.stages * of_rows + of_keys + 16, tile_bytes(rows, value_dim, "float32"))  # or a split's output

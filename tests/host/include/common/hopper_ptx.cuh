@@ -54,15 +54,6 @@ inline void store_or_add_pairs(bf16* global, const uint32 (&pairs)[4], bool add)
   for (int i = 0; i < 4; ++i) words[i] = add ? fma_pairs(words[i], 0x3f803f80, pairs[i]) : pairs[i];
 }
 
-inline void wait_until_equal(const int* flag, int value) {
-  while (*flag != value) host::sleep();
-}
-inline void publish(int* flag, int value) {
-  host::let_any_block_run();
-  *flag = value;
-  host::wake_all_blocks();
-}
-
 inline void store_matrices(void* row, const uint32 (&m)[4]) {
   host::MatrixStore store{row, m};
   host::meet_warp(&store, host::store_matrices);

@@ -63,6 +63,21 @@ void copy_partly_async(void* shared, const void* global, int bytes) {
 }
 
 inline void wait_copies() { host::finish_copies(threadIdx.x); }
+
+inline void wait_until_equal(const int* flag, int value) {
+  while (*flag != value) host::sleep();
+}
+inline void publish(int* flag, int value) {
+  host::let_any_block_run();
+  *flag = value;
+  host::wake_all_blocks();
+}
+
+template <int kSize>
+Array<float, kSize> load_published(const float* global) {
+  return __builtin_bit_cast(Array<float, kSize>, view_as<Words<4 * kSize>>(global));
+}
+
 inline void forget_memory() {}
 inline void prefetch(const void*) {}
 inline void prefetch_to_l2(const void*) {}

@@ -4,14 +4,14 @@
 // kLanes lanes own a row of out. A warp's rows are of one head, as they lie in the results, and the warps of a block
 // take adjacent heads, as they lie in out. Blocks go backwards, because what was written last is still in L2.
 // The kernel also clears the counters of the one that follows, which saves two launches.
-#include "attention/hopper/column_terms.cuh"
+#include "attention/column_terms.cuh"
 #include "attention/remainders.cuh"
 
 namespace oajax {
 
 template <typename C>
 struct AttentionRowTerms {
-  using T = typename C::Math;
+  using T = Storage<typename C::Math>;
   static constexpr int kThreads = C::kThreads, kWarps = kThreads / kWarpSize;
   static constexpr int kLanes = C::kLanes, kWarpRows = kWarpSize / kLanes;
   static constexpr int kRun = 8, kSpan = kLanes * kRun, kRuns = ceil_div(C::kValueDim, kSpan);
@@ -28,7 +28,8 @@ struct AttentionRowTerms {
   uint32* tickets = nullptr;
 
   DEVICE void run(Shared&) const {
-    if (const int64 flag = int64(blockIdx.x) * kThreads + threadIdx.x; flag < flag_count) {
+    for (int64 flag = int64(blockIdx.x) * kThreads + threadIdx.x; flag < flag_count;
+         flag += int64(gridDim.x) * kThreads) {
       flags[flag] = 0;
       if (flag == 0) tickets[0] = tickets[1] = 0;
     }
@@ -48,11 +49,15 @@ struct AttentionRowTerms {
     UNROLL for (int run = 0; run < kRuns; ++run) {
       const int column = (run * kLanes + threadIdx.x % kLanes) * kRun;
       if (C::kValueDim % kSpan && column >= C::kValueDim) continue;
-      const auto outs = load_vector<kRun>(out[batch] + int64(row) * C::kValueDim + column);
-      const auto douts = load_vector<kRun>(dout[batch] + int64(row) * C::kValueDim + column);
+      const auto outs = load_columns<kRun, C::kValueDim>(out[batch] + int64(row) * C::kValueDim, column);
+      const auto douts = load_columns<kRun, C::kValueDim>(dout[batch] + int64(row) * C::kValueDim, column);
       const uint32* lows = remainders[batch] + int64(row) * Low::kWords + Low::word_of(column);
       UNROLL for (int i = 0; i < kRun; ++i) {
-        delta += Low::restore(outs[i], lows[Low::word_of(i)], Low::byte_of(column) + i % 2) * douts[i];
+        if constexpr (sizeof(T) == 4) {  // dout is rounded as it is for dout vᵀ, from which delta is subtracted.
+          delta += outs[i] * (kSame<typename C::Math, tf32> ? cut_to_tf32(add_half_unit(douts[i])) : douts[i]);
+        } else if (C::kValueDim % kRun == 0 || column + i < C::kValueDim) {
+          delta += Low::restore(outs[i], lows[Low::word_of(i)], Low::byte_of(column) + i % 2) * douts[i];
+        }
       }
     }
     delta = reduce_lanes<Sum, kLanes>(int(query) < head.visibility.queries ? delta : 0);

@@ -1,7 +1,7 @@
 // The drift of the slopes (centring.cuh) where warps own keys, so that a row is a column of each warp's scores.
 #pragma once
 
-#include "common/warpgroup.cuh"
+#include "common/warp_tile.cuh"
 
 namespace oajax {
 
@@ -16,10 +16,14 @@ struct Drifts {
   // Within an OfLane.
   static DEVICE int index_of(Place place) { return 4 * place.n + place.i / 4 * 2 + place.i % 2; }
 
-  // Sums over the eight lanes that share columns. Every exchange halves what a lane holds.
+  // Sums over the eight lanes that share columns. Every exchange halves what a lane holds, down to a pair.
   DEVICE void store(OfLane sums) {
     int first = 0;
     UNROLL for (int bit = 16, kept = kPerLane / 2; bit >= 4; bit /= 2, kept /= 2) {
+      if (kept < 2) {
+        UNROLL for (int i = 0; i < 2; ++i) sums[i] += __shfl_xor_sync(kAllLanes, sums[i], bit);
+        continue;
+      }
       const bool keeps_second = lane_index() & bit;
       UNROLL for (int i = 0; i < kept; ++i) {
         const float lower = sums[i], upper = sums[kept + i];  // A choice between elements would index memory.
@@ -28,7 +32,7 @@ struct Drifts {
       }
       first += keeps_second * kept;
     }
-    UNROLL for (int i = 0; i < kPerLane / 8; i += 2) {
+    UNROLL for (int i = 0; i < greater(kPerLane / 8, 2); i += 2) {
       store_vector<2>(of_warp[warp_index()] + 4 * (first + i) + Patch::column(0), {sums[i], sums[i + 1]});
     }
   }

@@ -1,0 +1,110 @@
+"""Shapes that are drawn from a seed, and not chosen. They find the kinds of call where a peer is faster."""
+
+import dataclasses
+import functools
+import math
+import random
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from oajax._cli.bench.attention import MOST_LOGITS_FOR_JNP, Attention
+from oajax._cli.bench.case import Case
+from oajax._cli.bench.softmax import Softmax
+
+_LONGEST, _MOST_VALUES, _MOST_LOGITS = 65536, 2**27, 2**34
+_DTYPES = ["bfloat16", "bfloat16", "float16", "float32"]
+_DIMS = [16, 32, 40, 64, 64, 64, 72, 80, 96, 128, 128, 128, 160, 256]
+
+
+@dataclasses.dataclass(frozen=True)
+class Surveyed:
+    row: Any
+
+    @property
+    def name(self) -> str:
+        return f"survey {self.row.name}"
+
+    def build(self) -> Case:
+        """Its peers are cuDNN and `jax.nn` under XLA, wherever they can run."""
+        case = self.row.build()
+        peers = {who: peer for who, peer in case.peers.items() if who not in ("xla", "FA3")}
+        if isinstance(self.row, Attention) and self.row.logits <= MOST_LOGITS_FOR_JNP:
+            peers = {"jax.nn": functools.partial(self.row.stock, "xla")} | peers
+        # `jax.nn.softmax` sums 16-bit values in their own dtype, so it cannot judge a long line.
+        judge = case.peers["xla"] if isinstance(self.row, Softmax) else None
+        return dataclasses.replace(case, peers=peers, judge=judge, peers_may_refuse=True)
+
+
+def _size(draw: random.Random, lowest: int, highest: int) -> int:
+    """Uniform in its logarithm, and a power of two half of the time."""
+    exponent = draw.uniform(math.log2(lowest), math.log2(highest))
+    return min(max(round(2 ** (round(exponent) if draw.random() < 0.5 else exponent)), lowest), highest)
+
+
+def _attention(draw: random.Random) -> Attention | None:
+    mask = draw.choice(["full", "full", "causal", "causal", "causal", "window", "documents", "filled", "mask", "bias"])
+    is_causal = mask in ("causal", "window", "documents")
+    length, keys = _size(draw, 16, _LONGEST), None
+    if not is_causal and draw.random() < 0.6:
+        length, keys = _size(draw, 1, _LONGEST), _size(draw, 2, _LONGEST)
+    heads = draw.choice([1, 2, 4, 8, 8, 12, 16, 16, 32, 32, 64])
+    group = draw.choice([size for size in (1, 1, 1, 2, 4, 8, heads) if heads % size == 0])
+    row = Attention(
+        _size(draw, 1, 256),
+        length,
+        heads,
+        heads // group,
+        draw.choice(_DIMS),
+        draw.choice(_DTYPES),
+        causal=is_causal,
+        keys=keys,
+        window=_size(draw, 8, length) if mask == "window" else None,
+        documents=_size(draw, max(length // 64, 8), length) if mask == "documents" else None,
+        filled=math.ceil((keys or length) * draw.uniform(0.55, 1)) if mask == "filled" else None,
+        random_mask=mask == "mask",
+        bias=mask == "bias",
+    )
+    values = row.batch * heads * max(length, keys or 0) * row.dim
+    peers_hold_logits = row.dtype == "float32" or mask in ("documents", "mask", "bias")
+    fits = values <= _MOST_VALUES and row.logits <= (MOST_LOGITS_FOR_JNP // 2 if peers_hold_logits else _MOST_LOGITS)
+    return row if fits else None
+
+
+def _softmax(draw: random.Random) -> Softmax | None:
+    inner = [_size(draw, 2, 65536)] if draw.random() < 0.4 else []
+    shape = (_size(draw, 1, 2**20), _size(draw, 2, 2**22), *inner)
+    return Softmax(shape, draw.choice(_DTYPES)) if 2**18 <= math.prod(shape) <= _MOST_VALUES else None
+
+
+def _drawn(draw_row: Callable[[random.Random], Any], count: int) -> list[Any]:
+    draw = random.Random(0)
+    rows: list[Any] = []
+    while len(rows) < count:
+        if row := draw_row(draw):
+            rows.append(row)
+    return rows
+
+
+# The ends of the range of lengths, which a draw seldom meets.
+_ENDS = [
+    Attention(1, _LONGEST, 2, 1, 128),
+    Attention(1, 1, 32, 8, 128, causal=False, keys=_LONGEST),
+    Attention(1, _LONGEST, 8, 8, 40, "float16", causal=False, keys=77),
+    Attention(256, 1, 16, 16, 64, causal=False, keys=197),
+]
+ROWS = [Surveyed(row) for row in (*_drawn(_attention, 60), *_ENDS, *_drawn(_softmax, 24))]
+
+
+def summarize(results: list[dict[str, Any]]) -> Iterator[str]:
+    """For each survey and pass, our ratios to the fastest peer of each row."""
+    ratios: dict[str, list[tuple[float, str]]] = {}
+    for result in results:
+        kind, family, *shape = result["row"].split()
+        if kind == "survey":
+            seconds = dict(result["seconds"])
+            ours = seconds.pop("oajax")
+            ratios.setdefault(f"{family} {result['pass']}", []).append((min(seconds.values()) / ours, " ".join(shape)))
+    for name, rows in ratios.items():
+        (worst, where), median = min(rows), statistics.median(ratio for ratio, _ in rows)
+        yield f"survey of {name}, {len(rows)} rows: median {median:.2f}x, worst {worst:.2f}x ({where})"

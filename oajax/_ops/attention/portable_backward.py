@@ -1,0 +1,127 @@
+"""The portable tier's plan for dq, dk and dv."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+
+from oajax._ops.attention import tiles as tile_tables
+from oajax._ops.attention.operands import Cotangents, Gradients, Outputs
+from oajax._ops.attention.portable import ENOUGH_WARPS, launch_tiled
+from oajax._ops.attention.problem import Problem
+from oajax._ops.attention.row_terms import counters_of, plan_row_terms
+from oajax._ops.attention.shares import Order, parts_of_queries
+from oajax._ops.attention.tiles import Tiles, choose
+from oajax._ops.sizes import round_up
+from oajax._runtime import ceil_div
+from oajax._runtime.expression import product
+
+ONE_TILE = 32
+"""Up to this many keys, the backward pass needs no remainders."""
+_FEW_KEYS = 256  # Up to here, sending the float sums of dq through memory costs more than two products.
+# With more queries, each head of a group gets its own blocks, whose rows then stay in L2 between their uses.
+_MOST_PACKED_QUERIES = 512
+
+
+def plan_backward(problem: Problem, gradients: Gradients, outputs: Outputs, cotangents: Cotangents) -> None:
+    both_fit_in_registers = problem.dim + problem.value_dim <= 320
+    if problem.keys > _FEW_KEYS and problem.inputs.scale is None:
+        _plan_with_queries(problem, gradients, outputs, cotangents, for_values=both_fit_in_registers)
+    else:
+        _plan_queries_alone(problem, gradients, outputs, cotangents)
+        _plan_without_queries(problem, gradients, cotangents, for_keys=True, for_values=both_fit_in_registers)
+    if not both_fit_in_registers:
+        _plan_without_queries(problem, gradients, cotangents, for_keys=False, for_values=True)
+
+
+def _plan_with_queries(
+    problem: Problem, gradients: Gradients, outputs: Outputs, cotangents: Cotangents, *, for_values: bool
+) -> None:
+    plan, tiles = problem.plan, choose(problem, tile_tables.ALL_THREE, owns_keys=True, swaps_dlogits=True)
+    packed = problem.group if problem.queries <= _MOST_PACKED_QUERIES else 1
+    order = Order.with_chains(problem, tiles.streamed, tiles.owned, packed, ENOUGH_WARPS // tiles.warps)
+    counters, to_clear = counters_of(order)
+    dim = round_up(problem.dim, 16)
+    warps_across = _warps_across(tiles, dim)
+    sums = plan.scratch((*order.sums, tiles.streamed * (dim + warps_across)), jnp.float32)
+    config = {"kPacked": packed, "kWarpsAcross": warps_across}
+
+    plan_row_terms(problem, gradients, outputs, cotangents, **to_clear)
+    wanted = {"kForQueries": True, "kForKeys": True, "kForValues": for_values}
+    _launch_by_keys(order, tiles, config | wanted, {"query_sums": sums, **counters}, gradients, cotangents)
+    with parts_of_queries(problem, gradients.dquery, order.key_shares) as dquery:
+        arguments = {
+            "query_sums": sums,
+            "flags": counters["flags"],
+            "key_shares": order.key_shares if order.key_shares > 1 else None,
+            "row_terms": problem.batched(gradients.row_terms),
+            "centring": problem.centring(outputs, cotangents),
+            "dquery": dquery,
+        }
+        kernel, blocks = "finish_query.cu:AttentionFinishQuery", plan.batch * product(order.sums)
+        launch_tiled(problem, kernel, tiles, config, arguments, blocks=blocks, owns_keys=True)
+
+
+def _warps_across(tiles: Tiles, dim: int) -> int:
+    """Of the grid that the warps form over a tile of dq. The squarer a warp's part, the fewer operands it loads."""
+
+    def cost(across: int) -> tuple[int, int]:
+        high, wide = ceil_div(tiles.streamed // 16, tiles.warps // across), ceil_div(dim // 16, across)
+        return high * wide, high + wide
+
+    return min((across for across in (1, 2, 4, 8) if across <= tiles.warps), key=cost)
+
+
+def _plan_queries_alone(problem: Problem, gradients: Gradients, outputs: Outputs, cotangents: Cotangents) -> None:
+    tiles = choose(problem, tile_tables.QUERY)
+    has_one_tile = problem.dtype.itemsize == 2 and outputs.remainders is None
+    if has_one_tile:
+        tiles = dataclasses.replace(tiles, streamed=round_up(problem.keys, 16))
+    count = ceil_div(problem.rows, tiles.owned)
+    arguments = {
+        **problem.delta_sources(outputs, cotangents),
+        **problem.each_batched(dquery=gradients.dquery, row_terms=gradients.row_terms),
+        "centring": problem.centring(outputs, cotangents),
+        "schedule": problem.schedule(count, problem.keys),
+    }
+    kernel, blocks = "backward_query.cu:AttentionBackwardQuery", problem.plan.batch * (problem.key_heads * count)
+    launch_tiled(problem, kernel, tiles, {"kHasOneTile": has_one_tile}, arguments, blocks=blocks)
+
+
+def _plan_without_queries(
+    problem: Problem, gradients: Gradients, cotangents: Cotangents, *, for_keys: bool, for_values: bool
+) -> None:
+    tiles = choose(problem, tile_tables.KEY_VALUE, owns_keys=True)
+    order = Order.without_chains(problem, tiles.streamed, tiles.owned, problem.group, ENOUGH_WARPS // tiles.warps)
+    config = {"kPacked": problem.group, "kForQueries": False, "kForKeys": for_keys, "kForValues": for_values}
+    _launch_by_keys(order, tiles, config, {}, gradients, cotangents)
+
+
+def _launch_by_keys(
+    order: Order,
+    tiles: Tiles,
+    config: dict[str, Any],
+    arguments: dict[str, Any],
+    gradients: Gradients,
+    cotangents: Cotangents,
+) -> None:
+    problem = order.problem
+    with (
+        order.parts_of_keys(gradients.dkey if config["kForKeys"] else None) as dkey,
+        order.parts_of_keys(gradients.dvalue if config["kForValues"] else None) as dvalue,
+    ):
+        launch_tiled(
+            problem,
+            "backward_key_value.cu:AttentionBackwardKeyValue",
+            tiles,
+            config | {"kStages": tiles.stages},
+            {
+                **arguments,
+                **problem.each_batched(dout=cotangents.dout, row_terms=gradients.row_terms),
+                "order": order.members(has_chains=config["kForQueries"]),
+                "dkey": dkey,
+                "dvalue": dvalue,
+            },
+            blocks=order.tickets,
+            owns_keys=True,
+        )
