@@ -20,7 +20,7 @@ def small_gpu(monkeypatch):
     """Small inputs then take the paths of large ones: tickets, sorted work, and more splits for long sequences."""
     monkeypatch.setattr(hopper_forward, "H100_PROCESSORS", 16)
     monkeypatch.setattr(hopper_forward, "_LONGEST_SPLIT", 512)
-    monkeypatch.setattr(portable, "_ENOUGH_WARPS", 16)
+    monkeypatch.setattr(portable, "ENOUGH_WARPS", 16)
 
 
 def check_output(qkv, **options):

@@ -97,6 +97,13 @@ struct Visibility {
     return range_of(masking.key_ranges[batch], {some.first, lesser(some.end, masking.keys)});
   }
 
+  // Brings the ids of a tile of up to 128 x 128 into L1, for the warps that will mask it. Called by a whole warp.
+  DEVICE void prefetch_ids(int first_query, int first_key) const {
+    if (!has_segments()) return;
+    prefetch(masking.query_ids[batch] + lesser(first_query + 4 * lane_index(), masking.queries - 1));
+    prefetch(masking.key_ids[batch] + lesser(first_key + 4 * lane_index(), masking.keys - 1));
+  }
+
   // Whether every pair is visible, so that the tile needs no masking.
   DEVICE bool sees_all(Span q, Span k) const {
     return q.end <= queries && k.end <= keys && (!masking.has_lowest || k.first - (q.end - 1) >= lowest) &&

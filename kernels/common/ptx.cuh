@@ -131,11 +131,12 @@ DEVICE void copy_async(void* shared, const void* global, bool valid) {
 DEVICE void wait_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Flags between blocks. What came before publish() is visible after the wait for its value.
-DEVICE void wait_until_equal(const int* flag, int value) {
-  int seen;
-  do {
+DEVICE void wait_until_equal(const int* flag, int value, int nanoseconds_between_looks = 0) {
+  for (int seen;;) {
     asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
-  } while (seen != value);
+    if (seen == value) return;
+    if (nanoseconds_between_looks) asm volatile("nanosleep.u32 %0;" ::"r"(nanoseconds_between_looks));
+  }
 }
 DEVICE void publish(int* flag, int value) {
   asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");

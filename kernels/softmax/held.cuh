@@ -63,7 +63,8 @@ template <typename C>
 struct Staged : WritesDirectly<C> {
   using Mine = Slice<C>;
   using T = typename C::T;
-  static_assert(C::kVector * sizeof(T) == 16 && !C::kInner);
+  static_assert(C::kVector * sizeof(T) == 16);
+  static constexpr int kPositions = C::kVector / Mine::kLines;  // in a vector
   struct alignas(16) Shared {
     T vectors[C::kSteps][Mine::kThreads][C::kVector];
   };
@@ -72,8 +73,9 @@ struct Staged : WritesDirectly<C> {
 
   DEVICE Staged(Shared& shared, const Mine& slice, const Batched<const T>& array) : shared(shared) {
     UNROLL for (int step = 0; step < C::kSteps; ++step) {
-      const int count = clamp(slice.stored - step * Mine::kStep, 0, C::kVector);
-      copy_partly_async(mine(step), array[slice.batch] + slice.offset + step * Mine::kStep, count * sizeof(T));
+      const int count = clamp(slice.stored - step * Mine::kStep, 0, kPositions) * Mine::kLines;
+      const T* from = array[slice.batch] + slice.offset + step * Mine::kStep * slice.stride;
+      copy_partly_async(mine(step), from, count * sizeof(T));
     }
   }
 
@@ -86,7 +88,7 @@ struct Staged : WritesDirectly<C> {
     };
     if (slice.early) fill(0);
     if (filler == 0) return;
-    const int whole = (slice.stored + Mine::kStep - C::kVector) / Mine::kStep;
+    const int whole = (slice.stored + Mine::kStep - kPositions) / Mine::kStep;
     _Pragma("unroll 1") for (int step = whole; step < C::kSteps; ++step) fill(step);
   }
 

@@ -87,14 +87,14 @@ struct AttentionHopperBackward {
       if (warp == kAdders) {
         produce(shared);
       } else if (warp > kAdders) {
-        finisher.template run<kKeys, 1>(problem, order, shared.corrections);
+        finisher.template run_beside_the_products<kKeys>(problem, order, shared.corrections);
       } else if (lane_index() == 0) {
         add_in_order(shared, warp);
       }
     };
     Block::take_roles(producer, [&](int group) {
       consume(shared, group);
-      finisher.template run<kKeys, 4>(problem, order, (&view_as<Corrections>(shared.dlogits))[warp_index()]);
+      finisher.template run_to_the_end<kKeys>(problem, order, (&view_as<Corrections>(shared.dlogits))[warp_index()]);
     });
   }
 
@@ -114,6 +114,7 @@ struct AttentionHopperBackward {
         const int first = greater(walk.tile, keys.chain.row_tiles.first) * kRows, stage = shared.rows.stage(use);
         const bool masked = head.template is_masked<kRows, kKeys, true>(Rows<1>{first, query_head}, first_key);
         prefetch_bias<kRows, kKeys>(head, Rows<1>{first, query_head}, first_key);
+        if (masked) head.visibility.prefetch_ids(first, first_key);
         Addition addition{kNoTile, keys.index};
         if (!walk.done()) {
           addition = {first_sums + walk.tile, keys.index, walk.predecessor()};

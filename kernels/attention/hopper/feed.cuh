@@ -94,8 +94,34 @@ struct Feed {
   }
 
  private:
+  // A step's values get their stage a whole step after its keys. The walk to the next keys happens in that time.
   DEVICE void load(const Problem<C>& problem, Tiles& tiles, Stream& stream) const {
+    const int my_box = lane_index() % (kKeys / kBoxKeys) * kBoxKeys;
     uint32 use = 0, tile_use = 0, cut_use = 0;
+    auto start = [&](auto& keys, const BoxedArray& array, RowBox box, Barrier& landed) {
+      if (lane_index() == 0) landed.arrive_expecting(sizeof(keys));
+      __syncwarp();
+      if (lane_index() < kKeys / kBoxKeys) start_rows(keys, my_box, array, box, landed);
+    };
+    auto values_land_at = [&](int stage, Span valid) -> Barrier& {
+      auto cuts_a_box = [](int edge) { return edge > 0 && edge < kKeys && edge % kBoxKeys; };
+      if (!problem.has_garbage || !(cuts_a_box(valid.first) || cuts_a_box(valid.end))) {
+        return stream.ring_of_values().full[stage];
+      }
+      stream.cuts.wait_free(cut_use++);
+      __syncwarp();
+      if (lane_index() == 0) stream.cut = {stage, valid};
+      return stream.cuts.full[0];
+    };
+    RowBox box{};  // this lane's of the latest step, with the keys of its tile that are in use
+    auto load_latest_values = [&] {
+      if (!kLoadsValues || use == 0) return;
+      const int stage = stream.values.stage(use - 1);
+      stream.values.wait_free(use - 1);
+      __syncwarp();
+      start(tiles.values(stage), value, box, values_land_at(stage, box.valid));
+    };
+
     const uint32 tickets = work.ticket_count();
     for (uint32 ticket = blockIdx.x; ticket < tickets;) {
       const RowTile tile = work.locate(problem, work.item_of(ticket));
@@ -106,10 +132,8 @@ struct Feed {
         continue;
       }
       KeyWalk<C, Items::kRows, kKeys, C::kPacked> walk(head, work.rows_of(tile), tile.split, splits);
-      const int my_box = lane_index() % (kKeys / kBoxKeys) * kBoxKeys;
       auto look_up_page = [&] { return walk.done() ? 0 : head.page_of(walk.first_key() + my_box); };
       int page = look_up_page();
-      load_queries(tiles, stream, tile, tile_use++);
 
       // Rows that see no key take one step too, in which everything is masked.
       for (bool opens = true; opens || !walk.done(); opens = false, ++use) {
@@ -120,39 +144,22 @@ struct Feed {
         const bool is_read = box_key < used.end && box_key + kBoxKeys > used.first;
         const int box_row = is_read ? head.slot_of(box_key, page) : -kBoxKeys;  // Outside the array it is zeros.
         prefetch_bias<Items::kRows, kKeys>(head, work.rows_of(tile), first_key);
+        if (hiding) head.visibility.prefetch_ids(tile.first_query, first_key);
         walk.advance();
         page = look_up_page();  // A step early, so that the copies below need not wait for it.
 
-        auto start = [&](auto& keys, const BoxedArray& array, Barrier& landed) {
-          if (lane_index() == 0) landed.arrive_expecting(sizeof(keys));
-          __syncwarp();
-          if (lane_index() >= kKeys / kBoxKeys) return;
-          start_rows(keys, my_box, array, {tile.batch, head.index, box_row}, landed);
-        };
-        auto values_land_at = [&]() -> Barrier& {
-          const Span valid{used.first - first_key, used.end - first_key};
-          auto cuts_a_box = [](int edge) { return edge > 0 && edge < kKeys && edge % kBoxKeys; };
-          if (!problem.has_garbage || !(cuts_a_box(valid.first) || cuts_a_box(valid.end))) {
-            return stream.ring_of_values().full[stage];
-          }
-          stream.cuts.wait_free(cut_use++);
-          __syncwarp();
-          if (lane_index() == 0) stream.cut = {stage, valid};
-          return stream.cuts.full[0];
-        };
+        load_latest_values();
+        if (opens) load_queries(tiles, stream, tile, tile_use++);
+        box = {tile.batch, head.index, box_row, {used.first - first_key, used.end - first_key}};
         stream.keys.wait_free(use);
         const int flags = opens * Step::kOpens | walk.done() * Step::kCloses | hiding;
         if (lane_index() == 0) stream.steps[stage] = {first_key | flags, tile};
         __syncwarp();
-        start(tiles.key[stage], key, kLoadsValues ? stream.keys.full[stage] : values_land_at());
-        if constexpr (kLoadsValues) {
-          stream.values.wait_free(use);
-          __syncwarp();
-          start(tiles.value[stage], value, values_land_at());
-        }
+        start(tiles.key[stage], key, box, kLoadsValues ? stream.keys.full[stage] : values_land_at(stage, box.valid));
         if (opens) ticket = work.next_ticket();
       }
     }
+    load_latest_values();
     __syncwarp();
     if (lane_index() != 0) return;
     stream.keys.wait_free(use);

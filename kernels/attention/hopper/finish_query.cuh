@@ -15,6 +15,7 @@ struct QueryFinisher {
   using T = typename C::Math;
   using Sums = QuerySums<C>;
   static constexpr int kRuns = Sums::kRuns, kQuadsAtOnce = kWarpSize / kRuns;
+  static constexpr int kPatientNanoseconds = 2000;  // A wait can last for a whole head, and polling costs power.
   using Corrections = typename Centring<C>::Correction[kWarpSize][2];  // by quad and slot
 
   const float* query_sums;
@@ -24,27 +25,46 @@ struct QueryFinisher {
   Centring<C> centring;
   Batched<T> dquery;  // [key_shares, T, N, H]
 
-  // Called by a whole warp, with the registers for kRounds rounds of loads. Returns when all parts are taken.
-  template <int kKeys, int kRounds>
-  DEVICE void run(const Problem<C>& problem, const BackwardOrder& order, Corrections& shared) const {
-    const uint32 row_tiles = ceil_div(problem.queries, C::kRows);
-    for (uint32 part; (part = take_ticket(tickets + 1)) < order.flat_shares() * row_tiles * Sums::kParts;) {
-      uint32 flat_share = part;
-      const int group = take_coordinate<uint32>(flat_share, Sums::kParts);
-      const int row_tile = take_coordinate(flat_share, row_tiles);
-      const auto head = KeyHead<C>::template for_pack<1>(problem, flat_share / order.key_shares);
-      const Chain chain = order.chain(flat_share, order.row_share_of(row_tile));
-      const int last = Contributions<C, C::kRows, kKeys>{head, chain}.last_key_tile(row_tile);
-      wait_until_equal(flags + part / Sums::kParts, last + 1);
+  // A warp with few registers takes long over a part. So it leaves the last wave, whose parts the launch ends on.
+  template <int kKeys>
+  DEVICE void run_beside_the_products(const Problem<C>& problem, const BackwardOrder& order,
+                                      Corrections& shared) const {
+    const uint32 early = parts_of(problem, (order.chains - lesser(order.chains, order.wave)) / order.row_shares);
+    // Each block's warp may take one part more than it is meant to.
+    for (uint32 part = 0; part + gridDim.x < early;) part = finish_next<kKeys, 1>(problem, order, shared);
+  }
 
-      const int first_row = row_tile * C::kRows + Sums::row_panel(group) * kGroupRows;
-      const Rows<1> rows{first_row, head.visibility.heads.first};
-      finish<kRounds>(head, (&view_as<const Sums>(query_sums))[part], last >= 0, rows, Sums::column_panel(group),
-                      flat_share % order.key_shares, shared);
-    }
+  template <int kKeys>
+  DEVICE void run_to_the_end(const Problem<C>& problem, const BackwardOrder& order, Corrections& shared) const {
+    while (finish_next<kKeys, 4>(problem, order, shared) < parts_of(problem, order.flat_shares())) continue;
   }
 
  private:
+  static DEVICE uint32 row_tiles(const Problem<C>& problem) { return ceil_div(problem.queries, C::kRows); }
+  static DEVICE uint32 parts_of(const Problem<C>& problem, uint32 flat_shares) {
+    return flat_shares * row_tiles(problem) * Sums::kParts;
+  }
+
+  // Called by a whole warp, with the registers for kRounds rounds of loads. Returns the ticket that it took.
+  template <int kKeys, int kRounds>
+  DEVICE uint32 finish_next(const Problem<C>& problem, const BackwardOrder& order, Corrections& shared) const {
+    const uint32 part = take_ticket(tickets + 1);
+    if (part >= parts_of(problem, order.flat_shares())) return part;
+    uint32 flat_share = part;
+    const int group = take_coordinate<uint32>(flat_share, Sums::kParts);
+    const int row_tile = take_coordinate(flat_share, row_tiles(problem));
+    const auto head = KeyHead<C>::template for_pack<1>(problem, flat_share / order.key_shares);
+    const Chain chain = order.chain(flat_share, order.row_share_of(row_tile));
+    const int last = Contributions<C, C::kRows, kKeys>{head, chain}.last_key_tile(row_tile);
+    wait_until_equal(flags + part / Sums::kParts, last + 1, kRounds == 1 ? kPatientNanoseconds : 0);
+
+    const int first_row = row_tile * C::kRows + Sums::row_panel(group) * kGroupRows;
+    const Rows<1> rows{first_row, head.visibility.heads.first};
+    const Sums& sums = (&view_as<const Sums>(query_sums))[part];
+    finish<kRounds>(head, sums, last >= 0, rows, Sums::column_panel(group), flat_share % order.key_shares, shared);
+    return part;
+  }
+
   template <int kRounds>
   DEVICE void finish(const KeyHead<C>& head, const Sums& sums, bool is_written, Rows<1> rows, int panel, int share,
                      Corrections& corrections) const {

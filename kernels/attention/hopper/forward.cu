@@ -97,6 +97,7 @@ struct AttentionHopperForward {
         write(shared, sums, normalizers, tile);
         tile = step.tile;
         sums = {};
+        pin(sums);  // Otherwise ptxas serialises the products where Hv is an odd number of patches.
       } else {
         shrink.apply_to(sums);
       }

@@ -68,7 +68,8 @@ def _attention(draw: random.Random) -> Attention | None:
     values = row.batch * heads * max(length, keys or 0) * row.dim
     peers_hold_logits = row.dtype == "float32" or mask in ("documents", "mask", "bias")
     fits = values <= _MOST_VALUES and row.logits <= (MOST_LOGITS_FOR_JNP // 2 if peers_hold_logits else _MOST_LOGITS)
-    return row if fits else None
+    has_a_peer = row.logits <= MOST_LOGITS_FOR_JNP or length % 2 == (keys or 0) % 2 == 0  # as cuDNN's gradient needs
+    return row if fits and has_a_peer else None
 
 
 def _softmax(draw: random.Random) -> Softmax | None:

@@ -130,7 +130,16 @@ def cut_class(lines: Lines) -> SizeClass:
     return SizeClass(False, 16 // lines.itemsize, steps, _THREADS, 1, 1, lines.arrays, lines.is_ragged)
 
 
+_INNER_BYTES = _STAGED_BYTES
+
+
 def _strided(lines: Lines) -> SizeClass:
+    if lines.can_stage and lines.itemsize == 2 and lines.inner % 16 == 0 and lines.length > 256:
+        # In registers, 16-bit values take the room of floats, and a block would hold too few bytes side by side.
+        for across in (8, 4, 2):
+            if across <= lines.inner // 8 and 16 * across * lines.length * lines.arrays <= _INNER_BYTES:
+                along = _THREADS // across
+                return SizeClass(True, 8, ceil_div(lines.length, along), along, across, staged=lines.arrays)
     vector = vector_width(lines.inner, 4)
     most_steps = min(_MAX_VALUES // vector, 16)
     along = next_power_of_two(ceil_div(lines.length, most_steps))

@@ -64,7 +64,7 @@ void copy_partly_async(void* shared, const void* global, int bytes) {
 
 inline void wait_copies() { host::finish_copies(threadIdx.x); }
 
-inline void wait_until_equal(const int* flag, int value) {
+inline void wait_until_equal(const int* flag, int value, int = 0) {
   while (*flag != value) host::sleep();
 }
 inline void publish(int* flag, int value) {
