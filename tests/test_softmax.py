@@ -83,7 +83,7 @@ def class_edges(dtype, has_clusters):
     itemsize = jnp.dtype(dtype).itemsize
 
     def kind(length, arrays):
-        chosen = size_class(Lines(length, 1, itemsize, arrays, True, True, True, has_clusters))
+        chosen = size_class(Lines(length, 1, itemsize, arrays, True, True, True, has_clusters, 101_376, count=length))
         return (
             chosen.along >= 32,
             chosen.along > 32,

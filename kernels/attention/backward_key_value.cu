@@ -57,7 +57,7 @@ struct AttentionBackwardKeyValue {
     const auto head = KeyHead<C>::template for_pack<kPacked>(problem, keys.flat_head);
     const int first_key = keys.index * C::kKeys, first = warp_index() * kWarpKeys;
     if (first_key >= head.keys()) return;
-    const int64 first_sums = int64(keys.flat_share) * ceil_div(head.queries() * kPacked, C::kRows);
+    const uint32 first_sums = keys.flat_share * ceil_div(head.queries() * kPacked, C::kRows);
 
     Walk walk(head, keys.index, keys.chain);
     Tile::load_key(shared.key, head, first_key);
@@ -94,9 +94,10 @@ struct AttentionBackwardKeyValue {
         if (problem.has_slopes()) shared.drifts.store(drift);
       }
       if constexpr (C::kForValues) add_product<Math>(value_sums, weights, stage.dout);
+      // The other warps have a product to do while one waits for memory.
+      if (predecessor >= 0 && threadIdx.x == kThreads - 1) wait_until_equal(flags + first_sums + tile, predecessor + 1);
       if constexpr (C::kForKeys) add_product<Math>(key_sums, dlogits, stage.query);
 
-      if (predecessor >= 0 && threadIdx.x == kThreads - 1) wait_until_equal(flags + first_sums + tile, predecessor + 1);
       if constexpr (C::kForQueries || C::kStages == 1) __syncthreads();
       if constexpr (C::kStages == 1) load(shared.stages[0], head, walk);
       if constexpr (C::kForQueries) {
@@ -126,7 +127,7 @@ struct AttentionBackwardKeyValue {
     if constexpr (!C::kForQueries) return blockIdx.x;
     if (threadIdx.x == 0) shared.ticket = atomicAdd(tickets, 1u);
     __syncthreads();
-    return shared.ticket;
+    return __shfl_sync(kAllLanes, shared.ticket, 0);  // What follows from it can then stay in uniform registers.
   }
 
   // Rows past the length get terms of zero: with a q and dout of zeros, they add nothing.

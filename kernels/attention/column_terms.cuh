@@ -42,12 +42,15 @@ struct alignas(128) ColumnTerms {
     logits.for_each_place([&](Place place) { logits[place] -= subtracted.at(place); });
   }
 
-  // Called by a whole warp.
-  DEVICE bool any_subtracts() const {
-    constexpr int kPerLane = kRows / kWarpSize;
-    const auto mine = load_vector<kPerLane>(subtracted.values + lane_index() * kPerLane);
+  using OfLane = Floats<kRows / kWarpSize>;
+  DEVICE OfLane load_subtracted() const {
+    return load_vector<kRows / kWarpSize>(subtracted.values + lane_index() * (kRows / kWarpSize));
+  }
+
+  // Called by a whole warp, with what its lanes have loaded.
+  static DEVICE bool any_subtracts(const OfLane& subtracted) {
     bool any = false;
-    UNROLL for (int i = 0; i < kPerLane; ++i) any |= mine[i] != 0;
+    UNROLL for (float x : subtracted.items) any |= x != 0;
     return __any_sync(kAllLanes, any);
   }
 };

@@ -35,8 +35,10 @@ struct AttentionFinishQuery {
     typename Strip::PerRow row_sums{};
     if (flags[tile]) {
       const Sums& sums = (&view_as<const Sums>(query_sums))[tile];
-      UNROLL for (int n = 0; n < Strip::kAcross; ++n) strip.patch[0][n] = sums.patch(warp_index(), n);
-      UNROLL for (int i = 0; i < Sums::kWarpsAcross; ++i) add_scaled(row_sums, 1, sums.row_sum(i, warp_index()));
+      Strip::for_each_place([&](Place at) { strip[at] = sums.patches[warp_index()][at.n][at.i][lane_index()]; });
+      UNROLL for (const auto& of_share : sums.row_sums) {
+        UNROLL for (int slot = 0; slot < 2; ++slot) row_sums[slot] += of_share[16 * warp_index() + Strip::row_of(slot)];
+      }
     }
     const RowTerms* terms = &view_as<const RowTerms>(row_terms[head.batch]);
     centring.apply(strip, row_sums, head, terms, rows, 16 * warp_index(), share);

@@ -38,7 +38,7 @@ template <typename C, typename Tile, bool kByKey, int kPacked>
 struct Pairs {
   using ScoreFn = typename C::ScoreFn;
   using Id = typename C::Id;
-  using ColumnIds = Registers<Id, 4>;
+  using Shown = Registers<uint32, Tile::kSlots>;
   // Whether a row of the tile is one row of a mask's packed bits. Packed columns belong to several heads.
   static constexpr bool kHasWords = !kByKey || kPacked == 1;
   static constexpr bool kHasBiasPairs = !kByKey && C::kBiasRun > 1;  // whether two columns are one aligned load
@@ -50,19 +50,19 @@ struct Pairs {
   bool is_masked;
   // For each row, a bit for each of this lane's columns, as in tile_map.cuh. It is set if all but mask_fn show the
   // pair.
-  Registers<uint32, Tile::kSlots> shown;
+  Shown shown;
   Dropout dropout;
 
   // It loads the mask and the ids, so make it before waiting for a product.
-  DEVICE Pairs(const KeyHead<C>& head, Rows<kPacked> rows, int first_key, int first, bool is_masked)
+  DEVICE Pairs(const KeyHead<C>& head, Rows<kPacked> rows, int first_key, int first, bool is_masked, bool may_mix_ids)
       : head(head), rows(rows), first_key(first_key), first(first), is_masked(is_masked) {
     dropout = {head.problem.dropout_seeds[head.batch], head.problem.dropout_threshold};
     if (!is_masked) return;
-    const ColumnIds ids = load_column_ids();
-    shown = Registers<uint32, Tile::kSlots>::from([&](int slot) {
-      const Pair pair = at({slot / 2, 0, Patch::index(slot % 2, 0)});
-      return within_band(pair) & within_mask(pair) & within_segment(pair, ids);
-    });
+    shown = Shown::from([&](int slot) { return within_mask(first_pair(slot)); });
+    if (head.visibility.has_segments() && may_mix_ids) keep_equal_ids();
+    if (!head.visibility.may_skip() || !is_within_band()) {
+      shown = Shown::from([&](int slot) { return shown[slot] & within_band(first_pair(slot)); });
+    }
   }
 
   DEVICE Pair at(Place place) const {
@@ -178,7 +178,16 @@ struct Pairs {
  private:
   DEVICE float factor() const { return head.problem.has_softcap ? head.problem.softcap : head.scale; }
 
-  // These three give a word of `shown`, from the first of a row's pairs that this lane holds.
+  DEVICE Pair first_pair(int slot) const { return at({slot / 2, 0, Patch::index(slot % 2, 0)}); }
+
+  DEVICE bool is_within_band() const {
+    const int first_row = kByKey ? 0 : first, key = first_key + (kByKey ? first : 0);
+    const int last_row = first_row + 16 * (kByKey ? Tile::kAcross : Tile::kDown) - 1;
+    const Span keys{key, key + 16 * (kByKey ? Tile::kDown : Tile::kAcross)};
+    return head.visibility.band_holds({rows.query(first_row), rows.query(last_row) + 1}, keys);
+  }
+
+  // These give a word of `shown`. `pair` is the first of a row's pairs that this lane holds.
   DEVICE uint32 within_band(const Pair& pair) const {
     auto columns_before = [](int column) {
       const uint32 end = clamp(column, 0, 16 * Tile::kAcross);
@@ -187,10 +196,12 @@ struct Pairs {
     if constexpr (kByKey) {
       const Span queries = head.visibility.queries_that_see({pair.key, pair.key + 1});
       const int earliest = lesser(queries.first, head.queries()), end = greater(queries.end, 0);  // so none overflows
-      return columns_before(rows.count_before(end)) & ~columns_before(rows.count_before(earliest));
+      const uint32 too_early = head.problem.has_highest ? columns_before(rows.count_before(earliest)) : 0;
+      return columns_before(rows.count_before(end)) & ~too_early;
     }
     const Span keys = head.visibility.keys_seen_by({pair.query, pair.query + 1});
-    return columns_before(keys.end - first_key) & ~columns_before(keys.first - first_key);
+    const uint32 too_early = head.problem.has_lowest ? columns_before(keys.first - first_key) : 0;
+    return columns_before(keys.end - first_key) & ~too_early;
   }
 
   DEVICE uint32 within_mask(const Pair& pair) const {
@@ -201,38 +212,40 @@ struct Pairs {
                      kByKey ? pair.query : pair.key);
   }
 
-  // A warp's rows have few different ids. For each, four votes give the words of the four lanes of a quad.
-  DEVICE uint32 within_segment(const Pair& pair, const ColumnIds& ids) const {
-    if (!head.visibility.has_segments()) return ~0u;
-    const Id own = kByKey ? head.problem.key_ids[head.batch][pair.clamped_key()]
-                          : head.problem.query_ids[head.batch][pair.clamped_query()];
-    uint32 word = 0;
-    for (uint32 left = kAllLanes; left;) {
-      const Id id = __shfl_sync(kAllLanes, own, __ffs(left) - 1);
-      UNROLL for (int lane = 0; lane < 4; ++lane) {
-        const uint32 votes = __ballot_sync(kAllLanes, ids[lane] == id);
-        word = own == id && lane == lane_index() % 4 ? votes : word;
-      }
-      left &= __ballot_sync(kAllLanes, own != id);
-    }
-    return word;
-  }
-
-  // Lane b gets the ids of the columns that bit b stands for.
-  DEVICE ColumnIds load_column_ids() const {
-    if (!head.visibility.has_segments()) return {};
-    const Id* ids = (kByKey ? head.problem.query_ids : head.problem.key_ids)[head.batch];
-    return ColumnIds::from([&](int lane) {
+  // Lane b loads the ids of the four columns that bit b stands for, one for each lane of a quad. Four votes then give
+  // the words of all rows with one id, and a warp's rows have few different ones.
+  DEVICE void keep_equal_ids() {
+    auto query_id = [&](int query) { return head.problem.query_ids[head.batch][lesser(query, head.queries() - 1)]; };
+    auto key_id = [&](int key) { return head.problem.key_ids[head.batch][lesser(key, head.keys() - 1)]; };
+    const auto of_columns = Registers<Id, 4>::from([&](int lane) {
       const int column = lane_index() / 2 * 8 + 2 * lane + lane_index() % 2;
-      return ids[kByKey ? lesser(rows.query(column), head.queries() - 1) : lesser(first_key + column, head.keys() - 1)];
+      return kByKey ? query_id(rows.query(column)) : key_id(first_key + column);
     });
+    const auto of_rows = Registers<Id, Tile::kSlots>::from(
+        [&](int slot) { return kByKey ? key_id(first_pair(slot).key) : query_id(first_pair(slot).query); });
+
+    uint32 slots_left = (1 << Tile::kSlots) - 1;
+    Id next = of_rows[0];
+    for (uint32 lanes_left = kAllLanes; lanes_left; lanes_left = __ballot_sync(kAllLanes, slots_left)) {
+      const Id id = __shfl_sync(kAllLanes, next, __ffs(lanes_left) - 1);
+      uint32 word = 0;
+      UNROLL for (int lane = 0; lane < 4; ++lane) {
+        const uint32 votes = __ballot_sync(kAllLanes, of_columns[lane] == id);
+        word = lane == lane_index() % 4 ? votes : word;
+      }
+      shown = Shown::from([&](int slot) { return of_rows[slot] == id ? shown[slot] & word : shown[slot]; });
+      UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
+        if (of_rows[slot] == id) slots_left &= ~(1 << slot);
+        if (slots_left >> slot & 1) next = of_rows[slot];
+      }
+    }
   }
 };
 
 template <typename Tile, bool kByKey, typename C, int kPacked>
 DEVICE Pairs<C, Tile, kByKey, kPacked> pairs_of(const KeyHead<C>& head, Rows<kPacked> rows, int first_key, int first,
-                                                bool is_masked) {
-  return {head, rows, first_key, first, is_masked};
+                                                bool is_masked, bool may_mix_ids = true) {
+  return {head, rows, first_key, first, is_masked, may_mix_ids};
 }
 
 }  // namespace oajax

@@ -1,8 +1,8 @@
 // The portable tier's float sums for one tile of dq, to which the key tiles of a chain add in turn
 // (backward_order.cuh).
 //
-// A tile's flag holds 1 + the last key tile that added to it. Only one block has its turn, so it needs no atomics. The
-// first to come does not read the sums, so they need no clearing, and a flag of 0 means that the tile is 0.
+// A tile's flag holds 1 + the last key tile that added to it. The first to come stores instead of adding, so the sums
+// need no clearing, and a flag of 0 means that the tile is 0.
 #pragma once
 
 #include "attention/tiles.cuh"
@@ -17,22 +17,9 @@ struct PatchSums {
   static constexpr int kWarpsAcross = C::kWarpsAcross, kWarpsDown = C::kWarps / kWarpsAcross;
   using Part = WarpTile<16 * ceil_div(kDown, kWarpsDown), 16 * ceil_div(kAcross, kWarpsAcross)>;
 
-  Floats<4> patches[kDown][kAcross][2][kWarpSize];  // as they lie in registers
+  float patches[kDown][kAcross][8][kWarpSize];  // as they lie in registers
   // Of the rounded dlogits, less the drift (centring.cuh). Each column of warps sums a share of the keys.
-  Floats<2> row_sums[kWarpsAcross][kDown][8];
-
-  DEVICE Patch patch(int m, int n) const {
-    Patch whole;
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const auto four = load_published<4>(patches[m][n][half][lane_index()].items);
-      UNROLL for (int i = 0; i < 4; ++i) whole.value[4 * half + i] = four[i];
-    }
-    return whole;
-  }
-
-  DEVICE Floats<2> row_sum(int column_of_warps, int m) const {
-    return load_published<2>(row_sums[column_of_warps][m][lane_index() / 4].items);
-  }
+  float row_sums[kWarpsAcross][C::kRows];
 
   // Adds dlogits k, from the transposed dlogits. Called by a whole block.
   template <typename Dlogits, typename Key, typename Drift>
@@ -42,53 +29,38 @@ struct PatchSums {
     if (kWarpsDown > kDown && top >= kDown) return;
     auto exists = [&](int n) { return kAcross % kWarpsAcross == 0 || left + n < kAcross; };
 
-    // These loads are in flight during the products.
-    Part earlier{};
-    Floats<2> earlier_sums[Part::kDown] = {};
-    UNROLL for (int m = 0; m < Part::kDown && !is_first; ++m) {
-      earlier_sums[m] = row_sum(column_of_warps, top + m);
-      UNROLL for (int n = 0; n < Part::kAcross; ++n) {
-        if (exists(n)) earlier.patch[m][n] = patch(top + m, left + n);
-      }
-    }
-
+    // Each column of warps starts at its own share of the keys, so that no branch keeps the loads from running ahead.
+    constexpr int kShare = C::kKeys / kWarpsAcross;
     Part part{};
     Patch sums[Part::kDown] = {};  // The tensor cores round for these as they do for the product with the keys.
-    UNROLL for (int k = 0; k < C::kKeys; k += 16) {
+    UNROLL for (int step = 0; step < C::kKeys; step += 16) {
+      const int k = (step / kShare ^ column_of_warps) * kShare + step % kShare;
       Operand<Math> rows[Part::kDown];
       UNROLL for (int m = 0; m < Part::kDown; ++m) {
         rows[m] = load_operand<Math, Side::kLeft, true>(dlogits, 16 * (top + m), k);
-        if (k / 16 % kWarpsAcross == column_of_warps) {
-          multiply_add(sums[m], rows[m], Operand<Math>(Patch{1, 1, 1, 1, 1, 1, 1, 1}));
-        }
+        if (step < kShare) multiply_add(sums[m], rows[m], Operand<Math>(Patch{1, 1, 1, 1, 1, 1, 1, 1}));
       }
       UNROLL for (int n = 0; n < Part::kAcross; ++n) {
-        if (!exists(n)) continue;
-        const auto columns = load_operand<Math, Side::kRight, true>(key, 16 * (left + n), k);
+        const auto columns = load_operand<Math, Side::kRight, true>(key, exists(n) ? 16 * (left + n) : 0, k);
         UNROLL for (int m = 0; m < Part::kDown; ++m) multiply_add(part.patch[m][n], rows[m], columns);
       }
     }
 
-    part.zip(earlier, [](float& sum, float before, int, int) { sum += before; });
-    __syncwarp();  // All lanes of a quad have read what one of them now overwrites.
-    UNROLL for (int m = 0; m < Part::kDown; ++m) {
-      UNROLL for (int n = 0; n < Part::kAcross; ++n) {
-        if (exists(n)) store(top + m, left + n, part.patch[m][n]);
+    auto for_each_term = [&](auto put) {
+      Part::for_each_place([&](Place at) {
+        if (exists(at.n)) put(&patches[top + at.m][left + at.n][at.i][lane_index()], part[at]);
+      });
+      UNROLL for (int slot = 0; slot < Part::kSlots; ++slot) {
+        const int row = 16 * top + Part::row_of(slot);
+        const float drift = drifts && column_of_warps == 0 ? drifts->total(row) : 0;
+        const float sum = sums[slot / 2].value[Patch::index(slot % 2, 0)] - drift;
+        if (lane_index() % 4 == 0) put(&row_sums[column_of_warps][row], sum);
       }
-      Floats<2> total;
-      UNROLL for (int half = 0; half < 2; ++half) {
-        total[half] = earlier_sums[m][half] + sums[m].value[Patch::index(half, 0)];
-        if (drifts && column_of_warps == 0) total[half] -= drifts->total(16 * (top + m) + Part::row_of(half));
-      }
-      if (lane_index() % 4 == 0) store_vector(row_sums[column_of_warps][top + m][lane_index() / 4].items, total);
-    }
-  }
-
- private:
-  DEVICE void store(int m, int n, const Patch& whole) {
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const float* four = &whole.value[4 * half];
-      store_vector<4>(patches[m][n][half][lane_index()].items, {four[0], four[1], four[2], four[3]});
+    };
+    if (is_first) {
+      for_each_term([](float* sum, float term) { *sum = term; });
+    } else {
+      for_each_term([](float* sum, float term) { start_adding(sum, term); });
     }
   }
 };

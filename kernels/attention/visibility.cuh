@@ -97,18 +97,24 @@ struct Visibility {
     return range_of(masking.key_ranges[batch], {some.first, lesser(some.end, masking.keys)});
   }
 
-  // Brings the ids of a tile of up to 128 x 128 into L1, for the warps that will mask it. Called by a whole warp.
-  DEVICE void prefetch_ids(int first_query, int first_key) const {
-    if (!has_segments()) return;
-    prefetch(masking.query_ids[batch] + lesser(first_query + 4 * lane_index(), masking.queries - 1));
-    prefetch(masking.key_ids[batch] + lesser(first_key + 4 * lane_index(), masking.keys - 1));
+  // If a tile of up to 128 x 128 may have several ids, this brings them into L1 for the warps that will mask it.
+  // Called by a whole warp.
+  DEVICE bool prefetch_ids_if_mixed(Span q, Span k) const {
+    if (!has_segments() || query_ids(q).is_one_id_with(key_ids(k))) return false;
+    prefetch(masking.query_ids[batch] + lesser(q.first + 4 * lane_index(), masking.queries - 1));
+    prefetch(masking.key_ids[batch] + lesser(k.first + 4 * lane_index(), masking.keys - 1));
+    return true;
+  }
+
+  // Whether the lengths and the band leave every pair visible.
+  DEVICE bool band_holds(Span q, Span k) const {
+    return q.end <= queries && k.end <= keys && (!masking.has_lowest || k.first - (q.end - 1) >= lowest) &&
+           (!masking.has_highest || k.end - 1 - q.first <= highest);
   }
 
   // Whether every pair is visible, so that the tile needs no masking.
   DEVICE bool sees_all(Span q, Span k) const {
-    return q.end <= queries && k.end <= keys && (!masking.has_lowest || k.first - (q.end - 1) >= lowest) &&
-           (!masking.has_highest || k.end - 1 - q.first <= highest) && query_ids(q).is_one_id_with(key_ids(k)) &&
-           !coverage(q, k).has_hidden;
+    return band_holds(q, k) && query_ids(q).is_one_id_with(key_ids(k)) && !coverage(q, k).has_hidden;
   }
 
   // What the masks leave of a tile, as far as their maps tell.

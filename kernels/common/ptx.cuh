@@ -142,19 +142,9 @@ DEVICE void publish(int* flag, int value) {
   asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
 }
 
-// Floats that another block has published. They are read once, so they pass by L1.
-template <int kSize>
-DEVICE Array<float, kSize> load_published(const float* global) {
-  Array<float, kSize> x;
-  if constexpr (kSize == 2) {
-    asm volatile("ld.global.cg.v2.f32 {%0, %1}, [%2];" : "=f"(x[0]), "=f"(x[1]) : "l"(global) : "memory");
-  } else {
-    asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
-                 : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3])
-                 : "l"(global)
-                 : "memory");
-  }
-  return x;
+// Adds to global memory without waiting for it. Subnormal values count as 0.
+DEVICE void start_adding(float* global, float term) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(global), "f"(term) : "memory");
 }
 
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }

@@ -82,6 +82,8 @@ struct PackedTile {
     UNROLL for (int k = 0; k < kColumns / 16; ++k) patch[k] = Operand<T>(tile.patch[0][k]);
   }
 
+  DEVICE float operator[](Place place) const { return unpack<T>(patch[place.n].pair[place.i / 2], place.i % 2); }
+
   // To rows [first, first + 16) of `tile`.
   template <typename Tile>
   DEVICE void store(Tile& tile, int first) const {

@@ -40,11 +40,13 @@ struct AttentionHopperBackward {
   };
   static constexpr int kNoTile = -1, kStop = -2;
 
-  struct Step {
-    Addition addition;
-    int batch, head, first_query;
-    bool opens, closes, masked;
+  // The products keep shared memory so busy that a load takes hundreds of cycles. So a step's flags are one word, which
+  // is loaded a step ahead, and its Addition goes straight from the producer to the adders.
+  enum Flag { kOpens = 1, kCloses = 2, kMasked = 4, kMixesIds = 8, kStops = 16 };
+  struct alignas(16) Step {
+    int batch, head, first_query, first_key;
   };
+  static constexpr int kAdditions = 8;  // more than the steps by which the producer can be ahead of an adder
 
   struct Shared {
     SwizzledTile<T, kKeys, kDim> key, value;
@@ -56,7 +58,8 @@ struct AttentionHopperBackward {
     Drift drifts[2];
     Corrections corrections;
     Step step[kStages];
-    Addition addition[kPartBuffers];
+    int flags[kStages];
+    Addition addition[kAdditions];
     Ring<1> keys;
     Ring<kStages> rows;
     Ring<kPartBuffers> additions;
@@ -114,7 +117,8 @@ struct AttentionHopperBackward {
         const int first = greater(walk.tile, keys.chain.row_tiles.first) * kRows, stage = shared.rows.stage(use);
         const bool masked = head.template is_masked<kRows, kKeys, true>(Rows<1>{first, query_head}, first_key);
         prefetch_bias<kRows, kKeys>(head, Rows<1>{first, query_head}, first_key);
-        if (masked) head.visibility.prefetch_ids(first, first_key);
+        const bool mixes_ids =
+            masked && head.visibility.prefetch_ids_if_mixed({first, first + kRows}, {first_key, first_key + kKeys});
         Addition addition{kNoTile, keys.index};
         if (!walk.done()) {
           addition = {first_sums + walk.tile, keys.index, walk.predecessor()};
@@ -124,7 +128,9 @@ struct AttentionHopperBackward {
         Barrier& full = shared.rows.full[stage];
         shared.rows.wait_free(use);
         if (lane_index() == 0) {
-          shared.step[stage] = {addition, batch, query_head, first, opens, walk.done(), masked};
+          shared.step[stage] = {batch, query_head, first, first_key};
+          shared.flags[stage] = opens * kOpens | walk.done() * kCloses | masked * kMasked | mixes_ids * kMixesIds;
+          shared.addition[use % kAdditions] = addition;
           full.arrive_expecting(sizeof(shared.terms[0]));
           load_box(&shared.terms[stage], column_terms, 0, 0, first / kRows, keys.flat_head, full);
         }
@@ -141,7 +147,8 @@ struct AttentionHopperBackward {
     }
     if (lane_index() == 0) {
       shared.rows.wait_free(use);
-      shared.step[shared.rows.stage(use)].addition.tile = kStop;
+      shared.flags[shared.rows.stage(use)] = kStops;
+      for (int adder = 0; adder < kAdders; ++adder) shared.addition[(use + adder) % kAdditions].tile = kStop;
       for (int arrival = 0; arrival < 3; ++arrival) shared.rows.full[shared.rows.stage(use)].arrive();
     }
   }
@@ -151,19 +158,26 @@ struct AttentionHopperBackward {
     KeyGradient key_sums{};
     ValueGradient value_sums{};
     uint32 use = 0;
-    for (uint32 tile_use = 0;; ++use) {
+    auto await_flags = [&](uint32 use) {
+      shared.rows.wait_full(use);
+      return shared.flags[shared.rows.stage(use)];
+    };
+    auto publish_part = [&](uint32 use) {
+      signal(shared.additions.full[shared.additions.stage(Sums::kParts * use + group)]);
+    };
+    for (uint32 tile_use = 0, flags = await_flags(0); !(flags & kStops); ++use) {
       const int stage = shared.rows.stage(use);
       const Step& step = shared.step[stage];
-      shared.rows.wait_full(use);
-      if (step.addition.tile == kStop) break;
-      if (step.opens) shared.keys.wait_full(tile_use);
+      if (flags & kOpens) shared.keys.wait_full(tile_use);
 
       const Bias bias = bias_of(step, shared.dlogits[use % 2]);
       if constexpr (C::kStagesBias) bias.start();
+      const auto subtracted = shared.terms[stage].load_subtracted();
       Scores weights, dlogits;
       start_dot_rows<C::kHeadDim>(weights, shared.key, group * kGroupRows, shared.query[stage]);
       start_dot_rows<C::kValueDim>(dlogits, shared.value, group * kGroupRows, shared.dout[stage]);
-      differentiate(weights, dlogits, bias, step, shared.terms[stage], shared.drifts[use % 2]);
+      if (!(flags & kOpens)) publish_part(use - 1);  // Its fence costs nothing while the products run.
+      differentiate(weights, dlogits, bias, step, flags, shared.terms[stage], subtracted, shared.drifts[use % 2]);
 
       PackedTile<T, kRows> packed_weights, packed_dlogits;
       packed_weights.pack(weights);
@@ -182,17 +196,22 @@ struct AttentionHopperBackward {
       turns.pass();
 
       const Step kept = step;
+      const bool closes = flags & kCloses;
       finish_products<1>(value_sums, key_sums, packed_weights, packed_dlogits);
       shared.rows.release(use);
+      flags = await_flags(use + 1);
       finish_products<0>(dquery);
-      if (kept.closes) shared.keys.release(tile_use++);
+      if (closes) shared.keys.release(tile_use++);
       UNROLL for (int slot = 0; slot < 2 && problem.has_slopes(); ++slot) {
         const int row = Sums::row_panel(group) * kGroupRows + first_row_of_warp() + Scores::row_of(slot);
         dquery.sums[2 * slot] -= shared.drifts[use % 2].total(row);
       }
-      hand_over(shared, Sums::kParts * use + group, kept.addition, dquery);
+      const uint32 part = Sums::kParts * use + group;  // Both warpgroups' parts pass through one ring.
+      shared.additions.wait_free(part);
+      shared.dquery[shared.additions.stage(part)].store(dquery);
 
-      if (kept.closes) {
+      if (closes) {
+        publish_part(use);
         // Both warpgroups have finished with the other buffer of dlogits.
         auto& staging = view_as<WarpStaging<T>>(shared.dlogits[(use + 1) % 2].panels[0][16 * warp_index()]);
         write(staging, key_sums, value_sums, kept);
@@ -203,28 +222,29 @@ struct AttentionHopperBackward {
     turns.end();
     named_barrier_sync(3, Block::kConsumers);  // The stops come after both warpgroups' last parts.
     for (int adder = 0; adder < kAdders && group == 0; ++adder) {
-      hand_over(shared, Sums::kParts * (use + adder), {kStop}, {});
+      shared.additions.wait_free(Sums::kParts * (use + adder));
+      publish_part(use + adder);
     }
   }
 
   // It passes through the warp's own rows of the buffer that this step's dlogits are about to take.
   DEVICE Bias bias_of(const Step& step, SwizzledTile<T, kKeys, kRows>& buffer) const {
     const int first = 16 * warp_index();
-    const Pair corner{step.head, step.first_query, step.addition.key_tile * kKeys + first, problem.queries - 1,
-                      problem.keys - 1};
+    const Pair corner{step.head, step.first_query, step.first_key + first, problem.queries - 1, problem.keys - 1};
     return {&view_as<char>(buffer.panels[0][first]), problem.bias[step.batch], corner};
   }
 
   // From the two products in flight to pᵀ and dlogitsᵀ. The exponentials, or the soft cap, overlap the second.
-  DEVICE void differentiate(Scores& weights, Scores& dlogits, const Bias& bias, const Step& step,
-                            const ColumnTerms<kRows>& terms, Drift& drifts) const {
+  DEVICE void differentiate(Scores& weights, Scores& dlogits, const Bias& bias, const Step& step, uint32 flags,
+                            const ColumnTerms<kRows>& terms, const typename ColumnTerms<kRows>::OfLane& subtracted,
+                            Drift& drifts) const {
     const KeyHead<C> head(problem, step.batch, uint32(step.head) / C::kGroup);
     const Rows<1> rows{step.first_query, step.head};
     const auto pairs =
-        pairs_of<Scores, true>(head, rows, step.addition.key_tile * kKeys, 16 * warp_index(), step.masked);
+        pairs_of<Scores, true>(head, rows, step.first_key, 16 * warp_index(), flags & kMasked, flags & kMixesIds);
     const auto softmax =
         softmax_gradient<Scores>(head, [&](Place place) { return terms.at(place, problem.has_softcap); });
-    const bool subtracts = !problem.has_softcap && terms.any_subtracts();
+    const bool subtracts = !problem.has_softcap && terms.any_subtracts(subtracted);
     auto shift = [&](Scores& logits) {
       if (subtracts) terms.subtract_shifts(logits);
     };
@@ -245,19 +265,10 @@ struct AttentionHopperBackward {
     barrier.arrive();
   }
 
-  // The warpgroups' parts pass through one ring, and `part` counts both.
-  static DEVICE void hand_over(Shared& shared, uint32 part, Addition addition, const PanelAndSums& dquery) {
-    const int stage = shared.additions.stage(part);
-    shared.additions.wait_free(part);
-    shared.dquery[stage].store(dquery);
-    if (threadIdx.x % kGroupThreads == 0) shared.addition[stage] = addition;
-    signal(shared.additions.full[stage]);
-  }
-
   DEVICE void add_in_order(Shared& shared, int adder) const {
     for (uint32 first = Sums::kParts * adder;; first += Sums::kParts * kAdders) {
       shared.additions.wait_full(first);
-      const Addition addition = shared.addition[shared.additions.stage(first)];
+      const Addition addition = shared.addition[first / Sums::kParts % kAdditions];
       if (addition.tile == kStop) return;
       const bool has_tile = addition.tile != kNoTile, adds = addition.predecessor >= 0;
       if (has_tile && adds) wait_until_equal(flags + addition.tile, addition.predecessor + 1);
@@ -279,7 +290,7 @@ struct AttentionHopperBackward {
 
   DEVICE void write(WarpStaging<T>& staging, KeyGradient& key_sums, ValueGradient& value_sums, const Step& step) const {
     const KeyHead<C> head(problem, step.batch, uint32(step.head) / C::kGroup);
-    const int first = step.addition.key_tile * kKeys + 16 * warp_index(), row_tile = step.first_query / kRows;
+    const int first = step.first_key + 16 * warp_index(), row_tile = step.first_query / kRows;
     const int heads = problem.key_heads * C::kGroup;
     const auto keys = order.part_of_keys<C::kHeadDim>(dkey[step.batch], heads, step.head, row_tile, first);
     const auto values = order.part_of_keys<C::kValueDim>(dvalue[step.batch], heads, step.head, row_tile, first);

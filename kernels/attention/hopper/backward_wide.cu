@@ -9,6 +9,9 @@
 // One launch gives dq. One more gives dk and dv if both fit, and otherwise each takes its own. A block owns 128 rows or
 // keys, 64 for each consumer warpgroup, and a producer warp loads. Where heads are few, several blocks share what is
 // streamed, and each gives a part of the gradient (backward_order.cuh).
+//
+// Beside dk and dv there are registers for two tiles of scores of 32 rows, whose products wait for shared memory. With
+// kPacksWeightsFirst, a tile has 64 rows, and the weights are rounded before dout vᵀ takes their registers.
 #include "attention/backward_order.cuh"
 #include "attention/centring.cuh"
 #include "attention/hopper/bias.cuh"
@@ -22,7 +25,7 @@ template <typename C>
 struct AttentionHopperBackwardWide {
   using T = typename C::Math;
   static constexpr bool kOwnsKeys = !C::kForQueries, kNeedsDlogits = C::kForQueries || C::kForKeys;
-  using Block = WarpSpecialized<40>;
+  using Block = WarpSpecialized<C::kPacksWeightsFirst ? 24 : 40>;
   static constexpr int kThreads = Block::kThreads, kStages = C::kStages;
   static constexpr int kOwned = 2 * kGroupRows, kStreamed = C::kStreamed;
   static constexpr int kRows = kOwnsKeys ? kStreamed : kOwned, kKeys = kOwnsKeys ? kOwned : kStreamed;
@@ -154,31 +157,45 @@ struct AttentionHopperBackwardWide {
     for_each_step(head, item, [&](Rows<1> rows, int first_key) {
       const auto& streamed = shared.streamed[shared.stream.stage(use)];
       Scores weights, dlogits{};
+      auto start_dp = [&] {
+        start_dot_rows<C::kValueDim>(dlogits, shared.owned.outer, group * kGroupRows, streamed.outer);
+      };
+      constexpr bool kStartsBoth = kNeedsDlogits && !C::kPacksWeightsFirst;
       shared.stream.wait_full(use);
       turns.take();
       start_dot_rows<C::kHeadDim>(weights, shared.owned.logit, group * kGroupRows, streamed.logit);
-      if constexpr (kNeedsDlogits) {
-        start_dot_rows<C::kValueDim>(dlogits, shared.owned.outer, group * kGroupRows, streamed.outer);
-      }
+      if constexpr (kStartsBoth) start_dp();
       turns.pass();
       const bool is_masked = head.template is_masked<kRows, kKeys, kOwnsKeys>(rows, first_key);
       const auto pairs = pairs_of<Scores, kOwnsKeys>(head, rows, first_key, first, is_masked);
-      finish_products<kNeedsDlogits>(weights);
+      finish_products<kStartsBoth>(weights);
 
-      auto await_dp = [&] {
-        pin(weights);
-        if constexpr (kNeedsDlogits) finish_products<0>(dlogits);
-      };
-      auto add_drift = [&](Place place, float term) { row_sums[place.slot()] -= term; };
-      softmax.differentiate(pairs, weights, dlogits, load_bias(pairs), [](Scores&) {}, await_dp, add_drift);
       PackedTile<T, kStreamed> packed, packed_weights;
-      packed.pack(dlogits);
-      packed_weights.pack(weights);
-      UNROLL for (int i = 0; i < 8 * Scores::kAcross && !kOwnsKeys; ++i) {
-        row_sums[Patch::half(i)] += unpack<T>(packed.patch[i / 8].pair[i % 8 / 2], i % 2);
+      auto start_value_sums = [&] { start_add_product(value_sums, packed_weights, streamed.outer); };
+      if constexpr (C::kPacksWeightsFirst) {
+        pairs.to_logits(weights, load_bias(pairs));
+        softmax.to_weights(weights);
+        packed_weights.pack(weights);
+        pin(packed_weights);
+        start_dp();
+        start_value_sums();
+        finish_products<1>(dlogits);
+        softmax.subtract_delta(dlogits, pairs);
+        Scores::for_each_place([&](Place place) { dlogits[place] *= packed_weights[place]; });
+      } else {
+        auto await_dp = [&] {
+          pin(weights);
+          if constexpr (kNeedsDlogits) finish_products<0>(dlogits);
+        };
+        auto add_drift = [&](Place place, float term) { row_sums[place.slot()] -= term; };
+        softmax.differentiate(pairs, weights, dlogits, load_bias(pairs), [](Scores&) {}, await_dp, add_drift);
+        packed_weights.pack(weights);
       }
+      packed.pack(dlogits);
+      if constexpr (C::kForQueries)
+        Scores::for_each_place([&](Place place) { row_sums[place.slot()] += packed[place]; });
       if constexpr (kNeedsDlogits) start_add_product(sums, packed, streamed.logit);
-      if constexpr (C::kForValues) start_add_product(value_sums, packed_weights, streamed.outer);
+      if constexpr (C::kForValues && !C::kPacksWeightsFirst) start_value_sums();
       if constexpr (kNeedsDlogits) finish_products<0>(sums, packed);
       if constexpr (C::kForValues) finish_products<0>(value_sums, packed_weights);
       shared.stream.release(use++);

@@ -14,7 +14,7 @@ namespace oajax {
 
 // Without splits, one 16-byte load. Key tiles start at multiples of 64, which leaves the low bits for flags.
 struct alignas(16) Step {
-  enum Flag { kOpens = 1, kCloses = 2, kMasked = 4, kStop = 8, kEmpty = 16 };
+  enum Flag { kOpens = 1, kCloses = 2, kMasked = 4, kStop = 8, kEmpty = 16, kMixesIds = 32 };
   int key_and_flags;
   RowTile tile;
 
@@ -144,7 +144,8 @@ struct Feed {
         const bool is_read = box_key < used.end && box_key + kBoxKeys > used.first;
         const int box_row = is_read ? head.slot_of(box_key, page) : -kBoxKeys;  // Outside the array it is zeros.
         prefetch_bias<Items::kRows, kKeys>(head, work.rows_of(tile), first_key);
-        if (hiding) head.visibility.prefetch_ids(tile.first_query, first_key);
+        const Span queries{tile.first_query, tile.first_query + Items::kQueries};
+        const bool mixes_ids = hiding && head.visibility.prefetch_ids_if_mixed(queries, {first_key, first_key + kKeys});
         walk.advance();
         page = look_up_page();  // A step early, so that the copies below need not wait for it.
 
@@ -152,7 +153,7 @@ struct Feed {
         if (opens) load_queries(tiles, stream, tile, tile_use++);
         box = {tile.batch, head.index, box_row, {used.first - first_key, used.end - first_key}};
         stream.keys.wait_free(use);
-        const int flags = opens * Step::kOpens | walk.done() * Step::kCloses | hiding;
+        const int flags = opens * Step::kOpens | walk.done() * Step::kCloses | hiding | mixes_ids * Step::kMixesIds;
         if (lane_index() == 0) stream.steps[stage] = {first_key | flags, tile};
         __syncwarp();
         start(tiles.key[stage], key, box, kLoadsValues ? stream.keys.full[stage] : values_land_at(stage, box.valid));

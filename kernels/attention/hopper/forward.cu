@@ -132,7 +132,8 @@ struct AttentionHopperForward {
   DEVICE auto absorb(Shared& shared, Softmax& softmax, Scores& scores, const Step& step, Release release_keys) const {
     const KeyHead<C> head = head_of(step.tile);
     const auto rows = feed.work.rows_of(step.tile);
-    const auto pairs = pairs_of<Scores, false>(head, rows, step.first_key(), 16 * warp_index(), step.is(Step::kMasked));
+    const auto pairs = pairs_of<Scores, false>(head, rows, step.first_key(), 16 * warp_index(), step.is(Step::kMasked),
+                                               step.is(Step::kMixesIds));
     finish_products<kLater>(scores);
     release_keys(step);
     pairs.to_logits(scores, staged_or_loaded<C>(bias_of(shared, step), pairs));

@@ -17,7 +17,6 @@ from oajax._runtime.expression import PROCESSORS, Integer, minimum
 from oajax._runtime.plan import TensorMap
 
 _OWNED = 2 * GROUP_ROWS  # the keys of a block, or its rows
-_MERGES = True
 
 
 def obstacle(problem: Problem) -> str | None:
@@ -102,7 +101,7 @@ def _plan_wide_query(problem: Problem, gradients: Gradients, outputs: Outputs, c
 
 
 def _plan_wide_key_value(problem: Problem, gradients: Gradients, cotangents: Cotangents) -> None:
-    both_fit_in_registers = _MERGES and round_up(problem.dim, 32) + round_up(problem.value_dim, 32) <= 320
+    both_fit_in_registers = round_up(problem.dim, 32) + round_up(problem.value_dim, 32) <= 320
     for names in [("kForKeys", "kForValues")] if both_fit_in_registers else [("kForKeys",), ("kForValues",)]:
         config = _wide_config(problem, *names)
         streamed = config["kStreamed"]
@@ -124,13 +123,18 @@ def _plan_wide_key_value(problem: Problem, gradients: Gradients, cotangents: Cot
 
 def _wide_config(problem: Problem, *names: str) -> dict[str, Any]:
     dim, value_dim = round_up(problem.dim, PANEL), round_up(problem.value_dim, PANEL)
+    # A slope or dropout needs the weights as they were.
+    is_plain = problem.options.logit_unit(problem.inputs) is not None and not problem.options.dropout_threshold
+    packs_first = len(names) == 2 and is_plain and problem.options.mask_fn is None and dim + value_dim <= 320
+    has_registers = packs_first or len(names) == 1
     # The gradient of the values alone keeps only the keys, which leaves room for more rows.
-    streamed = 64 if names == ("kForValues",) or (dim + value_dim <= 320 and len(names) == 1) else 32
+    streamed = 64 if names == ("kForValues",) or (dim + value_dim <= 320 and has_registers) else 32
     return {
         **{name: name in names for name in ("kForQueries", "kForKeys", "kForValues")},
         "kPaddedDim": dim,
         "kPaddedValueDim": value_dim,
         "kStreamed": streamed,
+        "kPacksWeightsFirst": packs_first,
         "kStages": 3 if streamed * (dim + value_dim) <= 64 * 320 else 2,
     }
 

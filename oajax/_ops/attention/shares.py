@@ -15,6 +15,7 @@ _SCRATCH_BYTES = 64 << 20  # for the parts of one side
 _FEWEST_STEPS = 2  # of a share
 # In steps: loading a block's own tile and writing its sums, and launching the sum of the parts.
 _OPENING_STEPS, _SUM_STEPS = 2, 2
+_LAG_STEPS = 2
 # Key tiles in a wave of chains: about two for each processor under a causal mask, so that a tile starts well after
 # its predecessor. Equal tiles fall into step by themselves, and half as many keep more of their rows in L2.
 _WAVE_TILES = 256
@@ -75,17 +76,18 @@ class Order:
     def with_chains(
         cls, problem: Problem, rows: int, keys: int, packed: int, resident: int = H100_PROCESSORS
     ) -> "Order":
-        """A key tile runs about one step behind its predecessor, so only a few of a chain can be at work at once."""
+        """A key tile runs `_LAG_STEPS` behind its predecessor, so only a few of a chain can be at work at once."""
         order = cls.without_chains(problem, rows, keys, packed, resident)
-        chains, steps = order._global_packs * order.row_shares, order._rows_of_share + 1
+        chains, steps = order._global_packs * order.row_shares, order._rows_of_share + _OPENING_STEPS
         tiles = chains * order.key_tiles
-        # The last of those waits at the start, for up to a third of the whole time.
-        at_once = max(min(steps, steps * max(tiles, resident) // resident // 3), 2)
+        # The last of those waits at the start, for up to half of the whole time.
+        at_once = max(min(steps, steps * max(tiles, resident) // resident // 2) // _LAG_STEPS, 1)
         wanted = ceil_div(min(tiles, resident), at_once)
         sums_bytes = 4 * order._global_packs * order.row_tiles * rows * problem.dim
         shares = max(min(ceil_div(wanted, chains), _SCRATCH_BYTES // sums_bytes), 1)
         shares = ceil_div(order.key_tiles, ceil_div(order.key_tiles, shares))
-        return dataclasses.replace(order, key_shares=shares, least_wave=wanted)
+        wave = ceil_div(chains * shares, max(chains * shares // wanted, 1))  # so that the last is not short
+        return dataclasses.replace(order, key_shares=shares, least_wave=wave)
 
     @property
     def row_tiles(self) -> int:

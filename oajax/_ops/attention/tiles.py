@@ -54,9 +54,14 @@ KEY_VALUE: Table = {
 }
 # The more keys a block owns, the less often it sends a tile of dq through memory.
 ALL_THREE: Table = {
-    "16-bit": {64: Tiles(4, 32, 32, stages=2), 128: Tiles(8, 16, 64, stages=2), 256: Tiles(8, 16, 32, stages=2)},
+    "16-bit": {
+        32: Tiles(4, 32, 32, stages=2),
+        64: Tiles(4, 32, 64),
+        128: Tiles(8, 16, 64, stages=2),
+        256: Tiles(8, 16, 32, stages=2),
+    },
     "tf32": {64: Tiles(8, 16, 64, stages=2), 256: Tiles(8, 16, 32)},
-    "tf32x3": {256: Tiles(8, 16, 32, stages=2)},
+    "tf32x3": {256: Tiles(4, 16, 32)},
 }
 BIAS: Table = {
     "16-bit": {32: Tiles(4, 16, 64, 4), 256: Tiles(4, 16, 64)},

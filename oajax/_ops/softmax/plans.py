@@ -44,6 +44,8 @@ class LinePlan:
             can_be_ragged=all(math.prod(x.shape[: x.nbatch]) == plan.global_batch for x in arrays),
             can_pack=can_pack,
             has_clusters=True,
+            shared_bytes=plan.architecture.shared_bytes,
+            count=plan.global_batch * math.prod(arrays[0].core) // length,
             is_invariant=is_invariant,
         )
         self.size_class = size_classes.size_class(self.kind) if whole else size_classes.cut_class(self.kind)

@@ -17,6 +17,7 @@ PORTABLE_CLUSTER = 8  # A device with clusters may refuse larger ones.
 # 64 KiB, so that a ragged line of 64 KiB fits. Blocks that need not hold a whole line take half.
 _STAGED_BYTES = 72 * 1024
 _PART_BYTES = _STAGED_BYTES // 2
+_FEW_BYTES = 8 << 20
 _LONGEST_PACKED, _PACKED_VALUES = 256, 24  # In shorter lines, too many vectors are cut by an end.
 
 
@@ -30,6 +31,8 @@ class Lines:
     can_be_ragged: bool  # whether a line lies equally far into a vector in every array
     can_pack: bool  # whether the pass needs nothing but these arrays
     has_clusters: bool
+    shared_bytes: int  # that a block may have
+    count: int  # on all devices
     is_invariant: bool = False
 
     @property
@@ -78,7 +81,7 @@ class SizeClass:
 
 def size_class(lines: Lines) -> SizeClass:
     if lines.inner > 1:
-        return _strided(lines)
+        return _staged_side_by_side(lines) or _strided(lines)
     if not lines.is_ragged:
         return _staged(lines) if lines.can_stage and lines.length > _THREADS * _MAX_VALUES else _in_registers(lines)
     if lines.length <= _LONGEST_PACKED:
@@ -112,7 +115,9 @@ def _staged(lines: Lines) -> SizeClass:
     vector, vectors = 16 // lines.itemsize, lines.vectors
     cluster = min(next_power_of_two(ceil_div(lines.bytes, _STAGED_BYTES)), _MAX_CLUSTER) if lines.has_clusters else 1
     if lines.bytes <= cluster * _STAGED_BYTES:
-        along = min(next_power_of_two(ceil_div(lines.bytes * _THREADS, _PART_BYTES)), _THREADS)
+        # A few ragged lines take as long as a thread does, so more threads share each.
+        part = _PART_BYTES // 2 if lines.is_ragged and lines.count * lines.bytes < _FEW_BYTES else _PART_BYTES
+        along = min(next_power_of_two(ceil_div(lines.bytes * _THREADS, part)), _THREADS)
         steps = ceil_div(vectors, cluster * along)
         return SizeClass(False, vector, steps, along, _THREADS // along, cluster, lines.arrays, lines.is_ragged)
     if cluster > 1 and lines.arrays == 2 and lines.itemsize == 4 and lines.bytes <= 2 * cluster * _STAGED_BYTES:
@@ -130,16 +135,24 @@ def cut_class(lines: Lines) -> SizeClass:
     return SizeClass(False, 16 // lines.itemsize, steps, _THREADS, 1, 1, lines.arrays, lines.is_ragged)
 
 
-_INNER_BYTES = _STAGED_BYTES
+def _staged_side_by_side(lines: Lines) -> SizeClass | None:
+    """In registers, 16-bit values take the room of floats, and a block would hold too few bytes of each position."""
+    if not lines.can_stage or lines.itemsize != 2 or lines.inner % 16 or lines.length <= 256:
+        return None
+    # Runs of 64 bytes matter more than a second block on the processor.
+    for across, room in (
+        (8, _STAGED_BYTES),
+        (4, min(2 * _STAGED_BYTES, lines.shared_bytes - 8192)),
+        (2, _STAGED_BYTES),
+    ):
+        along = _THREADS // across
+        steps = ceil_div(lines.length, along)
+        if across <= lines.inner // 8 and 16 * _THREADS * steps * lines.arrays <= room:
+            return SizeClass(True, 8, steps, along, across, staged=lines.arrays)
+    return None
 
 
 def _strided(lines: Lines) -> SizeClass:
-    if lines.can_stage and lines.itemsize == 2 and lines.inner % 16 == 0 and lines.length > 256:
-        # In registers, 16-bit values take the room of floats, and a block would hold too few bytes side by side.
-        for across in (8, 4, 2):
-            if across <= lines.inner // 8 and 16 * across * lines.length * lines.arrays <= _INNER_BYTES:
-                along = _THREADS // across
-                return SizeClass(True, 8, ceil_div(lines.length, along), along, across, staged=lines.arrays)
     vector = vector_width(lines.inner, 4)
     most_steps = min(_MAX_VALUES // vector, 16)
     along = next_power_of_two(ceil_div(lines.length, most_steps))

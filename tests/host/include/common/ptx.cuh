@@ -73,10 +73,7 @@ inline void publish(int* flag, int value) {
   host::wake_all_blocks();
 }
 
-template <int kSize>
-Array<float, kSize> load_published(const float* global) {
-  return __builtin_bit_cast(Array<float, kSize>, view_as<Words<4 * kSize>>(global));
-}
+inline void start_adding(float* global, float term) { *global += term; }
 
 inline void forget_memory() {}
 inline void prefetch(const void*) {}
