@@ -22,6 +22,8 @@ struct AttentionBackwardKeyValue {
   using T = Storage<Math>;
   using Tile = Tiles<C>;
   static constexpr int kThreads = Tile::kThreads, kWarpKeys = C::kKeys / C::kWarps, kPacked = C::kPacked;
+  // Adding to dq keeps a warp waiting for memory, so half of the warps multiply for dk in that time.
+  static constexpr bool kStaggers = C::kForQueries && C::kStages == 2;
   using Scores = WarpTile<kWarpKeys, C::kRows>;
   using Sums = PatchSums<C>;
   using Drift = Drifts<C::kWarps, C::kRows>;
@@ -93,16 +95,20 @@ struct AttentionBackwardKeyValue {
         dlogits.store(shared.dlogits, first);
         if (problem.has_slopes()) shared.drifts.store(drift);
       }
-      if constexpr (C::kForValues) add_product<Math>(value_sums, weights, stage.dout);
       // The other warps have a product to do while one waits for memory.
       if (predecessor >= 0 && threadIdx.x == kThreads - 1) wait_until_equal(flags + first_sums + tile, predecessor + 1);
-      if constexpr (C::kForKeys) add_product<Math>(key_sums, dlogits, stage.query);
+      auto add_to_key_sums = [&] { add_product<Math>(key_sums, dlogits, stage.query); };
+      if constexpr (C::kForValues) add_product<Math>(value_sums, weights, stage.dout);
+      if constexpr (C::kForKeys && !kStaggers) add_to_key_sums();
 
       if constexpr (C::kForQueries || C::kStages == 1) __syncthreads();
       if constexpr (C::kStages == 1) load(shared.stages[0], head, walk);
       if constexpr (C::kForQueries) {
+        const bool takes_keys_first = warp_index() < C::kWarps / 2;
         Sums& sums = (&view_as<Sums>(query_sums))[first_sums + tile];
+        if (kStaggers && takes_keys_first) add_to_key_sums();
         sums.add(shared.dlogits, shared.key, problem.has_slopes() ? &shared.drifts : nullptr, predecessor < 0);
+        if (kStaggers && !takes_keys_first) add_to_key_sums();
       }
       added = tile;
     }

@@ -48,8 +48,7 @@ struct Pairs {
   int first_key;       // of the block
   int first;           // the warp's first row or key within the block
   bool is_masked;
-  // For each row, a bit for each of this lane's columns, as in tile_map.cuh. It is set if all but mask_fn show the
-  // pair.
+  // For each row, a bit for each of this lane's columns, as in tile_map.cuh. The dense mask and the ids clear it.
   Shown shown;
   Dropout dropout;
 
@@ -57,12 +56,8 @@ struct Pairs {
   DEVICE Pairs(const KeyHead<C>& head, Rows<kPacked> rows, int first_key, int first, bool is_masked, bool may_mix_ids)
       : head(head), rows(rows), first_key(first_key), first(first), is_masked(is_masked) {
     dropout = {head.problem.dropout_seeds[head.batch], head.problem.dropout_threshold};
-    if (!is_masked) return;
-    shown = Shown::from([&](int slot) { return within_mask(first_pair(slot)); });
-    if (head.visibility.has_segments() && may_mix_ids) keep_equal_ids();
-    if (!head.visibility.may_skip() || !is_within_band()) {
-      shown = Shown::from([&](int slot) { return shown[slot] & within_band(first_pair(slot)); });
-    }
+    shown = Shown::from([&](int slot) { return is_masked ? within_mask(first_pair(slot)) : ~0u; });
+    if (head.visibility.has_segments() && is_masked && may_mix_ids) keep_equal_ids();
   }
 
   DEVICE Pair at(Place place) const {
@@ -142,18 +137,27 @@ struct Pairs {
 
   DEVICE void hide(Tile& logits) const {
     if (!is_masked) return;
-    const auto mask_fn = head.problem.mask_fn[head.batch];
-    const auto words = head.problem.mask_tiles.by_query[head.batch];
-    const auto pair_at = from_the_corner();
-    Tile::for_each_place([&](Place place) {
-      bool is_visible = shown[place.slot()] >> (4 * place.n + place.i / 4 * 2 + place.i % 2) & 1;
-      if constexpr (C::MaskFn::kExists) is_visible &= mask_fn(pair_at(place));
-      if (!kHasWords && head.problem.mask_tiles) {
+    const auto& problem = head.problem;
+    const bool cuts_band = !head.visibility.may_skip() || !is_within_band();
+    if (cuts_band || problem.mask_tiles || head.visibility.has_segments()) {
+      Shown words = shown;
+      if (cuts_band) words = Shown::from([&](int slot) { return shown[slot] & within_band(first_pair(slot)); });
+      hide_unless(logits, [&](Place place) {
+        return words[place.slot()] >> (4 * place.n + place.i / 4 * 2 + place.i % 2) & 1;
+      });
+    }
+    if constexpr (C::MaskFn::kExists) {
+      const auto mask_fn = problem.mask_fn[head.batch];
+      const auto pair_at = from_the_corner();
+      hide_unless(logits, [&](Place place) { return mask_fn(pair_at(place)); });
+    }
+    if (!kHasWords && problem.mask_tiles) {
+      const auto words = problem.mask_tiles.by_query[head.batch];
+      hide_unless(logits, [&](Place place) {
         const Pair pair = at(place);
-        is_visible &= bits_from(words, pair.head, pair.clamped_query(), pair.clamped_key()) & 1;
-      }
-      if (!is_visible) logits[place] = -kInfinity;
-    });
+        return bits_from(words, pair.head, pair.clamped_query(), pair.clamped_key()) & 1;
+      });
+    }
   }
 
   DEVICE bool keeps(Place place) const {
@@ -177,6 +181,11 @@ struct Pairs {
 
  private:
   DEVICE float factor() const { return head.problem.has_softcap ? head.problem.softcap : head.scale; }
+
+  template <typename IsVisible>
+  static DEVICE void hide_unless(Tile& logits, IsVisible is_visible) {
+    Tile::for_each_place([&](Place place) { logits[place] = is_visible(place) ? logits[place] : -kInfinity; });
+  }
 
   DEVICE Pair first_pair(int slot) const { return at({slot / 2, 0, Patch::index(slot % 2, 0)}); }
 

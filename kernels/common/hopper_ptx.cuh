@@ -93,7 +93,13 @@ DEVICE void load_box(void* shared, const TensorMap* map, int c0, int c1, int c2,
       : "memory");
 }
 
-// Starts the opposite copy, which leaves out what lies outside the tensor.
+// Brings such a box into L2.
+DEVICE void prefetch_box(const TensorMap* map, int c0, int c1, int c2, int c3) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map), "r"(c0), "r"(c1),
+               "r"(c2), "r"(c3));
+}
+
+// Starts the opposite copy of load_box, which leaves out what lies outside the tensor.
 DEVICE void store_box(const TensorMap* map, int c0, int c1, int c2, int c3, const void* shared) {
   asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(map),
                "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(shared_address(shared))

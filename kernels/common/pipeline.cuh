@@ -110,6 +110,14 @@ DEVICE void start_rows(Tile& tile, int row, const BoxedArray& array, RowBox box,
   }
 }
 
+// Brings one box of kColumns into L2. One thread calls this.
+template <int kColumns>
+DEVICE void prefetch_rows(const BoxedArray& array, RowBox box) {
+  UNROLL for (int column = 0; column < kColumns; column += kPanelColumns) {
+    prefetch_box(array.map, column, box.head, box.first, array.batch(box.batch));
+  }
+}
+
 template <typename Tile>
 DEVICE void start_tile(Tile& tile, const BoxedArray& array, int batch, int head, int first, Barrier& landed,
                        int column = 0) {

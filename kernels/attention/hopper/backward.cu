@@ -112,6 +112,13 @@ struct AttentionHopperBackward {
       const int first_sums = keys.flat_share * ceil_div(head.queries(), kRows);
       RowWalk<C, kRows, kKeys> walk(head, keys.index, keys.chain);
 
+      // The keys have one buffer, which is free only after the last tile's last step. Until then they can get to L2.
+      const RowBox own{batch, head.index, first_key, head.visibility.keys_in_use()};
+      if (lane_index() == 0 && first_key < own.valid.end) {
+        prefetch_rows<kDim>(key, own);
+        prefetch_rows<kDim>(value, own);
+      }
+
       // Keys that no row sees take one step too, in which everything is masked.
       for (bool opens = true; opens || !walk.done(); opens = false, ++use) {
         const int first = greater(walk.tile, keys.chain.row_tiles.first) * kRows, stage = shared.rows.stage(use);
@@ -138,7 +145,6 @@ struct AttentionHopperBackward {
         loader.load(shared.query[stage], query, rows, full);
         loader.load(shared.dout[stage], dout, rows, full);
         if (opens) {
-          const RowBox own{batch, head.index, first_key, head.visibility.keys_in_use()};
           shared.keys.wait_free(tile_use++);
           loader.load(shared.key, key, own, shared.keys.full[0]);
           loader.load(shared.value, value, own, shared.keys.full[0]);
@@ -199,7 +205,7 @@ struct AttentionHopperBackward {
       const bool closes = flags & kCloses;
       finish_products<1>(value_sums, key_sums, packed_weights, packed_dlogits);
       shared.rows.release(use);
-      flags = await_flags(use + 1);
+      if (!closes) flags = await_flags(use + 1);
       finish_products<0>(dquery);
       if (closes) shared.keys.release(tile_use++);
       UNROLL for (int slot = 0; slot < 2 && problem.has_slopes(); ++slot) {
@@ -217,6 +223,7 @@ struct AttentionHopperBackward {
         write(staging, key_sums, value_sums, kept);
         key_sums = {};
         value_sums = {};
+        flags = await_flags(use + 1);
       }
     }
     turns.end();

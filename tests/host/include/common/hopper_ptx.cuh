@@ -43,6 +43,8 @@ inline void load_box(void* shared, const TensorMap* map, int c0, int c1, int c2,
   host::start_box({static_cast<char*>(shared), map, {c0, c1, c2, c3}, &barrier});
 }
 
+inline void prefetch_box(const TensorMap*, int, int, int, int) {}
+
 inline void store_box(const TensorMap* map, int c0, int c1, int c2, int c3, const void* shared) {
   host::store_box({&view_as<char>(shared), map, {c0, c1, c2, c3}});
 }
