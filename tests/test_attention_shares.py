@@ -52,6 +52,12 @@ def test_both_sides_in_shares_that_masks_leave_empty(dim):
     check_attention((q, k, v), with_lse=True, is_causal=True, segment_ids=ids, **lengths)
 
 
+@pytest.mark.parametrize("tokens", [50, 300])
+def test_ids_that_change_at_every_token(tokens):
+    ids = np.random.default_rng(0).integers(-3, 20, (2, tokens))
+    check_attention(random_qkv(tokens, tokens, 3, 1), segment_ids=ids, local_window_size=(200, 30))
+
+
 @pytest.mark.usefixtures("whole_heads")
 @pytest.mark.parametrize(
     ("queries", "heads", "dim", "dtype", "options"),

@@ -66,7 +66,7 @@ struct Visibility {
 
   DEVICE bool has_segments() const { return bool(masking.query_ids); }
   // Whether a tile within the band can be hidden.
-  DEVICE bool may_skip() const { return has_segments() || masking.mask_tiles || masking.mask_fn_tiles; }
+  DEVICE bool may_skip() const { return bool(masking.query_ranges) || masking.mask_tiles || masking.mask_fn_tiles; }
 
   DEVICE Span keys_seen_by(Span some) const {
     const int end = lesser(some.end, queries);
@@ -87,13 +87,16 @@ struct Visibility {
     return {greater(some.first - highest, 0), lesser(end - lowest, queries)};
   }
 
+  // Short sequences come without ranges. All their tiles then seem to meet, and to have several ids.
+  DEVICE IdRange<Id> without_ranges() const { return {0, has_segments()}; }
+
   DEVICE IdRange<Id> query_ids(Span some) const {
-    if (!has_segments()) return {};
+    if (!masking.query_ranges) return without_ranges();
     return range_of(masking.query_ranges[batch], {some.first, lesser(some.end, masking.queries)});
   }
 
   DEVICE IdRange<Id> key_ids(Span some) const {
-    if (!has_segments()) return {};
+    if (!masking.key_ranges) return without_ranges();
     return range_of(masking.key_ranges[batch], {some.first, lesser(some.end, masking.keys)});
   }
 

@@ -57,6 +57,15 @@ DEVICE Words<kBytes> stream_words(const void* global, bool wanted) {
   return words;
 }
 
+// The same for one 16-bit value.
+DEVICE uint16 stream_half_word(const void* global, bool wanted) {
+  uint16 bits = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.L2::128B.b16 %0, [%1]; }"
+               : "+h"(bits)
+               : "l"(global), "r"(int(wanted)));
+  return bits;
+}
+
 // Makes the compiler read memory again after this.
 DEVICE void forget_memory() { asm volatile("" ::: "memory"); }
 

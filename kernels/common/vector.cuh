@@ -75,7 +75,9 @@ template <int kSize, typename T>
 DEVICE Floats<kSize> stream_vector(const T* from, bool wanted) {
   constexpr int kPerWord = 4 / sizeof(T), kPerLoad = lesser(kSize, 4 * kPerWord);
   Floats<kSize> values{};
-  if constexpr (kSize < kPerWord) {
+  if constexpr (kSize == 1 && sizeof(T) == 2) {
+    values[0] = widen(T{stream_half_word(from, wanted)});
+  } else if constexpr (kSize < kPerWord) {
     if (wanted) values = load_vector<kSize>(from);
   } else {
     UNROLL for (int first = 0; first < kSize; first += kPerLoad) {

@@ -7,11 +7,15 @@ from oajax._ops.attention.operands import Inputs
 from oajax._runtime import ceil_div
 
 _GROUP = 32  # `kIdGroup` of kernels/attention/visibility.cuh
+_ONE_TILE = 64  # Up to here there is too little to skip to pay for finding it.
 
 
 def with_id_ranges(inputs: Inputs) -> Inputs:
     """XLA computes them, so all passes and layers with the same ids share one computation."""
     if inputs.query_ids is None:
+        return inputs
+    lengths = inputs.query_ids.shape[-1], inputs.key_ids.shape[-1]
+    if all(isinstance(length, int) and length <= _ONE_TILE for length in lengths):
         return inputs
     return inputs._replace(query_ranges=_ranges(inputs.query_ids), key_ranges=_ranges(inputs.key_ids))
 

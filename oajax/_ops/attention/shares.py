@@ -118,7 +118,9 @@ class Order:
             wave = max(ceil_div(_WAVE_TILES if is_causal else _WAVE_TILES // 2, tiles), self.least_wave)
         else:
             wave = problem.schedule(tiles, self._rows_of_share * self.rows)["wave"]
-        members = {"chains": self._chains, "tiles": tiles, "wave": wave, "may_fall": has_chains and is_causal}
+        # Falling relies on the diagonal to keep a chain's key tiles apart, so most of them must start on it.
+        may_fall = has_chains and is_causal and self.row_shares == 1 and problem.keys < 2 * problem.queries
+        members = {"chains": self._chains, "tiles": tiles, "wave": wave, "may_fall": may_fall}
         if self.row_shares > 1:
             members |= {"row_shares": self.row_shares, "rows_of_share": self._rows_of_share}
         return members | ({"key_shares": self.key_shares} if self.key_shares > 1 else {})

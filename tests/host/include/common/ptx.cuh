@@ -26,6 +26,8 @@ Words<kBytes> stream_words(const void* global, bool wanted) {
   return wanted ? view_as<Words<kBytes>>(global) : Words<kBytes>{};
 }
 
+inline uint16 stream_half_word(const void* global, bool wanted) { return wanted ? view_as<uint16>(global) : 0; }
+
 inline uint32 shared_offset(const void* pointer) { return static_cast<const char*>(pointer) - host::shared_memory(); }
 // As on the GPU, it also says which block of its cluster this is.
 inline uint32 shared_address(const void* pointer) { return host::rank_in_cluster() << 24 | shared_offset(pointer); }
