@@ -52,6 +52,26 @@ def test_dtypes(shape, axis, dtype):
     check_softmax(shape, axis, dtype)
 
 
+@pytest.mark.usefixtures("each_tier")
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((3, 301, 27), "float16"),
+        ((2, 2047, 27), "bfloat16"),
+        ((3, 9001, 3), "float32"),
+        ((2, 300, 301), "float32"),
+        ((1, 1100, 515), "bfloat16"),
+        ((2, 999, 48), "bfloat16"),
+        ((1, 300, 80), "float16"),
+    ],
+)
+def test_inner_axes_in_shared_memory(shape, dtype):
+    check_softmax(shape, 1, dtype)
+    where = normal(1, shape[1:]) > -1
+    x = np.where(where, normal(0, shape, dtype), np.nan).astype(jnp.dtype(dtype))
+    assert_accurate(*(functools.partial(f, axis=1, where=where) for f in (log_softmax, reference.log_softmax)), (x,))
+
+
 def test_matches_jax_on_special_values():
     x = np.array([[-np.inf] * 3, [0, -np.inf, 1], [np.inf, 0, 1], [np.nan, 0, 1], [1e10, 1e10, -3e38]], "f4")
     np.testing.assert_allclose(softmax(x), jax.nn.softmax(x), rtol=1e-6)

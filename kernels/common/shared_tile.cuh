@@ -32,17 +32,24 @@ struct alignas(16) SharedTile {
 // steps both pointers instead of computing them.
 template <int kThreads, int kRun, int kPeriod, typename Tile, typename Address, typename Visit>
 DEVICE void for_each_run(Tile& tile, Span rows, int columns, Address address, Visit visit) {
-  constexpr int kPerRow = Tile::kColumns / kRun, kRuns = Tile::kRows * kPerRow, kStep = kThreads / kPerRow;
+  constexpr int kPerRow = Tile::kColumns / kRun, kRuns = Tile::kRows * kPerRow;
+  // Idle threads at the end of a row cost less than a division for each run.
+  constexpr int kLanes = next_power_of_two(kPerRow), kStep = greater(kThreads / kLanes, 1);
+  constexpr int kLeap = greater(kStep, kPeriod);  // the rows after which an address has advanced by a constant
+  constexpr bool kDivides =
+      kThreads % kLanes == 0 && kLeap % kStep == 0 && kLeap % kPeriod == 0 && Tile::kRows % kLeap == 0;
   const uint32 thread = kThreads == kWarpSize ? lane_index() : threadIdx.x;  // Any warp may fill a tile alone.
-  if constexpr (kThreads % kPerRow == 0 && kRuns % kThreads == 0 && kRuns <= 32 * kThreads && kStep % kPeriod == 0 &&
-                kStep % 4 == 0) {
-    const int row = thread / kPerRow, column = thread % kPerRow * kRun;
+  if constexpr (kDivides && Tile::kRows <= 32 * kStep && kLeap <= 4 * kStep) {
+    const int row = thread / kLanes, column = thread % kLanes * kRun;
+    if (kLanes > kPerRow && column >= Tile::kColumns) return;
     const int rows_left = column < columns ? rows.end - row : 0;
-    const int64 stride = address(kStep, 0) - address(0, 0);
-    auto* memory = address(row, column);
-    UNROLL for (int step = 0; step < Tile::kRows; step += kStep, memory += stride) {
-      visit(tile.row(row) + column + Tile::offset(step), memory,
-            step < rows_left && (!rows.first || row + step >= rows.first));
+    const int64 stride = address(kLeap, 0) - address(0, 0);
+    UNROLL for (int first = 0; first < kLeap; first += kStep) {
+      auto* memory = address(row + first, column);
+      UNROLL for (int step = first; step < Tile::kRows; step += kLeap, memory += stride) {
+        visit(tile.row(row) + column + Tile::offset(step), memory,
+              step < rows_left && (!rows.first || row + step >= rows.first));
+      }
     }
   } else {
     _Pragma("unroll 4") for (uint32 run = thread; run < kRuns; run += kThreads) {

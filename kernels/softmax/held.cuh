@@ -159,8 +159,72 @@ struct Packed {
   DEVICE T& mine(int step, int i) const { return shared.values[line_in_block(i) * length + position(step)]; }
 };
 
+// A few lines side by side on an inner axis, whose positions are no whole number of sectors apart. A block copies its
+// part of all of them as one run of memory, and each thread picks its values from there whenever it needs them.
+template <typename C>
+struct Interleaved {
+  using Mine = Slice<C>;
+  using T = typename C::T;
+  static constexpr int kRun = 16 / sizeof(T), kPositions = C::kAlong * C::kSteps;
+  static_assert(C::kInner && C::kVector == 1);
+  struct alignas(16) Shared {
+    T values[round_up(kPositions * C::kWidth + kRun, kRun)];
+  };
+
+  Shared& shared;
+  int64 first;  // within the batch element
+  Span run;     // in shared memory, where it is aligned as in the array
+  int stored;
+  float filler;
+
+  DEVICE Interleaved(Shared& shared, const Mine& slice, const Batched<const T>& array)
+      : shared(shared), stored(slice.stored) {
+    const int64 position = int64(slice.part) * kPositions;
+    const int early = (array.offset(slice.batch) + position * C::kWidth) % kRun;
+    first = position * C::kWidth - early;
+    run = {early, early + int(lesser<int64>(slice.shape.length - position, kPositions)) * C::kWidth};
+    for (int i = threadIdx.x * kRun; i < run.end; i += Mine::kThreads * kRun) {
+      copy_partly_async(shared.values + i, array[slice.batch] + first + i, lesser(run.end - i, kRun) * sizeof(T));
+    }
+  }
+
+  DEVICE void settle(const Mine&, float filler) {
+    this->filler = filler;
+    wait_copies();
+    __syncthreads();
+  }
+
+  DEVICE typename Mine::Vector operator[](int step) const {
+    if (step == 0) forget_memory();
+    return {exists(step) ? widen(mine(step)) : filler};
+  }
+  DEVICE void set(int step, const typename Mine::Vector& values) const {
+    if (exists(step)) mine(step) = narrow<T>(values[0]);
+  }
+
+  template <typename Result>
+  DEVICE void write(const Mine& slice, const Batched<T>& array, Result result) const {
+    UNROLL for (int step = 0; step < C::kSteps; ++step) set(step, result(step));
+    __syncthreads();
+    T* to = array[slice.batch] + first;
+    const int aligned = lesser(round_up(run.first, kRun), run.end);
+    if (const int i = run.first + threadIdx.x; i < aligned) to[i] = shared.values[i];
+    store_run<Mine::kThreads>(to + aligned, shared.values + aligned, run.end - aligned);
+  }
+
+ private:
+  DEVICE bool exists(int step) const { return step * Mine::kStep < stored; }
+  DEVICE T& mine(int step) const {
+    return shared
+        .values[run.first + (step * C::kAlong + threadIdx.x / C::kAcross) * C::kWidth + threadIdx.x % C::kAcross];
+  }
+};
+
 // The first kStaged of a kernel's arrays are staged.
 template <typename C, int kIndex>
-using Held = Select<C::kPacked, Packed<C>, Select<(kIndex < C::kStaged), Staged<C>, InRegisters<C>>>;
+using InVectors = Select<(kIndex < C::kStaged), Staged<C>, InRegisters<C>>;
+
+template <typename C, int kIndex>
+using Held = Select<C::kPacked, Packed<C>, Select<(C::kWidth > 0), Interleaved<C>, InVectors<C, kIndex>>>;
 
 }  // namespace oajax

@@ -7,6 +7,7 @@
 //
 // With kRagged, lines start and end anywhere within a vector, and a line's first vector starts before it. With
 // kPacked, lines are short and pass through shared memory (held.cuh), which lets them be read as on an inner axis.
+// With a kWidth, an inner axis has only that many lines. `lines` is then kAcross, so a block has one run of memory.
 #pragma once
 
 #include "common/batched.cuh"
@@ -49,13 +50,13 @@ struct Slice {
     part = take_coordinate(block, C::kCluster > 1 ? uint32(C::kCluster) : shape.parts);
     uint64 index = flat_line = (uint64(block) * C::kAcross + across) * kLines;
     is_first = along == 0;
-    exists = index < shape.batches * shape.lines;
+    exists = index < shape.batches * shape.lines && (!C::kWidth || across < C::kWidth);
     leads = exists && is_first;
     line = take_coordinate(index, shape.lines);
     batch = index;
     position = int64(part) * kStep * kSteps + along * (kVector / kLines);
     if (C::kRagged) position -= uint32(flat_line) * uint32(shape.length) % kVector;
-    stride = C::kInner ? shape.lines : 1;
+    stride = C::kWidth ? C::kWidth : C::kInner ? shape.lines : 1;
     offset = position * stride + (C::kInner ? line : line * shape.length);
     early = C::kRagged && position < 0 ? -position : 0;
     stored = exists ? clamp<int64>(shape.length - position, 0, kStep * kSteps) : 0;

@@ -102,10 +102,16 @@ struct LineReduction {
 
   template <typename Terms>
   DEVICE Summaries sum(const Mine& slice, float* stored, const typename Mine::PerLine& peak, Terms terms) {
+    constexpr int kRun = C::kSteps > 32 ? 8 : C::kSteps;  // Many values are added in runs, which round less.
     typename Mine::PerLine total{};
-    UNROLL for (int step = 0; step < C::kSteps; ++step) {
-      const auto x = terms(step);
-      Mine::for_each_value([&](int i, int line) { total[line] += x[i]; });
+    UNROLL for (int first = 0; first < C::kSteps; first += kRun) {
+      typename Mine::PerLine of_run{};
+      UNROLL for (int step = first; step < lesser(first + kRun, C::kSteps); ++step) {
+        const auto x = terms(step);
+        Mine::for_each_value([&](int i, int line) { of_run[line] += x[i]; });
+      }
+      UNROLL for (int line = 0; line < Mine::kLines; ++line) total[line] =
+          first ? total[line] + of_run[line] : of_run[line];
     }
     return of_totals(slice, stored, peak, total);
   }

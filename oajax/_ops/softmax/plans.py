@@ -51,6 +51,8 @@ class LinePlan:
         self.size_class = size_classes.size_class(self.kind) if whole else size_classes.cut_class(self.kind)
         if self.size_class.cluster > 1 and plan.choose_tier({CLUSTERED: None}) is not CLUSTERED:
             self.size_class = self.without_clusters().size_class
+        if self.size_class.width:
+            self.lines = self.size_class.across
 
     @property
     def parts(self) -> int:
@@ -102,5 +104,5 @@ class LinePlan:
             arguments | {"shape": shape},
             blocks=ceil_div(self.plan.batch * self.lines, chosen.lines_per_block) * self.parts,
             cluster=chosen.cluster,
-            blocks_per_processor=(3 if chosen.along <= 256 else 2) if chosen.staged else 1,
+            blocks_per_processor=(3 if chosen.along * chosen.across <= 256 else 2) if chosen.staged else 1,
         )

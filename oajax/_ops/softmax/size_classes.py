@@ -18,6 +18,9 @@ PORTABLE_CLUSTER = 8  # A device with clusters may refuse larger ones.
 _STAGED_BYTES = 72 * 1024
 _PART_BYTES = _STAGED_BYTES // 2
 _FEW_BYTES = 8 << 20
+_HALF_A_PROCESSOR = 112 << 10
+_MOST_PICKED = 64  # single values for a thread, or twice as many where that saves reading a line twice
+_SECTOR = 32
 _LONGEST_PACKED, _PACKED_VALUES = 256, 24  # In shorter lines, too many vectors are cut by an end.
 
 
@@ -65,6 +68,7 @@ class SizeClass:
     staged: int = 0
     ragged: bool = False
     packed: bool = False
+    width: int = 0
 
     def parts(self, length: int) -> int:
         span = self.along * self.steps * (1 if self.inner else self.vector)
@@ -81,7 +85,7 @@ class SizeClass:
 
 def size_class(lines: Lines) -> SizeClass:
     if lines.inner > 1:
-        return _staged_side_by_side(lines) or _strided(lines)
+        return _interleaved(lines) or _staged_side_by_side(lines) or _strided(lines)
     if not lines.is_ragged:
         return _staged(lines) if lines.can_stage and lines.length > _THREADS * _MAX_VALUES else _in_registers(lines)
     if lines.length <= _LONGEST_PACKED:
@@ -135,6 +139,23 @@ def cut_class(lines: Lines) -> SizeClass:
     return SizeClass(False, 16 // lines.itemsize, steps, _THREADS, 1, 1, lines.arrays, lines.is_ragged)
 
 
+def _interleaved(lines: Lines) -> SizeClass | None:
+    """Blocks that shared out a few lines would each write parts of the same sectors."""
+    row_bytes = lines.inner * lines.itemsize
+    is_awkward = row_bytes % _SECTOR != 0 and lines.inner <= _MAX_THREADS and lines.length * row_bytes >= 8192
+    if not (is_awkward and lines.can_stage and lines.can_be_ragged):
+        return None
+    across, position_bytes = next_power_of_two(lines.inner), row_bytes * lines.arrays
+    few, many = max(_THREADS // across, 1), _MAX_THREADS // across
+    for along, room in ((few, _PART_BYTES), (many, min(_HALF_A_PROCESSOR, lines.shared_bytes - 8192))):
+        if lines.length * position_bytes <= room and lines.length <= 2 * _MOST_PICKED * along:
+            return SizeClass(
+                True, 1, ceil_div(lines.length, along), along, across, staged=lines.arrays, width=lines.inner
+            )
+    steps = min(_PART_BYTES // (few * position_bytes), _MOST_PICKED)
+    return SizeClass(True, 1, steps, few, across, staged=lines.arrays, width=lines.inner)
+
+
 def _staged_side_by_side(lines: Lines) -> SizeClass | None:
     """In registers, 16-bit values take the room of floats, and a block would hold too few bytes of each position."""
     if not lines.can_stage or lines.itemsize != 2 or lines.inner % 16 or lines.length <= 256:
@@ -157,7 +178,8 @@ def _strided(lines: Lines) -> SizeClass:
     most_steps = min(_MAX_VALUES // vector, 16)
     along = next_power_of_two(ceil_div(lines.length, most_steps))
     # Memory moves in sectors of 32 bytes, so fewer lines than that side by side would waste it.
-    across = max(_THREADS // along, 32 // (vector * lines.itemsize), 4)
+    across = max(_THREADS // along, _SECTOR // (vector * lines.itemsize), 4)
     if along * across > _MAX_THREADS:
-        return SizeClass(True, vector, most_steps, _MAX_THREADS // 16, 16)
+        across = 64 if lines.inner * lines.itemsize % _SECTOR else 16  # so that few sectors are shared between blocks
+        return SizeClass(True, vector, most_steps, _MAX_THREADS // across, across)
     return SizeClass(True, vector, ceil_div(lines.length, along), along, across)
