@@ -5,8 +5,11 @@ import functools
 import jax
 import numpy as np
 import pytest
-from accuracy import normal, with_gradients
+from accuracy import normal, on_cpu, with_gradients
 from attention_cases import attention, check_attention, random_qkv, with_shared_parts
+from jax import P
+from jax.sharding import AxisType
+from meshes import make_mesh, run_sharded
 
 import oajax
 from oajax._ops.attention import shares
@@ -50,6 +53,16 @@ def test_both_sides_in_shares_that_masks_leave_empty(dim):
     lengths = {"query_seq_lengths": np.array([900]), "key_value_seq_lengths": np.array([650])}
     ids = np.arange(1030) // 400, np.arange(1100) // 400
     check_attention((q, k, v), with_lse=True, is_causal=True, segment_ids=ids, **lengths)
+
+
+@pytest.mark.usefixtures("host_executor")
+def test_shares_of_sharded_heads():
+    qkv, mesh = random_qkv(520, 520, 4, 2, batch=(1,)), make_mesh(AxisType.Auto, AxisType.Auto)
+    assert sums_of_parts(qkv) == 3
+    run, heads = with_gradients(attention), P(None, None, "model")
+    sharded, _, collectives = run_sharded(run, (qkv, qkv[0]), mesh, (heads, heads))
+    jax.tree.map(np.testing.assert_array_equal, sharded, on_cpu(run, qkv, qkv[0]))
+    assert not collectives
 
 
 @pytest.mark.parametrize("tokens", [50, 300])

@@ -16,7 +16,7 @@ from operations import assert_close
 
 import oajax
 from oajax._cli import bench, main
-from oajax._cli.bench import attention, layers, mamba3, measure, moe, softmax, steps, transformer
+from oajax._cli.bench import attention, layers, mamba3, measure, moe, softmax, steps, survey, transformer
 from oajax._cli.demo.layers import Common
 from oajax._cli.demo.model import byte_model
 from oajax._cli.demo.text import load_text
@@ -120,6 +120,39 @@ def test_bench_lists_and_selects_rows(capsys):
     assert len({row.name for row in bench.ROWS}) == len(bench.ROWS)
     with pytest.raises(SystemExit, match="no row's name contains 'nonsense'"):
         main(["bench", "nonsense"])
+
+
+def test_the_survey_covers_every_kind_of_attention_and_runs_only_by_name(capsys):
+    rows = [surveyed.row for surveyed in survey.ROWS if isinstance(surveyed.row, attention.Attention)]
+    lengths = {length for row in rows for length in (row.length, row.keys or row.length)}
+    assert len(set(rows)) >= 60 and (min(lengths), max(lengths)) == (1, 65536)
+    assert {row.dtype for row in rows} == {"bfloat16", "float16", "float32"}
+    for option in ("causal", "window", "documents", "filled", "random_mask", "bias", "keys"):
+        assert {bool(getattr(row, option)) for row in rows} == {False, True}, option
+    main(["bench", "--list", "attention"])
+    assert "survey" not in capsys.readouterr().out
+    main(["bench", "--list", "survey attention"])
+    assert len(capsys.readouterr().out.splitlines()) == len(rows)
+
+
+def test_the_survey_is_summarized_against_each_rows_fastest_peer():
+    times = {"survey attention a": (2, 1, 9), "survey attention b": (1, 3, 2), "survey attention c": (1, 8, 8)}
+    results = [
+        {"row": row, "pass": "f+b", "seconds": dict(zip(("oajax", "cuDNN", "jax.nn"), seconds, strict=True))}
+        for row, seconds in (times | {"attention d": (9, 1, 1)}).items()
+    ]
+    assert list(survey.summarize(results)) == ["survey of attention f+b, 3 rows: median 2.00x, worst 0.50x (a)"]
+
+
+@pytest.mark.parametrize("options", [{"keys": 9, "filled": 5}, {"keys": 3, "random_mask": True, "bias": True}])
+def test_the_survey_names_a_peer_that_refuses(options, monkeypatch):
+    monkeypatch.setattr(measure, "time_in_turns", lambda calls: (dict.fromkeys(calls, 1e-3), "wall"))
+    case = survey.Surveyed(attention.Attention(2, 7, 2, 1, 12, "float32", causal=False, **options)).build()
+    peers = {"another": lambda *_: jnp.ones(2) + jnp.ones(3)} | case.peers
+    result = measure.measure_case(dataclasses.replace(case, peers=peers))[-1]
+    assert set(result["seconds"]) == {"oajax", "jax.nn"} and "another refuses" in bench.describe(result, copy_rate=1e12)
+    with pytest.raises(TypeError, match="incompatible shapes"):
+        measure.measure_case(dataclasses.replace(case, peers=peers, peers_may_refuse=False))
 
 
 def test_bench_refuses_to_time_a_wrong_result():

@@ -64,6 +64,8 @@ VARIANTS = {
     "attention": attention(512, 512, 128, "bfloat16", is_causal=True, segment_ids=IDS),
     "attention, dim 64": attention(512, 512, 64, "float16", softcap=30.0, query_seq_lengths=IDS[:, 0]),
     "attention, dim 256": attention(512, 512, 256, "bfloat16", softcap=30.0),
+    "attention, dim 80": attention(4096, 4096, 80, "bfloat16", is_causal=True),
+    "attention, dim 160": attention(512, 512, 160, "bfloat16"),
     "attention, decoding": attention(1, 4096, 72, "float16", softcap=30.0, sinks=np.ones(4)),
     "attention, widest": attention(512, 512, 256, "float32", Shaped((512, 512), "float32")),
     "attention, highest": attention(20, 20, 16, "float32", precision="highest"),
@@ -84,6 +86,8 @@ VARIANTS = {
     "mamba3_step": (bind(oajax.mamba3_step, state=None), random_inputs(2, batch=(), rank=1)),
     "softmax, cut": (oajax.softmax, Shaped((4, 100_000), "float16")),
     "softmax, inner": (functools.partial(oajax.softmax, axis=1), Shaped((4, 1024, 64), "float32")),
+    "softmax, widest inner": (functools.partial(oajax.softmax, axis=1), Shaped((4, 1024, 64), "bfloat16")),
+    "softmax, widest interleaved": (functools.partial(oajax.softmax, axis=1), Shaped((4, 2000, 27), "float16")),
     "masked_softmax": (oajax.masked_softmax, Shaped((4, 32, 32), "bfloat16"), Shaped((32, 32), "float32")),
     "softmax, cluster": (
         functools.partial(oajax.log_softmax, where=np.ones(50257, bool)),
@@ -113,6 +117,9 @@ VARIANTS = {
 # The portable kernels have the same source everywhere, so each variant takes one architecture in turn. The widest,
 # whose tiles depend on the card, take each size of shared memory. Those with kernels of another tier take sm_90a too.
 IN_TURN = dict(zip(VARIANTS, itertools.cycle(["sm_80", "sm_89", "sm_100", "sm_120"])))
+
+
+MAY_BE_SERIALISED = {"attention, programmable"}
 
 
 def architectures_for(variant):
@@ -152,6 +159,8 @@ def assert_compiles(variant, planned, compiled, monkeypatch):
     assert max(binary.shared_bytes for binary in binaries) <= SHARED_BYTES[compiled]
     # Spills take less. A kernel whose members the compiler failed to fold takes more.
     assert max(map(int, re.findall(r"(\d+) bytes stack frame", "".join(reports)))) < 2048
+    # ptxas then waits for each product before it starts the next, which no result shows.
+    assert variant in MAY_BE_SERIALISED or "serialized" not in "".join(reports)
 
 
 @pytest.mark.slow

@@ -71,7 +71,7 @@ struct Tiles {
   // Keys from `first` on, in a tile that crosses the ends of pages.
   template <int kWidth>
   struct RowsInPages {
-    static constexpr int kPeriod = 2 * kThreads;  // longer than any step: each row has a lookup of its own
+    static constexpr int kPeriod = 1 << 20;  // longer than any tile: each row has a lookup of its own
     const Head& head;
     const T* pool;
     int first;

@@ -12,7 +12,7 @@ from oajax._runtime import Buffer, ceil_div
 from oajax._runtime.expression import Integer
 
 _SCRATCH_BYTES = 64 << 20  # for the parts of one side
-_FEWEST_STEPS = 2  # of a share
+_FEWEST_TILES = 2  # of a share
 # In steps: loading a block's own tile and writing its sums, and launching the sum of the parts.
 _OPENING_STEPS, _SUM_STEPS = 2, 2
 _LAG_STEPS = 2
@@ -35,7 +35,7 @@ def count_shares(problem: Problem, owners: int, steps: int, step: int, share_byt
             products = ceil_div(owners * shares, resident) * (length + _OPENING_STEPS)
         return products if shares == 1 else 1.1 * products + _SUM_STEPS + waves
 
-    most = min(steps // _FEWEST_STEPS, _SCRATCH_BYTES // share_bytes, 2 * resident // owners + 4)
+    most = min(steps // _FEWEST_TILES, _SCRATCH_BYTES // share_bytes, 2 * resident // owners + 4)
     shares = min(range(1, max(most, 1) + 1), key=time_in_steps)
     return ceil_div(steps, ceil_div(steps, shares))  # None is empty.
 
@@ -84,7 +84,7 @@ class Order:
         at_once = max(min(steps, steps * max(tiles, resident) // resident // 2) // _LAG_STEPS, 1)
         wanted = ceil_div(min(tiles, resident), at_once)
         sums_bytes = 4 * order._global_packs * order.row_tiles * rows * problem.dim
-        shares = max(min(ceil_div(wanted, chains), _SCRATCH_BYTES // sums_bytes), 1)
+        shares = max(min(ceil_div(wanted, chains), _SCRATCH_BYTES // sums_bytes, order.key_tiles // _FEWEST_TILES), 1)
         shares = ceil_div(order.key_tiles, ceil_div(order.key_tiles, shares))
         wave = ceil_div(chains * shares, max(chains * shares // wanted, 1))  # so that the last is not short
         return dataclasses.replace(order, key_shares=shares, least_wave=wave)
@@ -98,14 +98,9 @@ class Order:
         return ceil_div(self.problem.keys, self.keys)
 
     @property
-    def packs(self) -> Integer:
-        """Of a sequence."""
-        return self.problem.key_heads * (self.problem.group // self.packed)
-
-    @property
-    def sums(self) -> tuple[Integer, int, int]:
+    def sums(self) -> tuple[Integer, int, int, int]:
         """The axes of a sequence's tiles of the sums of dq."""
-        return self.packs, self.key_shares, self.row_tiles
+        return self.problem.key_heads, self._packs_of_group, self.key_shares, self.row_tiles
 
     @property
     def tickets(self) -> Integer:
@@ -131,7 +126,7 @@ class Order:
         if gradient is None:
             yield None
             return
-        problem, count = self.problem, self.problem.group // self.packed * self.row_shares
+        problem, count = self.problem, self._packs_of_group * self.row_shares
         *others, width = gradient.core_dims
         parts = gradient if count == 1 else problem.plan.scratch((*others, count, width), problem.dtype)
         yield problem.batched(parts)
@@ -139,12 +134,18 @@ class Order:
             plan_sum(problem.plan, parts, gradient, inner_axes=1)
 
     @property
+    def _packs_of_group(self) -> int:
+        return self.problem.group // self.packed
+
+    @property
     def _global_packs(self) -> int:
         return self.problem.plan.global_batch * self.problem.global_heads // self.packed
 
     @property
     def _chains(self) -> Integer:
-        return self.problem.plan.batch * (self.packs * (self.row_shares * self.key_shares))
+        return self.problem.plan.batch * (
+            self.problem.key_heads * (self._packs_of_group * self.row_shares * self.key_shares)
+        )
 
     @property
     def _rows_of_share(self) -> int:
