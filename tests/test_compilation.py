@@ -49,6 +49,17 @@ def programmable(q, k, v, table):
     return oajax.dot_product_attention(q, k, v, np.ones((512, 512), "f4"), IDS[0] == 0, **options, **dropout)
 
 
+def learned(q, k, v, table):
+    return oajax.dot_product_attention(
+        q, k, v, is_causal=True, score_fn=lambda x, b, n, i, j: x + table[n, jnp.clip(i - j, 0, 127)]
+    )
+
+
+def shared_axes(q, bias):
+    """The bias is shared along the middle one of three batch axes."""
+    return oajax.dot_product_attention(q, q, q, bias)
+
+
 def paged(queries, heads, dim, dtype, page=16, *, is_invariant=False, **options):
     """It has no gradient."""
 
@@ -70,6 +81,12 @@ VARIANTS = {
     "attention, widest": attention(512, 512, 256, "float32", Shaped((512, 512), "float32")),
     "attention, highest": attention(20, 20, 16, "float32", precision="highest"),
     "attention, programmable": (programmable, *attention(512, 512, 128, "bfloat16", Shaped((4, 9), "float32"))[1:]),
+    "attention, learned distances": (learned, *attention(4096, 4096, 128, "bfloat16", Shaped((4, 128), "float32"))[1:]),
+    "attention, shared axes": (
+        shared_axes,
+        Shaped((2, 3, 2, 200, 2, 64), "bfloat16"),
+        Shaped((2, 1, 2, 2, 200, 200), "bfloat16"),
+    ),
     "paged, mixed": paged(100, 7, 128, "bfloat16", query_lengths=IDS[:, 0]),
     "paged, latent": paged(1, 16, 576, "bfloat16", value_dim=512),
     "paged, widest": paged(9, 16, 576, "float32", page=3, value_dim=512),
@@ -119,9 +136,6 @@ VARIANTS = {
 IN_TURN = dict(zip(VARIANTS, itertools.cycle(["sm_80", "sm_89", "sm_100", "sm_120"])))
 
 
-MAY_BE_SERIALISED = {"attention, programmable"}
-
-
 def architectures_for(variant):
     function, *inputs = VARIANTS[variant]
     with oajax.plan_for("sm_90"):
@@ -159,8 +173,9 @@ def assert_compiles(variant, planned, compiled, monkeypatch):
     assert max(binary.shared_bytes for binary in binaries) <= SHARED_BYTES[compiled]
     # Spills take less. A kernel whose members the compiler failed to fold takes more.
     assert max(map(int, re.findall(r"(\d+) bytes stack frame", "".join(reports)))) < 2048
-    # ptxas then waits for each product before it starts the next, which no result shows.
-    assert variant in MAY_BE_SERIALISED or "serialized" not in "".join(reports)
+    # ptxas then waits for each product before it starts the next, which no result shows. With every option at once, the
+    # backward pass has too few registers to avoid that.
+    assert variant == "attention, programmable" or "serialized" not in "".join(reports)
 
 
 @pytest.mark.slow

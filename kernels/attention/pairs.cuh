@@ -56,8 +56,9 @@ struct Pairs {
   DEVICE Pairs(const KeyHead<C>& head, Rows<kPacked> rows, int first_key, int first, bool is_masked, bool may_mix_ids)
       : head(head), rows(rows), first_key(first_key), first(first), is_masked(is_masked) {
     dropout = {head.problem.dropout_seeds[head.batch], head.problem.dropout_threshold};
-    shown = Shown::from([&](int slot) { return is_masked ? within_mask(first_pair(slot)) : ~0u; });
-    if (head.visibility.has_segments() && is_masked && may_mix_ids) keep_equal_ids();
+    const bool compares_ids = head.visibility.has_segments() && is_masked && may_mix_ids;
+    const Shown of_ids = compares_ids ? within_segments() : Shown::from([](int) { return ~0u; });
+    shown = Shown::from([&](int slot) { return is_masked ? within_mask(first_pair(slot)) & of_ids[slot] : ~0u; });
   }
 
   DEVICE Pair at(Place place) const {
@@ -221,18 +222,26 @@ struct Pairs {
                      kByKey ? pair.query : pair.key);
   }
 
-  // Lane b loads the ids of the four columns that bit b stands for, one for each lane of a quad. Four votes then give
-  // the words of all rows with one id, and a warp's rows have few different ones.
-  DEVICE void keep_equal_ids() {
-    auto query_id = [&](int query) { return head.problem.query_ids[head.batch][lesser(query, head.queries() - 1)]; };
-    auto key_id = [&](int key) { return head.problem.key_ids[head.batch][lesser(key, head.keys() - 1)]; };
-    const auto of_columns = Registers<Id, 4>::from([&](int lane) {
+  // Lane b loads the ids of the four columns that bit b stands for, one for each lane of a quad.
+  DEVICE Shown within_segments() const {
+    const Id *query_ids = head.problem.query_ids[head.batch], *key_ids = head.problem.key_ids[head.batch];
+    const Pair corner = first_pair(0);
+    const auto block = rows;
+    const int block_key = first_key, own = first + Tile::row_of(0);
+    auto query_id = [=](int row) { return query_ids[lesser(block.query(row), corner.last_query)]; };
+    auto key_id = [=](int key) { return key_ids[lesser(block_key + key, corner.last_key)]; };
+    const auto of_columns = Registers<Id, 4>::from([=](int lane) {
       const int column = lane_index() / 2 * 8 + 2 * lane + lane_index() % 2;
-      return kByKey ? query_id(rows.query(column)) : key_id(first_key + column);
+      return kByKey ? query_id(column) : key_id(column);
     });
     const auto of_rows = Registers<Id, Tile::kSlots>::from(
-        [&](int slot) { return kByKey ? key_id(first_pair(slot).key) : query_id(first_pair(slot).query); });
+        [=](int slot) { return kByKey ? key_id(own + 8 * slot) : query_id(own + 8 * slot); });
+    return match_ids(of_rows, of_columns);
+  }
 
+  // Four votes give the words of all rows with one id, and a warp's rows have few different ones.
+  static DEVICE Shown match_ids(Registers<Id, Tile::kSlots> of_rows, Registers<Id, 4> of_columns) {
+    Shown words{};
     uint32 slots_left = (1 << Tile::kSlots) - 1;
     Id next = of_rows[0];
     for (uint32 lanes_left = kAllLanes; lanes_left; lanes_left = __ballot_sync(kAllLanes, slots_left)) {
@@ -242,12 +251,13 @@ struct Pairs {
         const uint32 votes = __ballot_sync(kAllLanes, of_columns[lane] == id);
         word = lane == lane_index() % 4 ? votes : word;
       }
-      shown = Shown::from([&](int slot) { return of_rows[slot] == id ? shown[slot] & word : shown[slot]; });
+      words = Shown::from([&](int slot) { return of_rows[slot] == id ? word : words[slot]; });
       UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
         if (of_rows[slot] == id) slots_left &= ~(1 << slot);
         if (slots_left >> slot & 1) next = of_rows[slot];
       }
     }
+    return words;
   }
 };
 

@@ -3,6 +3,8 @@
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+// For a lambda that holds much of a kernel. Inlined late, it would keep the kernel's members from being folded.
+#define INLINED __attribute__((always_inline))
 
 namespace oajax {
 

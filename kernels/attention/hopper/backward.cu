@@ -86,7 +86,7 @@ struct AttentionHopperBackward {
       for (Barrier& swapped : shared.swapped) swapped.initialize(Block::kConsumers);
       shared.landed.initialize(1);
     });
-    auto producer = [&](int warp) {
+    auto producer = [&](int warp) INLINED {
       if (warp == kAdders) {
         produce(shared);
       } else if (warp > kAdders) {
@@ -95,7 +95,7 @@ struct AttentionHopperBackward {
         add_in_order(shared, warp);
       }
     };
-    Block::take_roles(producer, [&](int group) {
+    Block::take_roles(producer, [&](int group) INLINED {
       consume(shared, group);
       finisher.template run_to_the_end<kKeys>(problem, order, (&view_as<Corrections>(shared.dlogits))[warp_index()]);
     });

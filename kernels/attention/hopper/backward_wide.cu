@@ -71,10 +71,10 @@ struct AttentionHopperBackwardWide {
     });
     const Owned item = locate();
     const KeyHead<C> head(problem, item.flat_head);
-    auto producer = [&](int warp) {
+    auto producer = [&](int warp) INLINED {
       if (warp == 0) produce(shared, head, item);
     };
-    Block::take_roles(producer, [&](int group) { consume(shared, head, item, group); });
+    Block::take_roles(producer, [&](int group) INLINED { consume(shared, head, item, group); });
   }
 
   DEVICE Owned locate() const {
@@ -119,7 +119,7 @@ struct AttentionHopperBackwardWide {
     };
     load(shared.owned, kOwnsKeys, kNeedsDlogits, own, own.first, shared.owned_full);
     uint32 use = 0;
-    for_each_step(head, item, [&](Rows<1> rows, int first_key) {
+    for_each_step(head, item, [&](Rows<1> rows, int first_key) INLINED {
       const int stage = shared.stream.stage(use);
       Barrier& full = shared.stream.full[stage];
       prefetch_bias<kRows, kKeys>(head, rows, first_key);
@@ -154,7 +154,7 @@ struct AttentionHopperBackwardWide {
     };
     const auto softmax = softmax_gradient<Scores>(head, terms_at);
     shared.owned_full.wait(0);
-    for_each_step(head, item, [&](Rows<1> rows, int first_key) {
+    for_each_step(head, item, [&](Rows<1> rows, int first_key) INLINED {
       const auto& streamed = shared.streamed[shared.stream.stage(use)];
       Scores weights, dlogits{};
       auto start_dp = [&] {

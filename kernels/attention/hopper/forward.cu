@@ -33,8 +33,8 @@ struct AttentionHopperForward {
 
   DEVICE void run(Shared& shared) const {
     Block::set_up_barriers([&] { shared.stream.initialize(Block::kConsumers, Block::kConsumers); });
-    auto producer = [&](int warp) { feed.produce(warp, problem, shared.tiles, shared.stream); };
-    Block::take_roles(producer, [&](int group) { consume(shared, group); });
+    auto producer = [&](int warp) INLINED { feed.produce(warp, problem, shared.tiles, shared.stream); };
+    Block::take_roles(producer, [&](int group) INLINED { consume(shared, group); });
   }
 
   DEVICE KeyHead<C> head_of(RowTile tile) const { return feed.work.head_of(problem, tile); }

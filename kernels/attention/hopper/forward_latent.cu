@@ -43,8 +43,8 @@ struct AttentionHopperForwardLatent {
       shared.stream.initialize(kGroupThreads, Block::kConsumers);
       shared.updates.initialize(kGroupThreads, kGroupThreads);
     });
-    auto producer = [&](int warp) { feed.produce(warp, problem, shared.tiles, shared.stream); };
-    Block::take_roles(producer, [&](int group) { group == 0 ? lead(shared) : follow(shared); });
+    auto producer = [&](int warp) INLINED { feed.produce(warp, problem, shared.tiles, shared.stream); };
+    Block::take_roles(producer, [&](int group) INLINED { group == 0 ? lead(shared) : follow(shared); });
   }
 
   DEVICE void lead(Shared& shared) const {

@@ -98,8 +98,11 @@ def choose(
     elif streamed:
         tiles = dataclasses.replace(tiles, streamed=streamed)
     # A lone warp, as in decoding, waits on memory: smaller tiles let more of them be resident.
-    elif to_stream <= 32 or tiles.warps == 1:
-        tiles = dataclasses.replace(tiles, streamed=16 if tiles.warps == 1 else min(tiles.streamed, 32))
+    # Two warps on floats take as long as their instructions do, and smaller tiles have less padding.
+    elif tiles.warps == 1 or (tiles.warps == 2 and problem.dtype.itemsize == 4):
+        tiles = dataclasses.replace(tiles, streamed=16)
+    elif to_stream <= 32:
+        tiles = dataclasses.replace(tiles, streamed=min(tiles.streamed, 32))
     if to_stream <= tiles.streamed:
         tiles = dataclasses.replace(tiles, stages=1)
     while _shared_bytes(problem, tiles, owns_keys, with_dout, swaps_dlogits) > problem.plan.architecture.shared_bytes:

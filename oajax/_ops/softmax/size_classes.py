@@ -5,7 +5,7 @@ docs/softmax.md has the classes as a table.
 
 import dataclasses
 
-from oajax._ops.sizes import next_power_of_two, vector_width
+from oajax._ops.sizes import next_power_of_two, round_up, vector_width
 from oajax._runtime import ceil_div
 
 _THREADS = 256
@@ -145,7 +145,9 @@ def _interleaved(lines: Lines) -> SizeClass | None:
     is_awkward = row_bytes % _SECTOR != 0 and lines.inner <= _MAX_THREADS and lines.length * row_bytes >= 8192
     if not (is_awkward and lines.can_stage and lines.can_be_ragged):
         return None
-    across, position_bytes = next_power_of_two(lines.inner), row_bytes * lines.arrays
+    # Threads that share a line lie a power of two apart. With more lines than threads, none do.
+    across = next_power_of_two(lines.inner) if lines.inner <= _THREADS else round_up(lines.inner, 32)
+    position_bytes = row_bytes * lines.arrays
     few, many = max(_THREADS // across, 1), _MAX_THREADS // across
     for along, room in ((few, _PART_BYTES), (many, min(_HALF_A_PROCESSOR, lines.shared_bytes - 8192))):
         if lines.length * position_bytes <= room and lines.length <= 2 * _MOST_PICKED * along:
