@@ -97,7 +97,7 @@ struct AttentionHopperForward {
         write(shared, sums, normalizers, tile);
         tile = step.tile;
         sums = {};
-        pin(sums);  // Otherwise ptxas serialises the products where Hv is an odd number of patches.
+        if constexpr (ceil_div(C::kValueDim, 16) % 2) pin(sums);  // Otherwise ptxas serialises the products.
       } else {
         shrink.apply_to(sums);
       }

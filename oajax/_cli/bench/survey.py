@@ -26,14 +26,23 @@ class Surveyed:
         return f"survey {self.row.name}"
 
     def build(self) -> Case:
-        """Its peers are cuDNN and `jax.nn` under XLA, wherever they can run."""
+        """Its peers are cuDNN and `jax.nn` under XLA, whichever may be faster."""
         case = self.row.build()
         peers = {who: peer for who, peer in case.peers.items() if who not in ("xla", "FA3")}
-        if isinstance(self.row, Attention) and self.row.logits <= MOST_LOGITS_FOR_JNP:
+        if isinstance(self.row, Attention) and _may_be_fastest_in_xla(self.row):
             peers = {"jax.nn": functools.partial(self.row.stock, "xla")} | peers
         # `jax.nn.softmax` sums 16-bit values in their own dtype, so it cannot judge a long line.
         judge = case.peers["xla"] if isinstance(self.row, Softmax) else None
         return dataclasses.replace(case, peers=peers, judge=judge, peers_may_refuse=True)
+
+
+def _cudnn_differentiates(row: Attention) -> bool:
+    return row.dtype != "float32" and row.length % 2 == (row.keys or 0) % 2 == 0
+
+
+def _may_be_fastest_in_xla(row: Attention) -> bool:
+    """With more than 2^24 logits, XLA takes several times as long as cuDNN, and most of the survey's time."""
+    return row.logits <= (2**24 if _cudnn_differentiates(row) else MOST_LOGITS_FOR_JNP)
 
 
 def _size(draw: random.Random, lowest: int, highest: int) -> int:
@@ -68,8 +77,7 @@ def _attention(draw: random.Random) -> Attention | None:
     values = row.batch * heads * max(length, keys or 0) * row.dim
     peers_hold_logits = row.dtype == "float32" or mask in ("documents", "mask", "bias")
     fits = values <= _MOST_VALUES and row.logits <= (MOST_LOGITS_FOR_JNP // 2 if peers_hold_logits else _MOST_LOGITS)
-    has_a_peer = row.logits <= MOST_LOGITS_FOR_JNP or length % 2 == (keys or 0) % 2 == 0  # as cuDNN's gradient needs
-    return row if fits and has_a_peer else None
+    return row if fits and (_cudnn_differentiates(row) or _may_be_fastest_in_xla(row)) else None
 
 
 def _softmax(draw: random.Random) -> Softmax | None:
