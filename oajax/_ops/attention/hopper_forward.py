@@ -67,6 +67,8 @@ def obstacle(problem: Problem) -> str | None:
         return f"it takes head dims above {WIDEST_SUMS} only with value_pages=None"
     if _has_many_tiny_items(problem):
         return f"a warp for each key head is faster with so many heads of up to {PANEL} channels"
+    if problem.inputs.bias is not None and max(problem.dim, problem.value_dim) <= 32 and not problem.plan.is_invariant:
+        return "with a bias, the portable kernel is faster on heads of up to 32 channels"
     return hopper.obstacle(problem)
 
 
