@@ -9,6 +9,7 @@ from attention_cases import attention, attention_check, check_attention, random_
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import oajax
 from oajax._ops.attention import shares
 
 pytestmark = pytest.mark.usefixtures("hopper_tier")
@@ -69,6 +70,13 @@ def test_packed_documents(ids):
 def test_logits_near_ten_billion(dim):
     q, k, v = random_qkv(140, 140, 1, dim=dim, batch=())
     check_attention((q * q.dtype.type(2**16), k * k.dtype.type(2**16), v))
+
+
+def test_narrow_heads_with_a_bias_take_each_pass_from_the_faster_tier():
+    qkv, bias = random_qkv(140, 152, 2, dim=32), normal(3, (2, 140, 152), "bfloat16")
+    calls = oajax.explain(with_gradients(attention), (*qkv, bias), qkv[0])
+    assert [call.tier for call in calls[:2]] == ["portable", "hopper"]
+    check_attention(qkv, {"bias": bias})
 
 
 def test_keys_shared_under_vmap():

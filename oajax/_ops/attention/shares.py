@@ -45,6 +45,7 @@ def _is_triangular(problem: Problem) -> bool:
 
 
 def _steps_in_reach(problem: Problem, steps: int, step: int) -> int:
+    """A window bounds the steps of a block, which owns up to 128 tokens."""
     width = problem.window_width
     return steps if width is None else min(steps, ceil_div(width + 128, step) + 1)
 

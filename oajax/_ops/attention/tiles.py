@@ -97,8 +97,8 @@ def choose(
         tiles = Tiles(tiles.warps, 16, streamed)
     elif streamed:
         tiles = dataclasses.replace(tiles, streamed=streamed)
-    # A lone warp, as in decoding, waits on memory: smaller tiles let more of them be resident.
-    # Two warps on floats take as long as their instructions do, and smaller tiles have less padding.
+    # A lone warp, as in decoding, waits on memory: smaller tiles let more of them be resident. Two warps on floats
+    # take as long as their instructions do, and smaller tiles have less padding.
     elif tiles.warps == 1 or (tiles.warps == 2 and problem.dtype.itemsize == 4):
         tiles = dataclasses.replace(tiles, streamed=16)
     elif to_stream <= 32:
