@@ -37,7 +37,12 @@ def count_shares(problem: Problem, owners: int, steps: int, step: int, share_byt
 
     most = min(steps // _FEWEST_TILES, _SCRATCH_BYTES // share_bytes, 2 * resident // owners + 4)
     shares = min(range(1, max(most, 1) + 1), key=time_in_steps)
-    return ceil_div(steps, ceil_div(steps, shares))  # None is empty.
+    return _without_empty(shares, steps)
+
+
+def _without_empty(shares: int, tiles: int) -> int:
+    """All shares but the last are equally long, so fewer may cover the tiles."""
+    return ceil_div(tiles, ceil_div(tiles, shares))
 
 
 def _is_triangular(problem: Problem) -> bool:
@@ -86,7 +91,7 @@ class Order:
         wanted = ceil_div(min(tiles, resident), at_once)
         sums_bytes = 4 * order._global_packs * order.row_tiles * rows * problem.dim
         shares = max(min(ceil_div(wanted, chains), _SCRATCH_BYTES // sums_bytes, order.key_tiles // _FEWEST_TILES), 1)
-        shares = ceil_div(order.key_tiles, ceil_div(order.key_tiles, shares))
+        shares = _without_empty(shares, order.key_tiles)
         wave = ceil_div(chains * shares, max(chains * shares // wanted, 1))  # so that the last is not short
         return dataclasses.replace(order, key_shares=shares, least_wave=wave)
 

@@ -1,6 +1,7 @@
 """Tile sizes of the portable tier. They depend on shapes and the card, never on timing."""
 
 import dataclasses
+import functools
 
 from oajax._ops.attention.problem import WIDEST_SUMS, Problem
 from oajax._ops.sizes import next_power_of_two, round_up
@@ -105,17 +106,18 @@ def choose(
         tiles = dataclasses.replace(tiles, streamed=min(tiles.streamed, 32))
     if to_stream <= tiles.streamed:
         tiles = dataclasses.replace(tiles, stages=1)
-    while _shared_bytes(problem, tiles, owns_keys, with_dout, swaps_dlogits) > problem.plan.architecture.shared_bytes:
-        tiles = tiles.smaller(keeps_streamed=bool(streamed))
-    return tiles
+    return _fit(problem, tiles, bool(streamed), owns_keys=owns_keys, with_dout=with_dout, swaps_dlogits=swaps_dlogits)
 
 
 def forward_step(problem: Problem) -> int:
     """The keys that a long forward pass takes at a time."""
-    tiles = _from_table(problem, FORWARD)
-    while _shared_bytes(problem, tiles) > problem.plan.architecture.shared_bytes:
-        tiles = tiles.smaller(keeps_streamed=False)
-    return tiles.streamed
+    return _fit(problem, _from_table(problem, FORWARD), keeps_streamed=False).streamed
+
+
+def _fit(problem: Problem, tiles: Tiles, keeps_streamed: bool, **contents: bool) -> Tiles:
+    while _shared_bytes(problem, tiles, **contents) > problem.plan.architecture.shared_bytes:
+        tiles = tiles.smaller(keeps_streamed)
+    return tiles
 
 
 def _padded_dims(problem: Problem) -> tuple[int, int]:
@@ -133,8 +135,7 @@ def _shared_bytes(
     (dim, value_dim), bias = _padded_dims(problem), problem.inputs.bias
     rows, keys = (tiles.streamed, tiles.owned) if owns_keys else (tiles.owned, tiles.streamed)
 
-    def size(*shape: int) -> int:
-        return tile_bytes(shape[0], shape[1], problem.dtype)
+    size = functools.partial(tile_bytes, dtype=problem.dtype)
 
     of_rows = size(rows, dim) + size(rows * with_dout, value_dim) + 16 * rows
     of_rows += 0 if bias is None else tile_bytes(rows, keys, bias.dtype)
