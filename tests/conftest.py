@@ -12,6 +12,7 @@ import jax
 import pytest
 
 import oajax
+from oajax._ops.attention import problem
 from oajax._runtime import HOPPER
 from oajax._runtime.target import local_architectures
 
@@ -59,6 +60,13 @@ def pytest_runtest_setup(item):
 
 def pytest_report_header():
     return f"kernels run on: {jax.devices()[0].device_kind if ON_GPU else 'the host executor'}"
+
+
+@pytest.fixture(autouse=True)
+def as_a_large_call(request, monkeypatch):
+    """Attention gets the kernels and tiles of a real model, on inputs that are small enough to test."""
+    if not request.node.get_closest_marker("small_call"):
+        monkeypatch.setattr(problem, "SMALL_CALL_ROWS", 0)
 
 
 @pytest.fixture

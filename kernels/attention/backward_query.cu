@@ -6,6 +6,7 @@
 //
 // A block owns kRows rows of one key head, so no sum crosses blocks. Keys load while dout vᵀ runs, and the
 // next values during the other two products. With kHasOneTile, that tile gives delta as Σ p dp, and `out` is not read.
+// With kForKeys, the block also gives that tile's dk and dv for its own rows, so that no other kernel reads them again.
 #include "attention/centring.cuh"
 #include "attention/remainders.cuh"
 #include "attention/softmax_gradient.cuh"
@@ -24,7 +25,12 @@ struct AttentionBackwardQuery {
   using Queries = WarpTile<kWarpRows, Tile::kDim>;
   using Low = Remainders<T, C::kValueDim>;
   using PerRow = typename Scores::PerRow;
-  using Shared = typename Tile::OneOfEach;
+  using Swapped = SharedTile<T, C::kRows, C::kKeys>;
+  static_assert(C::kHasOneTile || !C::kForKeys);
+
+  struct Shared : Tile::OneOfEach {
+    Select<C::kForKeys, Swapped, Nothing> weights, dlogits;
+  };
 
   Problem<C> problem;
   Schedule schedule;
@@ -33,20 +39,24 @@ struct AttentionBackwardQuery {
   Batched<const float> statistics, dlse;
   Centring<C> centring;
   Batched<T> dquery;
+  Batched<T> dkey, dvalue;  // [S, K, row tiles, H]
   Batched<float> row_terms;
+  Batched<float> dbias;  // [N, T, S], only where one tile holds all the keys and there is no score_fn
 
   DEVICE void run(Shared& shared) const {
     uint32 flat_head, rank;
     schedule.locate(blockIdx.x, flat_head, rank);
     const KeyHead<C> head(problem, flat_head);
-    const auto rows = head.rows_from((schedule.tiles - 1 - rank) * C::kRows);  // Later rows see more keys.
+    const int row_tile = schedule.tiles - 1 - rank;  // Later rows see more keys.
+    const auto rows = head.rows_from(row_tile * C::kRows);
     const int first = warp_index() * kWarpRows, stored_rows = rows.count_before(head.queries());
     RowTerms* terms = &view_as<RowTerms>(row_terms[head.batch]) + head.row_index(rows.first);
 
     KeyWalk<C, C::kRows, C::kKeys, C::kGroup> walk(head, rows);
     Tile::load_query(shared.query, head, rows);
     Tile::load_output(shared.dout, head, rows, dout);
-    if (!walk.done()) Tile::load_value(shared.value, head, walk.first_key());
+    const bool sees_keys = !walk.done();
+    if (sees_keys) Tile::load_value(shared.value, head, walk.first_key());
 
     auto index_of = [&](int slot) {
       return head.row_index(rows.first + lesser(first + Scores::row_of(slot), stored_rows - 1));
@@ -102,6 +112,7 @@ struct AttentionBackwardQuery {
       }
       gradient.subtract_delta(dlogits, pairs);
       gradient.to_dlogits(dlogits, weights);
+      if (dbias) write_dbias(dlogits, head, rows, first);
       gradient.apply_slopes(dlogits, slopes, [&](Place place, float term) { drift[place.slot()] += term; });
       auto rounded = [&](int m, int k) {
         const Operand<Math> operand(dlogits.patch[m][k]);
@@ -109,6 +120,17 @@ struct AttentionBackwardQuery {
         return operand;
       };
       accumulate_product<Math, true, false>(sums, rounded, shared.key);
+      if constexpr (C::kForKeys) {
+        pairs.drop(weights);
+        weights.store(shared.weights, first);
+        dlogits.store(shared.dlogits, first);
+      }
+    }
+    if (dbias && !sees_keys) write_dbias({}, head, rows, first);
+    if constexpr (C::kForKeys) {
+      await_tiles();
+      sum_over_rows(shared.key, shared.dlogits, shared.query, sees_keys, head.gradient_scale());
+      sum_over_rows(shared.value, shared.weights, shared.dout, sees_keys, problem.dropout_scale);
     }
 
     PerRow row_sums;
@@ -132,6 +154,43 @@ struct AttentionBackwardQuery {
     sums.scale(head.gradient_scale());
     Tile::template write<C::kHeadDim>(shared.query, sums, stored_rows,
                                       head.template query_rows<C::kHeadDim>(dquery[head.batch], rows));
+    if constexpr (C::kForKeys) {
+      write_part<C::kHeadDim>(shared.key, dkey, head, row_tile);
+      write_part<C::kValueDim>(shared.value, dvalue, head, row_tile);
+    }
+  }
+
+  DEVICE void write_dbias(const Scores& dlogits, const KeyHead<C>& head, Rows<C::kGroup> rows, int first) const {
+    const float unit = 1 / head.gain();
+    Scores::for_each_place([&](Place place) {
+      const int row = first + Scores::row_of(place.slot()), query = rows.query(row), key = place.column();
+      const int64 pair = (int64(rows.head(row)) * head.queries() + query) * head.keys() + key;
+      if (query < head.queries() && key < head.keys()) dbias[head.batch][pair] = dlogits[place] * unit;
+    });
+  }
+
+  // result = scale leftᵀ right, or 0 if `left` was not filled. The warps take the columns in turn.
+  template <typename Result, typename Right>
+  static DEVICE void sum_over_rows(Result& result, const Swapped& left, const Right& right, bool is_filled,
+                                   float scale) {
+    for (int column = 16 * warp_index(); column < Right::kColumns; column += 16 * C::kWarps) {
+      WarpTile<C::kKeys, 16> sums{};
+      UNROLL for (int row = 0; row < C::kRows && is_filled; row += 16) {
+        const auto columns = load_operand<Math, Side::kRight, true>(right, column, row);
+        UNROLL for (int m = 0; m < sums.kDown; ++m) {
+          multiply_add(sums.patch[m][0], load_operand<Math, Side::kLeft, true>(left, 16 * m, row), columns);
+        }
+      }
+      sums.scale(scale);
+      UNROLL for (int m = 0; m < sums.kDown; ++m) store_patch(result, 16 * m, column, sums.patch[m][0]);
+    }
+  }
+
+  template <int kWidth, typename Result>
+  DEVICE void write_part(const Result& result, const Batched<T>& parts, const KeyHead<C>& head, int row_tile) const {
+    T* first = parts[head.batch] + (head.index * schedule.tiles + row_tile) * kWidth;
+    const int stride = problem.key_heads * schedule.tiles * kWidth;
+    store_rows<kThreads, kWidth>(result, head.keys(), RowsInMemory<T, kWidth>{first, stride});
   }
 
   // Σ dout out of each row, as the diagonal of a tensor-core product. It is then rounded exactly as dout vᵀ

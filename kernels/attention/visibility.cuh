@@ -16,7 +16,8 @@ struct IdRange {
 
 constexpr int kIdGroup = 32;
 
-// Covers at least `span`, which is not empty. `ranges` has the lowest and highest id of each kIdGroup tokens.
+// Covers at least `span`, which is not empty. For each kIdGroup tokens, `ranges` has the least id and the least
+// complement of an id, because XLA finds two minima in one launch.
 template <typename Id>
 DEVICE IdRange<Id> range_of(const Id* ranges, Span span) {
   const auto* groups = reinterpret_cast<const IdRange<Id>*>(ranges);
@@ -25,10 +26,10 @@ DEVICE IdRange<Id> range_of(const Id* ranges, Span span) {
   _Pragma("unroll 1") for (int group = first; group < last; group += 3) {
     UNROLL for (int i = 0; i < 3; ++i) {  // A tile's loads are in flight together.
       const IdRange<Id> other = groups[lesser(group + i, last)];
-      range = {lesser(range.low, other.low), greater(range.high, other.high)};
+      range = {lesser(range.low, other.low), lesser(range.high, other.high)};
     }
   }
-  return range;
+  return {range.low, Id(~range.high)};
 }
 
 template <typename C>

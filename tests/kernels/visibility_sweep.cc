@@ -162,7 +162,7 @@ void check_segments() {
     int ids[kLength];
     IdRange<int> ranges[3];
     for (int i = 0; i < kLength; ++i) ids[i] = i >= border;
-    for (int i = 0; i < 3; ++i) ranges[i] = {ids[i * kIdGroup], ids[lesser((i + 1) * kIdGroup, kLength) - 1]};
+    for (int i = 0; i < 3; ++i) ranges[i] = {ids[i * kIdGroup], ~ids[lesser((i + 1) * kIdGroup, kLength) - 1]};
     Masking<Config<1>> masking{kLength, kLength};
     masking.query_ids = masking.key_ids = {ids, {}, true};
     masking.query_ranges = masking.key_ranges = {&ranges[0].low, {}, true};

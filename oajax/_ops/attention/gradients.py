@@ -11,7 +11,7 @@ from oajax._ops.attention import twins
 from oajax._ops.attention.captured_gradients import captured_gradients
 from oajax._ops.attention.kernels import Backward, BiasGradient, Forward
 from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs
-from oajax._ops.attention.portable_backward import ONE_TILE
+from oajax._ops.attention.portable_backward import NARROWEST_TILE, ONE_TILE
 from oajax._ops.attention.segments import with_id_ranges
 from oajax._ops.attention.tile_maps import find_tile_maps
 from oajax._ops.sums import gradients_like
@@ -68,8 +68,9 @@ def float16_gains(options: Options, bounds: Array) -> Array:
     and an unscaled one does not underflow. A `score_fn` with a slope of its own gets room for slopes up to 256.
     """
     highest = 7 if options.score_fn is not None and options.score_fn.has_slope else 15
-    exponent = jnp.frexp(bounds.max((-2, -1), initial=2.0**-64))[1]
-    return ((127 + highest - exponent) << 23).view(jnp.float32)  # 2^(highest - exponent), exactly
+    exponents = jnp.frexp(jnp.maximum(bounds, 2.0**-64))[1]
+    gains = ((127 + highest - exponents) << 23).view(jnp.float32)  # 2^(highest - exponent), exactly
+    return gains.min((-2, -1), initial=2.0 ** (highest + 63))  # Ending on the reduction saves XLA a launch.
 
 
 def largest_value(value: Array) -> Array:
@@ -94,10 +95,11 @@ def _backward(
         )
 
     gains = float16_gains(options, bounds()) if dout.dtype == jnp.float16 else None
-    found = call(Backward(options), target, inputs.nbatch, inputs._replace(gains=gains), outputs, cotangents)
+    backward = Backward(options, with_dbias=_has_small_dlogits(options, inputs))
+    found = call(backward, target, inputs.nbatch, inputs._replace(gains=gains), outputs, cotangents)
 
-    gradients = Inputs(query=found.dquery, key=found.dkey, value=found.dvalue)
-    if inputs.bias is not None:
+    gradients = Inputs(query=found.dquery, key=found.dkey, value=found.dvalue, bias=found.dbias)
+    if inputs.bias is not None and not backward.with_dbias:
         # From the first axis along which the bias is shared, the kernel sums over core axes.
         own = next(
             (axis for axis in range(inputs.nbatch) if inputs.bias.shape[axis] != dout.shape[axis]), inputs.nbatch
@@ -113,6 +115,13 @@ def _backward(
     if inputs.sinks is not None:
         gradients = gradients._replace(sinks=_sinks_gradient(inputs.sinks, found))
     return (gradients_like(inputs, gradients),)
+
+
+def _has_small_dlogits(options: Options, inputs: Inputs) -> bool:
+    """Whether they are a bias's gradient, and writing them all costs less than reading its operands again."""
+    keys, widths = inputs.key.shape[-3], inputs.key.shape[-1] + inputs.value.shape[-1]
+    is_small = isinstance(keys, int) and isinstance(widths, int) and keys <= min(widths // 8, NARROWEST_TILE)
+    return is_small and inputs.bias is not None and options.score_fn is None
 
 
 def scale_gradient(found: Gradients) -> Array:

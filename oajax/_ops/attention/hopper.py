@@ -5,6 +5,8 @@ from oajax._ops.tensor_cores import GROUP_ROWS
 
 
 def obstacle(problem: Problem) -> str | None:
+    if problem.is_small:
+        return "the portable kernels end sooner on so small a call"
     too_few = f"it needs more than {GROUP_ROWS} keys, got S = {problem.keys}"
     return obstacle_at_any_length(problem) or (too_few if problem.keys <= GROUP_ROWS else None)
 

@@ -9,7 +9,7 @@ from oajax._ops.attention.hopper import can_stage_bias
 from oajax._ops.attention.operands import Cotangents, Gradients, Outputs
 from oajax._ops.attention.problem import Problem
 from oajax._ops.attention.row_terms import counters_of, plan_row_terms
-from oajax._ops.attention.shares import Order, count_shares, parts_of_queries
+from oajax._ops.attention.shares import Order, count_shares, parts_of_keys, parts_of_queries
 from oajax._ops.sizes import round_up
 from oajax._ops.tensor_cores import GROUP_ROWS, H100_PROCESSORS, PANEL, boxed
 from oajax._runtime import Buffer, ceil_div
@@ -47,8 +47,8 @@ def _plan_five_products(problem: Problem, gradients: Gradients, outputs: Outputs
     producer_registers = 40 if dim == PANEL and problem.inputs.query_ids is None and not problem.has_tile_map else 56
     plan_row_terms(problem, gradients, outputs, cotangents, rows, column_terms=problem.batched(terms), **to_clear)
     with (
-        order.parts_of_keys(gradients.dkey) as dkey,
-        order.parts_of_keys(gradients.dvalue) as dvalue,
+        parts_of_keys(problem, gradients.dkey, order.key_parts) as dkey,
+        parts_of_keys(problem, gradients.dvalue, order.key_parts) as dvalue,
         parts_of_queries(problem, gradients.dquery, order.key_shares) as dquery,
     ):
         problem.launch(
@@ -108,8 +108,8 @@ def _plan_wide_key_value(problem: Problem, gradients: Gradients, cotangents: Cot
         # A step takes the same queries of each head of the group, one head after the other.
         order = Order.without_chains(problem, streamed * problem.group, _OWNED, packed=problem.group)
         with (
-            order.parts_of_keys(gradients.dkey if config["kForKeys"] else None) as dkey,
-            order.parts_of_keys(gradients.dvalue if config["kForValues"] else None) as dvalue,
+            parts_of_keys(problem, gradients.dkey if config["kForKeys"] else None, order.key_parts) as dkey,
+            parts_of_keys(problem, gradients.dvalue if config["kForValues"] else None, order.key_parts) as dvalue,
         ):
             arguments = {
                 **_boxed_factors(problem, cotangents, streamed, _OWNED),

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
+
 from oajax._ops.attention import hopper_backward, hopper_forward, invariant, portable, portable_backward, twins
 from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs
 from oajax._ops.attention.problem import Problem
@@ -48,18 +50,26 @@ class Forward(AttentionPass):
         plan_forward(Problem(plan, self.options, inputs, outputs.out), outputs)
 
 
+@dataclasses.dataclass(frozen=True)
 class Backward(AttentionPass):
     """With `outputs.centres`, the outputs cover more keys than `inputs`, and this gives the share of these.
 
     The kernels then move a multiple of the centres between the shares of dq, which leaves their sum as it is.
+    `with_dbias` adds the gradient of a bias that is shared along no axis, for up to `NARROWEST_TILE` keys.
     """
 
     name = "dot_product_attention's gradient"
+    with_dbias: bool = False
 
     def twin(self, inputs: Inputs, outputs: Outputs, cotangents: Cotangents) -> Gradients:
         if outputs.centres is not None:
             cotangents = twins.cotangents_of_part(self.options, inputs, outputs, cotangents.dout)
-        return twins.backward(self.options, inputs, outputs, cotangents)
+        gradients = twins.backward(self.options, inputs, outputs, cotangents)
+        if not self.with_dbias:
+            return gradients
+        (queries, heads, _), keys = inputs.query.shape, inputs.key.shape[0]
+        bias = jnp.broadcast_to(inputs.bias, (heads, queries, keys)).astype(gradients.row_terms.dtype)
+        return gradients._replace(dbias=twins.bias_gradient(self.options, inputs._replace(bias=bias), cotangents))
 
     def plan(
         self, plan: LaunchPlan, gradients: Gradients, inputs: Inputs, outputs: Outputs, cotangents: Cotangents
@@ -76,8 +86,7 @@ class BiasGradient(AttentionPass):
     name = "dot_product_attention's bias gradient"
 
     def twin(self, inputs: Inputs, _earlier: Gradients, cotangents: Cotangents) -> Gradients:
-        (dbias,) = twins.pull_back(self.options, lambda bias: inputs._replace(bias=bias), (inputs.bias,), cotangents)
-        return Gradients(dbias=dbias)
+        return Gradients(dbias=twins.bias_gradient(self.options, inputs, cotangents))
 
     def plan(
         self, plan: LaunchPlan, gradients: Gradients, inputs: Inputs, earlier: Gradients, cotangents: Cotangents

@@ -66,7 +66,9 @@ def plan_bias_gradient(problem: Problem, dbias: Buffer, terms: Buffer, dout: Buf
 
     owners = (*dbias.dims[:-3], *(axis["own"] for axis in axes.values()))
     visits = math.prod(map(global_size, (*shared_batches, *(axis["shared"] for axis in axes.values()))))
-    splits = max(min(4 * ENOUGH_WARPS // (math.prod(map(global_size, owners)) * tiles.warps), visits // 4), 1)
+    # Four visits pay for writing a part, unless the GPU would then stand idle.
+    warps = math.prod(map(global_size, owners)) * tiles.warps
+    splits = max(min(4 * ENOUGH_WARPS // warps, visits // 4), min(ENOUGH_WARPS // warps, visits), 1)
     count = splits * (tiles.owned if shares_queries else 1) * (tiles.streamed if shares_keys else 1)
     parts = dbias if count == 1 else plan.scratch((*dbias.core_dims[:-3], count, *dbias.dims[-3:]), jnp.float32)
     launch_tiled(

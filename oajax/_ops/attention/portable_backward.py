@@ -1,6 +1,5 @@
 """The portable tier's plan for dq, dk and dv."""
 
-import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,15 +9,17 @@ from oajax._ops.attention.operands import Cotangents, Gradients, Outputs
 from oajax._ops.attention.portable import ENOUGH_WARPS, launch_tiled
 from oajax._ops.attention.problem import Problem
 from oajax._ops.attention.row_terms import counters_of, plan_row_terms
-from oajax._ops.attention.shares import Order, parts_of_queries
+from oajax._ops.attention.shares import Order, parts_of_keys, parts_of_queries
 from oajax._ops.attention.tiles import Tiles, choose
 from oajax._ops.sizes import round_up
 from oajax._runtime import ceil_div
 from oajax._runtime.expression import product
 
+NARROWEST_TILE = 16
 ONE_TILE = 32
 """Up to this many keys, the backward pass needs no remainders."""
 _FEW_KEYS = 256  # Up to here, sending the float sums of dq through memory costs more than two products.
+_MOST_PARTS = 64  # One thread adds all the parts of a value.
 # With more queries, each head of a group gets its own blocks, whose rows then stay in L2 between their uses.
 _MOST_PACKED_QUERIES = 512
 
@@ -28,7 +29,14 @@ def plan_backward(problem: Problem, gradients: Gradients, outputs: Outputs, cota
     if problem.keys > _FEW_KEYS and problem.inputs.scale is None:
         _plan_with_queries(problem, gradients, outputs, cotangents, for_values=both_fit_in_registers)
     else:
-        _plan_queries_alone(problem, gradients, outputs, cotangents)
+        has_one_tile = problem.dtype.itemsize == 2 and outputs.remainders is None
+        keys = round_up(problem.keys, 16) if has_one_tile else None
+        tiles = choose(problem, tile_tables.QUERY, streamed=keys, swapped=2 * has_one_tile)
+        for_keys = has_one_tile and problem.rows <= _MOST_PARTS * tiles.owned
+        config = {"kHasOneTile": has_one_tile, "kForKeys": for_keys}
+        _launch_by_rows(problem, tiles, config, gradients, outputs, cotangents)
+        if for_keys:
+            return
         _plan_without_queries(problem, gradients, cotangents, for_keys=True, for_values=both_fit_in_registers)
     if not both_fit_in_registers:
         _plan_without_queries(problem, gradients, cotangents, for_keys=False, for_values=True)
@@ -37,7 +45,7 @@ def plan_backward(problem: Problem, gradients: Gradients, outputs: Outputs, cota
 def _plan_with_queries(
     problem: Problem, gradients: Gradients, outputs: Outputs, cotangents: Cotangents, *, for_values: bool
 ) -> None:
-    plan, tiles = problem.plan, choose(problem, tile_tables.ALL_THREE, owns_keys=True, swaps_dlogits=True)
+    plan, tiles = problem.plan, choose(problem, tile_tables.ALL_THREE, owns_keys=True, swapped=1)
     packed = problem.group if problem.queries <= _MOST_PACKED_QUERIES else 1
     order = Order.with_chains(problem, tiles.streamed, tiles.owned, packed, ENOUGH_WARPS // tiles.warps)
     counters, to_clear = counters_of(order)
@@ -72,20 +80,29 @@ def _warps_across(tiles: Tiles, dim: int) -> int:
     return min((across for across in (1, 2, 4, 8) if across <= tiles.warps), key=cost)
 
 
-def _plan_queries_alone(problem: Problem, gradients: Gradients, outputs: Outputs, cotangents: Cotangents) -> None:
-    tiles = choose(problem, tile_tables.QUERY)
-    has_one_tile = problem.dtype.itemsize == 2 and outputs.remainders is None
-    if has_one_tile:
-        tiles = dataclasses.replace(tiles, streamed=round_up(problem.keys, 16))
+def _launch_by_rows(
+    problem: Problem,
+    tiles: Tiles,
+    config: dict[str, Any],
+    gradients: Gradients,
+    outputs: Outputs,
+    cotangents: Cotangents,
+) -> None:
     count = ceil_div(problem.rows, tiles.owned)
-    arguments = {
-        **problem.delta_sources(outputs, cotangents),
-        **problem.each_batched(dquery=gradients.dquery, row_terms=gradients.row_terms),
-        "centring": problem.centring(outputs, cotangents),
-        "schedule": problem.schedule(count, problem.keys),
-    }
-    kernel, blocks = "backward_query.cu:AttentionBackwardQuery", problem.plan.batch * (problem.key_heads * count)
-    launch_tiled(problem, kernel, tiles, {"kHasOneTile": has_one_tile}, arguments, blocks=blocks)
+    with (
+        parts_of_keys(problem, gradients.dkey if config["kForKeys"] else None, count) as dkey,
+        parts_of_keys(problem, gradients.dvalue if config["kForKeys"] else None, count) as dvalue,
+    ):
+        arguments = {
+            **problem.delta_sources(outputs, cotangents),
+            **problem.each_batched(dquery=gradients.dquery, dbias=gradients.dbias, row_terms=gradients.row_terms),
+            "dkey": dkey,
+            "dvalue": dvalue,
+            "centring": problem.centring(outputs, cotangents),
+            "schedule": problem.schedule(count, problem.keys),
+        }
+        kernel, blocks = "backward_query.cu:AttentionBackwardQuery", problem.plan.batch * (problem.key_heads * count)
+        launch_tiled(problem, kernel, tiles, config, arguments, blocks=blocks)
 
 
 def _plan_without_queries(
@@ -107,8 +124,8 @@ def _launch_by_keys(
 ) -> None:
     problem = order.problem
     with (
-        order.parts_of_keys(gradients.dkey if config["kForKeys"] else None) as dkey,
-        order.parts_of_keys(gradients.dvalue if config["kForValues"] else None) as dvalue,
+        parts_of_keys(problem, gradients.dkey if config["kForKeys"] else None, order.key_parts) as dkey,
+        parts_of_keys(problem, gradients.dvalue if config["kForValues"] else None, order.key_parts) as dvalue,
     ):
         launch_tiled(
             problem,

@@ -15,6 +15,7 @@ from oajax.reference.dropout import LEVELS, scale_of
 
 WIDEST_SUMS = 256
 """The columns of the output for which a warp has registers."""
+SMALL_CALL_ROWS = 4096
 _FAR = 2**40  # beyond any position plus offset
 # An H100's L2 is two halves of 25 MB that copy each other, and the owned operands pass through it too.
 _WAVE_BYTES = 16 << 20
@@ -78,6 +79,13 @@ class Problem:
     def has_tile_map(self) -> bool:
         """Tiles are then scheduled as if causal, which most masks resemble."""
         return self.inputs.mask_tiles is not None or self.inputs.mask_fn_tiles is not None
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the time is that of one block's few steps. Many small blocks then end sooner than a few large."""
+        is_short = 64 < self.queries <= 256 and self.keys <= 256 and max(self.dim, self.value_dim) <= 64
+        has_few_rows = self.plan.global_batch * self.global_heads * self.queries <= SMALL_CALL_ROWS
+        return is_short and has_few_rows and self.dtype.itemsize == 2 and not self.plan.is_invariant
 
     @property
     def has_uneven_keys(self) -> bool:

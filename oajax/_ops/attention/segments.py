@@ -23,10 +23,6 @@ def with_id_ranges(inputs: Inputs) -> Inputs:
 def _ranges(ids: Array) -> Array:
     *batch, length = ids.shape
     count = ceil_div(length, _GROUP)
-    padding = [(0, 0)] * len(batch) + [(0, count * _GROUP - length)]
-
-    def in_groups(filler: int) -> Array:
-        return jnp.pad(ids, padding, constant_values=filler).reshape(*batch, count, _GROUP)
-
-    limits = jnp.iinfo(ids.dtype)
-    return jnp.stack([in_groups(limits.max).min(-1), in_groups(limits.min).max(-1)], -1)
+    both = jnp.stack([ids, ~ids], -1)  # The least complement is that of the highest id.
+    padding = [(0, 0)] * len(batch) + [(0, count * _GROUP - length), (0, 0)]
+    return jnp.pad(both, padding, constant_values=jnp.iinfo(ids.dtype).max).reshape(*batch, count, _GROUP, 2).min(-2)

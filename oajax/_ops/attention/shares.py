@@ -126,18 +126,10 @@ class Order:
             members |= {"row_shares": self.row_shares, "rows_of_share": self._rows_of_share}
         return members | ({"key_shares": self.key_shares} if self.key_shares > 1 else {})
 
-    @contextlib.contextmanager
-    def parts_of_keys(self, gradient: Buffer | None) -> Iterator[dict[str, Any] | None]:
-        """Gives the member to which a kernel writes dk or dv. After that kernel, it adds up any parts."""
-        if gradient is None:
-            yield None
-            return
-        problem, count = self.problem, self._packs_of_group * self.row_shares
-        *others, width = gradient.core_dims
-        parts = gradient if count == 1 else problem.plan.scratch((*others, count, width), problem.dtype)
-        yield problem.batched(parts)
-        if count > 1:
-            plan_sum(problem.plan, parts, gradient, inner_axes=1)
+    @property
+    def key_parts(self) -> int:
+        """Of dk and of dv."""
+        return self._packs_of_group * self.row_shares
 
     @property
     def _packs_of_group(self) -> int:
@@ -163,8 +155,21 @@ class Order:
 
 
 @contextlib.contextmanager
+def parts_of_keys(problem: Problem, gradient: Buffer | None, count: int) -> Iterator[dict[str, Any] | None]:
+    """Gives the member to which a kernel writes dk or dv in `count` parts. After that kernel, it adds them up."""
+    if gradient is None:
+        yield None
+        return
+    *others, width = gradient.core_dims
+    parts = gradient if count == 1 else problem.plan.scratch((*others, count, width), problem.dtype)
+    yield problem.batched(parts)
+    if count > 1:
+        plan_sum(problem.plan, parts, gradient, inner_axes=1)
+
+
+@contextlib.contextmanager
 def parts_of_queries(problem: Problem, gradient: Buffer, count: int) -> Iterator[dict[str, Any] | None]:
-    """As `Order.parts_of_keys`, for dq."""
+    """As `parts_of_keys`, for dq."""
     parts = gradient if count == 1 else problem.plan.scratch((count, *gradient.core_dims), problem.dtype)
     yield problem.batched(parts)
     if count > 1:

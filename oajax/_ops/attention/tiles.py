@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 from oajax._ops.attention.problem import WIDEST_SUMS, Problem
 from oajax._ops.sizes import next_power_of_two, round_up
@@ -61,7 +62,7 @@ ALL_THREE: Table = {
         128: Tiles(8, 16, 64, stages=2),
         256: Tiles(8, 16, 32, stages=2),
     },
-    "tf32": {64: Tiles(8, 16, 64, stages=2), 256: Tiles(8, 16, 32)},
+    "tf32": {64: Tiles(8, 16, 64, stages=2), 128: Tiles(8, 16, 32), 160: Tiles(8, 16, 16), 256: Tiles(4, 16, 32)},
     "tf32x3": {256: Tiles(4, 16, 32)},
 }
 BIAS: Table = {
@@ -82,14 +83,20 @@ def choose(
     *,
     owns_keys: bool = False,
     with_dout: bool = True,
-    swaps_dlogits: bool = False,
+    swapped: int = 0,
     streamed: int | None = None,
 ) -> Tiles:
-    """`streamed` fixes that side of the tiles."""
+    """`streamed` fixes that side of the tiles. The warps pass `swapped` tiles of scores through shared memory."""
     tiles = _from_table(problem, table)
 
     # A short side gets a smaller tile, so that many tiny problems fill the GPU.
     owned, to_stream = (problem.keys, problem.rows) if owns_keys else (problem.rows, problem.keys)
+    if problem.is_small:  # Ids leave more of a narrow tile of keys to skip.
+        step = 32 if problem.inputs.query_ids is not None and not owns_keys else 64
+        tiles = Tiles(2, 16, step, stages=tiles.stages)
+    elif owns_keys and to_stream <= 16 and problem.dtype.itemsize == 2:
+        # After its one step a block only writes. Its neighbours on the processor keep the memory busy meanwhile.
+        tiles = Tiles(4, 16, 16, blocks_per_processor=3 if problem.dim + problem.value_dim <= 256 else 1)
     if owned <= tiles.owned // 2:
         tiles = Tiles(
             min(next_power_of_two(round_up(owned, 16) // 16), tiles.warps), 16, tiles.streamed, stages=tiles.stages
@@ -103,10 +110,10 @@ def choose(
     elif tiles.warps == 1 or (tiles.warps == 2 and problem.dtype.itemsize == 4):
         tiles = dataclasses.replace(tiles, streamed=16)
     elif to_stream <= 32:
-        tiles = dataclasses.replace(tiles, streamed=min(tiles.streamed, 32))
+        tiles = dataclasses.replace(tiles, streamed=min(tiles.streamed, round_up(to_stream, 16)))
     if to_stream <= tiles.streamed:
         tiles = dataclasses.replace(tiles, stages=1)
-    return _fit(problem, tiles, bool(streamed), owns_keys=owns_keys, with_dout=with_dout, swaps_dlogits=swaps_dlogits)
+    return _fit(problem, tiles, bool(streamed), owns_keys=owns_keys, with_dout=with_dout, swapped=swapped)
 
 
 def forward_step(problem: Problem) -> int:
@@ -114,7 +121,7 @@ def forward_step(problem: Problem) -> int:
     return _fit(problem, _from_table(problem, FORWARD), keeps_streamed=False).streamed
 
 
-def _fit(problem: Problem, tiles: Tiles, keeps_streamed: bool, **contents: bool) -> Tiles:
+def _fit(problem: Problem, tiles: Tiles, keeps_streamed: bool, **contents: Any) -> Tiles:
     while _shared_bytes(problem, tiles, **contents) > problem.plan.architecture.shared_bytes:
         tiles = tiles.smaller(keeps_streamed)
     return tiles
@@ -130,7 +137,7 @@ def _from_table(problem: Problem, table: Table) -> Tiles:
 
 
 def _shared_bytes(
-    problem: Problem, tiles: Tiles, owns_keys: bool = False, with_dout: bool = False, swaps_dlogits: bool = False
+    problem: Problem, tiles: Tiles, owns_keys: bool = False, with_dout: bool = False, swapped: int = 0
 ) -> int:
     (dim, value_dim), bias = _padded_dims(problem), problem.inputs.bias
     rows, keys = (tiles.streamed, tiles.owned) if owns_keys else (tiles.owned, tiles.streamed)
@@ -139,5 +146,7 @@ def _shared_bytes(
 
     of_rows = size(rows, dim) + size(rows * with_dout, value_dim) + 16 * rows
     of_rows += 0 if bias is None else tile_bytes(rows, keys, bias.dtype)
-    of_keys = size(keys, dim) + size(keys, value_dim) + swaps_dlogits * (size(keys, rows) + 4 * tiles.warps * rows)
+    of_keys = (
+        size(keys, dim) + size(keys, value_dim) + swapped * (size(tiles.owned, tiles.streamed) + 4 * tiles.warps * rows)
+    )
     return max(tiles.stages * of_rows + of_keys + 16, tile_bytes(rows, value_dim, "float32"))  # or a split's output

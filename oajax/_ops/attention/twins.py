@@ -82,6 +82,10 @@ def pull_back(
     return pull((cotangents.dout, jnp.zeros_like(lse) if cotangents.dlse is None else unpack_rows(cotangents.dlse)))
 
 
+def bias_gradient(options: Options, inputs: Inputs, cotangents: Cotangents) -> Array:
+    return pull_back(options, lambda bias: inputs._replace(bias=bias), (inputs.bias,), cotangents)[0]
+
+
 def log_sum_exp(options: Options, inputs: Inputs, statistics: Array) -> Array:
     shift, log_total = statistics[..., 0], statistics[..., 1]
     lse = shift * (options.logit_unit(inputs) or 1) + log_total * math.log(2)
