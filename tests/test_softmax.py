@@ -52,6 +52,11 @@ def test_dtypes(shape, axis, dtype):
     check_softmax(shape, axis, dtype)
 
 
+@pytest.mark.parametrize("shape", [(2, 1100, 515), (1, 1030, 513), (2, 2052, 514)])
+def test_a_long_inner_axis_beside_many_lines_that_fill_no_vector(shape):
+    check_softmax(shape, 1, "bfloat16")
+
+
 @pytest.mark.usefixtures("each_tier")
 @pytest.mark.parametrize(
     ("shape", "dtype"),

@@ -1,4 +1,6 @@
 // Joins the summaries of a cut line's parts: [lines, parts] to [lines]. A warp owns a line.
+//
+// With a fold, both arrays have [batches, fold, width] lines. Those that differ only in their fold are one line.
 #include "softmax/summary.cuh"
 
 namespace oajax {
@@ -11,16 +13,20 @@ struct SoftmaxMergeParts {
   const float* of_parts;
   float* of_lines;
   int64 lines, parts;
+  uint32 fold = 1, width = 1;
 
   DEVICE void run(Shared&) const {
     const int64 line = int64(blockIdx.x) * C::kWarps + warp_index();
     if (line >= lines) return;
-    const Summary* row = &view_as<const Summary>(of_parts) + line * parts;
+    auto folded = [&](int64 index) { return (line / width * fold + index) * width + line % width; };
+    auto load = [&](int64 part) {
+      return view_as<const Summary>(of_parts + 2 * (folded(part % fold) * parts + part / fold));
+    };
     Summary mine{-kInfinity, 0};
-    for (int64 first = lane_index(); first < parts; first += kInFlight * kWarpSize) {
+    for (int64 first = lane_index(); first < parts * fold; first += kInFlight * kWarpSize) {
       Summary loaded[kInFlight], joined{mine.peak};
       UNROLL for (int i = 0; i < kInFlight; ++i) {
-        loaded[i] = first + i * kWarpSize < parts ? row[first + i * kWarpSize] : Summary{-kInfinity, 0};
+        loaded[i] = first + i * kWarpSize < parts * fold ? load(first + i * kWarpSize) : Summary{-kInfinity, 0};
         joined.peak = fmaxf(joined.peak, loaded[i].peak);
       }
       joined.total = mine.total_under(joined);
@@ -28,7 +34,7 @@ struct SoftmaxMergeParts {
       mine = joined;
     }
     mine = join_lanes(mine);
-    if (lane_index() == 0) view_as<Summary>(of_lines + 2 * line) = mine;
+    if (lane_index() < int(fold)) view_as<Summary>(of_lines + 2 * folded(lane_index())) = mine;
   }
 };
 

@@ -117,7 +117,8 @@ class _AlongAxes(Kernel):
         arguments: dict[str, Any],
     ) -> None:
         length, is_invariant = math.prod(arrays[0].core[: self.axes]), plan.is_invariant and kernel == FORWARD
-        lines = LinePlan(plan, arrays, length, inner=True, can_pack=where is None, is_invariant=is_invariant)
+        allowed = {"can_pack": where is None, "can_fold": where is None and arguments.get("saved") is None}
+        lines = LinePlan(plan, arrays, length, inner=True, is_invariant=is_invariant, **allowed)
         if where is not None:
             positions, inner = math.prod(where.core[: self.axes]), math.prod(where.core[self.axes :])
             arguments["mask"] = {

@@ -29,6 +29,7 @@ class LinePlan:
         inner: bool,
         can_stage: bool = True,
         can_pack: bool = False,
+        can_fold: bool = False,
         whole: bool = True,
         is_invariant: bool = False,
     ) -> None:
@@ -47,12 +48,15 @@ class LinePlan:
             shared_bytes=plan.architecture.shared_bytes,
             count=plan.global_batch * math.prod(arrays[0].core) // length,
             is_invariant=is_invariant,
+            can_fold=can_fold,
         )
         self.size_class = size_classes.size_class(self.kind) if whole else size_classes.cut_class(self.kind)
         if self.size_class.cluster > 1 and plan.choose_tier({CLUSTERED: None}) is not CLUSTERED:
             self.size_class = self.without_clusters().size_class
         if self.size_class.width:
             self.lines = self.size_class.across
+        self.fold = self.size_class.fold
+        self.length, self.lines = length // self.fold, self.lines * self.fold
 
     @property
     def parts(self) -> int:
@@ -69,7 +73,7 @@ class LinePlan:
         return other
 
     def run(self, kernel: str, config: dict[str, Any], arguments: dict[str, Any]) -> None:
-        if self.parts == self.size_class.cluster:
+        if self.parts * self.fold == self.size_class.cluster:
             self.launch(kernel, WHOLE, config, arguments)
             if self.parts > size_classes.PORTABLE_CLUSTER:
                 with self.plan.where_refused():
@@ -81,17 +85,18 @@ class LinePlan:
 
     def measure(self, kernel: str, config: dict[str, Any], arguments: dict[str, Any], **of_lines: Buffer) -> None:
         """Fills arrays of each line's `Summary`, which are named as the kernel's members."""
-        if self.parts == 1:
+        if self.parts * self.fold == 1:
             self.launch(kernel, MEASURE, config, arguments | of_lines)
             return
         of_parts = {name: self.plan.scratch((self.lines, self.parts, 2), jnp.float32) for name in of_lines}
         self.launch(kernel, MEASURE, config, arguments | of_parts)
-        lines = self.plan.batch * self.lines
+        lines = self.plan.batch * (self.lines // self.fold)
+        folds = {"fold": self.fold, "width": self.lines // self.fold} if self.fold > 1 else {}
         for name in of_lines:
             self.plan.launch(
                 "softmax/merge.cu:SoftmaxMergeParts",
                 {"kWarps": _MERGE_WARPS},
-                {"of_parts": of_parts[name], "of_lines": of_lines[name], "lines": lines, "parts": self.parts},
+                {"of_parts": of_parts[name], "of_lines": of_lines[name], "lines": lines, "parts": self.parts, **folds},
                 blocks=ceil_div(lines, _MERGE_WARPS),
             )
 

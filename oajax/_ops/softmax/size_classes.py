@@ -1,9 +1,10 @@
 """How many threads share a softmax line, and where they hold it. kernels/softmax/slice.cuh explains the terms.
 
-docs/softmax.md has the classes as a table.
+docs/architecture.md has the classes as a table.
 """
 
 import dataclasses
+import math
 
 from oajax._ops.sizes import next_power_of_two, round_up, vector_width
 from oajax._runtime import ceil_div
@@ -37,6 +38,7 @@ class Lines:
     shared_bytes: int  # that a block may have
     count: int  # on all devices
     is_invariant: bool = False
+    can_fold: bool = False  # whether the pass has no array of its own for each line or position
 
     @property
     def can_start_early(self) -> bool:
@@ -69,6 +71,7 @@ class SizeClass:
     ragged: bool = False
     packed: bool = False
     width: int = 0
+    fold: int = 1
 
     def parts(self, length: int) -> int:
         span = self.along * self.steps * (1 if self.inner else self.vector)
@@ -182,6 +185,9 @@ def _strided(lines: Lines) -> SizeClass:
     # Memory moves in sectors of 32 bytes, so fewer lines than that side by side would waste it.
     across = max(_THREADS // along, _SECTOR // (vector * lines.itemsize), 4)
     if along * across > _MAX_THREADS:
+        fold = math.gcd(lines.length, 4 // vector) if lines.can_fold and lines.itemsize == 2 else 1
+        if fold > 1:  # `fold` positions of W lines are one position of `fold` W lines, which has wider vectors.
+            return SizeClass(True, vector * fold, _MAX_VALUES // (vector * fold), 4, 64, fold=fold)
         across = 64 if lines.inner * lines.itemsize % _SECTOR else 16  # so that few sectors are shared between blocks
         return SizeClass(True, vector, most_steps, _MAX_THREADS // across, across)
     return SizeClass(True, vector, ceil_div(lines.length, along), along, across)
