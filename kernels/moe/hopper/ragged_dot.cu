@@ -49,14 +49,14 @@ struct HopperRaggedDot : Base {
       if (kGathers) shared.gathered.initialize(kGatherThreads);
       shared.orders.initialize(1, Block::kConsumers + kGathers * (kGatherThreads + kWarpSize));
     });
-    auto producer = [&](int warp) {
+    auto producer = [&](int warp) INLINED {
       if (warp == 0) produce(shared);
       if constexpr (kGathers) {
         if (warp == 1) publish_gathered(shared);
         if (warp >= 2) gather(shared);
       }
     };
-    Block::take_roles(producer, [&](int group) { consume(shared, group); });
+    Block::take_roles(producer, [&](int group) INLINED { consume(shared, group); });
   }
 
   static DEVICE OutputTile take_order(Shared& shared, uint32 order) {
