@@ -12,7 +12,6 @@ from jax.experimental import topologies
 from operations import OPERATIONS
 
 import oajax
-from oajax._runtime import compiler
 
 H100 = """
 gpu_device_info {
@@ -74,7 +73,6 @@ def tied_head(x, embedding):
 
 
 if __name__ == "__main__":
-    compiler._load_nvrtc()  # The plugin would load NVRTC without its built-ins.
     (device,) = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
     texts = {name: lower(*in_place(operation), device).compile().as_text() for name, operation in OPERATIONS.items()}
     report = {

@@ -129,12 +129,6 @@ def test_a_call_that_no_kernel_serves_warns_or_raises(cause, shape, dtype, archi
             lower_for_cuda(functools.partial(oajax.dot_product_attention, implementation="cuda"), *qkv)
 
 
-def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setattr(compiler, "nvrtc_version", lambda: None)
-    with pytest.warns(oajax.FallbackWarning, match="cuda13 extra"):
-        lower_for_cuda(oajax.softmax, ROWS)
-
-
 def test_other_platforms_run_jnp_or_refuse_cuda():
     def lower(implementation):
         function = jax.jit(functools.partial(oajax.softmax, implementation=implementation))

@@ -4,6 +4,7 @@ import importlib.metadata
 import platform
 
 import oajax
+from oajax._runtime import toolchain
 
 
 def versions() -> dict[str, str]:
@@ -12,9 +13,11 @@ def versions() -> dict[str, str]:
 
 
 def run() -> None:
-    status = oajax.status()
+    status, nvrtc, driver = oajax.status(), toolchain.find_nvrtc(), toolchain.driver_version()
     rows = {
         **versions(),
+        **({"nvrtc from": nvrtc.path} if nvrtc else {}),
+        "driver": f"for CUDA {toolchain.dotted(driver)}" if driver else "not installed",
         "device": status.device,
         "planned for": status.planned_for,
         "cache": f"{status.cache_dir} ({status.cached_kernels} kernels)",

@@ -1,21 +1,19 @@
 """CUDA source to a cubin, with NVRTC through CuPy. It needs no GPU, driver or toolkit."""
 
+import ctypes
 import dataclasses
 import functools
 import hashlib
-import importlib.metadata
-import importlib.util
 import re
-import threading
 from typing import Any
 
-from oajax._runtime import cache
+from oajax._runtime import cache, toolchain
 from oajax._runtime.architecture import Architecture
 from oajax._runtime.source import Source
 
-_OPTIONS = ("-std=c++20", "-default-device", "-frandom-seed=0", "--ptxas-options=-v")
-
-_LOADING = threading.Lock()
+_OPTIONS = ("-std=c++20", "-default-device", "--ptxas-options=-v")
+# Without it, a cubin's inner names change with every compile, and JAX's compilation cache then misses.
+_SEED, _FIRST_WITH_SEED = "-frandom-seed=0", (12, 9)
 
 
 class CompileError(RuntimeError):
@@ -31,21 +29,10 @@ class Binary:
     shared_bytes: int
 
 
-def obstacle() -> str | None:
-    if importlib.util.find_spec("cupy") is None or nvrtc_version() is None:
-        return "CuPy or NVRTC is missing: install oajax's cuda13 extra, or pip install cupy-cuda13x nvidia-cuda-nvrtc"
-    return None
-
-
-@functools.cache
-def nvrtc_version() -> str | None:
-    """From the package's metadata, because importing CuPy takes seconds and a warm cache does not need it."""
-    return next((found.version for found in importlib.metadata.distributions(name="nvidia-cuda-nvrtc")), None)
-
-
 @functools.cache
 def compile_kernel(source: Source, architecture: Architecture) -> Binary:
-    identity = (source.text, source.headers, _OPTIONS, architecture.name, nvrtc_version())
+    nvrtc = _found_nvrtc()
+    identity = (source.text, source.headers, _options(architecture), nvrtc.version, nvrtc.file_bytes)
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
     payload = cache.read(key)
     if payload is None:
@@ -59,13 +46,13 @@ def compile_kernel(source: Source, architecture: Architecture) -> Binary:
 
 def run_nvrtc(source: Source, architecture: Architecture) -> tuple[str, bytes, str]:
     """The entry's symbol, the cubin, and the log with ptxas's report of registers and spills."""
-    with _LOADING:
+    with toolchain.LOADING:
         nvrtc = _load_nvrtc()
     names, texts = ([part.encode() for part in column] for column in zip(*source.headers.items(), strict=True))
     program = nvrtc.createProgram(source.text, f"{source.name}.cu", texts, names)
     try:
         nvrtc.addNameExpression(program, source.instance)
-        nvrtc.compileProgram(program, [f"-arch={architecture.name}", *_OPTIONS])
+        nvrtc.compileProgram(program, _options(architecture))
         image = nvrtc.getCUBIN(program) + b"\0"  # CuPy drops the last byte, as if it ended a string.
         return nvrtc.getLoweredName(program, source.instance), image, nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError as error:
@@ -75,9 +62,24 @@ def run_nvrtc(source: Source, architecture: Architecture) -> tuple[str, bytes, s
         nvrtc.destroyProgram(program)
 
 
+def _options(architecture: Architecture) -> list[str]:
+    seed = [_SEED] if _found_nvrtc().version >= _FIRST_WITH_SEED else []
+    return [f"-arch={architecture.name}", *_OPTIONS, *seed]
+
+
+def _found_nvrtc() -> toolchain.Nvrtc:
+    nvrtc = toolchain.find_nvrtc()
+    assert nvrtc is not None, "lowering asks `toolchain.obstacle` first"
+    return nvrtc
+
+
 @functools.cache
 def _load_nvrtc() -> Any:
-    """CuPy loads NVRTC on first use, and NVRTC its built-ins. Two threads that both come first can fail."""
+    """Importing CuPy takes seconds, so it waits for the first kernel that is not in the cache."""
+    found = _found_nvrtc()
+    # NVRTC 13.0 from pip does not look beside itself for its built-ins.
+    for built_ins in found.path.parent.glob(f"libnvrtc-builtins.so.{toolchain.dotted(found.version)}"):
+        ctypes.CDLL(str(built_ins))
     from cupy.cuda import nvrtc
 
     program = nvrtc.createProgram("", "empty.cu", [], [])

@@ -114,7 +114,7 @@ def _explain_call(call: Call, operands: Sequence[Any]) -> Iterator[ExplainedCall
 def _obstacle(call: Call, operands: Sequence[Any]) -> str | None:
     device = jax.local_devices()[0]
     if is_nvidia(device):
-        return planning.obstacle(call, operands) or installation_obstacle()
+        return planning.obstacle(call, operands) or installation_obstacle(call.target)
     if call.target.requested:
         return planning.obstacle(call, operands)
     return f"JAX's default platform is {device.platform}; use oajax.plan_for to see what a GPU would run"

@@ -31,7 +31,10 @@ def register() -> str | None:
     paths = (pathlib.Path(str(found.locate_file("oajax/_runtime/liblauncher.so"))) for found in installations)
     path = next(filter(pathlib.Path.exists, paths), None)
     if path is None:
-        return "oajax's launcher is not built: run `pip install .` in its source folder"
+        return (
+            "oajax was installed without its launcher, which takes Linux and a C++ compiler to build: "
+            "install a compiler and then oajax again, or install a wheel from `make wheel`"
+        )
     library = ctypes.CDLL(str(path))
     if refusal := unstable.ffi_refusal("oajax_version_check", jax.ffi.pycapsule(library.oajax_execute)):
         return f"oajax's launcher was built for another jaxlib, so reinstall oajax: {refusal}"

@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from oajax._runtime import compiler, encoding, launcher, planning, unstable
+from oajax._runtime import compiler, encoding, launcher, planning, toolchain, unstable
 from oajax._runtime.architecture import Architecture
 from oajax._runtime.explicit import mesh_of
 from oajax._runtime.partitioning import View
 from oajax._runtime.plan import Buffer, LaunchPlan, launches_in
 from oajax._runtime.primitive import Call, call_p
 from oajax._runtime.source import Source, generate
+from oajax._runtime.target import Target
 from oajax._runtime.unstable import LoweringContext
 
 
@@ -36,8 +37,8 @@ class Backend:
 CUDA = Backend(launcher.TARGET, compiler.compile_kernel)
 
 
-def installation_obstacle() -> str | None:
-    return launcher.register() or compiler.obstacle()
+def installation_obstacle(target: Target) -> str | None:
+    return launcher.register() or toolchain.obstacle(target.compiled)
 
 
 def lower_to_kernels(backend: Backend, context: LoweringContext, *operands: Any, call: Call) -> list[Any]:
@@ -46,7 +47,7 @@ def lower_to_kernels(backend: Backend, context: LoweringContext, *operands: Any,
     if mesh_of(context.operands) is not None:
         return context.emit(call.bind_on_each_shard, operands)
     call = dataclasses.replace(call, target=call.target.on(context.devices))
-    cause = planning.obstacle(call, context.operands) or installation_obstacle()
+    cause = planning.obstacle(call, context.operands) or installation_obstacle(call.target)
     if cause is None:
         plan = planning.plan_call(call, context.operands, context.results, context.automatic_devices)
         return _lower_plan(backend, context, operands, plan, _compile(backend, plan, call.target.compiled))

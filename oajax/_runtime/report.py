@@ -5,7 +5,7 @@ import pathlib
 
 import jax
 
-from oajax._runtime import cache, compiler
+from oajax._runtime import cache, toolchain
 from oajax._runtime.lowering import installation_obstacle
 from oajax._runtime.target import current_target, is_nvidia
 
@@ -19,7 +19,7 @@ class Status:
         reason: Why.
         device: The kind of the default device.
         planned_for: The architecture for which kernels and tiles are chosen.
-        nvrtc: The compiler's version, if it is installed.
+        nvrtc: The version of the compiler that would be used, if there is one.
         cache_dir: Where compiled kernels are kept.
         cached_kernels: How many it holds.
     """
@@ -38,15 +38,17 @@ def status() -> Status:
     device = jax.local_devices()[0]
     target = current_target(None).on([device])
     if is_nvidia(device):
-        obstacle = target.obstacle() or installation_obstacle()
+        obstacle = target.obstacle() or installation_obstacle(target)
     else:
-        obstacle = f"JAX's default platform is {device.platform}; the kernels need an NVIDIA GPU and the cuda13 extra"
+        needs = f"the kernels need an NVIDIA GPU and the cuda{toolchain.matching_cuda()} extra"
+        obstacle = f"JAX's default platform is {device.platform}; {toolchain.driver_obstacle() or needs}"
+    nvrtc = toolchain.find_nvrtc()
     return Status(
         "xla" if obstacle else "cuda",
         obstacle or f"the kernels are compiled for {target.compiled.name}",
         device.device_kind,
         target.planned.name,
-        compiler.nvrtc_version(),
+        toolchain.dotted(nvrtc.version) if nvrtc else None,
         cache.directory(),
         len(cache.entries()),
     )

@@ -63,6 +63,7 @@ struct DeferredEpilogue {
   // piece.
   DEVICE Patch sums_of(int part, int n) const {
     using Bits = Words<sizeof(Held)>;
+    static_assert(sizeof(Bits) == sizeof(Held));  // NVRTC 12.6 needs the size of Bits before it casts to it.
     auto chosen = __builtin_bit_cast(Bits, held[part][n]);
     UNROLL for (int first = kPieceWidth; first < Product::kTileWidth; first += kPieceWidth) {
       const auto other = __builtin_bit_cast(Bits, held[part][first / 16 + n]);
