@@ -25,10 +25,11 @@ TARGET = "oajax_host_execute"
 FLAGS = ["-std=c++20", "-shared", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off", "-w", f"-I{HERE}/include"]
 FLAGS += ["-mavx2", "-mf16c", "-mfma"] * (platform.machine() == "x86_64")
 QUICK_TO_BUILD = ["-Og", "-pipe", "-nostdlib", "-fno-exceptions", "-fno-asynchronous-unwind-tables"]
+QUICK_TO_BUILD += ["-fwhole-program", "-finline-functions-called-once"]
 
 ENTRY = """
-extern "C" void entry(void** arguments) {{ host::invoke({instance}, arguments); }}
-extern "C" const int requirements[] = {{Kernel::kThreads, sizeof(Kernel::Shared)}};
+extern "C" [[gnu::externally_visible]] void entry(void** arguments) {{ host::invoke({instance}, arguments); }}
+extern "C" [[gnu::externally_visible]] const int requirements[] = {{Kernel::kThreads, sizeof(Kernel::Shared)}};
 """
 
 
