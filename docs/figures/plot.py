@@ -10,7 +10,7 @@ LENGTHS = (1024, 4096, 16384)
 
 
 def attention_by_length() -> plt.Figure:
-    results = json.loads((HERE / "h100-attention.json").read_text())["results"]
+    results = json.loads((HERE / "h100.json").read_text())["results"]
     by_row = {(result["row"], result["pass"]): result for result in results}
     figure, panels = plt.subplots(1, 2, figsize=(8, 3.2), sharey=True, layout="constrained")
     for panel, name in zip(panels, ("forward", "f+b"), strict=True):
