@@ -1,6 +1,7 @@
 """The notebooks and the Python examples in the docs run, and their links lead somewhere."""
 
 import functools
+import inspect
 import pathlib
 import re
 import types
@@ -23,6 +24,7 @@ EXAMPLES = {
 }
 
 
+@pytest.mark.small_call
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_examples(page):
     assert "assert " in "".join(EXAMPLES[page]), "a page's examples should check a result"
@@ -35,15 +37,20 @@ def test_links():
             assert (page.parent / path).exists(), (page.name, path)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(encoding="utf-8"), re.MULTILINE)
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, anchor)
+                assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings], (
+                    page.name,
+                    anchor,
+                )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_notebook(path):
+def test_notebook(path, monkeypatch):
     import nbclient
     import nbformat
 
+    if path.stem == "5-equal-bits" and jax.default_backend() == "cpu":  # Compiling is most of its time there.
+        monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     notebook = nbformat.read(path, as_version=4)
     assert all(cell.outputs for cell in notebook.cells if "plt.show" in cell.source), "it should be saved with outputs"
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": path.parent}}).execute()
@@ -62,6 +69,22 @@ def test_every_public_name_has_a_docstring_and_a_definition():
         "plan_for",
         "status",
     }
+
+
+def test_the_api_index_has_the_first_sentence_of_every_docstring():
+    listed = re.findall(r"^\| `(oajax\.[\w.]+)` \| (.*) \|$", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
+    assert dict(listed) == {
+        f"{module.__name__}.{name}": re.split(r"(?<=\.)\s", inspect.getdoc(getattr(module, name)))[0]
+        for module in (oajax, oajax.flax)
+        for name in module.__all__
+    }
+
+
+def test_the_walk_quotes_its_kernel_in_order():
+    kernel = (ROOT / "kernels/attention/forward.cu").read_text("utf-8")
+    quotes = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs/kernel-walk.md").read_text("utf-8"), re.DOTALL)
+    places = [kernel.index(quote) for quote in quotes]
+    assert len(places) > 5 and places == sorted(places)
 
 
 @functools.cache
