@@ -114,12 +114,30 @@ def test_info(capsys):
     assert jax.__version__ in output and oajax.status().reason in output
 
 
+def measured(case):
+    return measure.prepare_case(lambda: case)()
+
+
 def test_bench_lists_and_selects_rows(capsys):
     main(["bench", "--list", "moe_route_weights 65536x128"])
     assert capsys.readouterr().out == "moe_route_weights 65536x128 top 8\n"
     assert len({row.name for row in bench.ROWS}) == len(bench.ROWS)
     with pytest.raises(SystemExit, match="no row's name contains 'nonsense'"):
         main(["bench", "nonsense"])
+
+
+def test_bench_compiles_ahead_but_never_while_it_times(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(bench, "_ROWS_PER_JOB", 2)
+    monkeypatch.setattr(bench, "_prepare", lambda row: compiled.append(row) or -row)
+    seen = [(row, prepared.result(0), len(compiled)) for row, prepared in bench._compiled_ahead([*range(6)], jobs=2)]
+    assert seen == [(0, 0, 4), (1, -1, 4), (2, -2, 4), (3, -3, 4), (4, -4, 6), (5, -5, 6)]
+
+
+def test_xla_is_a_peer_wherever_it_may_beat_cudnn():
+    long, short = attention.Attention(4, 4096, 16, 16, 128), attention.Attention(4096, 32, 8, 8, 64)
+    odd, wide = dataclasses.replace(long, length=4095), dataclasses.replace(long, dtype="float32")
+    assert ["jax.nn" in row._peers() for row in (long, short, odd, wide)] == [False, True, True, True]
 
 
 def test_the_survey_covers_every_kind_of_attention_and_runs_only_by_name(capsys):
@@ -149,17 +167,17 @@ def test_the_survey_names_a_peer_that_refuses(options, monkeypatch):
     monkeypatch.setattr(measure, "time_in_turns", lambda calls: (dict.fromkeys(calls, 1e-3), "wall"))
     case = survey.Surveyed(attention.Attention(2, 7, 2, 1, 12, "float32", causal=False, **options)).build()
     peers = {"another": lambda *_: jnp.ones(2) + jnp.ones(3)} | case.peers
-    result = measure.measure_case(dataclasses.replace(case, peers=peers))[-1]
+    result = measured(dataclasses.replace(case, peers=peers))[-1]
     assert set(result["seconds"]) == {"oajax", "jax.nn"} and "another refuses" in bench.describe(result, copy_rate=1e12)
     with pytest.raises(TypeError, match="incompatible shapes"):
-        measure.measure_case(dataclasses.replace(case, peers=peers, peers_may_refuse=False))
+        measured(dataclasses.replace(case, peers=peers, peers_may_refuse=False))
 
 
 def test_bench_refuses_to_time_a_wrong_result():
     case = attention.Attention(1, 40, 2, 1, 16, "float32").build()
     wrong = dataclasses.replace(case, ours=lambda *arguments: 1.1 * case.ours(*arguments))
     with jax.numpy_dtype_promotion("standard"), pytest.raises(measure.WrongResult, match=r"forward, against jax\.nn"):
-        measure.measure_case(wrong)
+        measured(wrong)
 
 
 @pytest.mark.parametrize("row", [mamba3.Mamba3(1, 9), mamba3.Mamba3Step(2, 2)], ids=lambda row: row.name)
@@ -167,7 +185,7 @@ def test_bench_checks_and_reports_each_pass(row, monkeypatch):
     monkeypatch.setattr(
         measure, "time_in_turns", lambda calls: ({who: len(call()) * 1e-3 for who, call in calls.items()}, "wall")
     )
-    results = measure.measure_case(case := row.build())
+    results = measured(case := row.build())
     assert [result["pass"] for result in results] == ["forward", "f+b"][: 1 + case.backward]
     assert "1.00x xla" in bench.describe(results[0], copy_rate=1e12)
 
@@ -183,7 +201,7 @@ def test_bench_checks_and_reports_each_pass(row, monkeypatch):
 )
 def test_bench_checks_a_layer_against_its_steps(row, peers, monkeypatch):
     monkeypatch.setattr(measure, "time_in_turns", lambda calls: (dict.fromkeys(calls, 1e-3), "wall"))
-    assert set(measure.measure_case(row.build())[-1]["seconds"]) == {"oajax", *peers}
+    assert set(measured(row.build())[-1]["seconds"]) == {"oajax", *peers}
 
 
 def test_bench_says_when_the_model_does_not_fit():

@@ -23,6 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     bench.add_argument(
         "--json", dest="json_path", type=pathlib.Path, metavar="FILE", help="also write the results here"
     )
+    bench.add_argument("--jobs", type=_positive, default=1, metavar="N", help="compile this many rows at once")
 
     commands.add_parser("info", help="show versions, the GPU, the cache, and what would run")
 

@@ -1,10 +1,12 @@
 """`oajax bench`: times oajax and its peers in turns, in one run."""
 
+import concurrent.futures
 import dataclasses
 import importlib
 import json
 import os
 import pathlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,13 +14,14 @@ import jax
 import oajax
 from oajax._cli.bench import attention, invariance, layers, mamba3, moe, programmable, serving, softmax, survey
 from oajax._cli.bench.case import normal
-from oajax._cli.bench.measure import WrongResult, measure_case
+from oajax._cli.bench.measure import Measure, WrongResult, prepare_case
 from oajax._cli.bench.peers import peer_versions
 from oajax._cli.bench.timing import time_in_turns
 from oajax._cli.extras import require_demo_extra
 from oajax._cli.info import versions
 
 FORMAT = 1
+_ROWS_PER_JOB = 6  # Few jobs then stand idle while the slowest row of a batch compiles.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +92,7 @@ ROWS: list[Any] = [
 ONLY_BY_NAME: list[Any] = [*softmax.SWEEP, WholeModel()]
 
 
-def run(rows: list[str], names_only: bool, json_path: pathlib.Path | None) -> None:
+def run(rows: list[str], names_only: bool, json_path: pathlib.Path | None, jobs: int) -> None:
     for words in rows:
         if not _named([words]):
             raise SystemExit(f"oajax: no row's name contains {words!r}; see oajax bench --list")
@@ -115,9 +118,9 @@ def run(rows: list[str], names_only: bool, json_path: pathlib.Path | None) -> No
         "copy_rate": copy_rate,
         "results": results,
     }
-    for row in chosen:
+    for row, prepared in _compiled_ahead(chosen, jobs):
         try:
-            passes = _measure(row)
+            passes = prepared.result()()
         except WrongResult as error:
             raise SystemExit(f"oajax: {row.name}, {error}") from None
         print(row.name, *(describe(result, copy_rate) for result in passes), sep="\n", flush=True)
@@ -134,12 +137,21 @@ def _named(names: list[str]) -> list[Any]:
     return rows + [row for row in survey.ROWS if row.name.startswith(tuple(names))]
 
 
-def _measure(row: Any) -> list[dict[str, Any]]:
+def _compiled_ahead(rows: list[Any], jobs: int) -> Iterator[tuple[Any, concurrent.futures.Future[Measure]]]:
+    """In batches, because XLA uses the GPU to tune its programs, and must not do so while a row is timed."""
+    size = jobs * _ROWS_PER_JOB
+    for first in range(0, len(rows), size):
+        with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
+            batch = [(row, pool.submit(_prepare, row)) for row in rows[first : first + size]]
+        yield from batch
+
+
+def _prepare(row: Any) -> Measure:
     modules = {WholeModel: "model", Transformer: "transformer", InvariantModel: "invariant_model"}
     if module := modules.get(type(row)):
         require_demo_extra(f"the {module.replace('_', ' ')}'s row")
-        return importlib.import_module(f"oajax._cli.bench.{module}").measure(row)
-    return measure_case(row.build())
+        return importlib.import_module(f"oajax._cli.bench.{module}").prepare(row)
+    return prepare_case(row.build)
 
 
 def describe(result: dict[str, Any], copy_rate: float) -> str:

@@ -16,6 +16,7 @@ from oajax._cli.bench.case import Case, Function, normal
 from oajax._cli.bench.peers import cudnn_attention, cudnn_packed_attention, has_private_cudnn
 
 MOST_LOGITS_FOR_JNP = 2**30
+_CUDNN_TILE = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +59,16 @@ class Attention:
     def logits(self) -> int:
         return self.batch * self.heads * self.length * (self.keys or self.length)
 
+    @property
+    def has_cudnn_gradient(self) -> bool:
+        return self.dtype != "float32" and self.length % 2 == (self.keys or 0) % 2 == 0
+
+    @property
+    def may_be_fastest_in_xla(self) -> bool:
+        """With over 2^24 logits in whole tiles, XLA takes several times as long as cuDNN, and long to compile."""
+        suits_cudnn = self.has_cudnn_gradient and min(self.length, self.keys or self.length) >= _CUDNN_TILE
+        return self.logits <= (2**24 if suits_cudnn else MOST_LOGITS_FOR_JNP)
+
     def build(self) -> Case:
         keys, value_dim = self.keys or self.length, self.value_dim or self.dim
         shapes = [
@@ -96,16 +107,16 @@ class Attention:
         peers: dict[str, Function] = {}
         if self.documents and self.dtype != "float32" and has_private_cudnn():
             peers["cuDNN packed"] = lambda q, k, v, x: cudnn_packed_attention(q, k, v, x["lengths"], x["offsets"])
-        if self.dtype == "float32":
-            peers["jax.nn"] = functools.partial(self.stock, "xla")
-        elif not self.value_dim:
-            peers["cuDNN"] = functools.partial(self.stock, "cudnn")
-        elif has_private_cudnn():  # `jax.nn` takes only values as wide as the keys.
+        if self.dtype != "float32" and not self.value_dim:
+            peers["cuDNN"] = functools.partial(self._stock, "cudnn")
+        elif self.dtype != "float32" and has_private_cudnn():  # `jax.nn` takes only values as wide as the keys.
             peers["cuDNN"] = lambda q, k, v, _: cudnn_attention(q, k, v, self.causal)
         is_plain = not (self.documents or self.filled or self.random_mask or self.bias or self.keys)
         if self.dim == 128 and self.causal and is_plain and importlib.util.find_spec("flash_attn3_jax"):
             peers["FA3"] = self._flash_attention_3
-        if self.logits <= MOST_LOGITS_FOR_JNP:
+        if self.may_be_fastest_in_xla and not self.value_dim:
+            peers = {"jax.nn": functools.partial(self._stock, "xla")} | peers
+        if self.may_be_fastest_in_xla or not peers:
             peers["xla"] = functools.partial(self._ours, "xla")
         return peers
 
@@ -137,7 +148,7 @@ class Attention:
                 *inputs, **options, precision=self.precision, implementation=implementation
             )
 
-    def stock(self, implementation: Any, *arguments: Any) -> Array:
+    def _stock(self, implementation: Any, *arguments: Any) -> Array:
         *inputs, constants = arguments
         with jax.default_matmul_precision(self.precision):
             return jax.nn.dot_product_attention(*inputs, **self._options(constants), implementation=implementation)
@@ -169,5 +180,6 @@ ROWS = [
     Attention(4096, 32, 8, 8, 64),
     Attention(16, 1024, 16, 16, 64, "float32"),
     Attention(16, 1024, 16, 16, 64, "float32", precision="highest"),
+    Attention(8, 2048, 8, 8, 256, "float32", causal=False),
     Attention(4, 4096, 16, 16, 128, plan_for="sm_80"),
 ]

@@ -39,6 +39,10 @@ def with_implementations(function: Function) -> tuple[Function, Function]:
     return functools.partial(function, implementation="cuda"), functools.partial(function, implementation="xla")
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
 def normal(seed: int, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Array:
+    return _normal(seed, shape, jnp.dtype(dtype))  # Each way to spell a dtype would compile again.
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _normal(seed: int, shape: tuple[int, ...], dtype: Any) -> Array:
     return jax.random.normal(jax.random.key(seed, impl="rbg"), shape).astype(dtype)

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,21 +13,25 @@ from jax import Array
 
 import oajax
 from oajax._cli.bench import llama, sampling, transformer
-from oajax._cli.bench.measure import WrongResult
+from oajax._cli.bench.measure import Measure, WrongResult
 from oajax._cli.bench.steps import measure_steps
 
 _MODES = {"oajax": llama.INVARIANT, "default": llama.Operations()}
 _DECODING_BATCH, _NEW_TOKENS, _SAMPLING_BATCHES, _SAMPLED_LENGTH = 64, 256, (8, 3, 1), 1536
 
 
-def measure(row: Any) -> list[dict[str, Any]]:
+def prepare(row: Any) -> Measure:
     sizes = row.sizes
-    training = measure_steps(_compile(transformer.lower_step, sizes), *transformer.start_and_windows(sizes))
-    differing = {who: _share_that_differs(sizes, operations) for who, operations in _MODES.items()}
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        shares = pool.map(functools.partial(_share_that_differs, sizes), _MODES.values())
+        training, decoding = pool.map(lambda lower: _compile(lower, sizes), (transformer.lower_step, _lower_decoding))
+    differing = dict(zip(_MODES, shares, strict=True))
     if differing["oajax"]:
         raise WrongResult(f"{differing['oajax']:.2%} of the sampler's log-probabilities differ from the trainer's")
-    decoding = measure_steps(_compile(_lower_decoding, sizes), *_start_and_request(sizes))
-    return [training, decoding | {"pass": "decode", "differing_share": differing}]
+    return lambda: [
+        measure_steps(training, *transformer.start_and_windows(sizes)),
+        measure_steps(decoding, *_start_and_request(sizes)) | {"pass": "decode", "differing_share": differing},
+    ]
 
 
 def _compile(lower: Callable[..., Any], sizes: Any) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Compiles, checks and times one row."""
 
 import concurrent.futures
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,21 +20,18 @@ class WrongResult(Exception):
     pass
 
 
+Measure = Callable[[], list[dict[str, Any]]]
+"""Checks and times a row whose programs are compiled. It gives a result for each pass."""
+
+
 class Contender:
     """One compiled pass, callable with no arguments."""
 
-    def __init__(self, case: Case, function: Function, with_gradients: bool) -> None:
-        def run(inputs: Any, constants: Any, cotangent: Array | None) -> Any:
-            if not with_gradients:
-                return function(*inputs, *constants)
-            out, pull = jax.vjp(lambda *inputs: function(*inputs, *constants), *inputs)
-            return out, pull(cotangent)
-
-        out = jax.eval_shape(function, *case.inputs, *case.constants)
-        self.case, self.inputs = case, jax.tree.map(jnp.copy, case.inputs) if case.carries else case.inputs
-        self.cotangent = jax.tree.map(lambda x: normal(99, x.shape, x.dtype), out) if with_gradients else None
-        jitted = jax.jit(run, donate_argnums=(0,) * case.carries)
-        self.compiled: Any = jitted.lower(self.inputs, case.constants, self.cotangent).compile()
+    def __init__(self, case: Case, compiled: Any) -> None:
+        self.case, self.compiled = case, compiled
+        self.inputs = jax.tree.map(jnp.copy, case.inputs) if case.carries else case.inputs
+        (_, _, cotangent), _ = compiled.args_info
+        self.cotangent = jax.tree.map(lambda x: normal(99, x.shape, x.dtype), cotangent)
 
     def __call__(self) -> Any:
         result = self.compiled(self.inputs, self.case.constants, self.cotangent)
@@ -41,38 +40,57 @@ class Contender:
         return result
 
 
-def compile_passes(case: Case) -> dict[str, dict[str, Contender]]:
-    functions = {who: (case, function) for who, function in {"oajax": case.ours, **case.peers}.items()}
-    functions |= {who: (floor, floor.ours) for who, floor in case.floors.items()}
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        jobs = {
-            name: {who: pool.submit(Contender, *given, name == "f+b") for who, given in functions.items()}
-            for name in ["forward"] * case.forward + ["f+b"] * case.backward
-        }
+class Pass:
+    """The programs of one pass. They hold none of the row's arrays, so many rows can wait for their turn."""
 
-    def has_refused(who: str, job: concurrent.futures.Future[Contender]) -> bool:
-        return case.peers_may_refuse and who in case.peers and job.exception() is not None
-
-    return {
-        name: {who: job.result() for who, job in of_pass.items() if not has_refused(who, job)}
-        for name, of_pass in jobs.items()
-    }
-
-
-def measure_case(case: Case) -> list[dict[str, Any]]:
-    results = []
-    for name, calls in compile_passes(case).items():
-        refused = [who for who in case.peers if who not in calls]
-        peer, index = next((who for who in case.peers if who in calls), None), name == "f+b"
+    def __init__(self, case: Case, name: str) -> None:
+        self.name = name
+        functions = {who: (case, function) for who, function in {"oajax": case.ours, **case.peers}.items()}
+        functions |= {who: (floor, floor.ours) for who, floor in case.floors.items()}
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            jobs = {who: pool.submit(self._compile, *given) for who, given in functions.items()}
+            judge = case.judge and pool.submit(self._compile, case, case.judge)
+        self.refused = [who for who in case.peers if case.peers_may_refuse and jobs[who].exception()]
+        self.programs = {who: job.result() for who, job in jobs.items() if who not in self.refused}
+        peer = next((who for who in case.peers if who in self.programs), None)
         if peer is None:
             raise WrongResult(f"{name}: no peer can run it, so there is nothing to check against")
-        judge = Contender(case, case.judge, name == "f+b") if case.judge else calls[peer]
-        check(calls["oajax"](), judge(), f"{name}, against {'jnp' if case.judge else peer}")
+        self.judge_name, self.judge = ("jnp", judge.result()) if judge else (peer, self.programs[peer])
+        self.compare = _relative_errors.lower(self.programs["oajax"].out_info, self.judge.out_info).compile()
+
+    def _compile(self, case: Case, function: Function) -> Any:
+        def run(inputs: Any, constants: Any, cotangent: Array | None) -> Any:
+            if cotangent is None:
+                return function(*inputs, *constants)
+            out, pull = jax.vjp(lambda *inputs: function(*inputs, *constants), *inputs)
+            return out, pull(cotangent)
+
+        out = jax.eval_shape(function, *case.inputs, *case.constants) if self.name == "f+b" else None
+        jitted = jax.jit(run, donate_argnums=(0,) * case.carries)
+        return jitted.lower(case.inputs, case.constants, out).compile()
+
+    def measure(self, case: Case) -> dict[str, Any]:
+        calls = {who: Contender(case.floors.get(who, case), program) for who, program in self.programs.items()}
+        errors = self.compare(calls["oajax"](), Contender(case, self.judge)())
+        _require_small(errors, f"{self.name}, against {self.judge_name}")
+        index = self.name == "f+b"
         rates = {"flops": case.flops and case.flops[index], "bytes": case.bytes and case.bytes[index]}
-        recorded: dict[str, Any] = {"recorded_seconds": {who: seconds[index] for who, seconds in case.recorded.items()}}
-        notes = (recorded if case.recorded else {}) | ({"refused_by": refused} if refused else {})
-        results.append(time_pass(name, calls) | rates | notes)
-    return results
+        recorded = {who: seconds[index] for who, seconds in case.recorded.items()}
+        notes = {"recorded_seconds": recorded, "refused_by": self.refused}
+        return time_pass(self.name, calls) | rates | {key: note for key, note in notes.items() if note}
+
+
+def prepare_case(build: Callable[[], Case]) -> Measure:
+    case = build()
+    names = ["forward"] * case.forward + ["f+b"] * case.backward
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        passes = list(pool.map(functools.partial(Pass, case), names))
+
+    def measure() -> list[dict[str, Any]]:
+        case = build()
+        return [each.measure(case) for each in passes]
+
+    return measure
 
 
 def time_pass(name: str, calls: dict[str, Any]) -> dict[str, Any]:
@@ -90,7 +108,11 @@ def time_pass(name: str, calls: dict[str, Any]) -> dict[str, Any]:
 
 
 def check(ours: Any, theirs: Any, label: str) -> None:
-    for index, error in enumerate(jax.device_get(_relative_errors(ours, theirs))):
+    _require_small(_relative_errors(ours, theirs), label)
+
+
+def _require_small(errors: list[Array], label: str) -> None:
+    for index, error in enumerate(jax.device_get(errors)):
         if not error <= _TOLERANCE:
             raise WrongResult(f"{label}: result {index} is off by {error:.2g} of its largest value")
 

@@ -9,6 +9,7 @@ import optax
 from flax import nnx
 from jax import Array
 
+from oajax._cli.bench.measure import Measure
 from oajax._cli.bench.steps import measure_steps
 from oajax._cli.demo.layers import Attention, Common, Mamba3Mixer
 from oajax._cli.demo.model import Model
@@ -37,7 +38,7 @@ def build(row: Any, stock: bool) -> Model:
     return Model(row.vocabulary, row.width, [block(index) for index in range(row.blocks)], common)
 
 
-def measure(row: Any) -> list[dict[str, Any]]:
+def prepare(row: Any) -> Measure:
     optimizer = optax.adamw(1e-4)
     windows = jnp.asarray(
         np.random.default_rng(0).integers(row.vocabulary, size=(row.batch, row.length + 1)), jnp.int32
@@ -53,7 +54,6 @@ def measure(row: Any) -> list[dict[str, Any]]:
         return step.lower(jax.eval_shape(start), windows).compile()
 
     steps = {"oajax": compile_step(stock=False), "stock": compile_step(stock=True)}
-    result = measure_steps(steps, start, windows)
 
     def trained() -> Any:
         state = start()
@@ -61,5 +61,9 @@ def measure(row: Any) -> list[dict[str, Any]]:
             state, _ = steps["oajax"](state, windows)
         return state[0]
 
-    is_repeatable = all(jax.tree.leaves(jax.tree.map(jnp.array_equal, trained(), trained())))
-    return [result | {"is_repeatable": is_repeatable}]
+    def measure() -> list[dict[str, Any]]:
+        result = measure_steps(steps, start, windows)
+        is_repeatable = all(jax.tree.leaves(jax.tree.map(jnp.array_equal, trained(), trained())))
+        return [result | {"is_repeatable": is_repeatable}]
+
+    return measure

@@ -1,7 +1,6 @@
 """Shapes that are drawn from a seed, and not chosen. They find the kinds of call where a peer is faster."""
 
 import dataclasses
-import functools
 import math
 import random
 import statistics
@@ -29,20 +28,9 @@ class Surveyed:
         """Its peers are cuDNN and `jax.nn` under XLA, whichever may be faster."""
         case = self.row.build()
         peers = {who: peer for who, peer in case.peers.items() if who not in ("xla", "FA3")}
-        if isinstance(self.row, Attention) and _may_be_fastest_in_xla(self.row):
-            peers = {"jax.nn": functools.partial(self.row.stock, "xla")} | peers
         # `jax.nn.softmax` sums 16-bit values in their own dtype, so it cannot judge a long line.
         judge = case.peers["xla"] if isinstance(self.row, Softmax) else None
         return dataclasses.replace(case, peers=peers, judge=judge, peers_may_refuse=True)
-
-
-def _cudnn_differentiates(row: Attention) -> bool:
-    return row.dtype != "float32" and row.length % 2 == (row.keys or 0) % 2 == 0
-
-
-def _may_be_fastest_in_xla(row: Attention) -> bool:
-    """With more than 2^24 logits, XLA takes several times as long as cuDNN, and most of the survey's time."""
-    return row.logits <= (2**24 if _cudnn_differentiates(row) else MOST_LOGITS_FOR_JNP)
 
 
 def _size(draw: random.Random, lowest: int, highest: int) -> int:
@@ -77,7 +65,7 @@ def _attention(draw: random.Random) -> Attention | None:
     values = row.batch * heads * max(length, keys or 0) * row.dim
     peers_hold_logits = row.dtype == "float32" or mask in ("documents", "mask", "bias")
     fits = values <= _MOST_VALUES and row.logits <= (MOST_LOGITS_FOR_JNP // 2 if peers_hold_logits else _MOST_LOGITS)
-    return row if fits and (_cudnn_differentiates(row) or _may_be_fastest_in_xla(row)) else None
+    return row if fits and (row.has_cudnn_gradient or row.may_be_fastest_in_xla) else None
 
 
 def _softmax(draw: random.Random) -> Softmax | None:
@@ -102,7 +90,7 @@ _ENDS = [
     Attention(1, _LONGEST, 8, 8, 40, "float16", causal=False, keys=77),
     Attention(256, 1, 16, 16, 64, causal=False, keys=197),
 ]
-ROWS = [Surveyed(row) for row in (*_drawn(_attention, 60), *_ENDS, *_drawn(_softmax, 24))]
+ROWS = [Surveyed(row) for row in (*_drawn(_attention, 90), *_ENDS, *_drawn(_softmax, 24))]
 
 
 def summarize(results: list[dict[str, Any]]) -> Iterator[str]:

@@ -16,17 +16,18 @@ from oajax._cli.bench import peers
 from oajax._cli.bench.flax_block import packed_block
 from oajax._cli.bench.layers import swiglu
 from oajax._cli.bench.llama import Operations, causal_block, features_of, initialize
+from oajax._cli.bench.measure import Measure
 from oajax._cli.bench.steps import measure_steps
 
 _OPTIMIZER = optax.adamw(1e-4)
 _CAPACITY = 1.25  # of a padded expert, over the mean load. Routes past it are dropped.
 
 
-def measure(row: Any) -> list[dict[str, Any]]:
+def prepare(row: Any) -> Measure:
     chosen = contenders(row)
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        steps = pool.map(lambda operations: lower_step(row, operations).compile(), chosen.values())
-    return [measure_steps(dict(zip(chosen, steps, strict=True)), *start_and_windows(row))]
+        steps = list(pool.map(lambda operations: lower_step(row, operations).compile(), chosen.values()))
+    return lambda: [measure_steps(dict(zip(chosen, steps, strict=True)), *start_and_windows(row))]
 
 
 def start_and_windows(row: Any) -> tuple[Callable[[], Any], Array]:
