@@ -146,6 +146,7 @@ def architectures_for(variant):
 
 
 def assert_compiles(variant, planned, compiled, monkeypatch):
+    """Returns ptxas's reports."""
     binaries, reports = [], []
     run_nvrtc = compiler.run_nvrtc
 
@@ -176,6 +177,7 @@ def assert_compiles(variant, planned, compiled, monkeypatch):
     # ptxas then waits for each product before it starts the next, which no result shows. With every option at once, the
     # backward pass has too few registers to avoid that.
     assert variant == "attention, programmable" or "serialized" not in "".join(reports)
+    return reports
 
 
 @pytest.mark.slow
@@ -183,6 +185,13 @@ def assert_compiles(variant, planned, compiled, monkeypatch):
 def test_variant(variant, monkeypatch):
     for architecture in architectures_for(variant):
         assert_compiles(variant, architecture, architecture, monkeypatch)
+
+
+@pytest.mark.slow
+def test_the_widest_sums_of_a_split_stay_in_registers(monkeypatch):
+    monkeypatch.setitem(VARIANTS, "split", attention(128, 8192, 256, "bfloat16"))
+    (report,) = (text for text in assert_compiles("split", "sm_90a", "sm_90a", monkeypatch) if "hopper_forward" in text)
+    assert " 0 bytes spill stores" in report
 
 
 @pytest.mark.slow
