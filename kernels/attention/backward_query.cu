@@ -4,9 +4,9 @@
 // This repeats two products of backward_key_value.cu, but sends no float sums through memory. It serves few keys, where
 // memory sets the time, and a traced scale, whose gradient needs whole rows.
 //
-// A block owns kRows rows of one key head, so no sum crosses blocks. Keys load while dout vᵀ runs, and the
+// A block owns kRows rows of one key head, so no sum for dq crosses blocks. Keys load while dout vᵀ runs, and the
 // next values during the other two products. With kHasOneTile, that tile gives delta as Σ p dp, and `out` is not read.
-// With kForKeys, the block also gives that tile's dk and dv for its own rows, so that no other kernel reads them again.
+// With kForKeys, the block also gives its rows' part of dk and dv, and a later kernel adds the parts in order.
 #include "attention/centring.cuh"
 #include "attention/remainders.cuh"
 #include "attention/softmax_gradient.cuh"

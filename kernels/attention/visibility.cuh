@@ -16,20 +16,25 @@ struct IdRange {
 
 constexpr int kIdGroup = 32;
 
-// Covers at least `span`, which is not empty. For each kIdGroup tokens, `ranges` has the least id and the least
-// complement of an id, because XLA finds two minima in one launch.
+// What is stored for each kIdGroup tokens. Both members are minima, because XLA finds two of those in one launch.
+template <typename Id>
+struct LeastIds {
+  Id id, complement;
+};
+
+// Covers at least `span`, which is not empty.
 template <typename Id>
 DEVICE IdRange<Id> range_of(const Id* ranges, Span span) {
-  const auto* groups = reinterpret_cast<const IdRange<Id>*>(ranges);
+  const auto* groups = reinterpret_cast<const LeastIds<Id>*>(ranges);
   const int first = uint32(span.first) / kIdGroup, last = uint32(span.end - 1) / kIdGroup;
-  IdRange<Id> range = groups[last];
+  LeastIds<Id> least = groups[last];
   _Pragma("unroll 1") for (int group = first; group < last; group += 3) {
     UNROLL for (int i = 0; i < 3; ++i) {  // A tile's loads are in flight together.
-      const IdRange<Id> other = groups[lesser(group + i, last)];
-      range = {lesser(range.low, other.low), lesser(range.high, other.high)};
+      const LeastIds<Id> other = groups[lesser(group + i, last)];
+      least = {lesser(least.id, other.id), lesser(least.complement, other.complement)};
     }
   }
-  return {range.low, Id(~range.high)};
+  return {least.id, Id(~least.complement)};
 }
 
 template <typename C>
