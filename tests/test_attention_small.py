@@ -18,14 +18,32 @@ def planned(*inputs):
     ("queries", "keys", "heads", "kernels"),
     [
         (30, 30, 2, ["attention_backward_query"]),
+        (64, 50, 2, ["attention_backward_query"]),
         (300, 20, 6, ["attention_backward_query", "sum_parts", "sum_parts"]),
         (8200, 3, 2, ["attention_backward_query", "attention_backward_key_value", "sum_parts", "sum_parts"]),
     ],
 )
-def test_one_tile_of_keys_reads_the_queries_once(queries, keys, heads, kernels):
-    qkv = random_qkv(queries, keys, heads, 2, dim=24, batch=())
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_one_tile_of_keys_reads_the_queries_once(queries, keys, heads, kernels, dtype):
+    qkv = random_qkv(queries, keys, heads, 2, dim=24, batch=(), dtype=dtype)
     assert [name.removeprefix("oajax_") for name in planned(*qkv)[-1].kernels] == kernels
     check_attention(qkv, softcap=2.0)
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "keys", "has_one_tile"),
+    [
+        ("sm_90", "float16", 64, True),
+        ("sm_89", "float16", 64, True),
+        ("sm_90", "float32", 32, True),
+        ("sm_89", "float32", 32, False),
+    ],
+)
+def test_the_widest_tile_of_keys_fits_the_card(card, dtype, keys, has_one_tile):
+    qkv = random_qkv(20, keys, 4, 1, dim=256, batch=(), dtype=dtype)
+    with oajax.plan_for(card):
+        assert has_one_tile == (not any("key_value" in name for name in planned(*qkv)[-1].kernels))
+        check_attention(qkv, mask=normal(3, (20, keys), "float32") > 0)
 
 
 @pytest.mark.parametrize(

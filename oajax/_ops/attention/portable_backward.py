@@ -11,12 +11,12 @@ from oajax._ops.attention.problem import Problem
 from oajax._ops.attention.row_terms import counters_of, plan_row_terms
 from oajax._ops.attention.shares import Order, parts_of_keys, parts_of_queries
 from oajax._ops.attention.tiles import Tiles, choose
-from oajax._ops.sizes import round_up
+from oajax._ops.sizes import next_power_of_two, round_up
 from oajax._runtime import ceil_div
 from oajax._runtime.expression import product
 
 NARROWEST_TILE = 16
-ONE_TILE = 32
+ONE_TILE = 64
 """Up to this many keys, the backward pass needs no remainders."""
 _FEW_KEYS = 256  # Up to here, sending the float sums of dq through memory costs more than two products.
 _MOST_PARTS = 64  # One thread adds all the parts of a value.
@@ -29,8 +29,8 @@ def plan_backward(problem: Problem, gradients: Gradients, outputs: Outputs, cota
     if problem.keys > _FEW_KEYS and problem.inputs.scale is None:
         _plan_with_queries(problem, gradients, outputs, cotangents, for_values=both_fit_in_registers)
     else:
-        has_one_tile = problem.dtype.itemsize == 2 and outputs.remainders is None
-        keys = round_up(problem.keys, 16) if has_one_tile else None
+        keys = _one_tile(problem, outputs)
+        has_one_tile = keys is not None
         tiles = choose(problem, tile_tables.QUERY, streamed=keys, swapped=2 * has_one_tile)
         for_keys = has_one_tile and problem.rows <= _MOST_PARTS * tiles.owned
         config = {"kHasOneTile": has_one_tile, "kForKeys": for_keys}
@@ -40,6 +40,16 @@ def plan_backward(problem: Problem, gradients: Gradients, outputs: Outputs, cota
         _plan_without_queries(problem, gradients, cotangents, for_keys=True, for_values=both_fit_in_registers)
     if not both_fit_in_registers:
         _plan_without_queries(problem, gradients, cotangents, for_keys=False, for_values=True)
+
+
+def _one_tile(problem: Problem, outputs: Outputs) -> int | None:
+    """The size of a tile that holds all of a row's keys, if the kernel for dq should take them at once."""
+    if problem.keys > ONE_TILE or outputs.remainders is not None or outputs.centres is not None:
+        return None
+    keys = max(next_power_of_two(problem.keys), NARROWEST_TILE)
+    leaves_room_for_rows = 4 * keys * (problem.dim + problem.value_dim) <= problem.plan.architecture.shared_bytes // 3
+    # Without remainders, 16-bit values have no other accurate way to delta.
+    return keys if problem.dtype.itemsize == 2 or leaves_room_for_rows else None
 
 
 def _plan_with_queries(
