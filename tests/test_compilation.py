@@ -79,6 +79,7 @@ VARIANTS = {
     "attention, dim 160": attention(512, 512, 160, "bfloat16"),
     "attention, decoding": attention(1, 4096, 72, "float16", softcap=30.0, sinks=np.ones(4)),
     "attention, widest": attention(512, 512, 256, "float32", Shaped((512, 512), "float32")),
+    "attention, long floats": attention(16384, 16384, 160, "float32"),
     "attention, highest": attention(20, 20, 16, "float32", precision="highest"),
     "attention, programmable": (programmable, *attention(512, 512, 128, "bfloat16", Shaped((4, 9), "float32"))[1:]),
     "attention, learned distances": (learned, *attention(4096, 4096, 128, "bfloat16", Shaped((4, 128), "float32"))[1:]),

@@ -172,6 +172,7 @@ ROWS = [
     Attention(2, 8192, 16, 16, 128, documents=1000),
     Attention(64, 512, 12, 12, 64, causal=False, filled=400),
     Attention(8, 64, 8, 8, 64, causal=False, keys=16384),
+    Attention(8, 1, 32, 32, 40, causal=False, keys=8192),
     Attention(1, 4096, 1, 1, 256, causal=False),
     Attention(4, 4096, 16, 16, 32, causal=False),
     Attention(2, 4096, 16, 16, 192, value_dim=128),

@@ -17,6 +17,7 @@ from oajax._runtime import Buffer, ceil_div
 from oajax._runtime.expression import PROCESSORS, Integer, minimum
 
 _LONGEST_SPLIT = 4096
+LONG_STREAM_KEYS = 2**19  # over all warps of the portable kernel, which then fills the GPU
 _SWIZZLE_ROWS = 8
 _TILE_BYTES = 224 << 10
 _DECODING_BOX = 32  # Smaller boxes read less past the end of a sequence.
@@ -67,6 +68,8 @@ def obstacle(problem: Problem) -> str | None:
         return f"it takes head dims above {WIDEST_SUMS} only with value_pages=None"
     if _has_many_tiny_items(problem):
         return f"a warp for each key head is faster with so many heads of up to {PANEL} channels"
+    if _streams_unaligned_keys(problem):
+        return f"its copies are slow on so many keys of {problem.dim} channels"
     if problem.inputs.bias is not None and max(problem.dim, problem.value_dim) <= 32 and not problem.plan.is_invariant:
         return "with a bias, the portable kernel is faster on heads of up to 32 channels"
     return hopper.obstacle(problem)
@@ -122,6 +125,14 @@ def _has_many_tiny_items(problem: Problem) -> bool:
     heads = problem.plan.global_batch * problem.global_heads // problem.group
     is_tiny = problem.rows <= 16 and max(problem.dim, problem.value_dim) <= PANEL
     return is_tiny and heads >= 2048 and not (problem.page_size or problem.plan.is_invariant)
+
+
+def _streams_unaligned_keys(problem: Problem) -> bool:
+    """Few rows take as long as their copies do, and those are slow where a key ends inside a sector of 32 bytes."""
+    is_unaligned = problem.dim % 16 != 0 and max(problem.dim, problem.value_dim) < PANEL
+    warps = problem.plan.global_batch * problem.global_heads // problem.group * ceil_div(problem.rows, 16)
+    is_stream = problem.rows <= GROUP_ROWS and warps * problem.keys_in_reach >= LONG_STREAM_KEYS
+    return is_unaligned and is_stream and not (problem.page_size or problem.plan.is_invariant)
 
 
 def _is_wide(problem: Problem) -> bool:

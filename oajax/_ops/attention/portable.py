@@ -28,9 +28,11 @@ def plan_forward(problem: Problem, outputs: Outputs, step: int | None = None) ->
     row_tiles = ceil_div(problem.rows, tiles.owned)
     column_parts = ceil_div(problem.value_dim, WIDEST_SUMS)
     warps = global_size(problem.key_heads) * row_tiles * column_parts * tiles.warps  # of a sequence
+    # A warp that streams narrow keys has few bytes in flight.
+    is_narrow = row_tiles == 1 and max(problem.dim, problem.value_dim) * problem.dtype.itemsize < 128
     splits = choose_splits(
         problem,
-        wanted=ENOUGH_WARPS // (plan.global_batch * warps),
+        wanted=(3 if is_narrow else 1) * ENOUGH_WARPS // (plan.global_batch * warps),
         alone=ENOUGH_WARPS // warps if row_tiles == 1 else 1,
         shortest=_SHORTEST_SPLIT,
         longest=_LONGEST_SPLIT,

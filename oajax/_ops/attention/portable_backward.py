@@ -26,7 +26,7 @@ _MOST_PACKED_QUERIES = 512
 
 def plan_backward(problem: Problem, gradients: Gradients, outputs: Outputs, cotangents: Cotangents) -> None:
     both_fit_in_registers = problem.dim + problem.value_dim <= 320
-    if problem.keys > _FEW_KEYS and problem.inputs.scale is None:
+    if _is_faster_with_five_products(problem) and problem.inputs.scale is None:
         _plan_with_queries(problem, gradients, outputs, cotangents, for_values=both_fit_in_registers)
     else:
         keys = _one_tile(problem, outputs)
@@ -40,6 +40,12 @@ def plan_backward(problem: Problem, gradients: Gradients, outputs: Outputs, cota
         _plan_without_queries(problem, gradients, cotangents, for_keys=True, for_values=both_fit_in_registers)
     if not both_fit_in_registers:
         _plan_without_queries(problem, gradients, cotangents, for_keys=False, for_values=True)
+
+
+def _is_faster_with_five_products(problem: Problem) -> bool:
+    """Beside 128 keys of 160 floats, the swap of dlogits leaves shared memory for only 16 rows at a time."""
+    is_cramped = problem.math == "tf32" and 128 < max(problem.dim, problem.value_dim) <= 160
+    return problem.keys > _FEW_KEYS and not (is_cramped and problem.is_long)
 
 
 def _one_tile(problem: Problem, outputs: Outputs) -> int | None:

@@ -16,6 +16,7 @@ from oajax.reference.dropout import LEVELS, scale_of
 WIDEST_SUMS = 256
 """The columns of the output for which a warp has registers."""
 SMALL_CALL_ROWS = 4096
+LONG_CALL_ROWS, LONG_CALL_KEYS = 2**17, 1024
 _FAR = 2**40  # beyond any position plus offset
 # An H100's L2 is two halves of 25 MB that copy each other, and the owned operands pass through it too.
 _WAVE_BYTES = 16 << 20
@@ -86,6 +87,12 @@ class Problem:
         is_short = 64 < self.queries <= 256 and self.keys <= 256 and max(self.dim, self.value_dim) <= 64
         has_few_rows = self.plan.global_batch * self.global_heads * self.queries <= SMALL_CALL_ROWS
         return is_short and has_few_rows and self.dtype.itemsize == 2 and not self.plan.is_invariant
+
+    @property
+    def is_long(self) -> bool:
+        """Whether even the largest tiles make several waves of blocks, each of many steps."""
+        has_many_rows = self.plan.global_batch * self.global_heads * self.queries >= LONG_CALL_ROWS
+        return has_many_rows and self.keys_in_reach >= LONG_CALL_KEYS
 
     @property
     def has_uneven_keys(self) -> bool:

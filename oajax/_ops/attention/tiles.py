@@ -33,15 +33,25 @@ class Tiles:
 
 # By the arithmetic and the widest head dim, which set the registers that a warp needs.
 # A warp with 32 rows uses each operand from shared memory twice; with 16, shared memory limits the speed.
+# A long call may own more, but its forward step is the same: `batch_invariant` relies on that.
 Table = dict[str, dict[int, Tiles]]
 FORWARD: Table = {
     "16-bit": {64: Tiles(4, 32, 64, 3), 128: Tiles(4, 32, 64), 256: Tiles(4, 16, 64), 576: Tiles(4, 16, 32)},
     "tf32": {64: Tiles(4, 32, 64), 576: Tiles(4, 16, 32)},
+    "long tf32": {
+        64: Tiles(4, 32, 64),
+        128: Tiles(4, 32, 32),
+        160: Tiles(8, 32, 32),
+        192: Tiles(4, 16, 32),
+        576: Tiles(8, 16, 32),
+    },
     "tf32x3": {64: Tiles(4, 32, 32), 576: Tiles(4, 16, 32)},
 }
+_LONG_BACKWARD = {64: Tiles(4, 32, 32), 128: Tiles(4, 16, 32), 160: Tiles(8, 16, 32), 256: Tiles(4, 16, 32)}
 QUERY: Table = {
     "16-bit": {64: Tiles(4, 32, 32, 3), 128: Tiles(4, 32, 32), 256: Tiles(4, 16, 32)},
     "tf32": {64: Tiles(4, 32, 32), 256: Tiles(4, 16, 32)},
+    "long tf32": _LONG_BACKWARD,
     "tf32x3": {256: Tiles(4, 16, 32)},
 }
 KEY_VALUE: Table = {
@@ -52,6 +62,7 @@ KEY_VALUE: Table = {
         256: Tiles(4, 16, 32),
     },
     "tf32": {64: Tiles(4, 32, 32), 256: Tiles(4, 16, 32)},
+    "long tf32": _LONG_BACKWARD,
     "tf32x3": {256: Tiles(4, 16, 32)},
 }
 # The more keys a block owns, the less often it sends a tile of dq through memory.
@@ -132,7 +143,8 @@ def _padded_dims(problem: Problem) -> tuple[int, int]:
 
 
 def _from_table(problem: Problem, table: Table) -> Tiles:
-    by_dim = table["16-bit" if problem.dtype.itemsize == 2 else problem.math]
+    kind = "16-bit" if problem.dtype.itemsize == 2 else problem.math
+    by_dim = table.get(f"long {kind}", table[kind]) if problem.is_long else table[kind]
     return next(tiles for limit, tiles in by_dim.items() if max(_padded_dims(problem)) <= limit)
 
 
