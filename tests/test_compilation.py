@@ -189,9 +189,10 @@ def test_variant(variant, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_widest_sums_of_a_split_stay_in_registers(monkeypatch):
-    monkeypatch.setitem(VARIANTS, "split", attention(128, 8192, 256, "bfloat16"))
-    (report,) = (text for text in assert_compiles("split", "sm_90a", "sm_90a", monkeypatch) if "hopper_forward" in text)
+@pytest.mark.parametrize("queries", [128, 8192], ids=["split", "whole"])
+def test_the_widest_forward_pass_spills_nothing(queries, monkeypatch):
+    monkeypatch.setitem(VARIANTS, "wide", attention(queries, 8192, 256, "bfloat16"))
+    (report,) = (text for text in assert_compiles("wide", "sm_90a", "sm_90a", monkeypatch) if "hopper_forward" in text)
     assert " 0 bytes spill stores" in report
 
 

@@ -19,10 +19,9 @@ struct AttentionHopperForward {
   using Softmax = OnlineSoftmax<Scores, C::kFindsAnchors>;
   static constexpr int kBiasBytes = 16 * kKeys * sizeof(typename C::Bias);  // of a warp
   using Bias = StagedBias<C, false, kKeys / 16, kBiasBytes / 2048, 2048>;
-  // If it knows that the sums were cleared, ptxas serialises the products on an odd number of patches, and spills the
-  // widest sums of a split.
-  static constexpr bool kPinsZeros =
-      ceil_div(C::kValueDim, 16) % 2 || (Source::kSplits && kGroups > 1 && C::kValueDim > 192);
+  // If it knows that the sums were cleared, ptxas serialises the products on an odd number of patches, and spills
+  // beside the widest sums.
+  static constexpr bool kPinsZeros = ceil_div(C::kValueDim, 16) % 2 || (kGroups > 1 && C::kValueDim > 192);
 
   struct Shared {
     typename Source::Tiles tiles;
