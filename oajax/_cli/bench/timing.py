@@ -18,19 +18,21 @@ _SHORT_SECONDS = 150e-6
 
 def time_in_turns(calls: dict[str, Timed]) -> tuple[dict[str, float], str]:
     """The median seconds of each call, and which clock gave them: "wall" or "device"."""
-    estimates = {name: min(_wall_seconds(call, 3) for _ in range(2)) for name, call in calls.items()}
-    repeats = {name: max(round(_ROUND_SECONDS / seconds), 3) for name, seconds in estimates.items()}
-    rounds = [{name: _wall_seconds(call, repeats[name]) for name, call in calls.items()} for _ in range(_ROUNDS)]
-    medians = {name: statistics.median(times[name] for times in rounds) for name in calls}
-    if min(medians.values()) < _SHORT_SECONDS:
+    seconds = {name: min(_wall_seconds(call, 3) for _ in range(2)) for name, call in calls.items()}
+    if min(seconds.values()) >= _SHORT_SECONDS:
+        repeats = {name: max(round(_ROUND_SECONDS / estimate), 3) for name, estimate in seconds.items()}
+        rounds = [{name: _wall_seconds(call, repeats[name]) for name, call in calls.items()} for _ in range(_ROUNDS)]
+        seconds = {name: statistics.median(times[name] for times in rounds) for name in calls}
+    if min(seconds.values()) < _SHORT_SECONDS:
         return {name: sum(kernel_seconds(call).values()) for name, call in calls.items()}, "device"
-    return medians, "wall"
+    return seconds, "wall"
 
 
 def kernel_seconds(call: Timed) -> dict[str, float]:
     """The GPU time of one call, by kernel."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
+    options.enable_hlo_proto = False  # It would save every program of every row that waits.
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
             for _ in range(_PROFILED_CALLS):
