@@ -140,6 +140,11 @@ def test_xla_is_a_peer_wherever_it_may_beat_cudnn():
     assert ["jax.nn" in row._peers() for row in (long, short, odd, wide)] == [False, True, True, True]
 
 
+def test_a_row_goes_on_without_the_gradient_that_cudnn_lacks():
+    even, odd = (attention.Attention(1, length, 1, 1, 8, causal=False, keys=4).build() for length in (2, 1))
+    assert (even.peers_may_refuse, odd.peers_may_refuse) == (False, True)
+
+
 def test_the_survey_covers_every_kind_of_attention_and_runs_only_by_name(capsys):
     rows = [surveyed.row for surveyed in survey.ROWS if isinstance(surveyed.row, attention.Attention)]
     lengths = {length for row in rows for length in (row.length, row.keys or row.length)}

@@ -80,7 +80,8 @@ class Attention:
         inputs = tuple(normal(seed, shape, self.dtype) for seed, shape in enumerate(shapes))
         flops = 2.0 * self.batch * self.heads * (self.dim + value_dim) * self._visible_pairs()
         ours = functools.partial(self._ours, "cuda")
-        return Case(ours, self._peers(), inputs, (self._constants(),), flops=(flops, 3.5 * flops))
+        case = Case(ours, self._peers(), inputs, (self._constants(),), flops=(flops, 3.5 * flops))
+        return dataclasses.replace(case, peers_may_refuse=self.dtype != "float32" and not self.has_cudnn_gradient)
 
     def _constants(self) -> dict[str, Array]:
         constants: dict[str, Any] = {}
