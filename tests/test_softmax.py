@@ -1,6 +1,4 @@
-import bisect
 import functools
-import itertools
 
 import host
 import jax
@@ -10,10 +8,10 @@ import pytest
 from accuracy import DTYPES, assert_accurate, normal, with_gradients
 from jax.test_util import check_grads
 from operations import assert_close
+from softmax_cases import class_edges
 
 import oajax
 from oajax import reference
-from oajax._ops.softmax.size_classes import Lines, size_class
 
 log_softmax = functools.partial(oajax.log_softmax, implementation="cuda")
 softmax = functools.partial(oajax.softmax, implementation="cuda")
@@ -101,32 +99,6 @@ def test_integers_become_floats():
 def test_empty(function, shape):
     y, (dx,) = with_gradients(function)((jnp.zeros(shape),), jnp.zeros(shape))
     assert y.shape == dx.shape == shape
-
-
-def class_edges(dtype, has_clusters):
-    """The lengths on both sides of each change in who shares a line or where it is held, in either pass."""
-    itemsize = jnp.dtype(dtype).itemsize
-
-    def kind(length, arrays):
-        chosen = size_class(Lines(length, 1, itemsize, arrays, True, True, True, has_clusters, 101_376, count=length))
-        return (
-            chosen.along >= 32,
-            chosen.along > 32,
-            chosen.staged,
-            chosen.packed,
-            chosen.cluster > 1,
-            chosen.parts(length) > chosen.cluster,
-        )
-
-    edges = set()
-    for arrays, lengths in itertools.product((1, 2), (range(8, 2**20, 8), range(1, 2**20, 2))):
-        for low, high in itertools.pairwise(
-            [0, *(2**power for power in range((len(lengths) - 1).bit_length())), len(lengths) - 1]
-        ):
-            while (before := kind(lengths[low], arrays)) != kind(lengths[high], arrays):
-                low = bisect.bisect(lengths, False, low, high, key=lambda n, a=arrays, b=before: kind(n, a) != b)
-                edges |= {lengths[low - 1], lengths[low]}
-    return sorted(edges)
 
 
 def assert_matches_numpy(lengths, dtype):
