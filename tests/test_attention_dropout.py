@@ -43,8 +43,20 @@ def test_both_passes_drop_what_the_reference_drops(tier, sizes, request):
 @pytest.mark.parametrize("rate", [0.001, 0.1, 0.5, 0.999])
 def test_the_rate_and_the_mean(rate):
     weights = weights_of(definition, 1024, 256, dropout_rate=rate, dropout_rng=KEY)
+    rate = min(rate, 255 / 256)
     assert abs((weights == 0).mean() - rate) < 0.002 + 0.001  # and the sample's own error
-    assert abs(weights.mean() - 1) < 0.005 or rate > 0.998
+    assert abs(weights.mean() - 1) < max(0.005, 3 * np.sqrt(rate / (1 - rate) / weights.size))
+
+
+@pytest.mark.usefixtures("each_tier")
+def test_a_rate_above_255_in_256_counts_as_that():
+    q, k, v = random_qkv(256, 256, dim=64, dtype="bfloat16")
+    highest, above, below = (
+        np.asarray(attention(0 * q, k, np.ones_like(v), dropout_rate=rate, dropout_rng=KEY), "f4")
+        for rate in (255 / 256, 0.999, 254 / 256)
+    )
+    np.testing.assert_array_equal(above, highest)
+    assert abs(above.mean() - 1) < 0.1 and (below != highest).any()
 
 
 def test_weights_are_dropped_independently():

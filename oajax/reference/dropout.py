@@ -17,12 +17,13 @@ LEVELS = 256
 
 
 def threshold_of(rate: float) -> int:
-    return round(rate * LEVELS)
+    """Some weight must be kept, or no scale could restore the mean."""
+    return min(round(rate * LEVELS), LEVELS - 1)
 
 
 def scale_of(threshold: int) -> float:
     """Of the kept weights."""
-    return LEVELS / (LEVELS - threshold) if threshold < LEVELS else 0.0
+    return LEVELS / (LEVELS - threshold)
 
 
 @functools.partial(jax.jit, static_argnames=("batch", "heads", "broadcast"))

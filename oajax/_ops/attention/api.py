@@ -80,8 +80,8 @@ def dot_product_attention(
             over arrays and index them. It is compiled into the kernels, which skip the tiles that it hides.
         score_fn: `score_fn(logit, b, n, i, j)` gives a new logit, in the same way. The float arrays that it closes
             over get gradients. A score of -inf hides its key.
-        dropout_rate: The share of the weights to drop after the softmax, to the nearest 1/256. The others are
-            scaled to keep the mean. No mask is stored.
+        dropout_rate: The share of the weights to drop after the softmax, to the nearest 1/256 and at most
+            255/256. The others are scaled to keep the mean. No mask is stored.
         dropout_rng: A JAX key, needed if the rate is above 0. It drops the same weights on every platform.
         broadcast_dropout: Drop the same weights in every sequence and head.
         implementation: As for `softmax`. "cudnn" is another name for "cuda".

@@ -11,7 +11,7 @@ from oajax._ops.sizes import vector_width
 from oajax._ops.tensor_cores import math_type
 from oajax._runtime import Buffer, LaunchPlan
 from oajax.reference.attention import has_garbage
-from oajax.reference.dropout import LEVELS, scale_of
+from oajax.reference.dropout import scale_of
 
 WIDEST_SUMS = 256
 """The columns of the output for which a warp has registers."""
@@ -151,7 +151,7 @@ class Problem:
             "has_softcap": options.softcap is not None,
         }
         if threshold := options.dropout_threshold:
-            members |= {"dropout_threshold": min(threshold, LEVELS - 1), "dropout_scale": scale_of(threshold)}
+            members |= {"dropout_threshold": threshold, "dropout_scale": scale_of(threshold)}
         lowest, highest = options.diagonals
         if lowest is not None:
             members |= {"has_lowest": True, "lowest": min(max(lowest, -_FAR), _FAR)}
