@@ -13,6 +13,28 @@ namespace {
 namespace ffi = xla::ffi;
 using driver::Handle;
 
+// Answers from the driver, shared by the threads of all GPUs. The lock is never held while the driver is asked: that
+// may wait for a collective on one GPU, which in turn waits for another GPU's thread to launch its part.
+template <typename Question, typename Answer>
+class Answers {
+ public:
+  // Threads that race may each call `ask`. They all get the answer that was stored first.
+  template <typename Ask>
+  Answer Get(const Question& question, Ask ask) {
+    {
+      std::lock_guard lock(mutex_);
+      if (const auto known = known_.find(question); known != known_.end()) return known->second;
+    }
+    const Answer answer = ask();
+    std::lock_guard lock(mutex_);
+    return known_.emplace(question, answer).first->second;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<Question, Answer> known_;
+};
+
 class Gpu {
  public:
   explicit Gpu(Handle stream) : stream_(stream) {
@@ -22,12 +44,8 @@ class Gpu {
 
   // Loads the kernel into this context on first use.
   Handle Function(const Kernel& kernel) {
-    static std::mutex mutex;
-    static std::map<std::pair<Handle, int64_t>, Handle> functions;
-    std::lock_guard lock(mutex);
-    Handle& function = functions[{context_, kernel.digest}];
-    if (!function) function = Load(kernel);
-    return function;
+    static Answers<std::pair<Handle, int64_t>, Handle> functions;
+    return functions.Get({context_, kernel.digest}, [&] { return Load(kernel); });
   }
 
   int Processors() {
@@ -48,16 +66,15 @@ class Gpu {
 
   // Clusters of more than 8 blocks are not portable: a slice of a GPU, for one, may have no room for them.
   bool Fits(const Kernel& kernel, unsigned cluster) {
-    static std::mutex mutex;
-    static std::map<std::pair<Handle, unsigned>, bool> answers;
-    const std::pair question{Function(kernel), cluster};
-    std::lock_guard lock(mutex);
-    if (const auto known = answers.find(question); known != answers.end()) return known->second;
-    driver::LaunchAttribute attribute;
-    const driver::LaunchConfig config = Configure(kernel, cluster, cluster, attribute);
-    int largest;
-    OAJAX_DRIVER(cuOccupancyMaxPotentialClusterSize, &largest, question.first, &config);
-    return answers[question] = int(cluster) <= largest;
+    static Answers<std::pair<Handle, unsigned>, bool> answers;
+    const Handle function = Function(kernel);
+    return answers.Get({function, cluster}, [&] {
+      driver::LaunchAttribute attribute;
+      const driver::LaunchConfig config = Configure(kernel, cluster, cluster, attribute);
+      int largest;
+      OAJAX_DRIVER(cuOccupancyMaxPotentialClusterSize, &largest, function, &config);
+      return int(cluster) <= largest;
+    });
   }
 
   void Launch(const Kernel& kernel, unsigned blocks, unsigned cluster, void** arguments) {
