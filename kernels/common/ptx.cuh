@@ -40,31 +40,41 @@ DEVICE void store_words(void* to, const Words<kBytes>& words) {
 }
 
 // For data that is read once. Without `wanted`, it gives zeros and reads nothing. These loads stay in program
-// order, so that several are in flight before the first is used.
-template <int kBytes>
+// order, so that several are in flight before the first is used. They go through the read-only cache, which is
+// undefined for memory that the same kernel writes: such a kernel sets kInPlace.
+#define OAJAX_STREAM_WITH(load, operands, flag, ...)                                             \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag ", 0; @p " load ".L2::128B" operands "; }" \
+               : __VA_ARGS__                                                                     \
+               : "l"(global), "r"(int(wanted)))
+#define OAJAX_STREAM(...)                             \
+  do {                                                \
+    if constexpr (kInPlace) {                         \
+      OAJAX_STREAM_WITH("ld.global", __VA_ARGS__);    \
+    } else {                                          \
+      OAJAX_STREAM_WITH("ld.global.nc", __VA_ARGS__); \
+    }                                                 \
+  } while (false)
+
+template <int kBytes, bool kInPlace = false>
 DEVICE Words<kBytes> stream_words(const void* global, bool wanted) {
   Words<kBytes> words{};
   uint32* w = words.word;
-#define OAJAX_STREAM(vector, registers, flag, ...)                                                                   \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag ", 0; @p ld.global.nc.L2::128B" vector ".b32 " registers "; }" \
-               : __VA_ARGS__                                                                                         \
-               : "l"(global), "r"(int(wanted)))
-  if constexpr (kBytes == 4) OAJAX_STREAM("", "%0, [%1]", "%2", "+r"(w[0]));
-  if constexpr (kBytes == 8) OAJAX_STREAM(".v2", "{%0, %1}, [%2]", "%3", "+r"(w[0]), "+r"(w[1]));
+  if constexpr (kBytes == 4) OAJAX_STREAM(".b32 %0, [%1]", "%2", "+r"(w[0]));
+  if constexpr (kBytes == 8) OAJAX_STREAM(".v2.b32 {%0, %1}, [%2]", "%3", "+r"(w[0]), "+r"(w[1]));
   if constexpr (kBytes == 16)
-    OAJAX_STREAM(".v4", "{%0, %1, %2, %3}, [%4]", "%5", "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]));
-#undef OAJAX_STREAM
+    OAJAX_STREAM(".v4.b32 {%0, %1, %2, %3}, [%4]", "%5", "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]));
   return words;
 }
 
 // The same for one 16-bit value.
+template <bool kInPlace>
 DEVICE uint16 stream_half_word(const void* global, bool wanted) {
   uint16 bits = 0;
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.L2::128B.b16 %0, [%1]; }"
-               : "+h"(bits)
-               : "l"(global), "r"(int(wanted)));
+  OAJAX_STREAM(".b16 %0, [%1]", "%2", "+h"(bits));
   return bits;
 }
+#undef OAJAX_STREAM
+#undef OAJAX_STREAM_WITH
 
 // Makes the compiler read memory again after this.
 DEVICE void forget_memory() { asm volatile("" ::: "memory"); }

@@ -71,17 +71,17 @@ DEVICE Floats<kSize> load_vector(const T* from) {
 }
 
 // load_vector through stream_words.
-template <int kSize, typename T>
+template <int kSize, bool kInPlace = false, typename T>
 DEVICE Floats<kSize> stream_vector(const T* from, bool wanted) {
   constexpr int kPerWord = 4 / sizeof(T), kPerLoad = lesser(kSize, 4 * kPerWord);
   Floats<kSize> values{};
   if constexpr (kSize == 1 && sizeof(T) == 2) {
-    values[0] = widen(T{stream_half_word(from, wanted)});
+    values[0] = widen(T{stream_half_word<kInPlace>(from, wanted)});
   } else if constexpr (kSize < kPerWord) {
     if (wanted) values = load_vector<kSize>(from);
   } else {
     UNROLL for (int first = 0; first < kSize; first += kPerLoad) {
-      const auto words = stream_words<kPerLoad * sizeof(T)>(from + first, wanted);
+      const auto words = stream_words<kPerLoad * sizeof(T), kInPlace>(from + first, wanted);
       UNROLL for (int i = 0; i < kPerLoad; ++i) values[first + i] = unpack<T>(words.word[i / kPerWord], i % kPerWord);
     }
   }

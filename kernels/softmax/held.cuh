@@ -16,7 +16,7 @@ struct WritesDirectly {
 };
 
 // As floats in registers. Vectors with nothing visible are not read, and those that an end of the line cuts are
-// read value by value.
+// read value by value. With kInPlace, the kernel may overwrite the array.
 template <typename C>
 struct InRegisters : WritesDirectly<C> {
   using Mine = Slice<C>;
@@ -29,7 +29,7 @@ struct InRegisters : WritesDirectly<C> {
       : first(array[slice.batch] + slice.offset) {
     UNROLL for (int step = 0; step < C::kSteps; ++step) {
       const bool wanted = C::kRagged ? slice.is_whole(step) : step * Mine::kStep < slice.visible;
-      vectors[step] = stream_vector<C::kVector>(first + step * Mine::kStep * slice.stride, wanted);
+      vectors[step] = stream_vector<C::kVector, C::kInPlace>(first + step * Mine::kStep * slice.stride, wanted);
     }
   }
 

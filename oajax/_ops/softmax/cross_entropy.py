@@ -145,8 +145,9 @@ class Backward(_Pass):
         if self.overwrites_logits:
             plan.overwrite(logits, dx)
         arrays = plan.each_batched(x=logits, labels=labels, summaries=summaries, dloss=dloss, dx=dx)
+        config = {"kInPlace": self.overwrites_logits}
         LinePlan(plan, [logits], logits.core[0], inner=False, whole=False).launch(
-            "softmax/cross_entropy.cu:CrossEntropyBackward", FINISH, {}, arrays | {"options": self.members}
+            "softmax/cross_entropy.cu:CrossEntropyBackward", FINISH, config, arrays | {"options": self.members}
         )
 
 
@@ -174,7 +175,7 @@ class ForwardAndBackward(_Pass):
             plan.overwrite(logits, dx)
             arrays = plan.each_batched(x=logits, labels=labels, dloss=dloss, dx=dx)
             arguments = arrays | {"loss": loss, "options": self.members}
-            lines.launch("softmax/cross_entropy.cu:CrossEntropyAndGradient", WHOLE, {}, arguments)
+            lines.launch("softmax/cross_entropy.cu:CrossEntropyAndGradient", WHOLE, {"kInPlace": True}, arguments)
         else:
             summaries = plan.scratch((2,), jnp.float32)
             forward.plan(plan, (loss, summaries), logits, labels)

@@ -103,9 +103,10 @@ class LinePlan:
     def launch(self, kernel: str, phase: int, config: dict[str, Any], arguments: dict[str, Any]) -> None:
         chosen, counts = self.size_class, {"lines": self.lines, "parts": self.parts}
         shape = {"batches": self.plan.batch, "length": self.length} | {name: n for name, n in counts.items() if n != 1}
+        defaults = {"kLog": False, "kInPlace": False, "Mask": "bool"}
         self.plan.launch(
             kernel,
-            {"T": self.dtype, "kPhase": phase, "kLog": False, "Mask": "bool", **chosen.config, **config},
+            {"T": self.dtype, "kPhase": phase, **defaults, **chosen.config, **config},
             arguments | {"shape": shape},
             blocks=ceil_div(self.plan.batch * self.lines, chosen.lines_per_block) * self.parts,
             cluster=chosen.cluster,

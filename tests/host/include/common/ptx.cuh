@@ -21,12 +21,15 @@ void store_words(void* to, const Words<kBytes>& words) {
   host::note_store(to, kBytes, threadIdx.x);
 }
 
-template <int kBytes>
+template <int kBytes, bool kInPlace = false>
 Words<kBytes> stream_words(const void* global, bool wanted) {
   return wanted ? view_as<Words<kBytes>>(global) : Words<kBytes>{};
 }
 
-inline uint16 stream_half_word(const void* global, bool wanted) { return wanted ? view_as<uint16>(global) : 0; }
+template <bool kInPlace>
+uint16 stream_half_word(const void* global, bool wanted) {
+  return wanted ? view_as<uint16>(global) : 0;
+}
 
 inline uint32 shared_offset(const void* pointer) { return static_cast<const char*>(pointer) - host::shared_memory(); }
 // As on the GPU, it also says which block of its cluster this is.
