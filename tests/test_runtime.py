@@ -17,7 +17,7 @@ from mamba3_cases import random_inputs
 from probes import FILE, run_plan
 
 import oajax
-from oajax._runtime import cache, compiler, launcher
+from oajax._runtime import cache, compiler, launcher, lowering
 from oajax._runtime.architecture import Architecture
 from oajax._runtime.expression import PROCESSORS, ceil_div, minimum
 from oajax._runtime.plan import Launch
@@ -102,6 +102,51 @@ def test_processes_fill_the_cache_at_once_and_the_next_compiles_nothing(tmp_path
         assert all(output.startswith("True") for output in pool.map(run, range(2)))
     assert [path.suffix for path in tmp_path.iterdir()] == [".kernel"]
     assert run().split() == ["True", "False"]
+
+
+@pytest.mark.parametrize("folder", ["cache", "home/cache"], ids=["with a cache", "with nowhere to write"])
+def test_a_home_that_cannot_be_written(folder, tmp_path):
+    (tmp_path / "home").write_text("a file, where the folder should be")
+    settings = {"HOME": str(tmp_path / "home"), "OAJAX_CACHE_DIR": str(tmp_path / folder), "JAX_PLATFORMS": "cpu"}
+    environment = {name: value for name, value in os.environ.items() if name != "CUPY_CACHE_DIR"} | settings
+    output = subprocess.check_output([sys.executable, "-c", LOWER_IN_A_NEW_PROCESS], env=environment, text=True)
+    assert output.split() == ["True", "True"]
+    assert len(list(tmp_path.rglob("*.kernel"))) == (folder == "cache")
+
+
+def ptx_by_kernel(monkeypatch, function, *arguments):
+    nvrtc, found = compiler._load_nvrtc(), {}
+
+    def compile_and_keep(source, architecture):
+        names, texts = ([part.encode() for part in column] for column in zip(*source.headers.items(), strict=True))
+        program = nvrtc.createProgram(source.text, "kernel.cu", texts, names)
+        nvrtc.addNameExpression(program, source.instance)
+        nvrtc.compileProgram(program, ["-arch=compute_80", "-std=c++20", "-default-device"])
+        found[source.name] = nvrtc.getPTX(program).decode()
+        nvrtc.destroyProgram(program)
+        return compiler.Binary(source.name, source.name, b"", 32, 0)
+
+    monkeypatch.setitem(vars(lowering.CUDA), "compile", compile_and_keep)
+    with oajax.plan_for("sm_80"):
+        lower_for_cuda(function, *arguments)
+    return found
+
+
+def test_kernels_that_work_in_place_avoid_the_read_only_cache(monkeypatch):
+    inputs = random_inputs(2, batch=(), rank=1)
+
+    def loss(x):
+        head = functools.partial(oajax.linear_cross_entropy, x, np.ones((64, 128), "f4"), np.zeros(3, int))
+        return head(reduction="none").sum() + head(reduction="sum")
+
+    def program(x, state):
+        return jax.grad(loss)(x), oajax.mamba3_step(state, **inputs)
+
+    _, state = jax.eval_shape(functools.partial(oajax.reference.mamba3_step, None, **inputs))
+    found = ptx_by_kernel(monkeypatch, program, ROWS, state)
+    assert "ld.global.nc" in found["oajax_softmax_forward"]
+    for name in ("oajax_cross_entropy_backward", "oajax_cross_entropy_and_gradient", "oajax_mamba3_step"):
+        assert "ld.global" in found[name] and "ld.global.nc" not in found[name], name
 
 
 def test_a_new_length_compiles_no_new_kernel():

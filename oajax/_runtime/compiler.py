@@ -1,9 +1,11 @@
 """CUDA source to a cubin, with NVRTC through CuPy. It needs no GPU, driver or toolkit."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
 import hashlib
+import os
 import re
 from typing import Any
 
@@ -80,9 +82,21 @@ def _load_nvrtc() -> Any:
     # NVRTC 13.0 from pip does not look beside itself for its built-ins.
     for built_ins in found.path.parent.glob(f"libnvrtc-builtins.so.{toolchain.dotted(found.version)}"):
         ctypes.CDLL(str(built_ins))
+    _give_cupy_a_folder()
     from cupy.cuda import nvrtc
 
     program = nvrtc.createProgram("", "empty.cu", [], [])
     nvrtc.compileProgram(program, [])
     nvrtc.destroyProgram(program)
     return nvrtc
+
+
+def _give_cupy_a_folder() -> None:
+    """CuPy cannot be imported unless its own cache folder exists or can be made. We write nothing there."""
+    own = os.environ.get("CUPY_CACHE_DIR", os.path.expanduser("~/.cupy/kernel_cache"))
+    for folder in (own, str(cache.directory()), os.sep):
+        with contextlib.suppress(OSError):
+            os.makedirs(folder, exist_ok=True)
+            if folder != own:
+                os.environ["CUPY_CACHE_DIR"] = folder
+            return
