@@ -15,9 +15,13 @@ def make_mesh(*kinds):
     return jax.make_mesh(shape, names, kinds, devices=jax.devices("cpu"))
 
 
+def place(inputs, mesh, specs):
+    return jax.tree.map(lambda spec, x: jax.device_put(x, NamedSharding(mesh, spec)), specs, inputs)
+
+
 def run_sharded(function, inputs, mesh, specs):
     """The result, the shapes that the handler got, and the collectives in the program."""
-    placed = jax.tree.map(lambda spec, x: jax.device_put(x, NamedSharding(mesh, spec)), specs, inputs)
+    placed = place(inputs, mesh, specs)
     with jax.set_mesh(mesh):
         compiled = jax.jit(function).lower(*placed).compile()
         host.take_calls()

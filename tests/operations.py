@@ -13,6 +13,8 @@ from accuracy import normal
 from mamba3_cases import random_inputs
 
 import oajax
+from oajax._runtime import HOPPER
+from oajax._runtime.target import local_architectures
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,9 +24,19 @@ class Operation:
     residual_name: str
     heads: tuple | None = None  # the axis of heads or rows in each array, by which the work can be shared
     launches: tuple[int, int] = (1, 1)  # forward, and backward for the first batched array
+    tolerance: float = 1e-4
+    hopper_passes: tuple[str, ...] = ()  # that must reach the Hopper tier, as `explain` names them
 
     def on(self, implementation):
         return functools.partial(self.function, implementation=implementation)
+
+    def assert_close(self, ours, theirs):
+        assert_close(ours, theirs, self.tolerance)
+
+    def assert_tier(self, function, *inputs):
+        if self.hopper_passes:
+            calls = oajax.explain(function, *inputs)
+            assert {call.tier for call in calls if call.operation in self.hopper_passes} == {"hopper"}, calls
 
     def specs(self, batch_axis, head_axis):
         def spec(first, axis):
@@ -49,9 +61,9 @@ def gradient_of(function, argnums=(0, 1)):
     return jax.value_and_grad(lambda *inputs: jnp.sin(3 * function(*inputs)).sum(), argnums)
 
 
-def assert_close(ours, theirs):
+def assert_close(ours, theirs, tolerance=1e-4):
     def one(x, y):
-        np.testing.assert_allclose(x, y, rtol=0, atol=1e-4 * max(np.abs(y).max(), 1), equal_nan=False)
+        np.testing.assert_allclose(x, y, rtol=0, atol=tolerance * max(np.abs(y).max(), 1), equal_nan=False)
 
     jax.tree.map(one, *jax.device_get((ours, theirs)))
 
@@ -64,6 +76,22 @@ def _attention(batched, shared, implementation):
 def _attention_inputs(batch):
     qkv = [normal(seed, (batch, 20, heads, 16)) for seed, heads in enumerate((8, 4, 4))]
     return qkv, [normal(3, (20, 20)), normal(4, (8,))]
+
+
+def _hopper_attention(batched, shared, implementation):
+    """float32 outside, so that the tests' own arithmetic adds no rounding."""
+    qkv = (x.astype(jnp.float16) for x in batched)
+    with oajax.plan_for("sm_90"):
+        out = oajax.dot_product_attention(
+            *qkv, shared[0], sinks=shared[1], is_causal=True, implementation=implementation
+        )
+    return out.astype(jnp.float32)
+
+
+def _hopper_attention_inputs(batch):
+    """Up to 64 queries, keys or channels would leave so small a call to the portable tier."""
+    qkv = [normal(seed, (batch, 68, 2, dim)) for seed, dim in enumerate((72, 72, 8))]
+    return qkv, [normal(3, (68, 68)), normal(4, (2,))]
 
 
 def _programmable(batched, shared, implementation):
@@ -210,6 +238,15 @@ OPERATIONS = {
     ),
 }
 ONE_OF_EACH_FAMILY = ["attention", "programmable", "mamba3", "masked_softmax", "experts"]
+if not any(card.obstacle_to(HOPPER) for card in local_architectures()):
+    OPERATIONS["attention_on_hopper"] = dataclasses.replace(
+        OPERATIONS["attention"],
+        function=_hopper_attention,
+        inputs=_hopper_attention_inputs,
+        tolerance=5e-3,
+        hopper_passes=("dot_product_attention", "dot_product_attention's gradient"),
+    )
+    ONE_OF_EACH_FAMILY.append("attention_on_hopper")
 each_operation = pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
 # For what the shared primitive does alike for all.
 each_family = pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from accuracy import normal, on_cpu
 from jax import NamedSharding, P
 from jax.sharding import AxisType
 from mamba3_cases import random_inputs, random_state
-from meshes import each_kind, make_mesh, run_sharded
+from meshes import each_kind, make_mesh, place, run_sharded
 from operations import OPERATIONS, assert_close, each_family, each_operation, gradient_of
 
 import oajax
@@ -45,14 +45,16 @@ def assert_right_with_a_split_batch(operation, batch, mesh):
         return operation.on("cuda")(jax.lax.with_sharding_constraint(batched, P("data")), shared)
 
     result, _, _ = run_sharded(gradient_of(function), operation.inputs(batch), mesh, P())
-    assert_close(result, on_one_device(operation, batch)[0])
+    operation.assert_close(result, on_one_device(operation, batch)[0])
 
 
 def assert_shards(operation, mesh, specs, function=None):
     """Each kernel gets a quarter of the work, and only sums travel."""
     function, (expected, whole_sizes) = function or operation.on("cuda"), on_one_device(operation, 8)
     result, calls, collectives = run_sharded(gradient_of(function), operation.inputs(8), mesh, specs)
-    assert_close(result, expected)
+    operation.assert_close(result, expected)
+    with jax.set_mesh(mesh):
+        operation.assert_tier(gradient_of(function), *place(operation.inputs(8), mesh, specs))
     assert collectives == {"all-reduce"}
     return [whole // size for whole, size in zip(whole_sizes, first_sizes(calls), strict=True)]
 
@@ -77,7 +79,7 @@ def test_heads_shard_without_kernels_too(name, kind):
     result, _, _ = run_sharded(
         gradient_of(operation.on(None)), operation.inputs(8), make_mesh(kind, kind), operation.specs("data", "model")
     )
-    assert_close(result, on_one_device(operation, 8)[0])
+    operation.assert_close(result, on_one_device(operation, 8)[0])
 
 
 def test_a_mesh_of_both_kinds():
@@ -162,7 +164,7 @@ def test_as_the_carry_of_a_scan_inside_shard_map(operation):
 
     mapped = jax.shard_map(twice("cuda"), mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"))
     result, _, _ = run_sharded(gradient_of(mapped), inputs, mesh, BY_BATCH)
-    assert_close(result, jax.jit(gradient_of(twice("xla")))(*inputs))
+    operation.assert_close(result, jax.jit(gradient_of(twice("xla")))(*inputs))
 
 
 @each_family
@@ -178,7 +180,7 @@ def test_sharding_an_axis_that_a_kernel_needs_whole(operation):
         last = [jax.lax.with_sharding_constraint(x, P(*[None] * (np.ndim(x) - 1), "data")) for x in batched]
         return operation.on("cuda")(last, shared)
 
-    assert_close(
+    operation.assert_close(
         run_sharded(gradient_of(function), inputs, mesh, P())[0], on_one_device(operation, len(inputs[0][0]))[0]
     )
 

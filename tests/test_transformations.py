@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from accuracy import on_cpu
-from operations import assert_close, each_family, each_operation, gradient_of
+from operations import OPERATIONS, each_family, each_operation, gradient_of
 
 import oajax
 from oajax._runtime.primitive import call_p
 
 
 def compare(operation, transform, inputs, implementation="cuda"):
-    assert_close(
-        jax.jit(transform(operation.on(implementation)))(*inputs), on_cpu(transform(operation.on("xla")), *inputs)
-    )
+    ours = jax.jit(transform(operation.on(implementation)))
+    operation.assert_close(ours(*inputs), on_cpu(transform(operation.on("xla")), *inputs))
+    operation.assert_tier(ours, *inputs)
 
 
 def launches(function, *inputs):
@@ -52,6 +52,16 @@ def test_a_gpu_gets_kernels_in_each_pass(operation):
     assert launches(function, *inputs) == operation.launches[0]
     assert launches(gradient_of(function, argnums=0), *inputs) == sum(operation.launches)
     assert launches(gradient_of(operation.on("xla")), *inputs) == 0
+
+
+@pytest.mark.usefixtures("hopper_tier")
+@pytest.mark.small_call
+def test_the_table_reaches_hoppers_attention_in_both_passes():
+    operation = OPERATIONS["attention_on_hopper"]
+    calls = oajax.explain(gradient_of(operation.on("cuda"), argnums=0), *operation.inputs(1))
+    assert tuple(call.operation for call in calls) == operation.hopper_passes
+    assert "oajax_attention_hopper_forward" in calls[0].kernels
+    assert "oajax_attention_hopper_backward" in calls[1].kernels
 
 
 @each_operation
@@ -91,7 +101,9 @@ def test_jacrev_and_forward_mode_on_jnp(operation):
         return lambda t: operation.on(implementation)([batched[0] + t * direction, *batched[1:]], shared).ravel()[-3:]
 
     direction = np.cos(batched[0] * 9)
-    assert_close(jax.jit(jax.jacrev(along("cuda", direction)))(0.0), on_cpu(jax.jacfwd(along("xla", direction)), 0.0))
+    ours = jax.jit(jax.jacrev(along("cuda", direction)))
+    operation.assert_tier(ours, 0.0)
+    operation.assert_close(ours(0.0), on_cpu(jax.jacfwd(along("xla", direction)), 0.0))
 
 
 @each_operation
@@ -123,7 +135,8 @@ def test_cond_while_and_donation(operation):
 
     inputs = operation.inputs(2)
     result = jax.jit(transform(operation.on("cuda")), donate_argnums=0)(*jax.tree.map(jnp.array, inputs))
-    assert_close(
+    operation.assert_tier(transform(operation.on("cuda")), *inputs)
+    operation.assert_close(
         jax.tree.map(lambda x: x / 2, jax.device_get(result)), on_cpu(gradient_of(operation.on("xla")), *inputs)
     )
 
