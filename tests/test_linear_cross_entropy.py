@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from accuracy import assert_accurate, normal, on_cpu, with_gradients
+from accuracy import assert_accurate, float64_program, in_float64, normal, on_cpu, with_gradients
 from jax import P
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AxisType
@@ -98,6 +98,58 @@ def test_small_probabilities_survive_float16_under_a_loss_scale():
     np.testing.assert_allclose(gradient[0, 1], 2**15 * np.exp(-18), rtol=0.02)
 
 
+COTANGENTS = {
+    "a mean by hand": np.full(64, 1 / 8192),
+    "tiny": np.full(64, 1e-20),
+    "huge": np.full(64, 2.0**17),
+    "tiny or 0": np.arange(64) % 2 * 1e-12,
+    "uneven": np.geomspace(1e-3, 1e4, 64) * (-1) ** np.arange(64),
+}
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("implementation", ["cuda", "xla"])
+@pytest.mark.parametrize(
+    ("reduction", "z_loss"), [("none", 0), ("none", 10), ("sum", 0), ("mean", 0.01), ("mean", 1e4)]
+)
+def test_float16_gradients_under_cotangents_of_any_size(implementation, reduction, z_loss):
+    """Plain jnp loses these gradients, so each token and each class is held to a few roundings of its own terms."""
+    x, weight, labels = operands((64,), 8200, ("float16", "float32"))
+    weight = (weight / 4).astype("f2").astype("f4")
+    options = {"labels": labels, "reduction": reduction, "z_loss": z_loss}
+    ours = jax.jit(with_gradients(functools.partial(head, implementation=implementation, **options)))
+    exact = float64_program(with_gradients(functools.partial(reference.linear_cross_entropy, **options)))
+    for name, cotangent in COTANGENTS.items():
+        cotangent = (cotangent if reduction == "none" else cotangent[-1]).astype("f4")
+        (_, (dx, dweight)), (_, (true_dx, true_dweight)) = (f((x, weight), cotangent) for f in (ours, exact))
+        fits = abs(true_dx).max(1) < 65000
+        allowed = 2**-8 * abs(true_dx).max(1) + 2**-24
+        assert (abs(np.asarray(dx, "f8") - true_dx).max(1) <= allowed)[fits].all(), name
+        assert (abs(np.asarray(dweight, "f8") - true_dweight).max(0) <= 2**-8 * abs(true_dweight).max(0)).all(), name
+
+
+def test_a_float16_cotangent_that_is_not_finite_shows_unless_its_token_is_ignored():
+    x, weight, labels = operands((8,), 101, ("float16", "float16"))
+    gradients = jax.jit(with_gradients(functools.partial(head, labels=labels)))
+    usual, ignored, counted = (
+        gradients((x, weight), np.where(np.arange(8) == token, np.inf, 1).astype("f4"))[1] for token in (-1, 2, 5)
+    )
+    jax.tree.map(np.testing.assert_array_equal, ignored, usual)
+    assert np.isfinite(usual[1]).all() and not np.isfinite(counted[1]).any()
+
+
+@pytest.mark.parametrize("implementation", ["cuda", "xla"])
+def test_float16_second_derivatives(implementation):
+    x, weight, labels = operands((8,), 101, ("float16", "float32"))
+
+    def curvature(function):
+        return jax.grad(lambda x, w: (jax.grad(lambda w: function(x, w, labels).sum())(w) ** 2).sum(), 1)
+
+    exact = in_float64(curvature(reference.linear_cross_entropy), x, weight)
+    ours = jax.jit(curvature(functools.partial(head, implementation=implementation)))(x, weight)
+    np.testing.assert_allclose(ours, exact, atol=0.01 * abs(exact).max())
+
+
 def products_run_by(jaxpr):
     def of(equation):
         within = sum(map(products_run_by, jaxprs_in_params(equation.params)))
@@ -114,6 +166,16 @@ def test_the_number_of_products_and_the_size_of_the_logits(reduction, products):
     text = traced.lower().as_text()
     assert products_run_by(traced.jaxpr.jaxpr) == 4 * products  # There are four chunks.
     assert "4x1024x128256xbf16" in text and "4096x128256" not in text
+
+
+@pytest.mark.usefixtures("small_chunks", "host_executor")
+@each_kind
+def test_float16_on_sharded_tokens(kind):
+    inputs, spec = operands((2, 96), 101, ("float16", "float32")), P("data", "model")
+    gradient = jax.grad(lambda *xs: head(*xs, z_loss=0.1).sum() / 2**20, 1)
+    result, _, collectives = run_sharded(gradient, inputs, make_mesh(kind, kind), (spec, P(), spec))
+    assert_close(result * 2**20, on_cpu(gradient, *inputs) * 2**20)
+    assert collectives == {"all-reduce"}
 
 
 @pytest.mark.usefixtures("small_chunks", "host_executor")

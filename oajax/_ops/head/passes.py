@@ -15,6 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.lax import Precision
 
 from oajax import reference
+from oajax._ops.head import float16
 from oajax._ops.head.chunks import Chunks
 from oajax._ops.linear import linear_on
 from oajax._ops.softmax.cross_entropy import Backward, Forward, ForwardAndBackward, LossOptions
@@ -37,11 +38,15 @@ class Head:
 
     def in_jnp(self, x: Array, weight: Array, labels: Array) -> Array:
         """The losses under ordinary autodiff."""
-        wide = weight.astype(accumulator(x.dtype))
+        wide, options = weight.astype(accumulator(x.dtype)), vars(self.options)
 
         @jax.checkpoint
         def step(x: Array, labels: Array) -> Array:
-            return reference.linear_cross_entropy(x, wide, labels, precision=self.precision, **vars(self.options))
+            if x.dtype != jnp.float16:
+                return reference.linear_cross_entropy(x, wide, labels, precision=self.precision, **options)
+            factors = _without_ignored(x, labels).astype(wide.dtype), float16.rounded(wide)
+            logits = float16.rounded(reference.linear(*factors, self.precision))
+            return reference.softmax_cross_entropy(logits, labels, **options)
 
         return self.chunks.scan(step, x, labels)
 
@@ -63,13 +68,20 @@ class Head:
         def contract(spec: str, left: Array, right: Array) -> Array:
             return jnp.einsum(spec, left, right, precision=self.precision, preferred_element_type=wide)
 
-        def step(x: Array, labels: Array, dloss: Array, known: Array | None) -> Any:
+        def step(x: Array, labels: Array, dloss: Array, known: Array | None, x_scales: Array | None = None) -> Any:
             losses, dlogits = self._differentiate(self._logits(x, matrix), labels, dloss, known)
+            if x_scales is not None:
+                x = (x.astype(wide) * x_scales[..., None]).astype(x.dtype)
             return contract("...d,...v->dv", x, dlogits), (losses, contract("...v,dv->...d", dlogits, matrix))
 
-        of_tokens = (_without_ignored(x, labels), labels, dloss, summaries)
+        x = _without_ignored(x, labels)
+        if x.dtype != jnp.float16:
+            dweight, (losses, dx) = self.chunks.scan_and_sum(step, x, labels, dloss, summaries)
+            return losses, dx, dweight[:, : self.classes]
+        scales = float16.loss_scales(self.options, x, matrix, dloss)
+        of_tokens = (x, labels, dloss * scales.of_dloss, summaries, scales.of_x)
         dweight, (losses, dx) = self.chunks.scan_and_sum(step, *of_tokens)
-        return losses, dx, dweight[:, : self.classes]
+        return losses, dx * scales.of_dx[..., None], dweight[:, : self.classes] * scales.of_dweight
 
     @property
     def _padding(self) -> int:
@@ -114,20 +126,14 @@ def _total(head: Head, _dtypes: Any, *operands: Array) -> Array:
     return head.losses(*operands)[0].sum()
 
 
-def _total_forward(head: Head, dtypes: Any, x: Array, weight: Array, labels: Array) -> Any:
-    dloss = jnp.full_like(labels, _loss_scale(head, dtypes[0]), accumulator(x.dtype))
+def _total_forward(head: Head, _dtypes: Any, x: Array, weight: Array, labels: Array) -> Any:
+    dloss = jnp.ones_like(labels, accumulator(x.dtype))
     losses, *gradients = head.gradients(x, weight, labels, dloss)
     return jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), (losses.sum(), gradients))
 
 
-def _total_backward(head: Head, dtypes: Any, gradients: Any, dtotal: Array) -> Any:
-    factor = dtotal / _loss_scale(head, dtypes[0])
-    return *((x * factor).astype(dtype) for x, dtype in zip(gradients, dtypes, strict=True)), None
-
-
-def _loss_scale(head: Head, dtype: Any) -> int:
-    """Keeps small probabilities from underflowing in float16, unless a large `z_loss` needs the range."""
-    return 256 if dtype == jnp.float16 and head.options.z_loss <= 1e-3 else 1
+def _total_backward(_head: Head, dtypes: Any, gradients: Any, dtotal: Array) -> Any:
+    return *((x * dtotal).astype(dtype) for x, dtype in zip(gradients, dtypes, strict=True)), None
 
 
 each_loss = differentiable(_each_forward, _each_backward, static=1)
