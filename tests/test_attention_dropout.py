@@ -87,7 +87,7 @@ def test_the_log_sum_exp_is_that_without_dropout():
     ("options", "error", "message"),
     [
         ({"dropout_rate": 1.0, "dropout_rng": KEY}, ValueError, "dropout_rate must be at least 0 and below 1"),
-        ({"dropout_rate": jnp.float32(0.1), "dropout_rng": KEY}, TypeError, "dropout_rate must be a Python number"),
+        ({"dropout_rate": jnp.full(2, 0.1), "dropout_rng": KEY}, TypeError, "dropout_rate must be a number"),
         ({"dropout_rate": 0.1}, ValueError, "dropout_rng is needed"),
         ({"dropout_rate": 0.1, "dropout_rng": 3}, TypeError, "dropout_rng must be one key .* got int"),
         ({"dropout_rate": 0.1, "dropout_rng": jax.random.split(KEY)}, TypeError, "dropout_rng must be one key"),

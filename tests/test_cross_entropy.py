@@ -98,7 +98,7 @@ def test_smoothing_beside_huge_and_infinite_logits(implementation):
         ({"softcap": 0}, ValueError, "softcap must be positive"),
         ({"z_loss": -1}, ValueError, "z_loss must not be negative"),
         ({"label_smoothing": 1.5}, ValueError, r"label_smoothing must be in \[0, 1\]"),
-        ({"label_smoothing": np.ones(2)}, TypeError, "label_smoothing must be a Python number"),
+        ({"label_smoothing": np.ones(2)}, TypeError, "label_smoothing must be a number"),
     ],
 )
 def test_bad_options(options, error, message):

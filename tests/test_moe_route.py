@@ -145,7 +145,7 @@ def test_the_balance_loss_leaves_out_tokens_outside_where():
         ({"logits": np.ones(8, int)}, TypeError, "logits must have a float dtype"),
         ({"logits": np.ones(())}, ValueError, "logits must have shape"),
         ({"k": 9}, ValueError, "k must be at least 0 and at most 8, got 9"),
-        ({"k": 2.0}, TypeError, "k must be a Python int"),
+        ({"k": 2.0}, TypeError, "k must be an int"),
         ({"k": 3, "groups": 4}, ValueError, "k must be .* at most 2, got 3"),
         ({"groups": 3}, ValueError, "groups must divide the 8 experts"),
         ({"top_groups": 2}, ValueError, "top_groups must be .* at most 1"),

@@ -50,7 +50,7 @@ def test_a_row_of_zeros_and_empty_sizes():
         ({"x": np.ones(4, "i4")}, TypeError, "x must have a float dtype"),
         ({"weight": np.ones(3)}, ValueError, r"weight must have shape \[D\] = \(4,\)"),
         ({"eps": -1}, ValueError, "eps must not be negative"),
-        ({"eps": np.ones(1)}, TypeError, "eps must be a Python number"),
+        ({"eps": np.ones(1)}, TypeError, "eps must be a number"),
     ],
 )
 def test_bad_arguments(changes, error, message):

@@ -3,8 +3,6 @@
 import itertools
 import math
 import numbers
-import os
-import pathlib
 import sys
 import traceback
 from collections.abc import Mapping, Sequence
@@ -18,22 +16,24 @@ from jax import Array
 from oajax._runtime import Implementation, Target, current_target
 from oajax._runtime.declarations import Axes, letter, may_be_shared
 from oajax._runtime.explain import note_jnp
-from oajax._runtime.unstable import maps_over_numpy
+from oajax._runtime.unstable import is_traced, maps_over_numpy
+from oajax._values import as_number, brief
 
-_PACKAGE = f"{pathlib.Path(__file__).parents[1]}{os.sep}"
+_LIBRARIES = ("oajax", "jax", "flax")
 _KINDS = {"float": jnp.floating, "integer": jnp.integer, "bool": jnp.bool_}
 
 
 def target(operation: str, implementation: Implementation) -> Target:
+    checked = current_target(implementation)
     if implementation == "xla":
         note_jnp(operation, 'it was called with implementation="xla"')
-    return current_target(implementation)
+    return checked
 
 
 def callers_level() -> int:
     """The `stacklevel` at which a warning points to the user's line."""
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return next(level for level, file in enumerate(files, 1) if not file.startswith(_PACKAGE))
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((level for level, name in enumerate(modules, 1) if name.partition(".")[0] not in _LIBRARIES), 1)
 
 
 def array(name: str, value: Any, *kinds: str) -> Array:
@@ -101,9 +101,22 @@ def routes(expert_indices: Any, dense: Array) -> Array:
     return indices
 
 
+def choice(name: str, value: Any, *choices: str) -> None:
+    if not isinstance(value, str) or value not in choices:
+        *others, last = (f'"{one}"' for one in choices)
+        raise ValueError(f"{name} must be {', '.join(others)} or {last}, got {brief(value)}")
+
+
+def _static(name: str, value: Any) -> Any:
+    if is_traced(value):
+        raise TypeError(f"{name} is compiled in, so it must not be traced, got {brief(value)}")
+    return as_number(value)
+
+
 def count(name: str, value: Any, least: int = 0, most: int | None = None) -> int:
+    value = _static(name, value)
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
-        raise TypeError(f"{name} must be a Python int, got {value!r}")
+        raise TypeError(f"{name} must be an int, got {brief(value)}")
     if int(value) < least or (most is not None and int(value) > most):
         raise ValueError(
             f"{name} must be at least {least}{'' if most is None else f' and at most {most}'}, got {value}"
@@ -112,14 +125,16 @@ def count(name: str, value: Any, least: int = 0, most: int | None = None) -> int
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
-    return bool(value)
+    value = _static(name, value)
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {brief(value)}")
+    return value
 
 
 def number(name: str, value: Any) -> float:
+    value = _static(name, value)
     if not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a Python number, got {value!r}")
+        raise TypeError(f"{name} must be a number, got {brief(value)}")
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value}")
     return float(value)
@@ -132,13 +147,16 @@ def non_negative(name: str, value: Any) -> float:
 
 
 def softcap(value: Any) -> float | None:
-    if value is not None and number("softcap", value) <= 0:
-        raise ValueError(f"softcap must be positive or None, got {value}")
-    return None if value is None else float(value)
+    if value is None:
+        return None
+    if (checked := number("softcap", value)) <= 0:
+        raise ValueError(f"softcap must be positive or None, got {checked}")
+    return checked
 
 
 def scalar(name: str, value: Any) -> float | Array:
-    """A Python number, which can be compiled in, or a 0-d array, which may be traced."""
+    """A number, which can be compiled in, or a traced 0-d array."""
+    value = as_number(value)
     if isinstance(value, numbers.Real):
         return number(name, value)
     value = array(name, value, "float", "integer")

@@ -1,5 +1,6 @@
 """How a dtype and a `precision` map to tensor-core arithmetic, and the tiles that feed it."""
 
+import contextlib
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jax.typing import DTypeLike
 from oajax._runtime import Buffer, LaunchPlan
 from oajax._runtime.expression import product
 from oajax._runtime.plan import TensorMap
+from oajax._values import brief
 
 PANEL = 64
 """The columns of a `SwizzledTile` that one copy moves."""
@@ -32,13 +34,16 @@ def resolve_precision(precision: PrecisionLike) -> Precision:
     elif isinstance(precision, str) and precision in DotAlgorithmPreset.__members__:
         accurate = precision in _ACCURATE_ALGORITHMS
     else:
-        try:
-            accurate = Precision(precision) == Precision.HIGHEST
-        except ValueError:
-            raise ValueError(
-                f'precision must be None, "default", "high", "highest" or a jax.lax.Precision, got {precision!r}'
-            ) from None
+        accurate = _as_precision(precision) == Precision.HIGHEST
     return Precision.HIGHEST if accurate else Precision.DEFAULT
+
+
+def _as_precision(precision: object) -> Precision:
+    if isinstance(precision, str | int | Precision):
+        with contextlib.suppress(ValueError):
+            return Precision(precision)
+    expected = 'None, "default", "high", "highest" or a jax.lax.Precision'
+    raise ValueError(f"precision must be {expected}, got {brief(precision)}")
 
 
 def math_type(dtype: DTypeLike, precision: Precision) -> str:

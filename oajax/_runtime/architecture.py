@@ -4,6 +4,8 @@ import dataclasses
 import re
 from typing import NamedTuple
 
+from oajax._values import brief
+
 TMA, WGMMA, CLUSTERS = "TMA", "wgmma", "clusters"
 
 
@@ -46,7 +48,7 @@ class Architecture:
     def parse(cls, name: str) -> "Architecture":
         match = re.fullmatch(r"sm_(\d{2,3})a?", name) if isinstance(name, str) else None
         if match is None:
-            raise ValueError(f'plan_for and OAJAX_PLAN_FOR take an architecture such as "sm_89", got {name!r}')
+            raise ValueError(f'plan_for and OAJAX_PLAN_FOR take an architecture such as "sm_89", got {brief(name)}')
         return cls(int(match[1]))
 
     @property

@@ -1,17 +1,19 @@
 """What a call is planned for: the implementation asked for, and the GPU architecture."""
 
-import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import jax
 
 from oajax._runtime.architecture import Architecture
+from oajax._values import as_number, brief
 
 Implementation = Literal["cuda", "xla"] | None
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,27 +67,51 @@ _requested = jax.make_user_context(os.environ.get("OAJAX_PLAN_FOR") or None)
 _invariant = jax.make_user_context(os.environ.get("OAJAX_BATCH_INVARIANT", "0") not in ("", "0"))
 
 
-def plan_for(architecture: str) -> contextlib.AbstractContextManager[None]:
+class Setting:
+    """Gives one of the variables above a value, in a `with` block or as a decorator."""
+
+    def __init__(self, variable: Any, value: Any) -> None:
+        self._new_context = functools.partial(variable, value)
+        self._context = self._new_context()
+
+    def __enter__(self) -> None:
+        self._context.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._context.__exit__(*exception)
+
+    def __call__(self, function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+        @functools.wraps(function)
+        def within(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
+            with self._new_context():  # A context remembers one earlier value, and calls may nest or run in threads.
+                return function(*arguments, **keywords)
+
+        return within
+
+
+def plan_for(architecture: str) -> Setting:
     """Within this context, ops choose their kernels and tiles as for `architecture`, such as "sm_89".
 
     Kernels are still compiled for the GPU that will run them if there is one, so a large card can run
-    what a small one would. The environment variable `OAJAX_PLAN_FOR` sets the default.
+    what a small one would. The environment variable `OAJAX_PLAN_FOR` sets the default. It also works as a
+    decorator.
     """
-    return _requested(Architecture.parse(architecture).name)
+    return Setting(_requested, Architecture.parse(architecture).name)
 
 
-def batch_invariant(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
+def batch_invariant(enabled: bool = True) -> Setting:
     """Within this context, a token's forward bits depend only on the values and positions that it sees.
 
     They do not depend on the batch, on a cache's capacity or pages, or on how a sequence is cut into calls. So
     decoding gives the bits of the training pass. On a GPU, a call that no kernel serves is then an error.
 
     It is read when an op is traced, and is part of `jit`'s cache key. `OAJAX_BATCH_INVARIANT=1` makes it the default,
-    which `enabled=False` turns off again.
+    which `enabled=False` turns off again. `@batch_invariant()` puts every call of a function in the context.
     """
+    enabled = as_number(enabled)
     if not isinstance(enabled, bool):
-        raise TypeError(f"enabled must be True or False, got {enabled!r}")
-    return _invariant(enabled)
+        raise TypeError(f"enabled must be True or False, got {brief(enabled)}")
+    return Setting(_invariant, enabled)
 
 
 def is_batch_invariant() -> bool:
@@ -93,8 +119,8 @@ def is_batch_invariant() -> bool:
 
 
 def current_target(implementation: Implementation) -> Target:
-    if implementation not in (None, "cuda", "xla"):
-        raise ValueError(f'implementation must be None, "cuda" or "xla", got {implementation!r}')
+    if not isinstance(implementation, str | None) or implementation not in (None, "cuda", "xla"):
+        raise ValueError(f'implementation must be None, "cuda" or "xla", got {brief(implementation)}')
     requested = _requested.value and Architecture.parse(_requested.value)
     return Target(implementation, requested, is_invariant=_invariant.value)
 

@@ -17,6 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 import oajax
 from oajax._ops.mamba3.arguments import check_lengths
 from oajax._runtime import is_batch_invariant
+from oajax._values import with_numbers
 from oajax.flax.invariant import layers_dot
 from oajax.reference.mamba3 import real_tokens, without_padding
 
@@ -58,6 +59,7 @@ class Mamba3(nnx.Module):
         rngs: For the initial values.
     """
 
+    @with_numbers
     def __init__(
         self,
         d_model: int,

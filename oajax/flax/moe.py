@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 import oajax
 from oajax._ops import checks
+from oajax._values import with_numbers
 from oajax.flax.invariant import layers_dot
 from oajax.reference._arrays import accumulator, with_rank
 
@@ -46,6 +47,7 @@ class MoE(nnx.Module):
         rngs: For the initial values.
     """
 
+    @with_numbers
     def __init__(
         self,
         d_model: int,

@@ -11,6 +11,11 @@ def accumulator(dtype: DTypeLike) -> jnp.dtype:
     return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
 
 
+def rounded_like(number: float, dtype: DTypeLike) -> float:
+    """As sums of `dtype` see it. What is derived from 0.1 and from `float32(0.1)` then has the same bits."""
+    return float(accumulator(dtype).type(number))
+
+
 def as_inexact(x: ArrayLike) -> Array:
     """Integers and bools become the float that `jax.nn.softmax` makes of them."""
     x = jnp.asarray(x)

@@ -12,6 +12,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
+from oajax._values import as_number
 from oajax.reference import dropout
 from oajax.reference._arrays import accumulator, clip_to_int32, with_rank
 from oajax.reference._signatures import Given, with_arguments_of
@@ -78,9 +79,9 @@ def _attention(given: Given) -> tuple[Array, Array]:
     scale = default_scale(query.shape[-1]) if given.scale is None else given.scale
     rescore = given.score_fn and functools.partial(scores_from, given.score_fn, offset)
     logits = masked_logits(query, key, scale, given.softcap, given.bias, rescore, visible, given.precision)
-    threshold, seeds = dropout.threshold_of(given.dropout_rate), None
+    threshold, seeds = dropout.threshold_of(as_number(given.dropout_rate)), None
     if threshold:
-        seeds = dropout.head_seeds(given.dropout_rng, batch, heads, broadcast=given.broadcast_dropout)
+        seeds = dropout.head_seeds(given.dropout_rng, batch, heads, broadcast=bool(given.broadcast_dropout))
     out, shift, total = attend(logits, value, given.sinks, (seeds, threshold), given.precision)
     return clear_padding(out, given.query_seq_lengths), jnp.swapaxes(log_sum(shift, total), -1, -2)
 
@@ -97,20 +98,32 @@ def ring_attention(
     precision: PrecisionLike = None,
 ) -> Array:
     """The definition of `oajax.ring_attention`. It gathers all keys and values."""
+    options: dict[str, Any] = {"scale": scale, "is_causal": is_causal, "precision": precision}
+    return on_all_keys(dot_product_attention, query, key, value, axis_name, segment_ids, **options)
+
+
+def on_all_keys(
+    attention: Callable[..., Array],
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    axis_name: Hashable,
+    segment_ids: SegmentIds,
+    **options: Any,
+) -> Array:
+    """Calls `attention` on this shard's queries, and on the keys and values of all shards."""
 
     def gather(x: ArrayLike, axis: int) -> Array:
         return jax.lax.all_gather(x, axis_name, axis=jnp.ndim(x) + axis, tiled=True)
 
     ids = id_pair(segment_ids)
-    return dot_product_attention(
+    return attention(
         query,
         gather(key, -3),
         gather(value, -3),
-        scale=scale,
-        is_causal=is_causal,
         segment_ids=None if ids is None else (ids[0], gather(ids[1], -1)),
         query_offset=jax.lax.axis_index(axis_name) * jnp.shape(query)[-3],
-        precision=precision,
+        **options,
     )
 
 

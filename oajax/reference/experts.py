@@ -9,6 +9,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
+from oajax._values import as_number, brief
 from oajax.reference._arrays import accumulator, clip_to_int32
 
 
@@ -69,7 +70,7 @@ def moe_experts(
 
 def moe_plan(expert_indices: ArrayLike, num_experts: int) -> Plan:
     """The definition of `oajax.moe_plan`."""
-    indices = clip_to_int32(expert_indices)
+    indices, num_experts = clip_to_int32(expert_indices), as_number(num_experts)
     is_valid = (indices >= 0) & (indices < num_experts)
     bins = jnp.where(is_valid, indices, num_experts).ravel()
     order = jnp.argsort(bins, stable=True)
@@ -110,8 +111,11 @@ def ragged_dot(
     group_sizes: ArrayLike,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
+    group_offset: None = None,
+    out_sharding: None = None,
 ) -> Array:
     """The definition of `oajax.ragged_dot`. Every group multiplies all rows, so it suits small sizes."""
+    only_none(group_offset=group_offset, out_sharding=out_sharding)
     lhs, rhs = promote_factors(jnp.asarray(lhs), jnp.asarray(rhs))
     starts, ends = group_bounds(group_sizes, len(lhs))
     rows = jnp.arange(len(lhs), dtype=jnp.int32)[None, :, None]
@@ -120,6 +124,13 @@ def ragged_dot(
     factors = jnp.where(member, lhs[None], 0).astype(wide), rhs.astype(wide)
     products = jnp.einsum("emd,edf->emf", *factors, precision=precision)
     return jnp.where(member, products, 0).sum(0).astype(preferred_element_type or lhs.dtype)
+
+
+def only_none(**options: object) -> None:
+    """For the options of `jax.lax.ragged_dot` that callers may pass on, and that ours does not serve."""
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(f"{name} must be None, because oajax's ragged_dot does not serve it, got {brief(value)}")
 
 
 def promote_factors(lhs: Array, rhs: Array) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
+from oajax._values import as_number
 from oajax.reference._arrays import accumulator, clip_to_int32, with_rank
 from oajax.reference.experts import promote_factors
 from oajax.reference.softmaxes import is_class, softmax_cross_entropy
@@ -53,7 +54,7 @@ def rms_norm(x: ArrayLike, weight: ArrayLike | None = None, *, eps: float = 1e-6
     """The definition of `oajax.rms_norm`."""
     x = jnp.asarray(x)
     wide = x.astype(accumulator(x.dtype))
-    return times_weight(wide * inverse_rms(wide, eps), weight).astype(x.dtype)
+    return times_weight(wide * inverse_rms(wide, as_number(eps)), weight).astype(x.dtype)
 
 
 def inverse_rms(x: Array, eps: float) -> Array:

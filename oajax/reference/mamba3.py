@@ -9,6 +9,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
+from oajax._values import as_number
 from oajax.reference._arrays import accumulator, clip_to_int32, with_rank
 
 Rotary = Literal["half", "interleaved"]
@@ -209,7 +210,7 @@ def output_stage(mixed: Array, values: Array, z: Array | None, weights: Mamba3We
     if weights.skip is not None:
         mixed += weights.skip[:, None, None] * values
     if weights.norm is not None:
-        mixed *= jax.lax.rsqrt(jnp.mean(mixed**2, -1, keepdims=True) + eps) * weights.norm[:, None]
+        mixed *= jax.lax.rsqrt(jnp.mean(mixed**2, -1, keepdims=True) + as_number(eps)) * weights.norm[:, None]
     if z is not None:
         if weights.mimo_z is None:
             raise ValueError("weights.mimo_z is needed with z")

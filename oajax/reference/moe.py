@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from oajax._values import as_number
 from oajax.reference._arrays import accumulator, clip_to_int32, with_rank
 
 Score = Literal["softmax", "sigmoid"]
@@ -57,6 +58,7 @@ def moe_route(
     group_score: GroupScore = "top2",
 ) -> Routing:
     """The definition of `oajax.moe_route`."""
+    k, groups, top_groups, scale = map(as_number, (k, groups, top_groups, scale))
     logits = jnp.asarray(logits)
     logits = logits.astype(accumulator(logits.dtype))
     indices = choose_experts(logits, k, score, selection_bias, groups, top_groups, group_score)

@@ -6,6 +6,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
+from oajax._values import as_number
 from oajax.reference._arrays import clip_to_int32, with_rank
 from oajax.reference.attention import Window, dot_product_attention
 from oajax.reference.pair_functions import MaskFn, ScoreFn
@@ -30,7 +31,7 @@ def paged_attention(
 ) -> Array:
     """The definition of `oajax.paged_attention`."""
     *batch, queries, _, _ = jnp.shape(query)
-    key, value = gather_cache(key_pages, value_pages, page_table, value_dim, tuple(batch))
+    key, value = gather_cache(key_pages, value_pages, page_table, as_number(value_dim), tuple(batch))
     lengths, query_lengths, first_position = clamp_lengths(lengths, query_lengths, queries, key.shape[-3])
     return dot_product_attention(
         query,

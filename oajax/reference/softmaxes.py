@@ -1,25 +1,28 @@
 """Softmax, its logarithm, masked softmax and cross-entropy."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from oajax.reference._arrays import accumulator, as_inexact, clip_to_int32, with_rank
+from oajax._values import as_number
+from oajax.reference._arrays import accumulator, as_inexact, clip_to_int32, rounded_like, with_rank
 
 Axis = int | tuple[int, ...] | None
 
 
 def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
     """The definition of `oajax.softmax`."""
-    x = as_inexact(x)
+    x, axis = as_inexact(x), as_axes(axis)
     weights = jnp.exp(_below_peak(x, axis, where))
     return _hide(weights / weights.sum(axis, keepdims=True), where, 0).astype(x.dtype)
 
 
 def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
     """The definition of `oajax.log_softmax`."""
-    x = as_inexact(x)
+    x, axis = as_inexact(x), as_axes(axis)
     shifted = _below_peak(x, axis, where)
     return _hide(shifted - jnp.log(jnp.exp(shifted).sum(axis, keepdims=True)), where, -jnp.inf).astype(x.dtype)
 
@@ -34,6 +37,8 @@ def softmax_cross_entropy(
 ) -> Array:
     """The definition of `oajax.softmax_cross_entropy`."""
     logits, labels = jnp.asarray(logits), clip_to_int32(labels)[..., None]
+    softcap, z_loss = as_number(softcap), as_number(z_loss)
+    label_smoothing = rounded_like(label_smoothing, logits.dtype)
     classes = logits.shape[-1]
     counts = is_class(labels, classes)
     logits = capped(jnp.where(counts, logits, 0), softcap)
@@ -49,6 +54,10 @@ def softmax_cross_entropy(
     if z_loss:
         loss += z_loss * jnp.square(peak + log_total)
     return jnp.where(counts[..., 0], loss, 0)
+
+
+def as_axes(axis: Any) -> Any:
+    return tuple(map(as_number, axis)) if isinstance(axis, tuple | list) else as_number(axis)
 
 
 def is_class(labels: Array, classes: int) -> Array:
@@ -76,7 +85,7 @@ def masked_softmax(
     """The definition of `oajax.masked_softmax`."""
     scores = as_inexact(scores)
     logits = scores.astype(accumulator(scores.dtype))
-    logits *= jnp.asarray(scale, logits.dtype)
+    logits *= jnp.asarray(as_number(scale), logits.dtype)
     if mask is not None:
         mask = with_rank(mask, scores.ndim)
         if mask.dtype == jnp.bool_:

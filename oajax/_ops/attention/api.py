@@ -61,7 +61,8 @@ def dot_product_attention(
         bias: Broadcasts to `[..., N, T, S]`, and is differentiable. Neither it nor its gradient is expanded.
             It may be float32 beside 16-bit inputs. A bias of -inf hides its key.
         mask: Bool, broadcasts to `[..., N, T, S]`; true is visible.
-        scale: Defaults to `H ** -0.5`. It may be traced, and is differentiable.
+        scale: Defaults to `H ** -0.5`. It is rounded to float32, unless the inputs are float64. It may be traced,
+            and is differentiable.
         is_causal: A query sees the keys up to its own position.
         query_seq_lengths: Integers `[...]`. Later rows see no key.
         key_value_seq_lengths: Integers `[...]`. What lies past either length never matters, even NaN.

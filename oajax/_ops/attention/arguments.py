@@ -13,8 +13,10 @@ from oajax._ops.attention.functions import Pairs
 from oajax._ops.attention.operands import Inputs, Options
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime.declarations import axes_of, letter, may_be_shared
+from oajax._runtime.unstable import is_traced
+from oajax._values import as_number, brief
 from oajax.reference import dropout
-from oajax.reference._arrays import accumulator, clip_to_int32
+from oajax.reference._arrays import accumulator, clip_to_int32, rounded_like
 from oajax.reference._signatures import Given
 from oajax.reference.attention import default_scale, diagonals
 
@@ -44,11 +46,14 @@ def check_options(given: Given, query: Array, keys: int, key_heads: int) -> tupl
 
     softcap = checks.softcap(given.softcap)
     scale = default_scale(query.shape[-1]) if given.scale is None else checks.scalar("scale", given.scale)
-    offset: Any = 0 if given.query_offset is None else given.query_offset
-    if not isinstance(offset, numbers.Integral):
+    offset: Any = 0 if given.query_offset is None else _static_if_free(given.query_offset)
+    if not isinstance(offset, int):
         offset = check_per_sequence("query_offset", offset, batch)
     is_causal = checks.flag("is_causal", given.is_causal)
-    window = _check_window(given.local_window_size, is_causal, batch)
+    window = _check_window(given.local_window_size, batch)
+    _warn_about_window(window, is_causal)
+    if is_causal:
+        _warn_about_offset(offset, sizes["T"], keys)
     (lowest, lowest_offset), (highest, highest_offset) = diagonals(is_causal, window, offset)
     query_ids, key_ids = _check_segment_ids(given.segment_ids, batch, sizes["T"], sizes["S"])
     sinks = operand("sinks", "float")
@@ -71,7 +76,7 @@ def check_options(given: Given, query: Array, keys: int, key_heads: int) -> tupl
         key_ids=key_ids,
     )
     options = Options(
-        scale=scale if isinstance(scale, float) else None,
+        scale=rounded_like(scale, wide) if isinstance(scale, float) else None,
         diagonals=(lowest, highest),
         softcap=softcap,
         precision=resolve_precision(given.precision),
@@ -118,22 +123,56 @@ def check_heads(heads: int, key_heads: int) -> None:
         raise ValueError(f"query's heads must be a multiple of key's, got N = {heads} and K = {key_heads}")
 
 
-def _check_window(window: Any, is_causal: bool, batch: tuple[int, ...]) -> tuple[Any, Any]:
+def _static_if_free(position: Any) -> Any:
+    """An offset or a window's side, as an int unless it is an array in an eager call.
+
+    A decoding loop passes a new one at each step. Reading it would wait for the device, and then compile.
+    """
+    if isinstance(position, numbers.Integral):
+        return int(position)
+    is_integer = getattr(position, "shape", None) == () and jnp.issubdtype(position.dtype, jnp.integer)
+    return as_number(position) if is_integer and not is_traced(position) and _is_building_a_program() else position
+
+
+def _is_building_a_program() -> bool:
+    """Inside `jit` or a loop, even an operation without operands is traced."""
+    return is_traced(jax.lax.iota(jnp.int32, 1))
+
+
+def _check_window(window: Any, batch: tuple[int, ...]) -> tuple[Any, Any]:
     def check_side(side: Any) -> Any:
-        if side is None or isinstance(side, numbers.Integral):
+        side = _static_if_free(side)
+        if side is None or isinstance(side, int):
             return side
         if getattr(side, "shape", None) != () or not jnp.issubdtype(side.dtype, jnp.integer):
-            raise TypeError(f"local_window_size must be an int or a pair, each an int or None, got {window!r}")
+            raise TypeError(f"local_window_size must be an int or a pair, each an int or None, got {brief(window)}")
         return check_per_sequence("local_window_size", side, batch)
 
     left, right = map(check_side, window if isinstance(window, tuple | list) and len(window) == 2 else (window, window))
-    reaches = [int(right)] if isinstance(right, numbers.Integral) else []
-    if isinstance(left, numbers.Integral) and any(int(left) + reach < 0 for reach in reaches + [0] * is_causal):
+    return left, right
+
+
+def _warn_about_window(window: tuple[Any, Any], is_causal: bool) -> None:
+    left, right = (side if isinstance(side, int) else None for side in window)
+    reaches = [reach for reach in (right, 0 if is_causal else None) if reach is not None]
+    if left is not None and any(left + reach < 0 for reach in reaches):
+        effect = "hides every key, so the result is 0"
+    elif -1 in (left, right):
+        effect = "has a side of -1, which hides the query's own key and all keys on that side"
+    else:
+        return
+    message = f"local_window_size={brief(window)} {effect}. None is an unbounded side."
+    warnings.warn(message, stacklevel=checks.callers_level())
+
+
+def _warn_about_offset(offset: Any, queries: Any, keys: Any) -> None:
+    """For a causal call. An offset in an array and a symbolic size draw no warning."""
+    if all(isinstance(x, int) for x in (offset, queries, keys)) and offset == 0 and queries == 1 < keys:
         warnings.warn(
-            f"local_window_size={window!r} hides every key, so the result is 0. None is an unbounded side.",
+            f"is_causal=True with query_offset=0 lets the one query see only the first of {keys} keys. "
+            "To decode, pass the query's position as query_offset.",
             stacklevel=checks.callers_level(),
         )
-    return left, right
 
 
 def check_per_sequence(name: str, values: Any, batch: tuple[int, ...]) -> Array | None:

@@ -198,7 +198,7 @@ def _check_pool(query: Array, key_pages: Any, value_pages: Any, value_dim: Any) 
         return Pool(key, None), checks.count("value_dim", value_dim, most=key.shape[-1])
     value = check("value_pages", value_pages, "Hv")
     checks.shape("value_pages", value, "P, page, K, Hv", (*key.shape[:3], value.shape[-1]))
-    if value_dim is not None and value_dim != value.shape[-1]:
+    if value_dim is not None and checks.count("value_dim", value_dim) != value.shape[-1]:
         raise ValueError(f"value_dim must be None or the Hv of value_pages, {value.shape[-1]}, got {value_dim}")
     return Pool(key, value), value.shape[-1]
 

@@ -102,6 +102,12 @@ class Problem:
         )
 
     @property
+    def sequences_may_differ(self) -> bool:
+        """In how many keys they see. An offset that all of them share leaves them alike, as a static one does."""
+        offsets = (self.inputs.lowest_offset, self.inputs.highest_offset)
+        return self.inputs.key_length is not None or any(x is not None and math.prod(x.shape) > 1 for x in offsets)
+
+    @property
     def window_width(self) -> int | None:
         """The most keys that a query sees, less one, if that is static. It only guides how work is shared out."""
         lowest, highest = self.options.diagonals

@@ -40,7 +40,7 @@ def most_splits(problem: Problem, shortest: int) -> int:
 
 def choose_splits(problem: Problem, *, wanted: int, alone: int, shortest: int, longest: int) -> Splits:
     """`wanted` splits fill the GPU if the sequences are equally long, and `alone` if one is much the longest."""
-    for_the_longest = min(alone, ceil_div(problem.keys_in_reach, longest)) if problem.has_uneven_keys else 1
+    for_the_longest = min(alone, ceil_div(problem.keys_in_reach, longest)) if problem.sequences_may_differ else 1
     most = min(max(wanted, for_the_longest, 1), most_splits(problem, shortest))
     return Splits(most, min(max(wanted, 1), most), shortest, longest)
 

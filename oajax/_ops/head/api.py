@@ -59,8 +59,7 @@ def linear_cross_entropy(
     checks.shape("weight", weight, "D, V", (x.shape[-1], classes))
     checks.indexable("the number of classes V", classes)
     checks.shape("labels", labels, "...", x.shape[:-1])
-    if reduction not in get_args(Reduction):
-        raise ValueError(f'reduction must be "none", "sum" or "mean", got {reduction!r}')
+    checks.choice("reduction", reduction, *get_args(Reduction))
     options, precision = LossOptions.checked(softcap, z_loss, label_smoothing), resolve_precision(precision)
 
     def on_a_shard(tokens: tuple[Array, ...], weight: Array) -> Array:

@@ -60,8 +60,7 @@ def _check_options(given: Given, precision: PrecisionLike, sizes: dict[str, int]
     heads, groups, state = sizes["H"], sizes["G"], sizes["N"]
     if groups == 0 or heads % groups:
         raise ValueError(f"v's heads must be a multiple of q's groups, got H = {heads} and G = {groups}")
-    if given.rotary not in ("half", "interleaved"):
-        raise ValueError(f'rotary must be "half" or "interleaved", got {given.rotary!r}')
+    checks.choice("rotary", given.rotary, "half", "interleaved")
     if given.rotary == "half" and state % 2:
         raise ValueError(f'rotary="half" needs an even state size, got N = {state}')
     eps = checks.non_negative("eps", given.eps)

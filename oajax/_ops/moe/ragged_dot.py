@@ -15,6 +15,7 @@ from oajax._ops.products import check_factors, for_gradients
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime import Implementation, Target, align, call, call_twin, differentiable
 from oajax.reference._arrays import clip_to_int32
+from oajax.reference.experts import only_none
 
 
 def ragged_dot(
@@ -23,6 +24,8 @@ def ragged_dot(
     group_sizes: ArrayLike,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
+    group_offset: None = None,
+    out_sharding: None = None,
     *,
     implementation: Implementation = None,
 ) -> Array:
@@ -37,12 +40,15 @@ def ragged_dot(
         group_sizes: Integers `[E]`.
         precision: For float32, "highest" gives float32 accuracy; otherwise products use TF32.
         preferred_element_type: The float dtype of the result; by default the promoted one.
+        group_offset: Must be None. It is here so that calls written for `jax.lax.ragged_dot` work.
+        out_sharding: Must be None too.
         implementation: As for `softmax`.
 
     Returns:
         `[M, F]`.
     """
     target = checks.target("ragged_dot", implementation)
+    only_none(group_offset=group_offset, out_sharding=out_sharding)
     lhs, rhs = checks.array("lhs", lhs, "float", "integer"), checks.array("rhs", rhs, "float", "integer")
     sizes = checks.array("group_sizes", group_sizes, "integer")
     checks.exact_rank("lhs", lhs, "M, D")

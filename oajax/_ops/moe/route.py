@@ -58,7 +58,7 @@ def moe_route(
         groups: Splits the experts into this many runs.
         top_groups: Only the experts of this many best groups compete.
         normalize: Whether the weights are divided by their sum. Unless that is positive, they are 0.
-        scale: A Python number that multiplies the weights.
+        scale: A number that multiplies the weights.
         group_score: A group ranks by the sum of its two best biased scores with "top2", or by its best with "max".
         implementation: As for `softmax`.
 
@@ -73,8 +73,7 @@ def moe_route(
         raise ValueError(f"groups must divide the {experts} experts, got {groups}")
     top_groups = checks.count("top_groups", top_groups, least=1, most=groups)
     k = checks.count("k", k, most=top_groups * experts // groups)
-    if group_score not in ("top2", "max"):
-        raise ValueError(f'group_score must be "top2" or "max", got {group_score!r}')
+    checks.choice("group_score", group_score, "top2", "max")
     if top_groups == groups:
         groups, top_groups, group_score = 1, 1, "top2"
     normalize, scale = checks.flag("normalize", normalize), checks.number("scale", scale)
@@ -113,8 +112,7 @@ def moe_balance_loss(
 
 
 def _check_logits(logits: ArrayLike, score: Score) -> Array:
-    if score not in ("softmax", "sigmoid"):
-        raise ValueError(f'score must be "softmax" or "sigmoid", got {score!r}')
+    checks.choice("score", score, "softmax", "sigmoid")
     logits = checks.array("logits", logits, "float")
     checks.rank("logits", logits, "E")
     checks.indexable("E", logits.shape[-1])

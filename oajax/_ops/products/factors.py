@@ -4,9 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from oajax._values import brief
 from oajax.reference.experts import promote_factors
 
 MAX_SIZE = 2**31 - 1024  # of one axis, with room to round up to a tile
@@ -19,6 +21,8 @@ def check_factors(
     left, right = promote_factors(left, right)
     if not jnp.issubdtype(left.dtype, jnp.floating):
         raise TypeError(f"{names[0]} must have a float dtype if {names[1]} has none, got {left.dtype}")
+    if isinstance(result, Array | np.ndarray):
+        raise TypeError(f"preferred_element_type must be a float dtype, got {brief(result)}")
     dtype = left.dtype if result is None else jax.dtypes.canonicalize_dtype(result)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"preferred_element_type must be a float dtype, got {dtype}")

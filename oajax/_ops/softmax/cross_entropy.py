@@ -22,7 +22,7 @@ from oajax._runtime import (
     ceil_div,
     differentiable,
 )
-from oajax.reference._arrays import clip_to_int32
+from oajax.reference._arrays import clip_to_int32, rounded_like
 from oajax.reference.softmaxes import capped, is_class, shifted_exponentials
 
 _THREADS = 256
@@ -45,9 +45,9 @@ def softmax_cross_entropy(
     Args:
         logits: `[..., V]`.
         labels: Integers `[...]`. One outside `[0, V)`, such as -100, gives loss 0 and gradient 0.
-        softcap: A positive Python number. The logits become `softcap * tanh(logits / softcap)`.
-        z_loss: A Python number that is not negative.
-        label_smoothing: A Python number in `[0, 1]`.
+        softcap: A positive number. The logits become `softcap * tanh(logits / softcap)`.
+        z_loss: A number that is not negative.
+        label_smoothing: A number in `[0, 1]`.
         implementation: As for `softmax`.
 
     Returns:
@@ -131,7 +131,7 @@ class Backward(_Pass):
     def twin(self, logits: Array, label: Array, summary: Array, dloss: Array) -> Array:
         (shift, total), classes = summary, len(logits) - self.padding
         softcap, z_loss, smoothing = dataclasses.astuple(self.options)
-        wide = capped(logits, softcap)
+        wide, smoothing = capped(logits, softcap), rounded_like(smoothing, logits.dtype)
         growth = 1 + 2 * z_loss * (shift + jnp.log(total)) if z_loss else 1
         is_label = (jnp.arange(len(logits), dtype=label.dtype) == label).astype(wide.dtype)
         gradient = jnp.exp(wide - shift) / total * growth - ((1 - smoothing) * is_label + smoothing / max(classes, 1))

@@ -42,7 +42,7 @@ def masked_softmax(
         scores: `[..., T, S]`.
         mask: Broadcasts to the scores without being expanded. A float mask is added, and is
             differentiable. A bool mask keeps where it is true.
-        scale: A Python number is fused into the kernel. An array costs one more pass, and is differentiable.
+        scale: A number is fused into the kernel. A traced one costs one more pass, and is differentiable.
         is_causal: Column j is visible to row i when j ≤ i.
         implementation: As for `softmax`.
     """

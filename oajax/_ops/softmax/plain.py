@@ -24,8 +24,9 @@ from oajax._runtime import (
     call,
     differentiable,
 )
+from oajax._values import brief
 from oajax.reference._arrays import accumulator, as_inexact
-from oajax.reference.softmaxes import Axis, shifted_exponentials
+from oajax.reference.softmaxes import Axis, as_axes, shifted_exponentials
 
 
 def softmax(
@@ -80,10 +81,11 @@ def _along_axes(log: bool, x: ArrayLike, axis: Axis, where: ArrayLike | None, im
 
 
 def _check_axes(axis: Any, x: Array) -> tuple[int, ...]:
-    given = range(x.ndim) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
+    axis = as_axes(axis)
+    given = range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else [axis]
     for one in given:
         if not isinstance(one, numbers.Integral):
-            raise TypeError(f"axis must be an int, a tuple of ints or None, got {axis!r}")
+            raise TypeError(f"axis must be an int, a tuple of ints or None, got {brief(axis)}")
         if not -x.ndim <= int(one) < x.ndim:
             raise ValueError(f"axis must be in [{-x.ndim}, {x.ndim}) for x of shape {x.shape}, got {axis}")
     axes = sorted({int(one) % x.ndim for one in given})

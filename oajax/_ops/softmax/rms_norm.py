@@ -29,7 +29,7 @@ def rms_norm(
     Args:
         x: `[..., D]`.
         weight: `[D]`, of any float dtype.
-        eps: A Python number that is not negative.
+        eps: A number that is not negative.
         implementation: As for `softmax`.
 
     Returns:
