@@ -108,8 +108,34 @@ def test_the_next_shard_leaves_without_waiting_for_the_kernel():
         assert len(sent) >= 2 and set(sent) <= set(body.invars)
 
 
+def on_mapped_shards(q, k, v, ids=None, wrap=lambda f: f):
+    @wrap
+    def ring(q, k, v, ids):
+        return oajax.ring_attention(q, k, v, axis_name="ring", is_causal=True, segment_ids=ids, implementation="cuda")
+
+    shards = jax.tree.map(lambda x: x.reshape(1, 4, -1, *x.shape[2:]), (q, k, v, ids))
+    return jax.vmap(ring, 1, 1, axis_name="ring")(*shards).reshape(q.shape)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "wrap"),
+    [("float32", jax.jit), ("bfloat16", jax.checkpoint), ("float16", lambda f: f), ("float16", jax.vmap)],
+)
+def test_a_gradient_outside_a_vmap_over_the_shards(dtype, wrap):
+    whole = functools.partial(reference.dot_product_attention, is_causal=True, segment_ids=IDS)
+    mapped = functools.partial(on_mapped_shards, ids=IDS, wrap=wrap)
+    assert_accurate(mapped, whole, random_qkv(48, dtype=dtype), tf32=dtype == "float32")
+
+
+@pytest.mark.filterwarnings("error")
+def test_shards_of_one_query_draw_no_warning():
+    q, (_, k, v) = random_qkv(4)[0], random_qkv(8)
+    for ring in (on_ring(4, is_causal=True), on_mapped_shards):
+        assert jax.eval_shape(ring, q, k, v).shape == q.shape
+
+
 def test_outside_shard_map():
-    with pytest.raises(ValueError, match="axis_name must be an axis of an enclosing shard_map, got 'ring'"):
+    with pytest.raises(ValueError, match="axis_name must be an axis of an enclosing shard_map or vmap, got 'ring'"):
         oajax.ring_attention(*random_qkv(4), axis_name="ring")
 
 

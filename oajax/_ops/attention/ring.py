@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from oajax import reference
 from oajax._ops import checks
 from oajax._ops.attention import remainders
-from oajax._ops.attention.api import attention_with_lse
+from oajax._ops.attention.api import attention_with_lse, dot_product_attention
 from oajax._ops.attention.arguments import check_arguments
 from oajax._ops.attention.gradients import dlogit_bounds, float16_gains, largest_value, name_residuals, scale_gradient
 from oajax._ops.attention.kernels import Backward, Forward
@@ -24,9 +24,10 @@ from oajax._ops.attention.segments import with_id_ranges
 from oajax._ops.attention.twins import EMPTY, unpack_rows
 from oajax._ops.sums import gradients_like
 from oajax._runtime import Implementation, Target, align, call, differentiable
+from oajax._values import brief
 from oajax.reference._arrays import accumulator
 from oajax.reference._signatures import bind
-from oajax.reference.attention import SegmentIds
+from oajax.reference.attention import SegmentIds, on_all_keys
 
 
 def ring_attention(
@@ -49,7 +50,8 @@ def ring_attention(
         query: This device's `[..., T, N, H]`.
         key: This device's `[..., S, K, H]`.
         value: This device's `[..., S, K, Hv]`.
-        axis_name: The mesh axis along which the sequence is sharded.
+        axis_name: The mesh axis along which the sequence is sharded. It may also name the axis of a `vmap`, whose
+            shards then all read the keys in place.
         scale: As for `dot_product_attention`, like `is_causal` and `precision`.
         segment_ids: This device's `[..., T]`, or a pair for queries and keys.
         implementation: As for `softmax`. "xla" gathers all keys and values.
@@ -60,19 +62,33 @@ def ring_attention(
     target = checks.target("ring_attention", implementation)
     try:
         index = jax.lax.axis_index(axis_name)
-    except NameError:
-        raise ValueError(f"axis_name must be an axis of an enclosing shard_map, got {axis_name!r}") from None
+    except (NameError, TypeError):
+        raise ValueError(
+            f"axis_name must be an axis of an enclosing shard_map or vmap, got {brief(axis_name)}"
+        ) from None
     keywords: dict[str, Any] = {
         "scale": scale,
         "is_causal": is_causal,
         "segment_ids": segment_ids,
         "precision": precision,
     }
-    inputs, options, _ = check_arguments(bind(inspect.signature(attention_with_lse), query, key, value, **keywords))
+    given = bind(inspect.signature(attention_with_lse), query, key, value, query_offset=index, **keywords)
+    inputs, options, _ = check_arguments(given)
     if implementation == "xla":
         return reference.ring_attention(query, key, value, axis_name=axis_name, **keywords)
+    if not _is_on_the_mesh(axis_name):
+        # The shards of a `vmap` share a device, so gathering moves nothing. A ring could not run there: JAX may trace
+        # its backward pass after the `vmap` has ended, when the axis has no name any more.
+        return on_all_keys(
+            dot_product_attention, query, key, value, axis_name, **keywords, implementation=implementation
+        )
     inputs = inputs._replace(highest_offset=jax.lax.broadcast_to_rank(index, inputs.nbatch))
     return _ring(options, target, axis_name, *align(inputs.nbatch, (inputs,), Forward(options)))
+
+
+def _is_on_the_mesh(axis_name: Hashable) -> bool:
+    names = axis_name if isinstance(axis_name, tuple | list) else (axis_name,)
+    return set(names) <= set(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def _forward(options: Options, target: Target, axis_name: Hashable, inputs: Inputs) -> tuple[Array, Any]:
