@@ -1,5 +1,7 @@
 """Flax's layers on `linear` and `rms_norm`."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from operations import assert_close
 
 import oajax
 import oajax.flax
+from oajax._runtime.unstable import live_equations
 
 X = normal(0, (2, 5, 16))
 
@@ -36,15 +39,125 @@ def test_one_line_changes_a_whole_model_and_keeps_its_parameters():
 
     before = run()
     assert oajax.flax.use_invariant_layers(model) is model
-    assert operations_in(lambda x: model(x), X) == ["rms_norm", *["linear"] * 5]
+    assert operations_in(lambda x: model(x), X) == [
+        "rms_norm",
+        *["linear"] * 3,
+        "dot_product_attention",
+        "linear",
+        "linear",
+    ]
     assert_close(run(), before)
 
 
-def test_a_layer_without_an_invariant_form_is_named_and_nothing_changes():
-    model = nnx.Sequential(nnx.Linear(16, 16, rngs=nnx.Rngs(0)), nnx.LayerNorm(16, rngs=nnx.Rngs(0)))
-    with pytest.raises(ValueError, match=r"model\.layers\.1 is a LayerNorm"):
+def subclass(base, *methods, **keywords):
+    def passing_on(name):
+        return lambda self, x: 2 * getattr(super(own, self), name)(x)
+
+    own = type(base)("Own", (base,), {name: passing_on(name) for name in methods}, **keywords)
+    return own
+
+
+class Tied(nnx.Module):
+    def __init__(self, embed):
+        self.embed = embed
+
+    def __call__(self, x):
+        return self.embed.attend(x)
+
+
+@functools.wraps(oajax.flax.attention_fn)
+def marked_attention(query, *others, **keywords):
+    return oajax.flax.attention_fn(2 * query, *others, **keywords)
+
+
+def attention(rngs, kind=nnx.MultiHeadAttention, **options):
+    return kind(2, 16, decode=False, rngs=rngs, **options)
+
+
+RANDOM = {"b_initializer": nnx.initializers.normal(1)}
+CONVERTED = {
+    "LoRA": lambda rngs: nnx.LoRA(16, 4, 8, base_module=nnx.Linear(16, 8, rngs=rngs), rngs=rngs, **RANDOM),
+    "LoRALinear": lambda rngs: nnx.LoRALinear(16, 8, lora_rank=4, rngs=rngs, **RANDOM),
+    "Embed": lambda rngs: Tied(nnx.Embed(9, 16, rngs=rngs)),
+    "attention": attention,
+    "attention with options": lambda rngs: attention(rngs, attention_fn=oajax.flax.make_attention_fn(is_causal=True)),
+    "a partial": lambda rngs: attention(rngs, attention_fn=functools.partial(oajax.flax.attention_fn, softcap=1.0)),
+    "a marked function": lambda rngs: attention(rngs, attention_fn=marked_attention),
+    "no sums": lambda rngs: nnx.Sequential(nnx.Dropout(0.5, deterministic=True), nnx.PReLU()),
+    "a subclass": lambda rngs: subclass(nnx.RMSNorm)(16, rngs=rngs),
+    "a subclass that is no pytree": lambda rngs: subclass(nnx.LoRA, pytree=False)(16, 4, 8, rngs=rngs, **RANDOM),
+    "an own lookup": lambda rngs: Tied(subclass(nnx.Embed, "__call__")(9, 16, rngs=rngs)),
+    "an own call on our class": lambda rngs: subclass(oajax.flax.RMSNorm, "__call__")(16, rngs=rngs),
+    "an own call on our function": lambda rngs: subclass(nnx.Linear, "__call__")(
+        16, 8, dot_general=oajax.flax.dot_general, rngs=rngs
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CONVERTED)
+def test_a_converted_layer_keeps_its_function_and_leaves_xla_no_sum(name):
+    model = CONVERTED[name](nnx.Rngs(0))
+    kind, state, before = type(model), nnx.state(nnx.clone(model)), model(X)
+    oajax.flax.use_invariant_layers(oajax.flax.use_invariant_layers(model))
+    assert isinstance(model, kind)
+    jax.tree.map(np.testing.assert_array_equal, nnx.state(model), state)
+    for copy in (model, nnx.clone(model), nnx.merge(nnx.graphdef(model), state)):
+        primitives = {equation.primitive.name for equation in live_equations(jax.make_jaxpr(lambda x, m=copy: m(x))(X))}
+        assert not primitives & {"dot_general", "reduce_sum"}
+    assert_close(nnx.jit(lambda model: model(X))(model), before)
+
+
+def test_a_converted_model_decodes_with_the_bits_of_its_training_pass(monkeypatch):
+    for name in ("linear", "rms_norm", "dot_product_attention"):  # The layers' default is jnp without a GPU.
+        monkeypatch.setattr(oajax, name, on_the_kernels(getattr(oajax, name)))
+    rngs = nnx.Rngs(0)
+    layers = [nnx.RMSNorm(16, rngs=rngs), CONVERTED["LoRALinear"](rngs), Tied(nnx.Embed(9, 8, rngs=rngs))]
+    mixer, tail = oajax.flax.use_invariant_layers(nnx.List([attention(rngs), nnx.Sequential(*layers)]))
+    with oajax.batch_invariant():
+        trained = nnx.jit(lambda mixer, tail: tail(mixer(X, is_causal=True)))(mixer, tail)
+        mixer.init_cache((1, 8, 16))
+        step = nnx.jit(lambda mixer, tail, x: tail(mixer(x, decode=True)))
+        decoded = [step(mixer, tail, X[1:, t : t + 1]) for t in range(5)]
+    np.testing.assert_array_equal(np.concatenate(decoded, 1), trained[1:])
+
+
+def on_the_kernels(operation):
+    return lambda *arguments, **keywords: operation(*arguments, **keywords | {"implementation": "cuda"})
+
+
+REFUSED = {
+    " is a LayerNorm, which has no": lambda rngs: nnx.LayerNorm(16, rngs=rngs),
+    " is a ConvTranspose": lambda rngs: nnx.ConvTranspose(16, 16, 3, rngs=rngs),
+    " is a GRUCell": lambda rngs: nnx.GRUCell(16, 16, rngs=rngs),
+    " is a WeightNorm": lambda rngs: nnx.WeightNorm(nnx.Linear(16, 16, rngs=rngs), rngs=rngs),
+    " is a ToNNX": lambda rngs: nnx.bridge.ToNNX(linen.Dense(16), rngs=rngs),
+    " is a Own, whose base Conv has no": lambda rngs: subclass(nnx.Conv)(16, 16, 3, rngs=rngs),
+    ".key_ln is a LayerNorm": lambda rngs: attention(rngs, normalize_qk=True),
+    ".*own attention_fn": lambda rngs: attention(rngs, attention_fn=functools.partial(nnx.dot_product_attention)),
+    ".*own dot_general": lambda rngs: nnx.Linear(16, 16, dot_general=lambda *xs, **_: xs[0], rngs=rngs),
+    ".*dot_general_cls": lambda rngs: nnx.LinearGeneral(16, 16, dot_general_cls=object, rngs=rngs),
+    ".*batch_axis": lambda rngs: nnx.LinearGeneral(16, 16, batch_axis={0: 2}, rngs=rngs),
+    ".*last axis": lambda rngs: nnx.RMSNorm(16, reduction_axes=(1, 2), rngs=rngs),
+    ".*own __call__.*dot_general=": lambda rngs: subclass(nnx.Linear, "__call__")(16, 16, rngs=rngs),
+    ".*own __call__.*attention_fn=": lambda rngs: attention(rngs, subclass(nnx.MultiHeadAttention, "__call__")),
+    ".*own __call__.*oajax.flax.RMSNorm": lambda rngs: subclass(nnx.RMSNorm, "__call__")(16, rngs=rngs),
+    ".*own attend.*oajax.flax.Embed": lambda rngs: subclass(nnx.Embed, "attend")(9, 16, rngs=rngs),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_a_layer_without_an_invariant_form_is_named_and_nothing_changes(message):
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(CONVERTED["LoRALinear"](rngs), REFUSED[message](rngs), nnx.RMSNorm(16, rngs=rngs))
+    before = nnx.graphdef(model)
+    with pytest.raises(ValueError, match=rf"model\.layers\.1{message}"):
         oajax.flax.use_invariant_layers(model)
-    assert operations_in(lambda x: model(x), X) == []
+    assert nnx.graphdef(model) == before
+
+
+def test_a_linen_model_is_refused():
+    with pytest.raises(TypeError, match="must be an NNX module"):
+        oajax.flax.use_invariant_layers(linen.Dense(4))
 
 
 def test_linen_with_several_summed_axes():

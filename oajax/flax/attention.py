@@ -161,6 +161,7 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
     if unknown := options.keys() - list(signature.parameters)[3:]:
         raise TypeError(f"make_attention_fn got options that attention_fn does not have: {', '.join(sorted(unknown))}")
 
+    @functools.wraps(attention_fn)  # Linen reads the signature to choose keywords.
     def with_options(*arguments: Any, **keywords: Any) -> Array:
         given = signature.bind(*arguments, **keywords).arguments
         chosen = given | options
@@ -170,5 +171,4 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
                 chosen[name] = functools.reduce(combine, jnp.broadcast_arrays(*arrays))
         return attention_fn(**chosen)
 
-    with_options.__signature__ = signature  # type: ignore[attr-defined]  # Linen reads it to choose keywords.
     return with_options

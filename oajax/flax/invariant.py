@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,7 @@ from jax.typing import DTypeLike
 
 import oajax
 from oajax._runtime import Implementation, is_batch_invariant
-
-_Module = TypeVar("_Module", bound=nnx.Module)
-_NO_INVARIANT_FORM = (nnx.LayerNorm, nnx.GroupNorm, nnx.InstanceNorm, nnx.BatchNorm, nnx.Einsum, nnx.Conv)
+from oajax._values import with_numbers
 
 
 def dot_general(
@@ -51,6 +49,8 @@ def layers_dot(implementation: Implementation) -> Callable[..., Array]:
 class RMSNorm(nnx.RMSNorm):
     """`nnx.RMSNorm` on `oajax.rms_norm`, with the same arguments and parameters. It serves the last axis alone."""
 
+    __init__ = with_numbers(nnx.RMSNorm.__init__)
+
     def __call__(self, x: Array, mask: Array | None = None) -> Array:
         axes = {axis % x.ndim for axis in jax.tree.leaves((self.reduction_axes, self.feature_axes))}
         if axes != {x.ndim - 1} or mask is not None or self.axis_name is not None:
@@ -59,19 +59,18 @@ class RMSNorm(nnx.RMSNorm):
         return oajax.rms_norm(x, scale, eps=self.epsilon)
 
 
-def use_invariant_layers(model: _Module) -> _Module:
-    """Changes every `Linear`, `LinearGeneral` and `RMSNorm` in an NNX model to oajax's, and returns the model.
+class LoRA(nnx.LoRA):
+    """`nnx.LoRA` on `oajax.linear`, with the same arguments and parameters."""
 
-    The parameters stay as they are. A layer that has no invariant form, such as `LayerNorm`, is an error.
-    """
-    layers = list(nnx.iter_modules(model))
-    for path, layer in layers:
-        if isinstance(layer, _NO_INVARIANT_FORM):
-            name = ".".join(map(str, ("model", *path)))
-            raise ValueError(f"{name} is a {type(layer).__name__}, which has no batch-invariant form")
-    for _, layer in layers:
-        if isinstance(layer, nnx.Linear | nnx.LinearGeneral):
-            layer.dot_general = dot_general
-        elif type(layer) is nnx.RMSNorm:
-            layer.__class__ = RMSNorm
-    return model
+    def __call__(self, x: Array, **keywords: Any) -> Array:
+        x, down, up = self.promote_dtype((x, self.lora_a[...], self.lora_b[...]), dtype=self.dtype)
+        update = oajax.linear(oajax.linear(x, down), up)
+        return update if self.base_module is None else update + self.base_module(x, **keywords)  # type: ignore[operator]
+
+
+class Embed(nnx.Embed):
+    """`nnx.Embed` whose `attend` runs on `oajax.linear`, with the same arguments and parameters."""
+
+    def attend(self, query: Array, out_sharding: Any = None) -> Array:
+        query, table = self.promote_dtype((query, self.embedding[...]), dtype=self.dtype)
+        return dot_general(query, table, (((query.ndim - 1,), (1,)), ((), ())), out_sharding=out_sharding)
