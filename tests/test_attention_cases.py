@@ -84,6 +84,7 @@ def test_any_int32_is_a_safe_length_or_offset(implementation):
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.filterwarnings("ignore:local_window_size=.* has a side of -1")
 def test_a_traced_window_is_the_static_one(is_causal, implementation):
     def rows(left, right, offset, implementation=implementation):
         options = {"local_window_size": (left, right), "query_offset": offset, "is_causal": is_causal}
