@@ -16,12 +16,17 @@ from operations import assert_close
 
 import oajax
 from oajax._cli import bench, main
-from oajax._cli.bench import attention, layers, mamba3, measure, moe, softmax, steps, survey, transformer
+from oajax._cli.bench import attention, jla, layers, mamba3, measure, moe, softmax, steps, survey, transformer
 from oajax._cli.demo.layers import Common
 from oajax._cli.demo.model import byte_model
 from oajax._cli.demo.text import load_text
 
 WINDOWS = np.random.default_rng(0).integers(0, 256, (2, 65))
+
+
+@pytest.fixture(autouse=True)
+def without_jla(monkeypatch):
+    monkeypatch.setattr(jla, "can_run", lambda: False)  # Its kernels do not take the small shapes here.
 
 
 @functools.cache
@@ -185,7 +190,9 @@ def test_bench_refuses_to_time_a_wrong_result():
         measured(wrong)
 
 
-@pytest.mark.parametrize("row", [mamba3.Mamba3(1, 9), mamba3.Mamba3Step(2, 2)], ids=lambda row: row.name)
+@pytest.mark.parametrize(
+    "row", [mamba3.Mamba3(1, 9), mamba3.Mamba3Core(1, 9, rank=1), mamba3.Mamba3Step(2, 2)], ids=lambda row: row.name
+)
 def test_bench_checks_and_reports_each_pass(row, monkeypatch):
     monkeypatch.setattr(
         measure, "time_in_turns", lambda calls: ({who: len(call()) * 1e-3 for who, call in calls.items()}, "wall")

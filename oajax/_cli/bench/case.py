@@ -21,8 +21,8 @@ class Case:
     inputs: tuple[Any, ...]
     constants: tuple[Any, ...] = ()
     judge: Function | None = None  # what our result is checked against; by default the first peer
-    # Parts of the work that no contender can skip. They have inputs of their own, and are timed like peers.
-    floors: dict[str, "Case"] = dataclasses.field(default_factory=dict)
+    # Timed like peers, on inputs of their own: a peer with other layouts, or a part of the work that none can skip.
+    others: dict[str, "Case"] = dataclasses.field(default_factory=dict)
     peers_may_refuse: bool = False  # A peer that cannot compile a pass is then named in the result, and left out.
     forward: bool = True
     backward: bool = True

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import oajax
+from oajax._cli.bench import jla
 from oajax._cli.bench.case import Case, normal
 
 
@@ -57,7 +58,7 @@ class Experts:
         rows = [normal(4, (self.experts, indices.size // self.experts, x.shape[1]), jnp.bfloat16) for x in (up, down)]
         products = Case(lambda rows, hidden, up, down: (rows @ up, hidden @ down), {}, (*rows, up, down))
         flops = 6 * indices.size * self.width * self.hidden
-        return dataclasses.replace(case, floors={"bare products": products}, flops=(flops, 3 * flops))
+        return dataclasses.replace(case, others={"bare products": products}, flops=(flops, 3 * flops))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,8 +82,10 @@ class Head:
             return losses.mean() if self.reduction == "mean" else losses
 
         ours = functools.partial(oajax.linear_cross_entropy, reduction=self.reduction, implementation="cuda")
-        floors, flops = {"bare products": Case(jnp.dot, {}, inputs)}, 2 * self.tokens * weight.size
-        return Case(ours, {"two calls": two_calls}, inputs, (labels,), floors=floors, flops=(flops, 3 * flops))
+        others, flops = {"bare products": Case(jnp.dot, {}, inputs)}, 2 * self.tokens * weight.size
+        if self.reduction == "mean" and jla.can_run():
+            others["JLA"] = Case(jla.mean_loss, {}, (inputs[0], weight.T), (labels,))
+        return Case(ours, {"two calls": two_calls}, inputs, (labels,), others=others, flops=(flops, 3 * flops))
 
 
 ROWS = [

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 import oajax
-from oajax._cli.bench.case import Case, normal, with_implementations
+from oajax._cli.bench import jla
+from oajax._cli.bench.case import Case, Function, normal, with_implementations
 
 RANK, STATE, DIM, ANGLES, CHANNELS = 4, 128, 64, 32, 2048
 # The authors' kernel needs PyTorch and TileLang, and compiles for nearly four minutes.
@@ -37,13 +38,41 @@ class Mamba3:
             return oajax.mamba3_mimo(*inputs, z=z, rotary=rotary, lengths=lengths, implementation=implementation)
 
         ours, plain = with_implementations(function)
-
-        def in_float32(*inputs: Any) -> Array:
-            """In bfloat16, jnp's gradient of the angles gathers rounding errors along the sequence."""
-            return plain(*jax.tree.map(lambda x: x.astype(jnp.float32), inputs)).astype(self.dtype)
-
         inputs = _inputs((self.batch, self.length), CHANNELS // self.dim, self.dtype, self.rank, self.dim)
-        return Case(ours, {"xla": plain}, inputs, judge=in_float32, recorded=_RECORDED.get(self.name, {}))
+        return Case(ours, {"xla": plain}, inputs, judge=_in_float32(plain), recorded=_RECORDED.get(self.name, {}))
+
+
+@dataclasses.dataclass(frozen=True)
+class Mamba3Core:
+    """What JLA's kernels compute, on their inputs: it has no norm, and takes the angles before `π tanh`."""
+
+    batch: int
+    length: int
+    rank: int  # At 1 it is SISO, which has no axis of ranks and no weights for one.
+
+    @property
+    def name(self) -> str:
+        return f"mamba3 core {'SISO' if self.rank == 1 else 'MIMO'} {self.batch}x{self.length} bfloat16"
+
+    def build(self) -> Case:
+        z, q, k, *tokens, rate, weights = _inputs((self.batch, self.length), CHANNELS // DIM, "bfloat16", self.rank)
+        learned = {name: x for name, x in weights._asdict().items() if name != "norm"}
+        if self.rank == 1:
+            q, k = q[:, :, 0], k[:, :, 0]
+            learned = {"q_bias": weights.q_bias[:, 0], "k_bias": weights.k_bias[:, 0], "skip": weights.skip}
+        ours, plain = with_implementations(self._ours)
+        theirs = jla.mamba3_siso if self.rank == 1 else jla.mamba3_mimo
+        peers = {"JLA": theirs} if jla.can_run() else {"xla": plain}
+        return Case(ours, peers, (z, learned, normal(6, rate.shape), q, k, *tokens), judge=_in_float32(plain))
+
+    def _ours(self, z: Array, learned: Any, angles: Array, q: Array, k: Array, *tokens: Array, **options: Any) -> Array:
+        if self.rank == 1:
+            q, k, options["rotary"] = q[:, :, None], k[:, :, None], "interleaved"
+            ones = dict.fromkeys(("mimo_v", "mimo_o", "mimo_z"), jnp.ones((CHANNELS // DIM, 1, DIM), jnp.float32))
+            learned = learned | ones | {name: learned[name][:, None] for name in ("q_bias", "k_bias")}
+        v, log_decay, dt, trap_logit = tokens
+        rate, weights = jnp.pi * jnp.tanh(angles), oajax.Mamba3Weights(**learned)
+        return oajax.mamba3_mimo(q, k, v, log_decay, dt, trap_logit, rate, weights, z=z, **options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +97,11 @@ class Mamba3Step:
         return Case(ours, {"xla": plain}, (state,), constants, backward=False, carries=True, bytes=(moved, 0))
 
 
+def _in_float32(plain: Function) -> Function:
+    """In bfloat16, jnp's gradient of the angles gathers rounding errors along the sequence."""
+    return lambda z, *inputs: plain(*jax.tree.map(lambda x: x.astype(jnp.float32), (z, *inputs))).astype(z.dtype)
+
+
 def _inputs(tokens: tuple[int, ...], heads: int, dtype: str, rank: int = RANK, dim: int = DIM) -> tuple[Any, ...]:
     q, k = (normal(seed, (*tokens, rank, 1, STATE), dtype) for seed in (0, 1))
     v, z = (normal(seed, (*tokens, heads, dim), dtype) for seed in (2, 3))
@@ -86,5 +120,7 @@ ROWS = [
     Mamba3(8, 2048, filled=512),
     Mamba3(1, 16384),
     Mamba3(8, 2048, "float32"),
+    Mamba3Core(8, 2048, RANK),
+    Mamba3Core(8, 2048, rank=1),
     Mamba3Step(128, 64),
 ]

@@ -46,7 +46,7 @@ class Pass:
     def __init__(self, case: Case, name: str) -> None:
         self.name = name
         functions = {who: (case, function) for who, function in {"oajax": case.ours, **case.peers}.items()}
-        functions |= {who: (floor, floor.ours) for who, floor in case.floors.items()}
+        functions |= {who: (other, other.ours) for who, other in case.others.items()}
         with concurrent.futures.ThreadPoolExecutor() as pool:
             jobs = {who: pool.submit(self._compile, *given) for who, given in functions.items()}
             judge = case.judge and pool.submit(self._compile, case, case.judge)
@@ -70,7 +70,7 @@ class Pass:
         return jitted.lower(case.inputs, case.constants, out).compile()
 
     def measure(self, case: Case) -> dict[str, Any]:
-        calls = {who: Contender(case.floors.get(who, case), program) for who, program in self.programs.items()}
+        calls = {who: Contender(case.others.get(who, case), program) for who, program in self.programs.items()}
         errors = self.compare(calls["oajax"](), Contender(case, self.judge)())
         _require_small(errors, f"{self.name}, against {self.judge_name}")
         index = self.name == "f+b"

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 import oajax
+from oajax._cli.bench import jla
 from oajax._cli.bench.case import Case, Function, normal, with_implementations
 from oajax._cli.bench.peers import has_pallas_products, pallas_ragged_dot
 
@@ -112,6 +113,7 @@ class RaggedDot:
         ours, plain = with_implementations(oajax.ragged_dot)
         has_pallas = has_pallas_products() and self.width % 8 == 0  # It refuses other widths.
         peers: dict[str, Function] = {"Pallas": pallas_ragged_dot} if has_pallas else {}
+        peers |= jla.ragged_dots(lhs, rhs, sizes) if jla.can_run() else {}
         peers |= {"xla": plain, "batched": batched}
         if self.groups * lhs.size <= _MOST_VALUES_FOR_LAX:
             peers["lax"] = jax.lax.ragged_dot

@@ -11,12 +11,13 @@ from oajax._runtime import HOPPER
 from oajax._runtime.target import local_architectures
 
 _CUDNN = "jax._src.cudnn.fused_attention_stablehlo"  # private, so a later JAX may not have it
+_PEERS = ("nvidia-cudnn", "flash", "jax-linear-attention", "optax")
 
 
 def peer_versions() -> dict[str, str]:
     """Of those that pip installed."""
     found = ((str(package.name), package.version) for package in importlib.metadata.distributions())
-    return {name: version for name, version in found if name.startswith(("nvidia-cudnn", "flash", "optax"))}
+    return {name: version for name, version in found if name.startswith(_PEERS)}
 
 
 def has_private_cudnn() -> bool:
