@@ -216,6 +216,15 @@ def test_bench_checks_a_layer_against_its_steps(row, peers, monkeypatch):
     assert set(measured(row.build())[-1]["seconds"]) == {"oajax", *peers}
 
 
+def test_bench_reports_one_step_of_decoding_in_both_modes(monkeypatch):
+    monkeypatch.setattr(measure, "time_in_turns", lambda calls: (dict.fromkeys(calls, 8.0), "wall"))
+    small = {"layers": 1, "heads": 2, "key_heads": 1, "dim": 16, "hidden": 8, "width": 16, "vocabulary": 64}
+    sizes = dataclasses.replace(bench.QWEN3, **small, batch=2, length=32)
+    with jax.numpy_dtype_promotion("standard"):
+        (result,) = bench._prepare(bench.InvariantDecoding("small", sizes))()
+    assert result["seconds"] == {"oajax": 1, "default": 1}
+
+
 def test_bench_says_when_the_model_does_not_fit():
     steps.require_room(74 * 2**30, {"bytes_limit": 75 * 2**30})
     with pytest.raises(SystemExit, match=r"needs 74\.0 GiB, and JAX may use 59\.0 GiB.*MEM_FRACTION"):

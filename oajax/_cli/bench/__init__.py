@@ -56,6 +56,7 @@ class Transformer:
     batch: int = 4
     length: int = 4096
     documents: int = 0  # their length, if sequences are packed; attention then runs in Flax's own module
+    like_qwen3: bool = False  # It has norms on q and k, a tied readout, and no weights that lie side by side.
 
     @property
     def name(self) -> str:
@@ -74,6 +75,15 @@ class InvariantModel:
         return f"invariant {self.sizes.name}"
 
 
+@dataclasses.dataclass(frozen=True)
+class InvariantDecoding:
+    """invariant_decoding.py measures it, and needs the demo extra too."""
+
+    name: str
+    sizes: Transformer
+
+
+QWEN3 = Transformer(28, 8, 128, hidden=6144, heads=16, vocabulary=151936, batch=32, length=2048, like_qwen3=True)
 TRANSFORMERS = [Transformer(8, 8, 64, hidden=8192), Transformer(3, 4, 128, hidden=768, experts=128)]
 ROWS: list[Any] = [
     *attention.ROWS,
@@ -87,6 +97,7 @@ ROWS: list[Any] = [
     dataclasses.replace(TRANSFORMERS[0], documents=1000),
     *invariance.ROWS,
     *map(InvariantModel, TRANSFORMERS),
+    InvariantDecoding("invariant Qwen3-1.7B decoding 32x2048 bfloat16", QWEN3),
 ]
 # The hybrid model's peer needs more memory than JAX takes of an 80 GB card by default.
 ONLY_BY_NAME: list[Any] = [*softmax.SWEEP, WholeModel()]
@@ -147,7 +158,12 @@ def _compiled_ahead(rows: list[Any], jobs: int) -> Iterator[tuple[Any, concurren
 
 
 def _prepare(row: Any) -> Measure:
-    modules = {WholeModel: "model", Transformer: "transformer", InvariantModel: "invariant_model"}
+    modules = {
+        WholeModel: "model",
+        Transformer: "transformer",
+        InvariantModel: "invariant_model",
+        InvariantDecoding: "invariant_decoding",
+    }
     if module := modules.get(type(row)):
         require_demo_extra(f"the {module.replace('_', ' ')}'s row")
         return importlib.import_module(f"oajax._cli.bench.{module}").prepare(row)

@@ -24,17 +24,19 @@ def prepare(row: Any) -> Measure:
     sizes = row.sizes
     with concurrent.futures.ThreadPoolExecutor() as pool:
         shares = pool.map(functools.partial(_share_that_differs, sizes), _MODES.values())
-        training, decoding = pool.map(lambda lower: _compile(lower, sizes), (transformer.lower_step, _lower_decoding))
+        training, decoding = pool.map(
+            lambda lower: compile_modes(lower, sizes), (transformer.lower_step, _lower_decoding)
+        )
     differing = dict(zip(_MODES, shares, strict=True))
     if differing["oajax"]:
         raise WrongResult(f"{differing['oajax']:.2%} of the sampler's log-probabilities differ from the trainer's")
     return lambda: [
         measure_steps(training, *transformer.start_and_windows(sizes)),
-        measure_steps(decoding, *_start_and_request(sizes)) | {"pass": "decode", "differing_share": differing},
+        measure_steps(decoding, *start_and_request(sizes)) | {"pass": "decode", "differing_share": differing},
     ]
 
 
-def _compile(lower: Callable[..., Any], sizes: Any) -> dict[str, Any]:
+def compile_modes(lower: Callable[..., Any], sizes: Any) -> dict[str, Any]:
     def compile_mode(operations: llama.Operations) -> Any:
         with oajax.batch_invariant(operations is llama.INVARIANT):
             return lower(sizes, operations).compile(
@@ -54,11 +56,13 @@ def _share_that_differs(sizes: Any, operations: llama.Operations) -> float:
     return float(np.mean(sampled != trained))
 
 
-def _start_and_request(sizes: Any) -> tuple[Callable[[], Any], sampling.Request]:
+def start_and_request(
+    sizes: Any, batch: int = _DECODING_BATCH, shortest: int = 256
+) -> tuple[Callable[[], Any], sampling.Request]:
     random = np.random.default_rng(0)
-    table = random.permutation(_DECODING_BATCH * sizes.length // sampling.PAGE).reshape(_DECODING_BATCH, -1)
-    tokens = random.integers(sizes.vocabulary, size=(_DECODING_BATCH, 1))
-    lengths = random.integers(256, sizes.length, _DECODING_BATCH)
+    table = random.permutation(batch * sizes.length // sampling.PAGE).reshape(batch, -1)
+    tokens = random.integers(sizes.vocabulary, size=(batch, 1))
+    lengths = random.integers(shortest, sizes.length, batch)
 
     def start() -> Any:
         return llama.initialize(sizes), sampling.empty_pools(sizes, table.size, jnp.bfloat16)
@@ -72,5 +76,5 @@ def _lower_decoding(sizes: Any, operations: llama.Operations) -> Any:
         logits, pools = sampling.extend(parameters, pools, request, sizes, operations)
         return (parameters, pools), oajax.softmax_cross_entropy(logits, request.tokens[:, 0]).mean()
 
-    start, request = _start_and_request(sizes)
+    start, request = start_and_request(sizes)
     return jax.jit(step, donate_argnums=0).lower(jax.eval_shape(start), request)

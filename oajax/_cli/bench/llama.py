@@ -46,6 +46,11 @@ def initialize(sizes: Any, dtype: Any = jnp.bfloat16) -> dict[str, Any]:
         "down": (*experts, sizes.hidden, sizes.width),
         **({"router": (sizes.width, sizes.experts)} if experts else {}),
     }
+    if sizes.like_qwen3:
+        widths = {"q": sizes.heads * sizes.dim, "k": sizes.key_heads * sizes.dim, "v": sizes.key_heads * sizes.dim}
+        widths |= {"gate": sizes.hidden, "up": sizes.hidden}
+        layer |= {name: (sizes.width, width) for name, width in widths.items()}
+        del layer["qkv"]
     seeds = iter(range(2**16))
 
     def matrix(shape: tuple[int, ...]) -> Array:
@@ -54,7 +59,7 @@ def initialize(sizes: Any, dtype: Any = jnp.bfloat16) -> dict[str, Any]:
     return {
         "embedding": normal(next(seeds), (sizes.vocabulary, sizes.width), dtype),
         "layers": [{name: matrix(shape) for name, shape in layer.items()} for _ in range(sizes.layers)],
-        "readout": matrix((sizes.width, sizes.vocabulary)),
+        **({} if sizes.like_qwen3 else {"readout": matrix((sizes.width, sizes.vocabulary))}),
     }
 
 
@@ -74,7 +79,11 @@ def split_heads(x: Array, sizes: Any) -> list[Array]:
 
 def attention_block(attend: Attend, positions: Array | None, sizes: Any, operations: Operations) -> Mix:
     def mix(index: int, layer: dict[str, Array], x: Array) -> Array:
-        q, k, v = split_heads(operations.dot(x, layer["qkv"]), sizes)
+        if sizes.like_qwen3:
+            q, k, v = (operations.dot(x, layer[name]).reshape(*x.shape[:2], -1, sizes.dim) for name in "qkv")
+            q, k = operations.rms_norm(q, eps=_EPS), operations.rms_norm(k, eps=_EPS)
+        else:
+            q, k, v = split_heads(operations.dot(x, layer["qkv"]), sizes)
         heads = attend(index, rotate(q, positions, sizes), rotate(k, positions, sizes), v)
         return operations.dot(jax.lax.collapse(heads, 2), layer["out"])
 
@@ -94,6 +103,8 @@ def features_of(parameters: Any, tokens: Array, mix: Mix, sizes: Any, operations
         if sizes.experts:
             scores = dot(rows, layer["router"], preferred_element_type=jnp.float32)
             x += operations.experts(rows, scores, layer["up"], layer["down"], sizes.slots).reshape(x.shape)
+        elif sizes.like_qwen3:
+            x += dot(jax.nn.silu(dot(rows, layer["gate"])) * dot(rows, layer["up"]), layer["down"]).reshape(x.shape)
         else:
             x += dot(swiglu(dot(rows, layer["up"])), layer["down"]).reshape(x.shape)
     return operations.rms_norm(x, eps=_EPS)

@@ -52,7 +52,7 @@ def extend(
     block = llama.attention_block(attend, positions, sizes, operations)
     features = llama.features_of(parameters, tokens, block, sizes, operations)
     last = jnp.take_along_axis(features, counts[:, None, None] - 1, 1)[:, 0]
-    return operations.dot(last, parameters["readout"]), pools
+    return operations.dot(last, parameters["embedding"].T if sizes.like_qwen3 else parameters["readout"]), pools
 
 
 def sample_and_train(

@@ -1,4 +1,4 @@
-"""Shapes that are drawn from a seed, and not chosen. They find the kinds of call where a peer is faster."""
+"""Shapes that are drawn from a seed. They find the kinds of call where a peer is faster."""
 
 import dataclasses
 import math
