@@ -3,10 +3,13 @@
 It needs JAX's CUDA plugin, but no GPU and no driver.
 """
 
+import functools
 import json
+import pathlib
 import re
 
 import jax
+import numpy as np
 from accuracy import with_gradients
 from jax.experimental import topologies
 from operations import OPERATIONS
@@ -48,11 +51,13 @@ def in_place(operation):
     return program, (jax.ShapeDtypeStruct((2, *first.shape), first.dtype), batched, shared)
 
 
-def lower(function, inputs, device):
+def placed(inputs, device):
     sharding = jax.sharding.SingleDeviceSharding(device)
-    return jax.jit(function).lower(
-        *jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), inputs)
-    )
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), inputs)
+
+
+def lower(function, inputs, device):
+    return jax.jit(function).lower(*placed(inputs, device))
 
 
 def temporaries(function, shapes, device):
@@ -72,6 +77,19 @@ def tied_head(x, embedding):
     return oajax.linear_cross_entropy(x, embedding.T, x.argmax(1))
 
 
+def decoding_temporaries(device):
+    """Of the loop in docs/serving.md, over the size of one of its matrices. A pool is as large."""
+    page = (pathlib.Path(__file__).parents[1] / "docs/serving.md").read_text(encoding="utf-8")
+    (loop,) = (code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "def extend" in code)
+    exec(loop, names := {"functools": functools, "jax": jax, "jnp": jax.numpy, "np": np, "oajax": oajax})
+    matrix, norm, pool = (jax.ShapeDtypeStruct(x, "bfloat16") for x in ((4096, 4096), (4096,), (256, 16, 64, 64)))
+    layer = dict.fromkeys([*"qkvo", "gate", "up", "down"], matrix) | {"attention_norm": norm, "mlp_norm": norm}
+    weights, ones = {"embedding": matrix, "norm": norm, "layers": [layer] * 2}, np.ones(8, "i4")
+    inputs = (weights, [[pool, pool]] * 2, np.zeros((8, 32), "i4"), ones[:, None], ones, ones)
+    step = names["extend"].lower(*placed(inputs, device)).compile()
+    return step.memory_analysis().temp_size_in_bytes / (2 * matrix.size)
+
+
 if __name__ == "__main__":
     (device,) = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
     texts = {name: lower(*in_place(operation), device).compile().as_text() for name, operation in OPERATIONS.items()}
@@ -82,4 +100,5 @@ if __name__ == "__main__":
     layer = [(2048, 8), (8, 2048, 1536), (8, 768, 2048)]
     report["experts"] = [temporaries(expert_layers, [(16384, 2048), *layer * count], device) for count in (1, 2)]
     report["head"] = temporaries(tied_head, [(16384, 2048), (128256, 2048)], device)
+    report["decoding"] = decoding_temporaries(device)
     print(json.dumps(report))

@@ -37,6 +37,10 @@ def test_xla_holds_one_chunk_of_logits_and_no_copy_of_tied_embeddings(for_an_abs
     assert for_an_absent_h100["head"] < 2.2
 
 
+def test_the_serving_loop_copies_no_weights_and_no_cache(for_an_absent_h100):
+    assert for_an_absent_h100["decoding"] < 1
+
+
 def test_the_cubins_are_for_the_compile_target(for_an_absent_h100):
     assert for_an_absent_h100["architectures"] == ["sm_90a"]
 

@@ -45,8 +45,9 @@ def test_greedy_decoding_of_smollm2_from_pages_gives_the_tokens_of_the_whole_pas
     paths |= {name: f"mlp.{name}_proj" for name in ("gate", "up", "down")}
     paths |= {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
 
-    def stack(path):
-        return jnp.asarray(np.stack([stored.pop(f"model.layers.{i}.{path}.weight").T for i in range(30)]), "float32")
+    def layer(i):
+        arrays = {name: stored.pop(f"model.layers.{i}.{path}.weight") for name, path in paths.items()}
+        return {name: jnp.asarray(x.T, "float32") for name, x in arrays.items()}
 
     questions = ["What is the capital of France?", "Name the planets of the solar system, in order from the Sun."]
     prompts = [tokenizer.encode(f"<|im_start|>user\n{x}<|im_end|>\n<|im_start|>assistant\n").ids for x in questions]
@@ -54,7 +55,7 @@ def test_greedy_decoding_of_smollm2_from_pages_gives_the_tokens_of_the_whole_pas
         weights = {
             "embedding": jnp.asarray(stored["model.embed_tokens.weight"], "float32"),
             "norm": jnp.asarray(stored["model.norm.weight"], "float32"),
-            "layers": {name: stack(path) for name, path in paths.items()},
+            "layers": [layer(i) for i in range(30)],
         }
         answers = page["generate"](weights, prompts, 24)
         for prompt, answer in zip(prompts, answers, strict=True):
@@ -63,11 +64,11 @@ def test_greedy_decoding_of_smollm2_from_pages_gives_the_tokens_of_the_whole_pas
 
 
 @pytest.mark.gpu
-def test_a_step_under_scan_holds_no_copy_of_a_layers_cache(page):
-    pool = jax.ShapeDtypeStruct((3 * 4096, 16, 2, 64), "float32")
+def test_a_step_holds_no_copy_of_a_layers_cache(page):
+    pool = jax.ShapeDtypeStruct((4096, 16, 2, 64), "float32")
     table, ones = np.zeros((8, 512), "i4"), np.ones(8, "i4")
-    step = page["extend"].lower(page["weights"], [pool, pool], table, ones[:, None], ones, ones).compile()
-    assert step.memory_analysis().temp_size_in_bytes < 4 * pool.size // 3
+    step = page["extend"].lower(page["weights"], [[pool, pool]] * 3, table, ones[:, None], ones, ones).compile()
+    assert step.memory_analysis().temp_size_in_bytes < 4 * pool.size
 
 
 @pytest.mark.usefixtures("host_executor")
