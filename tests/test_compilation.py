@@ -74,6 +74,7 @@ def paged(queries, heads, dim, dtype, page=16, *, is_invariant=False, **options)
 VARIANTS = {
     "attention": attention(512, 512, 128, "bfloat16", is_causal=True, segment_ids=IDS),
     "attention, dim 64": attention(512, 512, 64, "float16", softcap=30.0, query_seq_lengths=IDS[:, 0]),
+    "attention, dim 128": attention(4096, 4096, 128, "bfloat16", softcap=30.0, is_causal=True),
     "attention, dim 256": attention(512, 512, 256, "bfloat16", softcap=30.0),
     "attention, dim 80": attention(4096, 4096, 80, "bfloat16", is_causal=True),
     "attention, dim 160": attention(512, 512, 160, "bfloat16"),

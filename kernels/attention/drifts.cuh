@@ -37,6 +37,21 @@ struct Drifts {
     }
   }
 
+  // The same sums a patch at a time, which takes four registers. Call it for every place in turn.
+  DEVICE void add_and_store(Floats<4>& sums, Place place, float term) {
+    sums[index_of(place) % 4] += term;
+    if (place.i < 7) return;
+    auto exchange = [](float lower, float upper, int bit) {
+      const bool keeps_upper = lane_index() & bit;
+      return (keeps_upper ? upper : lower) + __shfl_xor_sync(kAllLanes, keeps_upper ? lower : upper, bit);
+    };
+    const float half = exchange(exchange(sums[0], sums[2], 16), exchange(sums[1], sums[3], 16), 8);
+    const int column = lane_index() / 16 * 8 + Patch::column(0) + lane_index() / 8 % 2;
+    // Two lanes store each sum. A condition would take more registers.
+    of_warp[warp_index()][16 * place.n + column] = half + __shfl_xor_sync(kAllLanes, half, 4);
+    sums = {};
+  }
+
   DEVICE float total(int row) const {
     float sum = 0;
     UNROLL for (int warp = 0; warp < kWarps; ++warp) sum += of_warp[warp][row];

@@ -121,8 +121,8 @@ struct KeyHead {
 
   // The slope of the soft cap, from a logit without a bias. It is 0 for a hidden one.
   DEVICE float slope_at(float logit) const {
-    const float cap = problem.softcap, inverse = 1 / cap;
-    return fmaxf((cap - logit) * inverse * ((cap + logit) * inverse), 0);
+    const float size = fabsf(logit), inverse = 1 / problem.softcap;
+    return fmaxf((problem.softcap - size) * inverse * fmaf(size, inverse, 1), 0);
   }
 
   DEVICE const float* sink(int head) const { return problem.sinks ? problem.sinks[batch] + head : nullptr; }

@@ -33,8 +33,8 @@ struct SoftmaxGradient {
     } else if (head.problem.has_only_a_cap()) {
       await_dp();
       pairs.to_logits(scores, bias);
-      subtract_delta(dp, pairs);
-      Tile::for_each_place([&](Place place) {
+      Tile::for_each_place([&](Place place) {  // In one pass, so that only one patch's terms are in registers.
+        dp[place] = less_delta(dp[place], pairs, place);
         const float slope = head.slope_at(scores[place]);
         scores[place] = weight(scores[place], place);
         dp[place] = with_slope(dp[place] * scores[place], slope, place, add_drift);
@@ -62,8 +62,7 @@ struct SoftmaxGradient {
 
   template <typename Pairs>
   DEVICE void subtract_delta(Tile& dp, const Pairs& pairs) const {
-    Tile::for_each_place(
-        [&](Place place) { dp[place] = (after_dropout(dp[place], pairs, place) - terms_at(place).delta) * gain; });
+    Tile::for_each_place([&](Place place) { dp[place] = less_delta(dp[place], pairs, place); });
   }
 
   // After subtract_delta.
@@ -79,6 +78,11 @@ struct SoftmaxGradient {
   }
 
  private:
+  template <typename Pairs>
+  DEVICE float less_delta(float dp, const Pairs& pairs, Place place) const {
+    return (after_dropout(dp, pairs, place) - terms_at(place).delta) * gain;
+  }
+
   DEVICE float weight(float logit, Place place) const {
     return terms_at(place).statistics.probability(logit, head.rate());
   }

@@ -197,6 +197,8 @@ struct AttentionHopperBackward {
       start_add_product(value_sums, packed_weights, shared.dout[stage]);
       start_add_product(key_sums, packed_dlogits, shared.query[stage]);
       shared.swapped[use % 2].wait(use / 2 % 2);
+      // Under a cap, dq needs the registers of the weights. The product for dk keeps the tensor cores busy meanwhile.
+      if (problem.has_softcap && kDim > kPanelColumns) finish_products<1>(value_sums, packed_weights);
       start_dot_columns(dquery, shared.dlogits[use % 2], Sums::row_panel(group), shared.key, Sums::column_panel(group),
                         shared.ones);
       turns.pass();
@@ -260,10 +262,14 @@ struct AttentionHopperBackward {
       finish_products<0>(dlogits);
     };
     typename Drift::OfLane drift{};
+    Floats<4> drift_of_patch{};
+    auto add_drift = [&](Place place, float term) {
+      if (problem.has_softcap) return drifts.add_and_store(drift_of_patch, place, term);
+      drift[Drift::index_of(place)] += term;
+    };
     finish_products<1>(weights);
-    softmax.differentiate(pairs, weights, dlogits, staged_or_loaded<C>(bias, pairs), shift, await_dp,
-                          [&](Place place, float term) { drift[Drift::index_of(place)] += term; });
-    if (problem.has_slopes()) drifts.store(drift);
+    softmax.differentiate(pairs, weights, dlogits, staged_or_loaded<C>(bias, pairs), shift, await_dp, add_drift);
+    if (problem.has_slopes() && !problem.has_softcap) drifts.store(drift);
   }
 
   // Publishes this thread's stores to shared memory.
