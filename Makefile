@@ -45,7 +45,7 @@ test-newest:
 	build/newest/bin/pip install --quiet --no-compile ".[nvrtc13]" filelock flatbuffers hypothesis pytest-xdist
 	build/newest/bin/python -m pytest $(ARGS) \
 		-k "unstable or translator or default or other_processes or [attention or -attention or whole_sequence" \
-		$(addprefix tests/test_,unstable.py translator.py transformations.py sharding.py ring_attention.py other_processes.py)
+		$(addprefix tests/test_,unstable.py translator.py translator_limits.py transformations.py sharding.py ring_attention.py other_processes.py)
 	build/newest/bin/pip install --quiet --no-compile jax-cuda13-plugin
 	JAX_PLATFORMS=cpu build/newest/bin/python -m pytest tests/test_ahead_of_time.py
 

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import numpy as np
 from accuracy import accuracy_check, normal
 
@@ -36,6 +37,18 @@ def ramp(queries, keys):
 def check_attention(qkv, differentiable=None, *, cotangent=None, **options):
     """The accuracy rule on the output, and on the gradients of q, k, v and the `differentiable` keywords."""
     return attention_check(qkv[0].dtype, **options)((*qkv, differentiable or {}), cotangent)[0]
+
+
+def check_functions(qkv, arrays, functions_of, cotangent=None, **options):
+    """`functions_of(**arrays)` gives the keywords. Gradients are taken of q, k, v and the arrays."""
+
+    def bind(function):
+        return lambda q, k, v, arrays: function(q, k, v, **functions_of(**arrays), **options)
+
+    tf32 = qkv[0].dtype == np.float32 and options.get("precision") != "highest"
+    check = accuracy_check(bind(attention_with_lse), bind(reference.attention_with_lse), tf32=tf32)
+    with jax.numpy_dtype_promotion("standard"):
+        return check((*qkv, arrays), cotangent)
 
 
 def attention_check(dtype, *, with_lse=False, **options):

@@ -1,14 +1,13 @@
 """Masks whose tiles are skipped, `mask_fn` and `score_fn`."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from accuracy import accuracy_check, in_float64, normal, on_cpu, with_gradients
-from attention_cases import attention, attention_check, attention_with_lse, check_attention, ramp, random_qkv
+from accuracy import in_float64, normal, on_cpu, with_gradients
+from attention_cases import attention, attention_check, check_attention, check_functions, ramp, random_qkv
 from operations import assert_close
 
 import oajax
@@ -23,18 +22,6 @@ def blocky_mask(seed, shape):
     random = np.random.default_rng(seed)
     shares = random.choice([0, 0, 0.5, 1], (*shape[:-2], *(-(-size // 128) for size in shape[-2:])))
     return random.random(shape) < shares.repeat(128, -2).repeat(128, -1)[..., : shape[-2], : shape[-1]]
-
-
-def check_functions(qkv, arrays, functions_of, **options):
-    """`functions_of(**arrays)` gives the keywords. Gradients are taken of q, k, v and the arrays."""
-
-    def bind(function):
-        return lambda q, k, v, arrays: function(q, k, v, **functions_of(**arrays), **options)
-
-    tf32 = qkv[0].dtype == np.float32 and options.get("precision") != "highest"
-    check = accuracy_check(bind(attention_with_lse), bind(reference.attention_with_lse), tf32=tf32)
-    with jax.numpy_dtype_promotion("standard"):
-        return check((*qkv, arrays))
 
 
 @pytest.mark.parametrize("shape", [(2, 1, 300, 176), (1, 2, 1, 333), (1, 1, 131, 1)])
@@ -221,13 +208,3 @@ def test_a_function_that_the_kernels_cannot_run_falls_back_by_name():
         attention(*qkv, **options)
     definition = functools.partial(reference.dot_product_attention, **options)
     assert_close(*(on_cpu(with_gradients(f), qkv, qkv[0]) for f in (function, definition)))
-
-
-@pytest.mark.usefixtures("portable_tier")
-def test_only_the_gradient_of_a_table_that_multiplies_falls_back():
-    def loss(table, qkv):
-        return oajax.dot_product_attention(*qkv, score_fn=lambda x, b, n, i, j: x * table[i - j]).sum()
-
-    inputs = (np.ones(9, "f4"), random_qkv(5, 5))
-    assert [call.tier for call in oajax.explain(jax.grad(loss, 1), *inputs)] == ["portable"] * 2
-    assert re.search("must be added to the logit", oajax.explain(jax.grad(loss), *inputs)[-1].passed_over["kernels"])

@@ -11,9 +11,10 @@ import pytest
 from accuracy import on_cpu
 
 from oajax._ops.scalar import cuda
-from oajax._ops.scalar.derivatives import largest_size, partial_derivatives
+from oajax._ops.scalar.derivatives import partial_derivatives
+from oajax._ops.scalar.hoisted import evaluator
 from oajax._ops.scalar.program import ARGUMENT, Program
-from oajax._ops.scalar.traced import Value, evaluator, inline
+from oajax._ops.scalar.traced import Value, inline
 from oajax._ops.scalar.translate import Translation
 from oajax._runtime import Kernel, call, current_target
 from oajax._runtime.plan import Struct
@@ -23,6 +24,12 @@ TYPES = {"a": np.int32, "b": np.int32, "x": np.float32, "y": np.float32}
 INTEGERS = [0, 1, -1, 2, -2, 3, 7, -7, 31, 32, 33, -128, 1000, -1001, 2**31 - 1, -(2**31)]
 FLOATS = [0.0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, -2.5, 0.3, -7.7, 3e9, -3e38, np.inf, -np.inf, np.nan]
 TABLE = np.arange(35, dtype="i4").reshape(5, 7) ** 2
+
+
+@pytest.fixture(autouse=True)
+def room_for_many_expressions_in_one_kernel(monkeypatch):
+    monkeypatch.setattr("oajax._ops.scalar.program.MOST_OPERATIONS", 10_000)
+    monkeypatch.setattr("oajax._ops.scalar.program.MOST_READS", 1000)
 
 
 def narrowed(dtype):
@@ -163,20 +170,3 @@ def test_elementary_functions_and_their_derivatives():
     for results in run_both_ways(translation, values + slopes, arguments):
         for smooth, result, truth in zip(SMOOTH * 2, results, expected, strict=True):
             np.testing.assert_allclose(result, truth, rtol=3e-5, atol=3e-6, err_msg=str(smooth))
-
-
-@pytest.mark.parametrize(
-    ("function", "bound"),
-    [
-        (lambda x, y, a: y + x, 1),
-        (lambda x, y, a: y - jnp.where(a > 0, 3 * x, x / 8), 3.125),
-        (lambda x, y, a: x * y, np.inf),
-        (lambda x, y, a: jnp.tanh(x), np.inf),
-    ],
-)
-def test_the_bound_on_a_derivative(function, bound):
-    translation, (value,) = translated(lambda arguments: [function(*map(arguments.get, "xya"))])
-    assert (
-        largest_size(partial_derivatives(translation, value)[translation.node(ARGUMENT, np.float32, detail="x")])
-        == bound
-    )

@@ -41,6 +41,16 @@ def test_no_other_module_uses_them():
     assert [path.name for path in modules if re.search(names, path.read_text(encoding="utf-8"))] == ["unstable.py"]
 
 
+def test_an_equation_tells_its_custom_derivative():
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent,))
+    equations = jax.make_jaxpr(lambda x: identity(jax.nn.relu(jax.lax.sin(x))))(X).eqns
+    assert list(map(unstable.is_custom_vjp, equations)) == [False, False, True]
+    plain, body, custom_vjp = map(unstable.body_of_custom_jvp, equations)
+    assert (plain, custom_vjp) == (None, None)
+    np.testing.assert_array_equal(jax.extend.core.jaxpr_as_fun(body)(X - 4)[0], np.maximum(X - 4, 0))
+
+
 def test_a_tracer_of_vmap_holds_its_value():
     seen = []
     look = jax.vmap(jax.vmap(lambda x: seen.append((unstable.is_traced(x), unstable.maps_over_numpy(x)))))

@@ -5,7 +5,9 @@
 // head and streams over the other side, so a side's gradient is a sum along a row of the block's tiles.
 //
 // A row's dlogits should cancel, but delta is slightly off, and a large derivative such as a distance would magnify
-// what is left. So a query's sum is corrected by that excess times the mean derivative, as in centring.cuh.
+// what is left. So the launch for the queries' sides adds that excess to delta. It corrects its own sums afterwards,
+// by the change times the mean derivative, and later launches start from the new delta. All must use the same one:
+// in c[i] - c[j], the two sides' gradients cancel, and a running sum behind c would add up any difference.
 //
 // An entry of a table is read by pairs all over the problem, so its gradient is summed in fixed point. A lane first
 // adds up its run of pairs that read one entry. With a clipped distance, that is nearly all of a row.
@@ -23,7 +25,8 @@ struct AttentionBackwardCaptured {
   using T = Storage<Math>;
   using Tile = Tiles<C>;
   static constexpr bool kByKey = C::kByKey;
-  static constexpr int kThreads = Tile::kThreads, kSides = C::ScoreFn::kSides, kReads = kByKey ? 0 : C::ScoreFn::kReads;
+  static constexpr int kThreads = Tile::kThreads, kSides = C::ScoreFn::kSides,
+                       kReads = C::kHasReads * C::ScoreFn::kReads;
   static constexpr int kOwned = kByKey ? C::kKeys : C::kRows, kPerWarp = kOwned / C::kWarps;
   using Scores = WarpTile<kPerWarp, kByKey ? C::kRows : C::kKeys>;
 
@@ -51,6 +54,7 @@ struct AttentionBackwardCaptured {
   uint32 tiles;
   Batched<const T> dout;
   Batched<const float> row_terms;
+  Batched<float> corrected_terms;
   Centring<C> centring;
   Batched<float> sides[greater(kSides, 1)];  // [N, T] or [N, S]; those of the other kind are absent
   FixedPointSums reads[greater(kReads, 1)];
@@ -95,18 +99,30 @@ struct AttentionBackwardCaptured {
     const int length = kByKey ? head.keys() : head.queries();
     UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
       const int own = first_owned + warp_index() * kPerWarp + Scores::row_of(slot);
-      float excess = reduce_quad<Sum>(sums.of_dlogits[slot]);
-      if (!kByKey && own < head.visibility.queries) {
-        excess -= centring.true_sum(head, shared.terms[own - first_owned], head.row_index(own, query_head), query_head);
-      }
+      float change = 0;
+      if (corrected_terms)
+        change = correct_delta(shared.terms[own - first_owned], sums.of_dlogits[slot], head, own, query_head);
       UNROLL for (int side = 0; side < kSides; ++side) {
         float total = reduce_quad<Sum>(sums.of_sides[slot][side]);
-        if constexpr (!kByKey) total -= excess * reduce_quad<Sum>(sums.mean_partials[slot][side]);
+        if (corrected_terms) total -= change * reduce_quad<Sum>(sums.mean_partials[slot][side]);
         if (sides[side] && own < length && lane_index() % 4 == 0)
           sides[side][batch][int64(query_head) * length + own] = total;
       }
       UNROLL for (int read = 0; read < kReads; ++read) sums.end_run(slot, read);
     }
+  }
+
+  // Returns the change, as it was rounded. The four lanes of a row each bring their part of its dlogits' sum.
+  DEVICE float correct_delta(RowTerms terms, float of_dlogits, const KeyHead<C>& head, int query,
+                             int query_head) const {
+    const float sum = reduce_quad<Sum>(of_dlogits), delta = terms.delta;
+    if (query >= head.queries()) return 0;
+    const int64 index = head.row_index(query, query_head);
+    if (query < head.visibility.queries && !terms.statistics.is_empty()) {
+      terms.delta += sum - centring.true_sum(head, terms, index, query_head);
+    }
+    if (lane_index() % 4 == 0) view_as<RowTerms>(corrected_terms[head.batch] + 4 * index) = terms;
+    return terms.delta - delta;
   }
 
   DEVICE void load_rows(Shared& shared, const KeyHead<C>& head, Rows<1> rows) const {
@@ -151,27 +167,36 @@ struct AttentionBackwardCaptured {
     auto score_at = [&](Place place) { return score_fn(pair_at(place), inputs[place], pairs.score_factor()); };
     // A hidden pair's partial derivatives may be NaN.
     auto term = [&](Place place, float partial) { return weights[place] == 0 ? 0 : dlogits[place] * partial; };
-    Scores::for_each_place([&](Place place) {
-      UNROLL for (int side = 0; side < kSides; ++side) {
-        const float partial = weights[place] == 0 ? 0 : score_at(place).of_sides[side];
-        sums.of_sides[place.slot()][side] += term(place, partial);
-        sums.mean_partials[place.slot()][side] += weights[place] * partial;
-      }
-      sums.of_dlogits[place.slot()] += term(place, 1);
-    });
-    UNROLL for (int read = 0; read < kReads; ++read) {
+    if (kByKey || corrected_terms) {
+      Scores::for_each_place([&](Place place) {
+        const auto score = score_at(place);
+        UNROLL for (int side = 0; side < kSides; ++side) {
+          const float partial = weights[place] == 0 ? 0 : score.of_sides[side];
+          sums.of_sides[place.slot()][side] += term(place, partial);
+          sums.mean_partials[place.slot()][side] += weights[place] * partial;
+        }
+        sums.of_dlogits[place.slot()] += term(place, 1);
+      });
+    }
+    if constexpr (kReads > 0) {
       bool ends_a_run = false;
-      Scores::for_each_place(
-          [&](Place place) { ends_a_run |= score_at(place).places[read] != sums.runs[place.slot()][read].place; });
+      Scores::for_each_place([&](Place place) {
+        const auto score = score_at(place);
+        UNROLL for (int read = 0; read < kReads; ++read) {
+          ends_a_run |= score.places[read] != sums.runs[place.slot()][read].place;
+        }
+      });
       auto add_terms = [&](bool may_end) {
         Scores::for_each_place([&](Place place) {
           const auto score = score_at(place);
-          Run& run = sums.runs[place.slot()][read];
-          if (may_end && run.place != score.places[read]) {
-            sums.end_run(place.slot(), read);
-            run = {score.places[read], 0};
+          UNROLL for (int read = 0; read < kReads; ++read) {
+            Run& run = sums.runs[place.slot()][read];
+            if (may_end && run.place != score.places[read]) {
+              sums.end_run(place.slot(), read);
+              run = {score.places[read], 0};
+            }
+            run.sum += term(place, score.of_reads[read]);
           }
-          run.sum += term(place, score.of_reads[read]);
         });
       };
       if (__any_sync(kAllLanes, ends_a_run)) {

@@ -15,9 +15,18 @@ struct AddFixedPointSums {
     uint64 batch = uint64(blockIdx.x) * kThreads + threadIdx.x;
     const uint64 place = take_coordinate<uint64>(batch, sums.size);
     if (batch >= batches) return;
-    int64 total = 0;
-    for (uint32 copy = 0; copy < sums.copies; ++copy) total += sums.fixed[batch][copy * sums.size + place];
-    sums.special[batch][place] += sums.scaled(total, -*sums.exponent[batch]);
+    int64 counts[FixedPointSums::kBins] = {};
+    for (uint32 copy = 0; copy < sums.copies; ++copy) {
+      UNROLL for (int bin = 0; bin < FixedPointSums::kBins; ++bin) {
+        if (bin < sums.bins()) counts[bin] += sums.fixed[batch][int64(copy * sums.bins() + bin) * sums.size + place];
+      }
+    }
+    double total = 0;
+    UNROLL for (int bin = 0; bin < FixedPointSums::kBins; ++bin) {
+      const int ceiling = sums.ceilings ? sums.ceilings[batch][place] : sums.ceiling_of(bin);
+      if (bin < sums.bins()) total += double(counts[bin]) * sums.power_of_two(sums.unit_under(ceiling, sums.digits));
+    }
+    sums.special[batch][place] += float(total);
   }
 };
 

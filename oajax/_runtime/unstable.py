@@ -139,6 +139,19 @@ def apply_equation(equation: Any, inputs: Sequence[Any], **changed: Any) -> list
     return list(results) if equation.primitive.multiple_results else [results]
 
 
+def body_of_custom_jvp(equation: Any) -> Any:
+    """The closed jaxpr of the function that an equation calls, if that is a `custom_jvp`."""
+    if type(equation.params.get("_prim")).__name__ == "CustomJVPTraced":  # under `jax_custom_jvp3`
+        return equation.params["_prim"].traced.jaxpr
+    return equation.params["call_jaxpr"] if equation.primitive.name == "custom_jvp_call" else None
+
+
+def is_custom_vjp(equation: Any) -> bool:
+    return (
+        equation.primitive.name == "custom_vjp_call" or type(equation.params.get("_prim")).__name__ == "CustomVJPTraced"
+    )
+
+
 def value_of_literal(literal: Any) -> np.ndarray:
     return np.asarray(literal.val, literal.aval.dtype)
 

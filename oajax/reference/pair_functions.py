@@ -29,7 +29,8 @@ def scores_from(score_fn: ScoreFn, query_offset: ArrayLike, logits: Array, visib
         return logits
 
     def scores(*arguments: Array) -> Array:
-        return _elementwise(score_fn, *arguments).astype(logits.dtype)
+        # The zeros give the result of a collective the type of the logits.
+        return _elementwise(score_fn, *arguments).astype(logits.dtype) + jnp.zeros_like(arguments[0])
 
     coordinates = _coordinates(jnp.zeros_like(logits, jnp.int32), query_offset)
     is_live = (jax.lax.stop_gradient(scores(jax.lax.stop_gradient(logits), *coordinates)) != -jnp.inf) & (

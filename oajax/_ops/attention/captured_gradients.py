@@ -1,7 +1,7 @@
 """The gradients of the arrays that `score_fn` reads. kernels/attention/backward_captured.cu explains the sums."""
 
 import math
-from typing import Annotated, Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,34 +12,9 @@ from oajax._ops.attention.kernels import AttentionPass
 from oajax._ops.attention.operands import Captured, Cotangents, Gradients, Inputs, Options, PairFunction
 from oajax._ops.attention.portable import launch_tiled
 from oajax._ops.attention.problem import Problem
-from oajax._runtime import Buffer, LaunchPlan, Target, call, ceil_div
+from oajax._ops.fixed_point import FixedPointSums
+from oajax._runtime import Buffer, LaunchPlan, ceil_div
 from oajax._runtime.expression import product
-
-_THREADS = 256
-_ENOUGH_SUMS, _MOST_COPIES = 1 << 17, 32  # to spread the additions of all resident blocks
-
-
-class Scales(NamedTuple):
-    exponents: Annotated[Any, "1"]  # For each table: its fixed-point sums count in units of 2^-exponent.
-
-
-def captured_gradients(
-    options: Options, target: Target, inputs: Inputs, found: Gradients, cotangents: Cotangents, bounds: Array
-) -> Captured:
-    """`bounds [..., K, T, G]` are those of each row's `Σ |dlogit|`."""
-    function = _function(options)
-    largest = jnp.frexp(bounds.max(initial=2.0**-64))[1]
-    rows = inputs.query.size // max(inputs.query.shape[-1], 1)
-    exponents = tuple(
-        None if math.isinf(factor) else (60 - largest - _bits_of(rows, factor)).reshape((1,) * (inputs.nbatch + 1))
-        for factor in (function.bound_for(table) for table in range(len(inputs.score_fn.tables)))
-    )
-    earlier = Gradients(row_terms=found.row_terms)
-    return call(CapturedGradient(options), target, 0, inputs, earlier, cotangents, Scales(exponents))
-
-
-def _bits_of(rows: Any, factor: float) -> int:
-    return (rows if isinstance(rows, int) else 2**40).bit_length() + math.frexp(factor)[1]
 
 
 def _function(options: Options) -> PairFunction:
@@ -51,11 +26,12 @@ class CapturedGradient(AttentionPass):
     """All of the attention's batch axes are core axes here, so that the kernel sums a table's gradient over them.
 
     A side's gradient is for each sequence and head, and for each key if the side varies with it, or else each query.
+    With sides, it also gives the row terms that it used. The gradient of a bias must use the same.
     """
 
     name = "the gradient of the arrays in score_fn"
 
-    def twin(self, inputs: Inputs, _earlier: Gradients, cotangents: Cotangents, _scales: Scales) -> Captured:
+    def twin(self, inputs: Inputs, earlier: Gradients, cotangents: Cotangents) -> tuple[Captured, Gradients]:
         function, captured = _function(self.options), inputs.score_fn
         *batch, queries, heads, _ = inputs.query.shape
         sides = {
@@ -63,74 +39,55 @@ class CapturedGradient(AttentionPass):
             for number, x in enumerate(captured.sides)
             if number in function.sides
         }
-        tables = {read.table: captured.tables[read.table] for read in function.reads}
+        tables = {table: captured.tables[table] for table in function.reads}
 
         def with_these(sides: dict[int, Array], tables: dict[int, Array]) -> Inputs:
             return inputs._replace(score_fn=_replaced(captured, sides, tables))
 
         nothing = Captured((None,) * len(captured.sides), (None,) * len(captured.tables))
-        return _replaced(nothing, *twins.pull_back(self.options, with_these, (sides, tables), cotangents))
-
-    def obstacle(self, inputs: Inputs, *_: Any) -> str | None:
-        if any(math.isinf(read.largest_partial) for read in _function(self.options).reads):
-            return "an array that score_fn indexes by both i and j must be added to the logit, times at most a constant"
-        return super().obstacle(inputs)
+        found = _replaced(nothing, *twins.pull_back(self.options, with_these, (sides, tables), cotangents))
+        return found, earlier if sides else Gradients()
 
     def plan(
         self,
         plan: LaunchPlan,
-        gradients: Captured,
+        results: tuple[Captured, Gradients],
         inputs: Inputs,
         earlier: Gradients,
         cotangents: Cotangents,
-        scales: Scales,
     ) -> None:
-        function = _function(self.options)
+        function, (gradients, corrected) = _function(self.options), results
         problem = Problem(plan, self.options, inputs, earlier.row_terms)
-        sums = {
-            table: _empty_sums(plan, gradient, scales.exponents[table])
-            for table, gradient in enumerate(gradients.tables)
-            if gradient is not None
-        }
 
-        common = problem.each_batched(dout=cotangents.dout, row_terms=earlier.row_terms)
-        common["centring.dlse"] = problem.batched(cotangents.dlse)
-        reads = {f"reads[{number}]": sums[read.table].members(problem) for number, read in enumerate(function.reads)}
-        for by_key in (False, True):
-            sides = {
+        def sides(by_key: bool) -> dict[str, Any]:
+            return {
                 f"sides[{number}]": problem.batched(gradients.sides[side])
                 for number, side in enumerate(function.sides)
                 if (inputs.score_fn.sides[side].shape[-1] != 1) == by_key
             }
-            if wanted := sides if by_key else sides | reads:
-                _plan_sums(problem, common | wanted, by_key)
 
+        def launch(terms: Buffer, members: dict[str, Any], by_key: bool) -> None:
+            _plan_sums(problem, problem.each_batched(dout=cotangents.dout, row_terms=terms) | members, by_key)
+
+        if function.sides:
+            correction = {"centring.dlse": cotangents.dlse, "corrected_terms": corrected.row_terms}
+            launch(earlier.row_terms, sides(by_key=False) | problem.each_batched(**correction), by_key=False)
+
+        pairs = math.prod(earlier.row_terms.core[:-1]) * problem.keys
+        sums = {
+            table: FixedPointSums.start(plan, gradients.tables[table], pairs * function.reads.count(table))
+            for table in dict.fromkeys(function.reads)
+        }
+        of_keys = sides(by_key=True)
+        if of_keys or sums:
+            for measures in (True, False) if any(x.ceilings for x in sums.values()) else (None,):
+                reads = {
+                    f"reads[{number}]": sums[table].members(problem.batched, measures)
+                    for number, table in enumerate(function.reads)
+                }
+                launch(corrected.row_terms or earlier.row_terms, of_keys | reads, by_key=bool(of_keys))
         for table_sums in sums.values():
-            plan.launch(
-                "common/fixed_point.cu:AddFixedPointSums",
-                {"kThreads": _THREADS},
-                {"sums": table_sums.members(plan), "batches": plan.batch},
-                blocks=ceil_div(plan.batch * table_sums.special.core[-1], _THREADS),
-            )
-
-
-class _FixedPointSums(NamedTuple):
-    fixed: Buffer
-    special: Buffer
-    exponent: Buffer
-
-    def members(self, batch_of: LaunchPlan | Problem) -> dict[str, Any]:
-        size = self.special.core[-1]
-        return batch_of.each_batched(**self._asdict()) | {"copies": self.fixed.core[-1] // size, "size": size}
-
-
-def _empty_sums(plan: LaunchPlan, gradient: Buffer, exponent: Buffer) -> _FixedPointSums:
-    *shared, size = gradient.core
-    copies = min(max(_ENOUGH_SUMS // size, 1), _MOST_COPIES)
-    fixed = plan.scratch((*shared, copies * size), jnp.int64)
-    plan.zero(fixed)
-    plan.zero(gradient)
-    return _FixedPointSums(fixed, gradient, exponent)
+            table_sums.finish(plan)
 
 
 def _plan_sums(problem: Problem, members: dict[str, Any], by_key: bool) -> None:
@@ -141,7 +98,7 @@ def _plan_sums(problem: Problem, members: dict[str, Any], by_key: bool) -> None:
         problem,
         "backward_captured.cu:AttentionBackwardCaptured",
         tiles,
-        {"kByKey": by_key},
+        {"kByKey": by_key, "kHasReads": "reads[0]" in members},
         members | {"tiles": count},
         blocks=heads * count,
         owns_keys=by_key,

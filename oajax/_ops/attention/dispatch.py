@@ -11,7 +11,7 @@ from oajax._ops import checks
 from oajax._ops.attention.functions import Pairs
 from oajax._ops.attention.operands import Inputs, Options
 from oajax._ops.attention.twins import plain_attention
-from oajax._ops.scalar.indexing import UntranslatableError
+from oajax._ops.scalar.program import UntranslatableError
 from oajax._ops.unserved import Unserved
 from oajax._runtime import Target, call
 from oajax.reference._signatures import Given

@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from oajax._ops.attention.operands import Captured, PairFunction, TableRead
-from oajax._ops.scalar.derivatives import largest_size, partial_derivatives
+from oajax._ops.attention.operands import Captured, PairFunction
+from oajax._ops.scalar.derivatives import partial_derivatives
+from oajax._ops.scalar.hoisted import evaluator
 from oajax._ops.scalar.program import ARGUMENT, SIDE, TABLE, Node, Program, look_up
-from oajax._ops.scalar.traced import Value, evaluator, inline
+from oajax._ops.scalar.traced import Value, inline
 from oajax._ops.scalar.translate import Translation, stored_dtype
 from oajax.reference._arrays import accumulator
 from oajax.reference.pair_functions import batch_indices
@@ -69,11 +70,14 @@ class Pairs:
         slope = partials.get(logit, translation.literal(0, value.dtype))
         sides = [leaf for leaf in partials if leaf.operation == SIDE]
         reads = [leaf for leaf in partials if leaf.operation == TABLE]
+        has_slope = bool(slope.literal != 1)
+        needs_mean_slopes = has_slope and self.query.dtype == jnp.float16
         function = PairFunction(
             Program.of([value, slope, *(partials[leaf] for leaf in (*sides, *reads)), *(x.inputs[0] for x in reads)]),
-            has_slope=bool(slope.literal != 1),
+            has_slope=has_slope,
             sides=tuple(side.detail for side in sides),
-            reads=tuple(TableRead(read.detail, largest_size(partials[read])) for read in reads),
+            reads=tuple(read.detail for read in reads),
+            with_log_slope=_with_log_slope(translation, value, slope) if needs_mean_slopes else None,
         )
         return function, self._captured(translation)
 
@@ -97,11 +101,11 @@ class Pairs:
                 for name, size in [*(("b", size) for size in batch), *list(sizes.items())[1:]]
             )
             x = jnp.asarray(evaluate(value))
-            return (x[(..., *index)] if index else x).reshape(*own_batch, n, i, j).astype(stored_dtype(x.dtype))
+            return (x[(..., *index)] if index else x).reshape(*own_batch, n, i, j).astype(stored_dtype(value))
 
         def table(value: Value) -> Array:
             x = jnp.asarray(evaluate(value))
-            return x.reshape(*[1] * len(batch), x.size).astype(stored_dtype(x.dtype))
+            return x.reshape(*[1] * len(batch), x.size).astype(stored_dtype(value))
 
         return Captured(tuple(side(*wanted) for wanted in translation.sides), tuple(map(table, translation.tables)))
 
@@ -122,6 +126,13 @@ class _PairTranslation(Translation):
                     result = functools.reduce(functools.partial(self.apply, function), terms, result)
                 return result
         return super().node(operation, dtype, *inputs, detail=detail)
+
+
+def _with_log_slope(translation: Translation, score: Node, slope: Node) -> Program:
+    apply, hidden = translation.apply, translation.literal(-math.inf, score.dtype)
+    raised = apply(jax.lax.add, score, apply(jax.lax.log, apply(jax.lax.abs, slope)))
+    raised = apply(jax.lax.select_n, apply(jax.lax.eq, score, hidden), raised, hidden)
+    return Program.of([raised, translation.literal(1, score.dtype)])
 
 
 def _needs_no_pair(value: Value) -> bool:
@@ -160,10 +171,7 @@ def _push_forward(function: PairFunction, primals: Any, tangents: Any) -> tuple[
     directions = [
         of_logits,
         *(of_captured.sides[side] for side in function.sides),
-        *(
-            look_up(of_captured.tables[read.table], place)
-            for read, place in zip(function.reads, outputs.places, strict=True)
-        ),
+        *(look_up(of_captured.tables[table], at) for table, at in zip(function.reads, outputs.places, strict=True)),
     ]
     is_live = is_visible & (scores != -jnp.inf)
     terms = zip((outputs.slope, *outputs.of_sides, *outputs.of_reads), directions, strict=True)

@@ -1,5 +1,7 @@
 """Attention's `custom_vjp`."""
 
+import dataclasses
+import math
 from typing import Any, Literal
 
 import jax
@@ -8,9 +10,9 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from oajax._ops.attention import twins
-from oajax._ops.attention.captured_gradients import captured_gradients
+from oajax._ops.attention.captured_gradients import CapturedGradient
 from oajax._ops.attention.kernels import Backward, BiasGradient, Forward
-from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs
+from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs, PairFunction
 from oajax._ops.attention.portable_backward import NARROWEST_TILE, ONE_TILE
 from oajax._ops.attention.segments import with_id_ranges
 from oajax._ops.attention.tile_maps import find_tile_maps
@@ -53,7 +55,7 @@ def name_residuals(residuals: Any) -> Any:
 
 
 def dlogit_bounds(options: Options, inputs: Inputs, cotangents: Cotangents, largest: Array) -> Array:
-    """`[..., K, T, G]`: a row's |dlogit| is at most `Σ |dout| max |value| / 2 + |dlse|`, and their sum 4 times that."""
+    """`[..., K, T, G]`: a row's |dlogit| is at most `Σ |dout| max |value| / 2 + |dlse|`."""
     sizes = twins.pack_rows(_finite_sizes(clear_padding(cotangents.dout, inputs.query_length)).sum(-1), inputs)
     bounds = sizes * largest[..., None, None] * (scale_of(options.dropout_threshold) / 2)
     if cotangents.dlse is not None:
@@ -61,16 +63,35 @@ def dlogit_bounds(options: Options, inputs: Inputs, cotangents: Cotangents, larg
     return jax.lax.stop_gradient(bounds)
 
 
-def float16_gains(options: Options, bounds: Array) -> Array:
+def float16_gains(bounds: Array) -> Array:
     """A power of two for each key head, by which the kernels multiply dlogits before they round them to float16.
 
     It takes their bound to just below float16's largest value. A scaled loss then overflows only if a gradient does,
-    and an unscaled one does not underflow. A `score_fn` with a slope of its own gets room for slopes up to 256.
+    and an unscaled one does not underflow.
     """
-    highest = 7 if options.score_fn is not None and options.score_fn.has_slope else 15
+    highest = 15
     exponents = jnp.frexp(jnp.maximum(bounds, 2.0**-64))[1]
     gains = ((127 + highest - exponents) << 23).view(jnp.float32)  # 2^(highest - exponent), exactly
     return gains.min((-2, -1), initial=2.0 ** (highest + 63))  # Ending on the reduction saves XLA a launch.
+
+
+def _gains(options: Options, target: Target, inputs: Inputs, outputs: Outputs, cotangents: Cotangents) -> Array:
+    largest = largest_value(twins.keys_in_use(options, inputs, inputs.value))
+    bounds = dlogit_bounds(options, inputs, cotangents, largest)
+    if options.score_fn is not None and options.score_fn.with_log_slope is not None:
+        # A dlogit is also at most its weight times four times the bound, and it is rounded with its slope.
+        bounds *= 4 * _mean_slopes(options, target, *jax.lax.stop_gradient((inputs, outputs.statistics)))
+    return float16_gains(bounds)
+
+
+def _mean_slopes(options: Options, target: Target, inputs: Inputs, statistics: Array) -> Array:
+    """Each row's `Σ weight |slope|`: the factor by which its sum of exponentials grows if scores gain `log |slope|`."""
+    assert options.score_fn is not None and options.score_fn.with_log_slope is not None
+    raised = dataclasses.replace(options, score_fn=PairFunction(options.score_fn.with_log_slope), dropout_threshold=0)
+    inputs = inputs._replace(value=inputs.value[..., :8], sinks=None, dropout_seeds=None)
+    own = call(Forward(raised), target, inputs.nbatch, inputs).statistics
+    shift, log_total = jnp.unstack(own - statistics, axis=-1)
+    return _finite_sizes(jnp.where(own[..., 1] == twins.EMPTY, 0, jnp.exp(shift + log_total * math.log(2))))
 
 
 def largest_value(value: Array) -> Array:
@@ -89,27 +110,23 @@ def _backward(
     dout, dlse = of_results
     cotangents = Cotangents(dout=dout, dlse=twins.pack_rows(dlse, inputs) if lse_use == "differentiable" else None)
 
-    def bounds() -> Array:
-        return dlogit_bounds(
-            options, inputs, cotangents, largest_value(twins.keys_in_use(options, inputs, inputs.value))
-        )
-
-    gains = float16_gains(options, bounds()) if dout.dtype == jnp.float16 else None
+    gains = _gains(options, target, inputs, outputs, cotangents) if dout.dtype == jnp.float16 else None
     backward = Backward(options, with_dbias=_has_small_dlogits(options, inputs))
     found = call(backward, target, inputs.nbatch, inputs._replace(gains=gains), outputs, cotangents)
 
     gradients = Inputs(query=found.dquery, key=found.dkey, value=found.dvalue, bias=found.dbias)
+    earlier = Gradients(row_terms=found.row_terms)
+    if options.score_fn is not None and (options.score_fn.sides or options.score_fn.reads):
+        of_captured, corrected = call(CapturedGradient(options), target, 0, inputs, earlier, cotangents)
+        gradients = gradients._replace(score_fn=of_captured)
+        earlier = earlier if corrected.row_terms is None else corrected
     if inputs.bias is not None and not backward.with_dbias:
         # From the first axis along which the bias is shared, the kernel sums over core axes.
         own = next(
             (axis for axis in range(inputs.nbatch) if inputs.bias.shape[axis] != dout.shape[axis]), inputs.nbatch
         )
-        of_bias = call(BiasGradient(options), target, own, inputs, Gradients(row_terms=found.row_terms), cotangents)
+        of_bias = call(BiasGradient(options), target, own, inputs, earlier, cotangents)
         gradients = gradients._replace(bias=of_bias.dbias)
-    if options.score_fn is not None and (options.score_fn.sides or options.score_fn.reads):
-        gradients = gradients._replace(
-            score_fn=captured_gradients(options, target, inputs, found, cotangents, 4 * bounds())
-        )
     if inputs.scale is not None:
         gradients = gradients._replace(scale=scale_gradient(found))
     if inputs.sinks is not None:

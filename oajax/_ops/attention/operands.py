@@ -91,11 +91,6 @@ class Gradients(NamedTuple):
     dbias: Annotated[Any, PAIRS] = None
 
 
-class TableRead(NamedTuple):
-    table: int
-    largest_partial: float  # a bound on the score's derivative with respect to the entry, which may be infinite
-
-
 class ScoreOutputs(NamedTuple):
     """As `Score` in kernels/attention/pair_arrays.cuh."""
 
@@ -113,16 +108,13 @@ class PairFunction:
     program: Program
     has_slope: bool = False  # whether the derivative with respect to the logit may differ from 1
     sides: tuple[int, ...] = ()  # the numbers of those that have a gradient
-    reads: tuple[TableRead, ...] = ()
+    reads: tuple[int, ...] = ()  # for each entry that it reads and that has a gradient, the number of the table
+    with_log_slope: Program | None = None  # for float16: a score that is higher by log |slope|, and a slope of 1
 
     def split(self, outputs: Sequence[Any]) -> ScoreOutputs:
         value, slope, *others = outputs
         sides, reads = len(self.sides), len(self.reads)
         return ScoreOutputs(value, slope, others[:sides], others[sides : sides + reads], others[sides + reads :])
-
-    def bound_for(self, table: int) -> float:
-        """On the sum of the score's derivatives with respect to that table's entries."""
-        return sum(read.largest_partial for read in self.reads if read.table == table)
 
 
 @dataclasses.dataclass(frozen=True)

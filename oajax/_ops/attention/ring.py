@@ -114,7 +114,7 @@ def _backward(options: Options, target: Target, axis_name: Hashable, saved: Any,
     cotangents = Cotangents(dout)
     if dout.dtype == jnp.float16:
         largest = jax.lax.pmax(largest_value(inputs.value), axis_name)
-        inputs = inputs._replace(gains=float16_gains(options, dlogit_bounds(options, inputs, cotangents, largest)))
+        inputs = inputs._replace(gains=float16_gains(dlogit_bounds(options, inputs, cotangents, largest)))
 
     def differentiate(shard: Inputs) -> tuple[Any, Any]:
         found = call(Backward(options), target, inputs.nbatch, shard, outputs, cotangents)

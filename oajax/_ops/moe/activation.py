@@ -1,5 +1,6 @@
 """An expert's activation: from a user's function to programs for the kernels."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -13,11 +14,12 @@ from jax import Array
 
 from oajax._ops.scalar import cuda
 from oajax._ops.scalar.derivatives import partial_derivatives
-from oajax._ops.scalar.program import ARGUMENT, Program
+from oajax._ops.scalar.program import ARGUMENT, Program, UntranslatableError
 from oajax._ops.scalar.traced import CAPTURED, Value, inline
 from oajax._ops.scalar.translate import Translation
 from oajax._runtime.plan import Struct
 from oajax.reference._arrays import accumulator
+from oajax.reference.experts import DEFAULT_ACTIVATIONS
 
 _ARGUMENTS = {1: ("h",), 2: ("gate", "linear")}
 _PROBE = 13  # values, a size that no function has a reason to make by itself
@@ -34,7 +36,7 @@ class Activation:
     with_slopes: Program
 
     @classmethod
-    @functools.lru_cache(maxsize=64)  # An eager call would spend milliseconds here.
+    @functools.lru_cache(maxsize=64)  # for the default activations
     def translate(cls, traced: Any) -> "Activation":
         """From the result of `check`. Raises `UntranslatableError` if the kernels cannot run it."""
         names, wide = _ARGUMENTS[len(traced.in_avals)], traced.in_avals[0].dtype
@@ -72,10 +74,15 @@ def check(function: Callable[..., Any], inputs: int, dtype: np.dtype) -> Any:
         raise TypeError(
             f"activation must be a function of ({', '.join(_ARGUMENTS[inputs])}), got {type(function).__name__}"
         )
-    return _trace(function, inputs, dtype)
+    # A user's function may read settings that have changed since the last call.
+    return _trace_default(inputs, dtype) if function is DEFAULT_ACTIVATIONS[inputs] else _trace(function, inputs, dtype)
 
 
-@functools.lru_cache(maxsize=64)
+@functools.cache  # An eager call would spend milliseconds here.
+def _trace_default(inputs: int, dtype: np.dtype) -> Any:
+    return _trace(DEFAULT_ACTIVATIONS[inputs], inputs, dtype)
+
+
 def _trace(function: Callable[..., Any], inputs: int, dtype: np.dtype) -> Any:
     names = _ARGUMENTS[inputs]
     try:
@@ -87,7 +94,8 @@ def _trace(function: Callable[..., Any], inputs: int, dtype: np.dtype) -> Any:
     def trace(shape: tuple[int, ...]) -> Any:
         types = [jax.ShapeDtypeStruct(shape, accumulator(dtype))] * inputs
         try:
-            traced, result = jax.make_jaxpr(function, return_shape=True)(*types)
+            # JAX keeps the trace of a function that it has seen, so it gets a new one.
+            traced, result = jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*types)
         except (TypeError, ValueError, IndexError) as error:
             raise TypeError(
                 f"activation must be an elementwise jnp function, and fails on shape {shape}: {error}"
@@ -99,8 +107,9 @@ def _trace(function: Callable[..., Any], inputs: int, dtype: np.dtype) -> Any:
         return traced
 
     traced = trace(())
-    if CAPTURED in _result_of(traced).depends_on:
-        raise TypeError("activation must not close over an array: write its constants as Python numbers")
+    with contextlib.suppress(UntranslatableError):  # `translate` raises it again.
+        if CAPTURED in _result_of(traced).depends_on:
+            raise TypeError("activation must not close over an array: write its constants as Python numbers")
     # On a scalar, `h / h.sum()` would pass for elementwise.
     if primitive := _first_to_mix(trace((_PROBE,)).jaxpr):
         raise TypeError(f"activation must be elementwise, but it mixes values in the primitive {primitive}")

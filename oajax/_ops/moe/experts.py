@@ -21,7 +21,7 @@ from oajax._ops.moe.grouped import GroupedOuterProduct, GroupedProduct
 from oajax._ops.moe.permute import Combine
 from oajax._ops.moe.route_gradient import RESIDUAL_NAME
 from oajax._ops.moe.sort import Sort
-from oajax._ops.scalar.indexing import UntranslatableError
+from oajax._ops.scalar.program import UntranslatableError
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._ops.unserved import Unserved
 from oajax._runtime import Implementation, Target, align, call, differentiable, over_tokens

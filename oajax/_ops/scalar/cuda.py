@@ -1,6 +1,8 @@
 """A program as C++ statements. Their text holds only our own names, and numbers that are formatted here."""
 
+import collections
 from collections.abc import Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -60,21 +62,37 @@ FUNCTIONS = {
 }
 ROUGH = FUNCTIONS | {"logistic": "sigmoid({0})", "div": "scalar::rough_div({inputs})"}
 """For results that are rounded to 16 bits. An exact division would be most of SiLU's cost."""
+# The functions above heed these parameters, or need not. Any other must be None.
+_KNOWN_PARAMETERS = {"accuracy", "y", "rounding_method", "new_dtype", "weak_type", "sharding", "out_sharding"}
+
+
+def obstacle(equation: Any) -> str | None:
+    """What in an equation of a jaxpr the functions above do not reproduce, if anything."""
+    name = equation.primitive.name
+    if name not in FUNCTIONS:
+        return f"the primitive {name}"
+    if name == "bitcast_convert_type":
+        sizes = {x.aval.dtype.itemsize for x in (*equation.invars, *equation.outvars)}
+        return None if sizes in ({4}, {8}) else f"the primitive {name}, on narrow values or between widths"
+    unknown = [key for key, given in equation.params.items() if given is not None and key not in _KNOWN_PARAMETERS]
+    return f"the primitive {name} with {unknown[0]}" if unknown else None
 
 
 Arguments = Mapping[str, str | tuple[str, str]]
-"""An expression for each, or two factors. Adding to such a product takes one fused instruction."""
+"""An expression for each, or two factors. If such a product is only added to, that takes one fused instruction."""
 
 
 def statements(
     program: Program, arguments: Arguments, side: str = "", table: str = "", functions: Mapping[str, str] = FUNCTIONS
 ) -> list[str]:
     """Instruction n defines `vn`. `side` and `table` are formats of a side's or table's number, and of an `index`."""
+    uses = collections.Counter(number for step in program.instructions for number in step.inputs)
 
     def factors(number: int) -> str | None:
         step = program.instructions[number]
         given = arguments[step.detail] if step.operation == ARGUMENT else None
-        return ", ".join(given) if isinstance(given, tuple) else None
+        # Another use would see it rounded, and `x - x` would not be 0.
+        return ", ".join(given) if isinstance(given, tuple) and uses[number] == 1 else None
 
     def expression(step: Instruction) -> str:
         inputs = [f"v{number}" for number in step.inputs]

@@ -8,15 +8,12 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from oajax._ops.scalar.program import Graph, Node
+from oajax._ops.scalar.program import Graph, Node, UntranslatableError
 from oajax._ops.scalar.traced import Value
 
 Position = int | Node
 Index = tuple[Position, ...]
-
-
-class UntranslatableError(Exception):
-    """The kernels cannot serve a function. The message is what it uses."""
+_Mode = jax.lax.GatherScatterMode
 
 
 class Indexing(Graph):
@@ -89,9 +86,9 @@ class Indexing(Graph):
     def of_gather(self, value: Value, index: Index) -> Node:
         operand, indices = value.inputs
         parameters = value.equation.params
-        numbers = parameters["dimension_numbers"]
-        if numbers.operand_batching_dims:
-            raise UntranslatableError("the primitive gather, with batch axes")
+        numbers, mode = parameters["dimension_numbers"], parameters["mode"]
+        if numbers.operand_batching_dims or mode == _Mode.ONE_HOT:
+            raise UntranslatableError("the primitive gather, with batch axes or in one-hot mode")
         offsets = iter(index[axis] for axis in numbers.offset_dims)
         positions = [0 if axis in numbers.collapsed_slice_dims else next(offsets) for axis in range(operand.type.ndim)]
         batch = tuple(position for axis, position in enumerate(index) if axis not in numbers.offset_dims)
@@ -103,10 +100,13 @@ class Indexing(Graph):
             is_unchanged = self.apply(jax.lax.eq, self.convert(clamped, start.dtype), start)
             is_inside = self.apply(jax.lax.bitwise_and, is_inside, is_unchanged)
         found = self.element(operand, tuple(positions))
-        if parameters["mode"] != jax.lax.GatherScatterMode.FILL_OR_DROP:
+        if mode == _Mode.FILL_OR_DROP:
+            outside = self.literal(parameters["fill_value"], found.dtype)
+        elif mode == _Mode.PROMISE_IN_BOUNDS and found.is_float:  # JAX clamps such an index, but drops its gradient.
+            outside = self.apply(jax.lax.stop_gradient, found)
+        else:
             return found
-        filler = self.literal(parameters["fill_value"], found.dtype)
-        return self.apply(jax.lax.select_n, is_inside, filler, found)
+        return self.apply(jax.lax.select_n, is_inside, outside, found)
 
     def _clamped(self, start: Node, last: Any) -> Node:
         if not isinstance(last, int):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -11,10 +11,23 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from oajax._ops.scalar.walks import in_order
 from oajax._runtime import align
 
 ARGUMENT, LITERAL, SIDE, TABLE = "argument", "literal", "side", "table"
 """The operations that are no JAX primitive. A side is a value that XLA has computed, and a table an array to index."""
+MOST_OPERATIONS, MOST_READS = 512, 16
+"""Of a function with its derivatives. A kernel repeats them for each value that a thread holds, so that
+it would take minutes to compile with more. The reads are of sides and tables, and soon outnumber the registers."""
+
+
+class UntranslatableError(Exception):
+    """The kernels cannot serve a function. The message is what it uses."""
+
+
+def check_size(count: int, for_each_operation: int = 1) -> None:
+    if count > for_each_operation * MOST_OPERATIONS:
+        raise UntranslatableError(f"more than the limit of {MOST_OPERATIONS} operations, with its derivatives")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,10 +54,17 @@ class Graph:
 
     def __init__(self) -> None:
         self._nodes: dict[Hashable, Node] = {}
+        self._reads = 0
 
     def node(self, operation: Any, dtype: DTypeLike, *inputs: Node, detail: Hashable = ()) -> Node:
         fields = (operation, np.dtype(dtype), inputs, detail)
-        return self._nodes.setdefault(fields, Node(*fields))
+        if fields not in self._nodes:
+            self._nodes[fields] = Node(*fields)
+            self._reads += operation in (SIDE, TABLE)
+            check_size(len(self._nodes))
+            if self._reads > MOST_READS:
+                raise UntranslatableError(f"more than the limit of {MOST_READS} values from arrays for each pair")
+        return self._nodes[fields]
 
     def apply(self, function: Callable[..., Array], *inputs: Node, **options: Hashable) -> Node:
         """`function` is one of `jax.lax` that binds a single primitive."""
@@ -61,21 +81,6 @@ def _primitive_of(function: Callable[..., Array], *dtypes: np.dtype, **options: 
         traced = jax.make_jaxpr(functools.partial(function, **options))(*(jax.ShapeDtypeStruct((), x) for x in dtypes))
     (equation,) = traced.eqns
     return equation.primitive, traced.out_avals[0].dtype, tuple(sorted(equation.params.items()))
-
-
-def in_order(outputs: Iterable[Node], inputs_of: Callable[[Node], Sequence[Node]] = lambda x: x.inputs) -> list[Node]:
-    """All that `outputs` need, each after its inputs."""
-    ordered: dict[Node, None] = {}
-
-    def visit(node: Node) -> None:
-        if node not in ordered:
-            for needed in inputs_of(node):
-                visit(needed)
-            ordered[node] = None
-
-    for output in outputs:
-        visit(output)
-    return list(ordered)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +100,7 @@ class Program:
 
     @classmethod
     def of(cls, outputs: Sequence[Node]) -> "Program":
-        numbers = {node: number for number, node in enumerate(in_order(outputs))}
+        numbers = {node: number for number, node in enumerate(in_order(outputs, lambda node: node.inputs))}
         instructions = (
             Instruction(node.operation, node.dtype, tuple(numbers[x] for x in node.inputs), node.detail)
             for node in numbers

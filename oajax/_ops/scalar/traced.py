@@ -1,19 +1,18 @@
 """A traced function as a graph of array values, each of which knows the arguments that it depends on."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax import Array
 from jax.extend import core
 
-from oajax._ops.sums import take_reproducibly
+from oajax._ops.scalar.program import UntranslatableError, check_size
 from oajax._runtime import unstable
 
 CAPTURED = "a closed-over array"
+VALUES_FOR_EACH_OPERATION = 16
+"""Generous: most of the values that indexing makes need no operation in a kernel."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,6 +38,10 @@ class Value:
 
 def inline(program: Any, arguments: Sequence[Value]) -> list[Value]:
     """The results of a closed jaxpr. Calls of jitted functions leave no trace."""
+    return _inline(program, arguments, itertools.count())
+
+
+def _inline(program: Any, arguments: Sequence[Value], counter: Iterator[int]) -> list[Value]:
     known: dict[Any, Value] = dict(zip(program.jaxpr.invars, arguments, strict=True))
     for variable, constant in zip(program.jaxpr.constvars, program.consts, strict=True):
         known[variable] = Value(variable.aval, frozenset([CAPTURED]), constant=constant)
@@ -51,42 +54,22 @@ def inline(program: Any, arguments: Sequence[Value]) -> list[Value]:
         return known[atom]
 
     for equation in program.jaxpr.eqns:
+        check_size(next(counter), VALUES_FOR_EACH_OPERATION)
         inputs = tuple(map(read, equation.invars))
         if equation.primitive.name == "jit":
-            known.update(zip(equation.outvars, inline(equation.params["jaxpr"], inputs), strict=True))
+            known.update(zip(equation.outvars, _inline(equation.params["jaxpr"], inputs, counter), strict=True))
             continue
         depends_on = frozenset().union(*(x.depends_on for x in inputs))
+        if equation.effects and (not equation.outvars or equation.primitive.name == "swap"):
+            raise UntranslatableError(f"the side effect of the primitive {equation.primitive.name}")
+        # Its rule need not be linear, so it must see each pair's own cotangent.
+        if depends_on - {CAPTURED} and _has_custom_vjp(equation):
+            raise UntranslatableError("a custom_vjp")
         for result, variable in enumerate(equation.outvars):
             known[variable] = Value(variable.aval, depends_on, equation=equation, inputs=inputs, result=result)
     return list(map(read, program.jaxpr.outvars))
 
 
-def evaluator(ranges: Mapping[str, Array]) -> Callable[[Value], Array]:
-    """Computes values for every combination of these arguments' values.
-
-    A result has one leading axis for each argument that it depends on, in the order of `ranges`.
-    """
-
-    @functools.cache
-    def evaluate(value: Value) -> Array:
-        if value.equation is None:
-            return value.constant if value.argument is None else ranges[value.argument]
-        inputs = list(map(evaluate, value.inputs))
-        apply: Callable[..., Array] = functools.partial(_apply, value)
-        for name in reversed([name for name in ranges if name in value.depends_on]):
-            apply = jax.vmap(apply, tuple(0 if name in x.depends_on else None for x in value.inputs))
-        if value.primitive not in ("gather", "dynamic_slice") or not jnp.issubdtype(value.type.dtype, jnp.floating):
-            return apply(*inputs)
-        first, *others = inputs
-        # The gradient of a gather is a scatter, whose sums have no fixed order on a GPU.
-        places = jnp.zeros_like(first, jnp.int32) + jnp.arange(first.size, dtype=jnp.int32).reshape(first.shape)
-        places = apply(places, *others)
-        filled = apply(jax.lax.stop_gradient(first), *others)
-        return jnp.where(places < 0, filled, take_reproducibly(first.ravel(), jnp.maximum(places, 0)))
-
-    return evaluate
-
-
-def _apply(value: Value, *inputs: Array) -> Array:
-    finds_places = value.primitive == "gather" and inputs[0].dtype != value.type.dtype
-    return unstable.apply_equation(value.equation, inputs, **({"fill_value": -1} if finds_places else {}))[value.result]
+def _has_custom_vjp(equation: Any) -> bool:
+    inner = (x for jaxpr in core.jaxprs_in_params(equation.params) for x in jaxpr.eqns)
+    return unstable.is_custom_vjp(equation) or any(map(_has_custom_vjp, inner))

@@ -16,12 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from oajax._ops.scalar import cuda
-from oajax._ops.scalar.indexing import Index, Indexing, UntranslatableError
-from oajax._ops.scalar.program import ARGUMENT, SIDE, TABLE, Node
-from oajax._ops.scalar.traced import CAPTURED, Value, inline
+from oajax._ops.scalar.indexing import Index, Indexing
+from oajax._ops.scalar.program import ARGUMENT, SIDE, TABLE, Node, UntranslatableError, check_size
+from oajax._ops.scalar.traced import CAPTURED, VALUES_FOR_EACH_OPERATION, Value, inline
+from oajax._ops.scalar.walks import Memoized
+from oajax._runtime import unstable
 
 # They change a value's type or its name, and not the value.
-_IDENTITIES = {"copy", "device_put", "name", "psum_invariant", "pvary", "reshard", "sharding_constraint", "stage"}
+_IDENTITIES = {"copy", "device_put", "name", "pvary", "reshard", "sharding_constraint", "stage"}
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "reduce_and": jax.lax.bitwise_and,
     "reduce_or": jax.lax.bitwise_or,
@@ -33,10 +35,11 @@ _MOST_REDUCED = 32
 
 
 class CustomCall(NamedTuple):
-    """A call of a function that brings its own derivative."""
+    """Stands for instructions whose own derivative is not the right one. That of `function`, on scalars, is."""
 
-    value: Value
+    function: Callable[..., Any]
     inputs: tuple[Node, ...]
+    types: list[Any]  # of its result, and then of its inputs
 
 
 class Translation(Indexing):
@@ -50,8 +53,9 @@ class Translation(Indexing):
         self._in_kernel = in_kernel
         self._can_hoist = can_hoist
         self._given: dict[Value, Node] = {}
-        self.element = functools.cache(self._element)
-        self._is_cheap = functools.cache(self._find_if_cheap)
+        self._bodies: dict[Value, Callable[[], Node]] = {}
+        self.element = self._elements = Memoized(self._element)
+        self._is_cheap = Memoized(self._find_if_cheap)
 
     def call(self, program: Any, inputs: Collection[Node]) -> list[Callable[[], Node]]:
         """The results of a closed jaxpr on scalars, each of which is translated only if it is asked for."""
@@ -60,7 +64,8 @@ class Translation(Indexing):
         return [functools.partial(self.element, result, ()) for result in inline(program, arguments)]
 
     def _element(self, value: Value, index: Index) -> Node:
-        dtype = value.type.dtype
+        check_size(len(self._elements.known), VALUES_FOR_EACH_OPERATION)
+        dtype = _dtype_of(value)
         if value in self._given:
             return self._given[value]
         if dtype.name not in cuda.TYPES:
@@ -72,30 +77,35 @@ class Translation(Indexing):
         if all(isinstance(position, int) for position in index):
             if self._can_hoist(value) and not self._is_cheap(value):
                 self.sides.append((value, index))
-                return self.convert(self.node(SIDE, stored_dtype(dtype), detail=len(self.sides) - 1), dtype)
+                return self.convert(self.node(SIDE, stored_dtype(value), detail=len(self.sides) - 1), dtype)
         elif value.depends_on <= {CAPTURED}:
             return self._read_table(value, index)
+        if value.equation is None:
+            raise UntranslatableError(CAPTURED)
         return self._compute(value, index)
 
     def _find_if_cheap(self, value: Value) -> bool:
         """Whether it is arithmetic on literals or on the kernel's arguments, which costs less than a load."""
         if value.equation is None:
             return not value.depends_on or value.argument in self._in_kernel
-        is_served = value.primitive in _IDENTITIES or value.primitive in cuda.FUNCTIONS
-        if not is_served or value.type.shape or any(x.type.dtype.name not in cuda.TYPES for x in value.inputs):
+        if value.type.shape or not (value.primitive in _IDENTITIES or cuda.obstacle(value.equation) is None):
+            return False
+        if any(_dtype_of(x).name not in cuda.TYPES for x in value.inputs):
             return False
         if not value.depends_on:
             return all(map(self._is_cheap, value.inputs))
         return any(x.depends_on and self._is_cheap(x) for x in value.inputs)
 
     def _read_table(self, value: Value, index: Index) -> Node:
+        if not self._can_hoist(value):
+            raise UntranslatableError("an array that it indexes")
         if not isinstance(value.type.size, int) or value.type.size >= 2**31:
             raise UntranslatableError(f"an array of {value.type.size} elements, where the limit is 2^31")
         if value not in self.tables:
             self.tables.append(value)
         place = self.as_node(self.flat(index, value.type.shape))
-        read = self.node(TABLE, stored_dtype(value.type.dtype), place, detail=self.tables.index(value))
-        return self.convert(read, value.type.dtype)
+        read = self.node(TABLE, stored_dtype(value), place, detail=self.tables.index(value))
+        return self.convert(read, _dtype_of(value))
 
     def _compute(self, value: Value, index: Index) -> Node:
         name, parameters = value.primitive, value.equation.params
@@ -105,18 +115,19 @@ class Translation(Indexing):
             return self._reduce(value, index)
         if name in _IDENTITIES:
             return self.element(value.inputs[value.result], index)
-        if name in ("custom_jvp_call", "custom_vjp_call") and not any(x.type.shape for x in (value, *value.inputs)):
-            return self._call_custom(value)
-        if name not in cuda.FUNCTIONS or (name == "bitcast_convert_type" and not _keeps_its_size(value)):
-            raise UntranslatableError(f"the primitive {name}")
+        body = unstable.body_of_custom_jvp(value.equation)
+        if body is not None and not any(x.type.shape for x in (value, *value.inputs)):
+            return self._call_custom(value, body)
+        if obstacle := cuda.obstacle(value.equation):
+            raise UntranslatableError(obstacle)
 
         inputs = [
             self.element(x, tuple(0 if size == 1 else at for size, at in zip(x.type.shape, index, strict=False)))
             for x in value.inputs
         ]
         if name == "convert_element_type":
-            return self.convert(inputs[0], value.type.dtype)
-        return self.node(value.equation.primitive, value.type.dtype, *inputs, detail=tuple(sorted(parameters.items())))
+            return self.convert(inputs[0], _dtype_of(value))
+        return self.node(value.equation.primitive, _dtype_of(value), *inputs, detail=tuple(sorted(parameters.items())))
 
     def _reduce(self, value: Value, index: Index) -> Node:
         (operand,) = value.inputs
@@ -127,25 +138,55 @@ class Translation(Indexing):
         choices: list[Any] = [
             range(size) if axis in axes else [next(kept)] for axis, size in enumerate(operand.type.shape)
         ]
-        terms = (self.element(operand, place) for place in itertools.product(*choices))
+        terms = tuple(self.element(operand, place) for place in itertools.product(*choices))
         combine = _REDUCTIONS[str(value.primitive)]
-        return functools.reduce(functools.partial(self.apply, combine), terms)
+        result = functools.reduce(functools.partial(self.apply, combine), terms)
+        if combine is jax.lax.add or not result.is_float:
+            return result
+        return self._with_derivative_of(
+            CustomCall(
+                functools.partial(_mean_of_ties, combine),
+                terms,
+                [jax.ShapeDtypeStruct((), x.dtype) for x in (result, *terms)],
+            ),
+            result,
+        )
 
-    def _call_custom(self, value: Value) -> Node:
+    def _call_custom(self, value: Value, body: Any) -> Node:
         inputs = tuple(self.element(x, ()) for x in value.inputs)
-        result = self.call(value.equation.params["call_jaxpr"], inputs)[value.result]()
+        if value not in self._bodies:
+            self._bodies[value] = self.call(body, inputs)[value.result]
+
+        def function(*scalars: Any) -> Any:
+            return unstable.apply_equation(value.equation, scalars)[value.result]
+
+        return self._with_derivative_of(
+            CustomCall(function, inputs, [x.type for x in (value, *value.inputs)]), self._bodies[value]()
+        )
+
+    def _with_derivative_of(self, custom: CustomCall, result: Node) -> Node:
         # A node of its own, because the same arithmetic elsewhere does not have this derivative.
         marked = Node(jax.lax.copy_p, result.dtype, (result,), ())
-        self.custom_calls[marked] = CustomCall(value, inputs)
+        self.custom_calls[marked] = custom
         return marked
 
 
-def stored_dtype(dtype: np.dtype) -> np.dtype:
+def _mean_of_ties(combine: Callable[..., Any], *terms: Any) -> Any:
+    """A maximum or minimum whose ties share the gradient evenly, as JAX's do. In a chain, the last would get half."""
+    extreme = jax.lax.stop_gradient(functools.reduce(combine, terms))
+    ties = [(x == extreme).astype(x.dtype) for x in terms]
+    return sum(tie * x for tie, x in zip(ties, terms, strict=True)) / sum(ties)
+
+
+def _dtype_of(value: Value) -> np.dtype:
+    """Under `jax_enable_x64`, arithmetic with Python floats is weakly typed float64, and counts as float32."""
+    is_weak_double = value.type.dtype == np.float64 and value.type.weak_type
+    return np.dtype(np.float32) if is_weak_double else value.type.dtype
+
+
+def stored_dtype(value: Value) -> np.dtype:
     """Of a side or table. Narrow floats are widened so that their gradients are summed in float32."""
+    dtype = _dtype_of(value)
     if dtype == np.bool_ or dtype.itemsize >= 4:
         return dtype
     return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int32)
-
-
-def _keeps_its_size(value: Value) -> bool:
-    return value.type.dtype.itemsize == value.inputs[0].type.dtype.itemsize >= 4

@@ -28,6 +28,8 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline long long __float2ll_rn(float x) { return __builtin_llrintf(x); }
+inline void atomicMax(int* to, int x) { *to = *to > x ? *to : x; }
+
 template <typename T>
 T atomicAdd(T* to, T x) {
   host::let_any_block_run();
