@@ -7,12 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from accuracy import accuracy_check, normal, with_gradients
-from attention_cases import attention, check_functions, random_qkv
+from attention_cases import attention, check_functions, random_qkv, with_shared_parts
+from thresholds import around, draws, label
 
 from oajax import reference
 from oajax._ops import fixed_point
+from oajax._ops.attention import tiles
 
 pytestmark = pytest.mark.small_call
+TILES = tiles.CAPTURED["16-bit"][128]
 
 
 @pytest.fixture(autouse=True)
@@ -75,13 +78,36 @@ def test_a_long_forget_gate():
     check_forget_gate("two sides", 8192, 2)
 
 
-def test_a_table_that_is_a_running_sum():
-    def functions_of(steps):
-        table = jnp.cumsum(steps, -1)
-        return {"score_fn": lambda s, b, n, i, j: s + table[n, jnp.clip(i - j, 0, 127)]}
+@pytest.mark.parametrize("is_causal", [True, False])
+@pytest.mark.parametrize("sums_up", [False, True], ids=["plain", "running sum"])
+def test_a_table_whose_last_entries_hold_most_of_the_weight(sums_up, is_causal):
+    """They would get all of the error in delta, which is large where the values share a part."""
 
-    qkv = random_qkv(1024, 1024, dim=64, batch=(1,))
-    check_each_head(qkv, {"steps": normal(3, (2, 128), scale=0.1)}, functions_of, is_causal=True)
+    def functions_of(table):
+        table = jnp.cumsum(table, -1) if sums_up else table
+        return {"score_fn": lambda s, b, n, i, j: s + table[n, jnp.clip(i - j, -16, 15) + 16]}
+
+    qkv = with_shared_parts(*random_qkv(100, 2048, 1, dim=64, batch=()), key_part=0)
+    options = {"is_causal": is_causal, "query_offset": 1948 if is_causal else 1000}
+    check_each_head(qkv, {"table": normal(3, (1, 32), scale=0.1)}, functions_of, **options)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    draws(queries=around(16, TILES.owned), keys=around(TILES.streamed, 2 * TILES.streamed), bucket=[1, 64, 128]),
+    ids=label,
+)
+def test_sides_and_tables_across_the_edges_of_tiles(draw):
+    """A tile's pairs read many entries of the table, or all read one."""
+    queries, keys = draw["queries"], draw["keys"]
+
+    def functions_of(table, of_queries, of_keys):
+        bucket = jnp.asarray(draw["bucket"] * np.ones(2, "i4"))
+        return {"score_fn": lambda s, b, n, i, j: s * of_queries[n, i] + of_keys[n, j] + table[n, j // bucket[n]]}
+
+    shapes = {"table": (2, keys), "of_queries": (2, queries), "of_keys": (2, keys)}
+    arrays = {name: normal(seed, shape) for seed, (name, shape) in enumerate(shapes.items(), 3)}
+    check_each_head(random_qkv(queries, keys, dim=64, batch=()), arrays, functions_of, is_causal=True, query_offset=99)
 
 
 def by_distance(table):

@@ -13,7 +13,7 @@ from oajax._ops.attention.operands import Captured, Cotangents, Gradients, Input
 from oajax._ops.attention.portable import launch_tiled
 from oajax._ops.attention.problem import Problem
 from oajax._ops.fixed_point import FixedPointSums
-from oajax._runtime import Buffer, LaunchPlan, ceil_div
+from oajax._runtime import LaunchPlan, ceil_div
 from oajax._runtime.expression import product
 
 
@@ -26,7 +26,7 @@ class CapturedGradient(AttentionPass):
     """All of the attention's batch axes are core axes here, so that the kernel sums a table's gradient over them.
 
     A side's gradient is for each sequence and head, and for each key if the side varies with it, or else each query.
-    With sides, it also gives the row terms that it used. The gradient of a bias must use the same.
+    It also gives the row terms with their corrected delta, which the gradient of a bias must use too.
     """
 
     name = "the gradient of the arrays in score_fn"
@@ -46,7 +46,7 @@ class CapturedGradient(AttentionPass):
 
         nothing = Captured((None,) * len(captured.sides), (None,) * len(captured.tables))
         found = _replaced(nothing, *twins.pull_back(self.options, with_these, (sides, tables), cotangents))
-        return found, earlier if sides else Gradients()
+        return found, earlier
 
     def plan(
         self,
@@ -66,28 +66,26 @@ class CapturedGradient(AttentionPass):
                 if (inputs.score_fn.sides[side].shape[-1] != 1) == by_key
             }
 
-        def launch(terms: Buffer, members: dict[str, Any], by_key: bool) -> None:
-            _plan_sums(problem, problem.each_batched(dout=cotangents.dout, row_terms=terms) | members, by_key)
-
-        if function.sides:
-            correction = {"centring.dlse": cotangents.dlse, "corrected_terms": corrected.row_terms}
-            launch(earlier.row_terms, sides(by_key=False) | problem.each_batched(**correction), by_key=False)
-
         pairs = math.prod(earlier.row_terms.core[:-1]) * problem.keys
         sums = {
             table: FixedPointSums.start(plan, gradients.tables[table], pairs * function.reads.count(table))
             for table in dict.fromkeys(function.reads)
         }
-        of_keys = sides(by_key=True)
-        if of_keys or sums:
-            for measures in (True, False) if any(x.ceilings for x in sums.values()) else (None,):
-                reads = {
-                    f"reads[{number}]": sums[table].members(problem.batched, measures)
-                    for number, table in enumerate(function.reads)
-                }
-                launch(corrected.row_terms or earlier.row_terms, of_keys | reads, by_key=bool(of_keys))
+        members = problem.each_batched(
+            dout=cotangents.dout, row_terms=earlier.row_terms, corrected_terms=corrected.row_terms
+        )
+        members |= sides(by_key=False) | {"centring.dlse": problem.batched(cotangents.dlse)}
+        for measures in (True, False) if any(x.ceilings for x in sums.values()) else (None,):
+            reads = {
+                f"reads[{number}]": sums[table].members(problem.batched, measures)
+                for number, table in enumerate(function.reads)
+            }
+            _plan_sums(problem, members | reads, by_key=False)
         for table_sums in sums.values():
             table_sums.finish(plan)
+        if of_keys := sides(by_key=True):
+            members = problem.each_batched(dout=cotangents.dout, row_terms=corrected.row_terms)
+            _plan_sums(problem, members | of_keys, by_key=True)
 
 
 def _plan_sums(problem: Problem, members: dict[str, Any], by_key: bool) -> None:
@@ -96,9 +94,9 @@ def _plan_sums(problem: Problem, members: dict[str, Any], by_key: bool) -> None:
     heads = product(problem.whole.dims[: problem.inputs.nbatch]) * problem.heads
     launch_tiled(
         problem,
-        "backward_captured.cu:AttentionBackwardCaptured",
+        f"backward_captured.cu:AttentionBackward{'KeySides' if by_key else 'Captured'}",
         tiles,
-        {"kByKey": by_key, "kHasReads": "reads[0]" in members},
+        {},
         members | {"tiles": count},
         blocks=heads * count,
         owns_keys=by_key,

@@ -117,9 +117,8 @@ def _backward(
     gradients = Inputs(query=found.dquery, key=found.dkey, value=found.dvalue, bias=found.dbias)
     earlier = Gradients(row_terms=found.row_terms)
     if options.score_fn is not None and (options.score_fn.sides or options.score_fn.reads):
-        of_captured, corrected = call(CapturedGradient(options), target, 0, inputs, earlier, cotangents)
+        of_captured, earlier = call(CapturedGradient(options), target, 0, inputs, earlier, cotangents)
         gradients = gradients._replace(score_fn=of_captured)
-        earlier = earlier if corrected.row_terms is None else corrected
     if inputs.bias is not None and not backward.with_dbias:
         # From the first axis along which the bias is shared, the kernel sums over core axes.
         own = next(
