@@ -93,14 +93,15 @@ def test_as_many_sequences_as_processors_and_more(sequences):
 
 
 @pytest.mark.gpu
-def test_each_batch_that_changes_the_kernels_of_narrow_heads():
-    """Such heads leave the Hopper tier in a large batch, and the splits end before that."""
-    capacity, dim = portable._LONGEST_SPLIT + 1, PANEL // 4 + 8
+@pytest.mark.parametrize("dim", [PANEL // 2 - 8, PANEL // 2])
+def test_each_batch_that_changes_the_kernels_of_narrow_heads(dim):
+    """Such heads leave the Hopper tier in a large batch, and do so sooner if a key ends inside a sector."""
+    capacity = portable._LONGEST_SPLIT + 1
 
     def kernels(batch):
         qkv = (jax.ShapeDtypeStruct((batch, length, 1, dim), "bfloat16") for length in (1, capacity, capacity))
         return [launch.struct for launch in planned_launches(attention, *qkv)]
 
-    for batch in changes(kernels, range(1, 2 * portable.ENOUGH_WARPS)):
+    for batch in changes(kernels, range(1, 2 * portable.ENOUGH_WARPS + 1)):
         qkv = random_qkv(1, capacity, 1, 1, dim, batch=(batch,))
         assert_output_accurate(attention, reference.dot_product_attention, qkv)

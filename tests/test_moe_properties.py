@@ -33,14 +33,14 @@ def both(name, **options):
     draws(
         experts=[*across(4 * route._EXPERTS_PER_LANE, 32 * route._EXPERTS_PER_LANE), route.MAX_EXPERTS],
         k=[1, *across(route.MAX_SLOTS // 2), route.MAX_SLOTS],
-        tokens=across(route._THREADS // 32, route._THREADS),
+        tokens=across(route._THREADS),
         normalize=[False, True],
     ),
     ids=label,
 )
 def test_the_router(draw):
     logits = normal(0, (draw["tokens"], draw["experts"]), scale=2)
-    logits[-1, -1] = 9
+    logits[::2, -1] = logits[::2].max(-1)  # so that the last expert ties with the best
     ours, theirs = both("moe_route", k=draw["k"], normalize=draw["normalize"])
     np.testing.assert_array_equal(ours(logits).expert_indices, np.argsort(-logits, kind="stable")[:, : draw["k"]])
     assert_accurate(lambda x: ours(x).weights, lambda x: theirs(x).weights, (logits,))
