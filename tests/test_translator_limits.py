@@ -76,7 +76,7 @@ UNSERVED = {
     ),
     "out_dtype": (multiplies_into_int32, "the primitive mul with out_dtype"),
     "effect": (prints, "the side effect of the primitive debug_callback"),
-    "many reads": (lambda t, s, b, n, i, j: s - jnp.square(t[i] - t[j]).sum(), f"limit of {MOST_READS} values"),
+    "many reads": (lambda t, s, b, n, i, j: s - jnp.square(t[i] - t[j]).sum(), f"limit of {MOST_READS} reads"),
 }
 
 
@@ -165,7 +165,7 @@ def test_both_sides_of_each_limit():
     assert not reason_for(mask_fn=chain(MOST_OPERATIONS - 4))
     assert f"limit of {MOST_OPERATIONS} operations" in reason_for(mask_fn=chain(MOST_OPERATIONS - 3))
     assert not reason_for(score_fn=reads(MOST_READS))
-    assert f"limit of {MOST_READS} values" in reason_for(score_fn=reads(MOST_READS + 1))
+    assert f"limit of {MOST_READS} reads" in reason_for(score_fn=reads(MOST_READS + 1))
 
 
 def test_functions_that_are_deep_or_that_reuse_their_values():

@@ -98,8 +98,7 @@ struct CapturedGradient {
     pairs.score_and_hide(weights);
     gradient.to_weights(weights);
     gradient.subtract_delta(dlogits, pairs);
-    // A huge hidden value may have made dp infinite.
-    dlogits.zip(weights, [](float& dp, float weight, int, int) { dp = weight == 0 ? 0 : dp * weight; });
+    gradient.to_dlogits(dlogits, weights);
 
     const auto score_fn = problem.score_fn[head.batch];
     const auto pair_at = pairs.from_the_corner();
@@ -182,7 +181,7 @@ struct AttentionBackwardCaptured : CapturedGradient<C, false> {
     const Rows<1> rows{int(this->tiles - 1 - rank) * C::kRows, head.visibility.heads.first};  // the longest first
     Sums sums{};
     this->load_rows(shared, head, rows);
-    sweep(shared, head, rows, {0, 0}, [&](int step, auto&... tile) { add_uncorrected(sums, step, tile...); });
+    sweep(shared, head, rows, {0, 0}, [&](Span steps, auto&... tile) { add_uncorrected(sums, steps, tile...); });
     if (lane_index() == 0) shared.quiet[warp_index()] = sums.quiet;
     await_tiles();
 
@@ -196,7 +195,8 @@ struct AttentionBackwardCaptured : CapturedGradient<C, false> {
     if constexpr (kReads > 0) add_to_tables(shared, sums, head, rows, rank);
   }
 
-  // Calls use(step, dlogits, weights, score_at) on each tile whose step is not `skipped`.
+  // Calls use(steps, dlogits, weights, score_at) on each tile that is not `skipped`. `steps` runs from that tile's to
+  // a bound on the last.
   template <typename Use>
   DEVICE void sweep(Shared& shared, const KeyHead<C>& head, Rows<1> rows, Span skipped, Use use) const {
     KeyWalk<C, C::kRows, C::kKeys, 1> walk(head, rows);
@@ -213,19 +213,22 @@ struct AttentionBackwardCaptured : CapturedGradient<C, false> {
     };
     load_keys();
     while (!walk.done()) {
+      const Span steps{next, walk.tiles.end};
       this->differentiate(shared, head, rows, walk.first_key(), load_next,
-                          [&, step = next](const auto&... tile) { use(step, tile...); });
+                          [&, steps](const auto&... tile) { use(steps, tile...); });
     }
   }
 
   template <typename ScoreAt>
-  static DEVICE void add_uncorrected(Sums& sums, int step, const Scores& dlogits, const Scores& weights,
+  static DEVICE void add_uncorrected(Sums& sums, Span steps, const Scores& dlogits, const Scores& weights,
                                      ScoreAt score_at) {
-    if (sums.quiet.first == sums.quiet.end) {
+    const int step = steps.first;
+    // A span that has ended gives way if a longer one may follow.
+    if (step == 0 || (sums.quiet.end < step && sums.quiet.end - sums.quiet.first < steps.end - step)) {
       sums.quiet = {step, step};
       UNROLL for (int slot = 0; slot < kSlots; ++slot) {
         const auto score = score_at({slot / 2, 0, Patch::index(slot % 2, 0)});
-        UNROLL for (int read = 0; read < kReads; ++read) sums.runs[slot][read].place = score.places[read];
+        UNROLL for (int read = 0; read < kReads; ++read) sums.runs[slot][read] = {{}, score.places[read]};
       }
     }
     float of_dlogits[kSlots] = {};
@@ -278,8 +281,8 @@ struct AttentionBackwardCaptured : CapturedGradient<C, false> {
     UNROLL for (Span other : shared.quiet)
         skipped = {greater(skipped.first, other.first), lesser(skipped.end, other.end)};
 
-    sweep(shared, head, rows, skipped, [&](int step, const Scores& dlogits, const Scores& weights, auto score_at) {
-      if (step >= sums.quiet.first && step < sums.quiet.end) return;
+    sweep(shared, head, rows, skipped, [&](Span steps, const Scores& dlogits, const Scores& weights, auto score_at) {
+      if (steps.first >= sums.quiet.first && steps.first < sums.quiet.end) return;
       Scores::for_each_place([&](Place place) {
         const auto score = score_at(place);
         UNROLL for (int read = 0; read < kReads; ++read) {

@@ -63,7 +63,7 @@ class Graph:
             self._reads += operation in (SIDE, TABLE)
             check_size(len(self._nodes))
             if self._reads > MOST_READS:
-                raise UntranslatableError(f"more than the limit of {MOST_READS} values from arrays for each pair")
+                raise UntranslatableError(f"more than the limit of {MOST_READS} reads from arrays for each pair")
         return self._nodes[fields]
 
     def apply(self, function: Callable[..., Array], *inputs: Node, **options: Hashable) -> Node:
