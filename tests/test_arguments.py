@@ -231,6 +231,20 @@ def test_ragged_dot_takes_the_defaults_of_lax(module):
     assert program_of(run, group_offset=None, out_sharding=None) == program_of(run)
 
 
+def test_a_decorator_that_would_have_no_effect_is_refused():
+    def tokens():
+        yield 0
+
+    async def serve():
+        return 0
+
+    for runs_later in (tokens, serve, dict):
+        with pytest.raises(TypeError, match="would run after the call"):
+            oajax.batch_invariant()(runs_later)
+    with pytest.raises(TypeError, match="needs parentheses"):
+        oajax.batch_invariant(tokens)
+
+
 def test_settings_decorate_functions_that_call_themselves():
     def settings():
         target = current_target(None)

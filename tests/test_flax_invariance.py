@@ -155,6 +155,16 @@ def test_a_layer_without_an_invariant_form_is_named_and_nothing_changes(message)
     assert nnx.graphdef(model) == before
 
 
+def test_a_layer_that_the_conversion_could_not_reach_is_refused():
+    embed, norm = nnx.Embed(9, 12, rngs=nnx.Rngs(0)), nnx.LayerNorm(12, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="is a bound method of Embed"):
+        oajax.flax.use_invariant_layers(nnx.Sequential(embed, embed.attend))
+    with pytest.raises(ValueError, match="hides a LayerNorm in a partial"):
+        oajax.flax.use_invariant_layers(nnx.Sequential(embed, functools.partial(norm, mask=None)))
+    with pytest.raises(TypeError, match="must be an NNX module, got function"):
+        oajax.flax.use_invariant_layers(lambda x: embed(x))
+
+
 def test_a_linen_model_is_refused():
     with pytest.raises(TypeError, match="must be an NNX module"):
         oajax.flax.use_invariant_layers(linen.Dense(4))

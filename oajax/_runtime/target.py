@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import os
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, ParamSpec, TypeVar
@@ -81,6 +82,13 @@ class Setting:
         self._context.__exit__(*exception)
 
     def __call__(self, function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+        runs_later = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+        if any(is_kind(function) for is_kind in (*runs_later, inspect.isclass)):
+            raise TypeError(
+                f"the code of {brief(function)} would run after the call, outside this context. "
+                "Decorate a plain function that it calls, or use a `with` block inside it."
+            )
+
         @functools.wraps(function)
         def within(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
             with self._new_context():  # A context remembers one earlier value, and calls may nest or run in threads.
@@ -109,6 +117,8 @@ def batch_invariant(enabled: bool = True) -> Setting:
     which `enabled=False` turns off again. `@batch_invariant()` puts every call of a function in the context.
     """
     enabled = as_number(enabled)
+    if callable(enabled):
+        raise TypeError("batch_invariant needs parentheses as a decorator: @oajax.batch_invariant()")
     if not isinstance(enabled, bool):
         raise TypeError(f"enabled must be True or False, got {brief(enabled)}")
     return Setting(_invariant, enabled)

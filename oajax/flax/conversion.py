@@ -19,6 +19,7 @@ _Module = TypeVar("_Module", bound=nnx.Module)
 _WITHOUT_SUMS = (nnx.Module, nnx.Sequential, nnx.List, nnx.Dict, nnx.Dropout, nnx.PReLU)
 _LINEAR = (nnx.Linear, nnx.LinearGeneral, nnx.LoRALinear)
 _REPLACED = {nnx.RMSNorm: RMSNorm, nnx.LoRA: LoRA, nnx.Embed: Embed}
+_CALL_IT = "Keep that layer itself as an attribute, and call it from a method of your module."
 
 
 def use_invariant_layers(model: _Module) -> _Module:
@@ -34,8 +35,10 @@ def use_invariant_layers(model: _Module) -> _Module:
     if isinstance(model, linen.Module):
         raise TypeError("model must be an NNX module. In Linen, pass dot_general and attention_fn to each layer.")
     layers = list(nnx.iter_modules(model))
+    if not layers:
+        raise TypeError(f"model must be an NNX module, got {type(model).__name__}")
     for path, layer in layers:
-        if obstacle := _obstacle(layer):
+        if obstacle := _obstacle(layer) or _hidden_layer(layer):
             name = ".".join(map(str, ("model", *path)))
             raise ValueError(f"{name} is a {type(layer).__name__}, {obstacle}")
     for _, layer in layers:
@@ -67,6 +70,20 @@ def _obstacle(layer: Any) -> str | None:
     if kind is nnx.Module:
         return None
     return ("which" if type(layer) is kind else f"whose base {kind.__name__}") + " has no batch-invariant form"
+
+
+def _hidden_layer(module: nnx.Module) -> str | None:
+    """Flax does not look inside a bound method or a partial, and a method that is bound already is never replaced."""
+    for name, attribute in vars(module).items():
+        for function in jax.tree.leaves(attribute, is_leaf=lambda x: isinstance(x, nnx.Module)):
+            while isinstance(function, functools.partial):
+                function = function.func
+                if isinstance(function, nnx.Module) and _kind(function) is not nnx.Module:
+                    return f"whose {name} hides a {type(function).__name__} in a partial. {_CALL_IT}"
+            owner = getattr(function, "__self__", None)
+            if isinstance(owner, nnx.Module) and _kind(owner) is not nnx.Module:
+                return f"whose {name} is a bound method of {type(owner).__name__}. {_CALL_IT}"
+    return None
 
 
 def _own_function(layer: Any, name: str, ours: Callable[..., Any], defaults: tuple[Any, ...]) -> str | None:
