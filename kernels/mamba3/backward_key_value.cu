@@ -12,11 +12,12 @@ struct Mamba3BackwardKeyValue {
   using Scan = ChunkScan<C, true, true>;
   using Row = typename Head::HeadRow;
   using Shared = typename Scan::Shared;
-  static constexpr int kThreads = Scan::kThreads;
+  static constexpr int kThreads = Scan::kThreads, kCoscores = C::kRank * C::kRank;
 
   Mamba3Inputs<C> in;
   ReaderGradient<C, true> key;
   const Storage<typename C::Math>*dpre, *checkpoints;
+  const float* own_coscores;
   Batched<typename C::T> dv;
   Batched<float> dmimo_v, dinitial_ssm;
   float *donward, *anchors;
@@ -51,13 +52,18 @@ struct Mamba3BackwardKeyValue {
         }
       }
       through_later = reduce_lanes<Sum>(through_later);
+      take_coscores(scan, head, token);
       if (!token.exists) return;
       head.store_head_row(dv[head.batch] + head.token_offset(token.index), sum);
       if (lane_index() == 0) donward[head.scratch_index(token.index)] = through_later;
     };
-    scan.run([&](Lookahead ahead) { head.fetch_factors(ahead, dpre); }, load, finish,
-             [&](Token token) { key.finish(scan, head, token, bias_sums); },
-             [&](int span) { anchor(head, scan.state, span); });
+    auto fetch = [&](Lookahead ahead) {
+      head.fetch_factors(ahead, dpre);
+      ahead.fetch<kCoscores>(own_coscores + head.coscores_offset(ahead.token));
+    };
+    scan.run(
+        fetch, load, finish, [&](Token token) { key.finish(scan, head, token, bias_sums); },
+        [&](int span) { anchor(head, scan.state, span); });
     key.store_bias(scan, head, bias_sums);
     if (dinitial_ssm && head.split == 0) scan.store_state(dinitial_ssm[head.batch] + head.ssm_offset());
 
@@ -65,6 +71,16 @@ struct Mamba3BackwardKeyValue {
       const Row total = scan.sum_over_warps(weight_sums[rank]);
       if (warp_index() == 0)
         head.store_head_row(dmimo_v[head.batch] + (head.part_index() * C::kRank + rank) * C::kDim, total);
+    }
+  }
+
+  // Those of backward_query.cu, transposed, because V is now the covalue.
+  DEVICE void take_coscores(Scan& scan, const Head& head, Token token) const {
+    const float* coscores = own_coscores + head.coscores_offset(token.index);
+    __syncwarp();
+    UNROLL for (int first = 0; first < kCoscores; first += kWarpSize) {
+      const uint32 i = first + lane_index();
+      if (i < kCoscores) scan.put_own_coscore(token, i % C::kRank, i / C::kRank, coscores[i]);
     }
   }
 

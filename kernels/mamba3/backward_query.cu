@@ -5,7 +5,11 @@
 // (reader_gradient.cuh).
 //
 // For backward_tokens.cu it also leaves dpre · earlier and dγ = dpre · own of each token, and the state after each
-// span. The norm makes the terms of dγ and dskip cancel, so they are summed here, before dpre is rounded.
+// span.
+//
+// The norm makes dpre orthogonal to pre. As far as a token sees only itself, the terms of dpre · V therefore cancel,
+// and the rounding of dpre would be all that is left. So a token's own coscores, dpre[r] · V[s], are summed here before
+// dpre is rounded. dγ, dskip and the `own` of dQ and dK all come from them.
 #include "mamba3/reader_gradient.cuh"
 #include "mamba3/readout.cuh"
 
@@ -16,14 +20,15 @@ struct Mamba3BackwardQuery : Readout<C, true> {
   using Base = Readout<C, true>;
   using Row = typename Base::Row;
   using Stored = Storage<typename C::Math>;
-  static constexpr int kChannels = Base::kChannels;
+  static constexpr int kChannels = Base::kChannels, kRowsPerToken = Base::Scan::kRowsPerToken;
+  using Coscores = Floats<kRowsPerToken>;
 
   ReaderGradient<C, false> query;
   Batched<const typename C::T> dy;
   Batched<typename C::T> dz;
   Batched<float> dmimo_o, dmimo_z, dnorm, dskip;
   Stored *dpre, *checkpoints;
-  float *incoming, *dgamma;
+  float *own_coscores, *incoming, *dgamma;
 
   struct WeightSums {
     Row mimo_o[C::kRank], mimo_z[C::kRank], norm, skip;
@@ -86,9 +91,12 @@ struct Mamba3BackwardQuery : Readout<C, true> {
       }
       // Not inverse², whose error is four times as large, and is left over where terms cancel.
       if (this->norm) add_scaled(gradient, -Base::mean_product(gradient, pre) * fast_reciprocal(mean_square), pre);
-      sums.skip[0] += dot(gradient, scan.value(token, rank));
+      Coscores terms{};
+      UNROLL for (int other = 0; other < C::kRank; ++other) terms[other] = dot(gradient, scan.value(token, other));
+      sums.skip[0] += terms[rank];
       through_earlier += dot(gradient, scan.earlier(token, rank));
       through_own += dot(gradient, scan.own(token, rank));
+      keep_coscores(scan, head, token, rank, terms);
       scan.put_covalue(token, rank, gradient);
       if (token.exists) store_vector(dpre + head.dpre_offset(token.index, rank), gradient);
     }
@@ -101,6 +109,15 @@ struct Mamba3BackwardQuery : Readout<C, true> {
       incoming[index] = through_earlier;
       dgamma[index] = through_own;
     }
+  }
+
+  DEVICE void keep_coscores(typename Base::Scan& scan, const Mamba3Head<C>& head, Token token, int rank,
+                            const Coscores& terms) const {
+    const float coscore = sum_each_in_its_lane(terms);
+    __syncwarp();
+    if (lane_index() >= C::kRank) return;
+    scan.put_own_coscore(token, rank, lane_index(), coscore);
+    if (token.exists) own_coscores[head.coscores_offset(token.index) + rank * C::kRank + lane_index()] = coscore;
   }
 };
 

@@ -164,10 +164,7 @@ struct Mamba3BackwardTokens {
           store_columns<kAngles>(drates + i * gradient_stride, lane_index() * kPerLane, gradient);
         through[i] = dot(turning, token_rates[i]);
       }
-      UNROLL for (int bit = kInFlight / 2; bit > 0; bit /= 2) {
-        UNROLL for (int i = 0; i < bit; ++i) through[i] = sum_one_of(through[i], through[i + bit], bit);
-      }
-      const float of_token = reduce_lanes<Sum, kWarpSize / kInFlight, kInFlight>(through[0]);
+      const float of_token = sum_each_in_its_lane(through);
       if (lane_index() / kInFlight * kInFlight == first) mine = of_token;
     }
     return mine;

@@ -204,6 +204,9 @@ struct Mamba3Head {
     return load_vector<kChannels>(dpre + dpre_offset(token, rank));
   }
 
+  // Within the scratch own_coscores [batch, H, L, R, R].
+  DEVICE int64 coscores_offset(int token) const { return scratch_index(token) * (kRank * kRank); }
+
   // What rotated(), of_token() and load_dpre() will read.
   template <bool kIsKey>
   DEVICE void fetch_rotated(Lookahead ahead) const {

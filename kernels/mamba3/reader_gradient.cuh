@@ -6,7 +6,7 @@
 // bias.
 //
 // It also stores each token's dθ, for backward_tokens.cu. A token's product with itself does not depend on θ, so dθ
-// leaves `own` out instead of relying on it to cancel.
+// leaves `own` out instead of relying on it to cancel. The other pairs cancel only for Q and K as they were rounded.
 #pragma once
 
 #include "mamba3/scan.cuh"
@@ -31,9 +31,8 @@ struct ReaderGradient {
     Floats<Head::kPairs> torques{};
     Row gradients[C::kRank];
     UNROLL for (int rank = 0; rank < C::kRank; ++rank) {
-      Row gradient{};
-      add_scaled(gradient, kBackward ? weights.onward : 1, scan.template earlier<true>(token, rank));
-      const Row x = head.template rotated<kBackward>(token.index, rank, rotation);
+      Row gradient = scan.template earlier<true>(token, rank);
+      const Row x = Scan::as_factor(head.template rotated<kBackward>(token.index, rank, rotation));
       UNROLL for (int i = 0; i < Head::kPairs; ++i) {
         torques[i] += torque(x[2 * i], x[2 * i + 1], gradient[2 * i], gradient[2 * i + 1]);
       }

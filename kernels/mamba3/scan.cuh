@@ -51,7 +51,7 @@ struct ChunkScan {
     alignas(16) float earlier[kRows][greater(kValueWidth, kHasCovalues* kKeyWidth) + 4];
     alignas(16) float own_scores[kRows][kRowsPerToken];
     DecaySum decay[kTokens];
-    float source[kTokens], read[kTokens], write[kTokens];
+    float source[kTokens], read[kTokens], write[kTokens], onward[kTokens];
   };
 
   Shared& shared;
@@ -59,8 +59,9 @@ struct ChunkScan {
   State state{};
 
   // Calls, for each chunk: fetch(ahead) for the next one, load(token) to fill rows with put(), and finish(token) to
-  // take results with earlier() and own(). Either may put_covalue(), and finish_reader(token) then takes the gradient
-  // of the readers in the same way. Where a span ends, at_span_end(span) sees the state at that boundary.
+  // take results with earlier() and own(). Either may put_covalue(), and `finish` then calls put_own_coscore().
+  // finish_reader(token) takes the gradient of the readers in the same way. Where a span ends, at_span_end(span) sees
+  // the state at that boundary.
   template <typename Fetch, typename Load, typename Finish, typename FinishReader = Nothing,
             typename AtSpanEnd = Nothing>
   DEVICE void run(Fetch fetch, Load load, Finish finish, FinishReader finish_reader = {}, AtSpanEnd at_span_end = {}) {
@@ -72,8 +73,8 @@ struct ChunkScan {
       }
       for_each_token(first, load);
       __syncthreads();
-      score_pairs(shared.readers, shared.writers);
-      auto result = read_state([&](int k) { return Operand<Math>(state.patch[0][k]); }, shared.readers);
+      score_pairs<false>(shared.readers, shared.writers);
+      auto result = read_state<false>([&](int k) { return Operand<Math>(state.patch[0][k]); }, shared.readers);
       __syncthreads();
       Values values = my_values();
       add_within_chunk(result, [&](int k) { return Operand<Math>(values.patch[0][k]); }, 16 * warp_index());
@@ -124,6 +125,11 @@ struct ChunkScan {
     store_vector(my_part(shared.covalues, token.first_row + rank), shared.covalues.to_store(covalue));
   }
 
+  // covalue[rank] · value[other]. It takes the place of a score, so the warp must be done with own(token, rank).
+  DEVICE void put_own_coscore(Token token, int rank, int other, float coscore) {
+    shared.own_scores[token.first_row + rank][other] = coscore;
+  }
+
   DEVICE ValueRow value(Token token, int rank) const {
     return load_vector<kValueWidth / kWarpSize>(my_part(shared.values, token.first_row + rank));
   }
@@ -131,6 +137,13 @@ struct ChunkScan {
   DEVICE KeyRow writer(Token token, int rank) const {
     return shared.writers.as_rounded(
         load_vector<kKeyWidth / kWarpSize>(my_part(shared.writers, token.first_row + rank)));
+  }
+
+  // A reader or a writer as the products see it.
+  static DEVICE KeyRow as_factor(KeyRow row) {
+    using Tile = FactorTile<Math, kRows, kKeyWidth>;
+    UNROLL for (float& x : row.items) x = widen(narrow<Storage<Math>>(x));
+    return Tile::as_rounded(Tile::to_store(row));
   }
 
   // A row of the result, or with kOfReader of the readers' gradient.
@@ -232,13 +245,21 @@ struct ChunkScan {
       const float source = first + local >= head.length ? 0 : kBackward ? 1 : weights.onward;
       shared.decay[local] = weights.decay;
       shared.source[local] = source;
+      if (kBackward && kHasCovalues) shared.onward[local] = weights.onward;
       shared.read[local] = kBackward ? until : since;
       shared.write[local] = source * (kBackward ? since : until);
     }
   }
 
+  // dK gets its s before the scores are rounded, as dQ does. Both scans then round a pair of tokens alike, and its
+  // errors cancel in backward_tokens.cu.
+  template <bool kOfReader>
+  DEVICE float reader_weight(int token) const {
+    return kOfReader && kBackward ? shared.onward[token] : 1;
+  }
+
   // The warps share the patches on and to one side of the diagonal.
-  template <typename Left, typename Right>
+  template <bool kOfReader, typename Left, typename Right>
   DEVICE void score_pairs(const Left& left, const Right& right) {
     for (int index = warp_index(); index < kPatches * (kPatches + 1) / 2; index += kWarps) {
       int late = 0, early = index;
@@ -251,10 +272,11 @@ struct ChunkScan {
       }
       UNROLL for (int i = 0; i < 8; ++i) {
         const int reader = token_of(row + Patch::row(i)), writer = token_of(column + Patch::column(i));
-        if (reader == writer)
+        if (!kOfReader && reader == writer)
           shared.own_scores[row + Patch::row(i)][Patch::column(i) % kRowsPerToken] = scores.value[i];
         const int from = kBackward ? reader : writer, to = kBackward ? writer : reader;
-        const float weight = shared.decay[to].decay_since(shared.decay[from]) * shared.source[writer];
+        const float source = shared.source[writer] * reader_weight<kOfReader>(reader);
+        const float weight = shared.decay[to].decay_since(shared.decay[from]) * source;
         scores.value[i] = from < to ? scores.value[i] * weight : 0;
       }
       store_patch(shared.scores, row, column, {shared.scores.to_store(scores.value)});
@@ -262,11 +284,12 @@ struct ChunkScan {
   }
 
   // For 16 channels of the result, under which patch k of the state is of_state(k).
-  template <typename OfState, typename Left>
+  template <bool kOfReader, typename OfState, typename Left>
   DEVICE WarpTile<16, kRows> read_state(OfState of_state, const Left& left) const {
     WarpTile<16, kRows> result{};
     accumulate_product<Math, false, false>(result, [&](int, int k) { return of_state(k); }, left);
-    result.for_each([&](float& x, int, int row) { x *= shared.read[token_of(row)]; });
+    result.for_each(
+        [&](float& x, int, int row) { x *= shared.read[token_of(row)] * reader_weight<kOfReader>(token_of(row)); });
     return result;
   }
 
@@ -289,7 +312,7 @@ struct ChunkScan {
 
   // The sum now runs over the value channels, which different warps hold. So the state goes through shared memory.
   DEVICE void mix_covalues() {
-    score_pairs(shared.covalues, shared.values);
+    score_pairs<true>(shared.covalues, shared.values);
     UNROLL for (int first = 0; first < kKeyWidth; first += kSlab) {
       if (first > 0) __syncthreads();
       UNROLL for (int n = 0; n < kSlab; n += 16) {
@@ -301,7 +324,7 @@ struct ChunkScan {
         auto of_writers = [&](int k) {
           return load_operand<Math, Side::kLeft, true>(shared.writers, first + column, 16 * k);
         };
-        auto result = read_state(of_state, shared.covalues);
+        auto result = read_state<true>(of_state, shared.covalues);
         add_within_chunk(result, of_writers, first + column);
       }
     }

@@ -32,6 +32,15 @@ struct alignas(16) TokenWeights {
   float own;     // γ: the weight with which it sees itself
 };
 
+// Sums each of the values over the warp. Lane i gets the sum of value i % kSize.
+template <int kSize>
+DEVICE float sum_each_in_its_lane(Floats<kSize> values) {
+  UNROLL for (int bit = kSize / 2; bit > 0; bit /= 2) {
+    UNROLL for (int i = 0; i < bit; ++i) values[i] = sum_one_of(values[i], values[i + bit], bit);
+  }
+  return reduce_lanes<Sum, kWarpSize / kSize, kSize>(values[0]);
+}
+
 // An angle in units of 2^-32 turns. Sums wrap exactly, so θ loses nothing with length.
 using Phase = uint32;
 constexpr float kPhasePerRadian = 0x1p32 / 6.283185307179586;

@@ -89,7 +89,7 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
       const Chunk<C> chunk = walk[step];
       walk.ring.factors.wait(step);
       HeadTile pre;
-      const Floats<4> scores = mix<true, false>(pre, chunk.tiles.readers, chunk, skip).scores.values;
+      const Floats<4> scores = mix<true, false>(pre, chunk.tiles.readers, chunk, skip).values;
       const Floats<2> inverse{weights.inverse_rms(my_row(pre, 0), chunk, 0),
                               weights.inverse_rms(my_row(pre, 1), chunk, 1)};
       Floats<4> coscores{};
@@ -102,6 +102,8 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
         coscores = {coscores[2], coscores[3], of_row[0], of_row[1]};
       }
       const Floats<2> gamma{chunk.tokens.mine(0).own, chunk.tokens.mine(1).own};
+      coscores = weights.even_out(coscores);
+      store_coscores(head, chunk, coscores, gamma);
       walk.release(step);
       walk.ring.covalues.send(step);
 
@@ -147,8 +149,8 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
 
   // dpre · V, of a row and the two rows of V under the lane's own scores.
   //
-  // The norm makes dpre orthogonal to pre, so the terms of dγ and dskip cancel as far as a token sees only itself. For
-  // what is left to be right, dpre enters the product as two parts of bfloat16, one in each half of the product's rows.
+  // Under the norm its terms cancel (../backward_query.cu). For what is left to be right, dpre enters the product as
+  // two parts of bfloat16, one in each half of the product's rows.
   DEVICE Floats<2> own_coscores(const Chunk<C>& chunk, int half, HeadRow dpre) const {
     const PackedRow high = PackedRow::pack(dpre), values = PackedRow::load(chunk.tiles.values(), half);
     add_scaled(dpre, -1, high.unpacked());
@@ -158,6 +160,13 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
       mma<bf16>(sums.items, high[k], low[k], high[k + 1], low[k + 1], values[k], values[k + 1]);
     }
     return {sums[0] + sums[2], sums[1] + sums[3]};
+  }
+
+  DEVICE void store_coscores(const Mamba3Head<C>& head, const Chunk<C>& chunk, Floats<4> coscores,
+                             const Floats<2>& gamma) const {
+    UNROLL for (int i = 0; i < 4; ++i) coscores[i] = OwnScores<C::kRank>::is_own(i) ? coscores[i] * gamma[i / 2] : 0;
+    query.my_coscores(head, chunk) = {pack_pair<bf16>(coscores[0], coscores[1]),
+                                      pack_pair<bf16>(coscores[2], coscores[3])};
   }
 
   // A score as pre took it, which is after γ score + skip was rounded. Where the skip is the larger, that would lose

@@ -40,17 +40,11 @@ struct OwnScores {
   }
 };
 
-template <int kRank>
-struct Own {
-  OwnScores<kRank> scores;
-  Operand<bf16> weighted;
-};
-
 // With kOfReaders, `left` is the readers, and the result is pre = earlier + γ own + skip V, or going backward
 // dV = s earlier + γ own + skip dpre. Otherwise `left` is the covalues, and the result is only the `earlier` of dQ, or
-// that of dK times the significand of s.
+// that of dK times the significand of s. It returns the own scores.
 template <bool kOfReaders, bool kBackward, int kWidth, typename Left, typename C>
-DEVICE auto mix(WarpTile<16, kWidth>& result, Left& left, const Chunk<C>& chunk, float skip = 0) {
+DEVICE OwnScores<C::kRank> mix(WarpTile<16, kWidth>& result, Left& left, const Chunk<C>& chunk, float skip = 0) {
   ChunkTiles<C>& tiles = chunk.tiles;
   PairWeights<C, kBackward> weights(chunk.tokens);
   WarpTile<16, kGroupRows> scores;
@@ -74,8 +68,8 @@ DEVICE auto mix(WarpTile<16, kWidth>& result, Left& left, const Chunk<C>& chunk,
   scores.for_each_place([&](Place place) { scores[place] *= weights.at(place) * rest_of_s[place.slot()]; });
   PackedTile<bf16, kGroupRows> weighted;
   weighted.pack(scores);
-  const Operand<bf16> diagonal = own.weighted(weights.readers, skip);
   if constexpr (kOfReaders) {
+    const Operand<bf16> diagonal = own.weighted(weights.readers, skip);
     UNROLL for (int n = 0; n < kGroupRows / 16; ++n) {
       uint32* pairs = weighted.patch[n].pair;
       UNROLL for (int i = 0; i < 4; i += 3) pairs[i] =
@@ -91,7 +85,7 @@ DEVICE auto mix(WarpTile<16, kWidth>& result, Left& left, const Chunk<C>& chunk,
     start_add_product(result, weighted, tiles.writers);
   }
   finish_products<0>(result, weighted);
-  return Own<C::kRank>{own, diagonal};
+  return own;
 }
 
 }  // namespace oajax

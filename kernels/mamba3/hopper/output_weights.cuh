@@ -1,7 +1,7 @@
 // What a lane needs of ../output_stage.cuh: its weights, and the norm's means over a head's channels.
 #pragma once
 
-#include "mamba3/hopper/chunk.cuh"
+#include "mamba3/hopper/mix.cuh"
 #include "mamba3/output_stage.cuh"
 
 namespace oajax {
@@ -13,6 +13,7 @@ struct RowMail {
     Signals<2> arrived;
     float sums[2][8];
   } of_warp[2 * 4];
+  float own_pairs[kGroupRows][4];  // Other messages lie between two of these, so one slot is enough.
 
   // Called by the whole block.
   DEVICE void open() {
@@ -27,6 +28,20 @@ struct RowMail {
     if (lane_index() == 0) mail.arrived[use % 2].arrive_expecting(sizeof(mail.sums[0]));
     mail.arrived.wait(use);
     return mine + slot;
+  }
+
+  // The same for a value of each of a token's own pairs, in the places of `OwnScores`.
+  template <int kRank>
+  DEVICE Floats<4> add_other_block(Floats<4> mine, int other, uint32 use) {
+    Signals<2>& arrived = of_warp[warp_index() - 4].arrived;
+    auto slot = [&](int i) { return &own_pairs[first_row_of_warp() + Patch::row(i)][Patch::column(i) % kRank]; };
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if (OwnScores<kRank>::is_own(i)) send_to_block(other, slot(i), mine[i], arrived[use % 2]);
+    }
+    if (lane_index() == 0) arrived[use % 2].arrive_expecting(16 * kRank * sizeof(float));
+    arrived.wait(use);
+    UNROLL for (int i = 0; i < 4; ++i) mine[i] += *slot(i);
+    return mine;
   }
 };
 
@@ -73,6 +88,15 @@ struct OutputWeights {
     float sum = reduce_quad<Sum>(terms[0] + terms[1]);
     if constexpr (C::kParts == 2) sum = shared.mail.add_other_block(sum, 1 - head.part, messages++);
     return sum * (1.f / C::kDim);
+  }
+
+  // The norm cancels a coscore only over the whole head. So each of two blocks takes half of that sum, before its
+  // share of dq or dk is rounded.
+  DEVICE Floats<4> even_out(const Floats<4>& coscores) {
+    if (C::kParts == 1 || !stage.norm) return coscores;
+    Floats<4> sums = shared.mail.template add_other_block<C::kRank>(coscores, 1 - head.part, messages++);
+    UNROLL for (int i = 0; i < 4; ++i) sums[i] *= 0.5f;
+    return sums;
   }
 
   // Past the end it is 0, where an eps of 0 could make it infinite.

@@ -17,6 +17,8 @@ struct ReaderGradient {
   bf16* shares;  // in the order of the registers; see sum_heads.cu
   Batched<float> dbias;
   float* dtheta;
+  // γ dpre · V of each token's own pairs (../backward_query.cu), in the order of the registers.
+  uint32* own_coscores;
 
   DEVICE void run(const ChunkWalk<C, kBackward>& walk, float* along) const {
     PerColumn<C::kState> bias_sums{};
@@ -33,7 +35,12 @@ struct ReaderGradient {
                      float* along) const {
     ChunkTiles<C>& tiles = chunk.tiles;
     WarpTile<16, C::kState> earlier;
-    const Operand<bf16> own = mix<false, kBackward>(earlier, tiles.covalues(), chunk).weighted;
+    const Words<8> coscores = my_coscores(head, chunk);
+    mix<false, kBackward>(earlier, tiles.covalues(), chunk);
+    Operand<bf16> own{};
+    UNROLL for (int half = 0; half < 2; ++half) {
+      own.pair[3 * half] = kBackward && C::kRank > 1 ? transposed(coscores.word[half]) : coscores.word[half];
+    }
     const Floats<2> onward{chunk.tokens.mine(0).onward, chunk.tokens.mine(1).onward};
     const RankSums<C::kRank, float> torques{dtheta + head.dtheta_offset(chunk.first), C::kParts * C::kPaddedAngles,
                                             chunk.size};
@@ -66,6 +73,21 @@ struct ReaderGradient {
     UNROLL for (int half = 0; half < 2 * kBackward; ++half) products[half] *=
         fast_reciprocal(significand(onward[half]));
     store_row_sums(head, chunk, products, along);
+  }
+
+  // A pair for each of the lane's two rows, in the places of `OwnScores`.
+  DEVICE Words<8>& my_coscores(const Mamba3Head<C>& head, const Chunk<C>& chunk) const {
+    constexpr uint32 kTokens = ChunkRows<C::kRank>::kTokens;
+    const int64 place = int64(head.flat) * C::kParts + head.part;
+    const int64 tile = place * ceil_div(head.in.lengths.capacity, kTokens) + chunk.first / kTokens;
+    return view_as<Words<8>>(own_coscores + (tile * kGroupThreads + threadIdx.x % kGroupThreads) * 2);
+  }
+
+  // Of an 8 x 8 matrix, of which each lane has a pair.
+  static DEVICE uint32 transposed(uint32 pair) {
+    const int row = Patch::row(0), source = 4 * Patch::column(0) + row / 2;
+    const uint32 first = __shfl_sync(kAllLanes, pair, source), second = __shfl_sync(kAllLanes, pair, source + 4);
+    return __byte_perm(first, second, row % 2 ? 0x7632 : 0x5410);
   }
 
   // Blocks that run in different rounds have the same place.

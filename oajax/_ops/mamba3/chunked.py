@@ -43,19 +43,30 @@ def _scan(options: Options, inputs: Inputs) -> Outputs:
         factors = left.astype(operand), right.astype(operand)
         return jnp.einsum(subscripts, *factors, precision=options.precision, preferred_element_type=wide)
 
+    def wide_product(subscripts: str, left: Array, right: Array) -> Array:
+        """Of factors that are rounded already. Unlike `product`, it does not round their gradients."""
+        return jnp.einsum(subscripts, left, right, precision=options.precision)
+
+    def rounded(x: Array) -> Array:
+        """XLA may drop a cast to bfloat16 and back."""
+        return x if operand == wide else jax.lax.reduce_precision(x, 8, 7)
+
+    def turned(x: Array, theta: Array) -> Array:
+        return rotate(x, theta[..., None, :], options.rotary) if inputs.angles else x
+
     def biased() -> list[Array]:
         pairs = (inputs.q, weights.q_bias), (inputs.k, weights.k_bias)
         return [spread_groups(in_chunks(x), heads) + bias[None, None] for x, bias in pairs]
 
-    queries, keys = biased()
-    values = in_chunks(inputs.v)[..., None, :] * weights.mimo_v[None, None]
-    # No angle changes a token's scores with itself. Their gradients would cancel only up to the rounding of the
-    # factors, and under a strong decay that remainder would swamp the angles' true gradient.
-    rounds = operand != wide or options.precision != jax.lax.Precision.HIGHEST
-    unturned = jax.checkpoint(lambda: product("cihrn,cihsn->chirs", *biased()))() if rounds and inputs.angles else None
-    if inputs.angles:
-        theta = _running_angle(in_chunks(inputs.dt[..., None] * inputs.angle_rate))[..., None, :]
-        queries, keys = (rotate(x, theta, options.rotary) for x in (queries, keys))
+    # The gradient of a turn is a sum over the later tokens, in which the terms of a query and a key cancel. They do so
+    # only for the factors as they were rounded. So the gradient goes to `drift`, an angle of 0 that turns them after the
+    # rounding. It starts again in each chunk, so that no error gathers along the sequence.
+    turns = in_chunks(inputs.dt[..., None] * inputs.angle_rate)
+    theta = _running_angle(jax.lax.stop_gradient(turns))
+    drift = jnp.cumsum(turns - jax.lax.stop_gradient(turns), axis=1)
+    drifted = jax.checkpoint(lambda x, drift: turned(x.astype(wide), drift))
+    queries, keys = (drifted(rounded(turned(x, theta)).astype(operand), drift) for x in biased())
+    values = rounded(in_chunks(inputs.v)[..., None, :] * weights.mimo_v[None, None])
 
     gamma, delta = (inputs.dt * jax.nn.sigmoid(logit) for logit in (inputs.trap_logit, -inputs.trap_logit))
     own, onward = in_chunks(gamma), in_chunks(gamma + jnp.pad(delta[1:], [(0, 1), (0, 0)]))
@@ -63,18 +74,27 @@ def _scan(options: Options, inputs: Inputs) -> Outputs:
     # Each pair's decay is summed on its own: a difference of running sums loses its digits after a strong decay.
     later = jnp.tri(tokens, k=-1, dtype=bool)[None, :, :, None]
     decay = jnp.exp(jnp.cumsum(jnp.where(later, log_decay[:, :, None], 0), axis=1))
-    same = jnp.eye(tokens, dtype=bool)[None, :, :, None]
-    pair_weights = jnp.where(later, decay * onward[:, None], jnp.where(same, own[:, None], 0))
+    pair_weights = jnp.where(later, decay * onward[:, None], 0)
     since = jnp.exp(jnp.cumsum(log_decay, axis=1))
 
-    scores = product("cihrn,cjhsn->chirjs", queries, keys)
-    if unturned is not None:
-        scores = jnp.where(same[:, None, :, None], unturned[..., None, :], scores)
+    def carry(state: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        decay, update, drift = chunk
+        return turned(decay * state + update, -drift), state
+
+    written = rounded(values * (decay[:, -1] * onward)[..., None, None])
+    updates = wide_product("cjhsp,cjhsn->chpn", written, keys)
+    initial += jnp.zeros_like(updates[0])
+    final, states = jax.lax.scan(carry, initial, (since[:, -1, :, None, None], updates, drift[:, -1]))
+    final = turned(final, drift[:, -1].sum(0))
+
+    scores = wide_product("cihrn,cjhsn->chirjs", queries, keys)
     scores *= jnp.moveaxis(pair_weights, 3, 1)[:, :, :, None, :, None]
-    updates = product("cjhsp,cjhsn->chpn", values * (decay[:, -1] * onward)[..., None, None], keys)
-    final, states = _states_before(initial, since[:, -1, :, None, None], updates)
     mixed = product("chirjs,cjhsp->cihrp", scores, values)
     mixed += product("cihrn,chpn->cihrp", queries, states) * since[..., None, None]
+    # A token's own pairs stay apart. No angle changes their scores, and under the norm their gradients cancel unless
+    # a product rounds the cotangent. Under a strong decay, either remainder would swamp the true gradient.
+    own_scores = jax.checkpoint(lambda: product("cihrn,cihsn->cihrs", *biased()))() * own[..., None, None]
+    mixed += (own_scores[..., None] * values[..., None, :, :]).sum(-2)
 
     mixed, values = (x.reshape(chunks * tokens, heads, rank, dim)[:length] for x in (mixed, values))
     z = None if inputs.z is None else inputs.z.astype(wide)
@@ -88,10 +108,3 @@ def _running_angle(turns: Array) -> Array:
     totals = within[:, -1:]
     _, before = jax.lax.scan(lambda theta, total: (wrap_angle(theta + total), theta), jnp.zeros_like(totals[0]), totals)
     return before + within
-
-
-def _states_before(initial: Array, decays: Array, updates: Array) -> tuple[Array, Array]:
-    def step(state: Array, chunk: tuple[Array, Array]) -> tuple[Array, Array]:
-        return chunk[0] * state + chunk[1], state
-
-    return jax.lax.scan(step, initial + jnp.zeros_like(updates[0]), (decays, updates))

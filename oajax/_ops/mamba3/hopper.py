@@ -49,13 +49,14 @@ class HopperScans(Scans):
         inputs = self.inputs
         sources = {"readers": inputs.q, "writers": inputs.k, "v": inputs.v, "z": inputs.z, "dy": dy}
         members |= {"dpre": self._boxed_scratch(members["dpre"], GROUP_ROWS), "query.shares": self._shares_by_chunk}
+        members["query.own_coscores"] = members.pop("own_coscores")
         self._plan_rounds("backward_query.cu:Mamba3HopperBackwardQuery", entry, sources, members, self.norm_cluster)
         self._plan_sum_of_heads(dq)
 
     def _plan_key_scan(self, entry: dict[str, Any], members: dict[str, Any], dk: Buffer) -> None:
         inputs = self.inputs
         sources = {"readers": inputs.k, "writers": inputs.q, "v": inputs.v, "dpre": members.pop("dpre")}
-        members |= {"key.shares": self._shares_by_chunk}
+        members |= {"key.shares": self._shares_by_chunk, "key.own_coscores": members.pop("own_coscores")}
         self._plan_rounds("backward_key_value.cu:Mamba3HopperBackwardKeyValue", entry, sources, members)
         self._plan_sum_of_heads(dk)
 
@@ -66,6 +67,9 @@ class HopperScans(Scans):
 
     def _new_angles(self) -> Buffer:
         return self.per_token(2 * round_up(self.inputs.angles, 32), dtype=jnp.bfloat16)
+
+    def _new_own_coscores(self) -> Buffer:
+        return self.per_head(self.parts, ceil_div(self.length, self.chunk_tokens), GROUP_ROWS, 4, dtype=jnp.uint32)
 
     def _plan_summarize(self, summaries: Buffer, dpre: Buffer | None) -> None:
         inputs = self.inputs

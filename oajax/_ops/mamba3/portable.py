@@ -50,6 +50,9 @@ class PortableScans(Scans):
     def _new_angles(self) -> Buffer:
         return self.per_token(self.inputs.angles, dtype=jnp.uint32)
 
+    def _new_own_coscores(self) -> Buffer:
+        return self.per_token(self.config["kRank"], self.config["kRank"])
+
     def _plan_summarize(self, summaries: Buffer, dpre: Buffer | None) -> None:
         members, rows = {"dpre": dpre, "summaries": summaries}, self._rows(has_covalues=False)
         self.plan_scan("summarize.cu:Mamba3Summarize", {}, members, kBackward=dpre is not None, kRows=rows)
@@ -60,8 +63,8 @@ class PortableScans(Scans):
         def shared_bytes(rows: int) -> int:
             writers, values, scores = (tile_bytes(rows, width, self.stored) for width in (state, dim, rows))
             if not has_covalues:
-                return 2 * writers + values + scores + 4 * rows * (dim + 4 + 8 + 5)
+                return 2 * writers + values + scores + 4 * rows * (dim + 4 + 8 + 6)
             readers = max(writers, tile_bytes(dim, _SLAB, self.stored))
-            return readers + writers + 2 * values + scores + 4 * rows * (max(state, dim) + 4 + 8 + 5)
+            return readers + writers + 2 * values + scores + 4 * rows * (max(state, dim) + 4 + 8 + 6)
 
         return next(rows for rows in _CHUNK_ROWS if shared_bytes(rows) <= self.plan.architecture.shared_bytes)

@@ -67,6 +67,10 @@ class Scans(abc.ABC):
         """For each token's θ, or in bfloat16 for its cosines and sines."""
 
     @abc.abstractmethod
+    def _new_own_coscores(self) -> Buffer:
+        """kernels/mamba3/backward_query.cu explains them."""
+
+    @abc.abstractmethod
     def _plan_forward(self, entry: dict[str, Any], members: dict[str, Any]) -> None: ...
 
     @abc.abstractmethod
@@ -104,7 +108,7 @@ class Scans(abc.ABC):
         dim, state = self.config["kPaddedDim"], self.config["kPaddedState"]
         dpre = self.per_token(self.config["kRank"], dim, dtype=self.stored)
         checkpoints = self.per_head(ceil_div(self.length, self.span), dim, state, dtype=self.stored)
-        between_scans = {"dpre": dpre, "checkpoints": checkpoints}
+        between_scans = {"dpre": dpre, "checkpoints": checkpoints, "own_coscores": self._new_own_coscores()}
 
         members = between_scans | {
             **output_stage_members(plan, self.options, self.inputs),
