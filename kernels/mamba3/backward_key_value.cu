@@ -24,6 +24,7 @@ struct Mamba3BackwardKeyValue {
 
   DEVICE void run(Shared& shared) const {
     const Head head(in);
+    if (head.is_skipped()) return;
     Scan scan{shared, head};
     Row weight_sums[C::kRank] = {};
     typename ReaderGradient<C, true>::BiasSums bias_sums{};

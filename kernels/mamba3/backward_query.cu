@@ -36,6 +36,7 @@ struct Mamba3BackwardQuery : Readout<C, true> {
 
   DEVICE void run(typename Base::Shared& shared) const {
     const Mamba3Head<C> head(this->in);
+    if (head.is_skipped()) return;
     typename Base::Scan scan{shared, head};
     WeightSums sums{};
     typename ReaderGradient<C, false>::BiasSums bias_sums{};

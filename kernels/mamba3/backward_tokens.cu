@@ -34,6 +34,7 @@ struct Mamba3BackwardTokens {
   Batched<const float> log_decay, dt, trap_logit, angle_rate;
   const float *token_weights, *incoming, *dgamma, *donward, *anchors, *dtheta_query, *dtheta_key;
   Batched<float> dlog_decay, ddt, dtrap_logit, dangle_rate;
+  Batched<const int> document_starts;
   Lengths lengths;
   int64 batches;
   int heads, angle_heads;
@@ -72,7 +73,7 @@ struct Mamba3BackwardTokens {
   DEVICE void run(Shared&) const {
     const int64 span = int64(blockIdx.x) * C::kWarps + warp_index(), spans = ceil_div(lengths.capacity, C::kSpan);
     const int64 flat_head = span / spans;
-    if (flat_head / heads >= batches) return;
+    if (flat_head / heads >= batches || lengths.skips(flat_head / heads)) return;
     const int length = lengths.of(flat_head / heads), start = span % spans * C::kSpan;
     if (start >= length) return;
 
@@ -136,6 +137,8 @@ struct Mamba3BackwardTokens {
   // Stores dangle_rate = Θ dt, and returns Θ · angle_rate of this lane's token.
   DEVICE float finish_angles(const Group& group, float my_step, const Angles& unturned, Angles& sums) const {
     const int rate_stride = angle_heads * kAngles, gradient_stride = heads * kAngles;
+    // The turns of earlier documents count as constants in the final state (states.py).
+    const int last_start = document_starts && has_final_state ? document_starts[group.batch][lengths.capacity - 1] : 0;
     float mine = 0;
     _Pragma("unroll 1") for (int first = kWarpSize - kInFlight; first >= 0; first -= kInFlight) {
       const int64 token = group.first + first, offset = (group.first_in_scratch + first) * C::kParts * C::kPaddedAngles;
@@ -158,7 +161,7 @@ struct Mamba3BackwardTokens {
         UNROLL for (int part = 0; part < C::kParts; ++part) add_scaled(sums, 1, of_query[i][part]);
         if (group.cuts >> first & 1 << i) sums = {};
         Angles turning = sums, gradient{};
-        add_scaled(turning, -1, unturned);
+        add_scaled(turning, document_starts && token + i < last_start ? 0 : -1, unturned);
         add_scaled(gradient, __shfl_sync(kAllLanes, my_step, first + i), turning);
         if (first + i < group.count)
           store_columns<kAngles>(drates + i * gradient_stride, lane_index() * kPerLane, gradient);

@@ -12,6 +12,7 @@ struct Mamba3Forward : Readout<C> {
 
   DEVICE void run(typename Base::Shared& shared) const {
     const Mamba3Head<C> head(this->in);
+    if (head.is_skipped()) return;
     typename Base::Scan scan{shared, head};
     auto finish = [&](Token token) {
       const auto sum =

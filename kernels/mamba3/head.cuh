@@ -74,6 +74,8 @@ struct Mamba3Head {
         group(C::kOneGroup ? 0 : index / (in.heads / in.groups)),
         length(in.lengths.of(batch)) {}
 
+  DEVICE bool is_skipped() const { return in.lengths.skips(batch); }
+
   // Within arrays [batch, H, L], [batch, H, spans], [L, H, P], [H, P, N], [splits, H] and [H, R].
   DEVICE int64 scratch_index(int token) const { return int64(flat) * in.lengths.capacity + token; }
   DEVICE int64 span_index(int span) const { return int64(flat) * ceil_div(in.lengths.capacity, C::kSpan) + span; }

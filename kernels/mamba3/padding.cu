@@ -34,6 +34,7 @@ struct Mamba3SumHeads : SumParts<C> {
   DEVICE void run(Nothing& shared) const {
     const int64 token = this->my_index() / width;
     if (lengths && this->is_needed() && token % lengths.capacity >= lengths.of(token / lengths.capacity)) return;
+    if (this->is_needed() && lengths.skips(token / lengths.capacity)) return;
     SumParts<C>::run(shared);
   }
 };

@@ -45,6 +45,7 @@ struct Mamba3Prepare {
   static DEVICE DecaySum split(double x) { return {float(x), float(x - float(x))}; }
 
   DEVICE void run(Shared& shared) const {
+    if (lengths.skips(batch())) return;
     const int index = blockIdx.x % stretches, start = index * stretch_length;
     double decay = 0;
     Phase sums[kRounds] = {};
@@ -89,10 +90,13 @@ struct Mamba3Prepare {
     UNROLL for (int i = 0; i < kWarpSize; ++i, rates += stride) mine[i] =
         stream_words<4>(rates, i < count && angle < kAngles).word[0];
     Phase total = 0;
+    bool are_finite = true;
     UNROLL for (int i = 0; i < kWarpSize; ++i) {
-      mine[i] = total +=
-          Phase(__float2ll_rn(__shfl_sync(kAllLanes, steps, i) * __uint_as_float(mine[i]) * kPhasePerRadian));
+      const float turn = __shfl_sync(kAllLanes, steps, i) * __uint_as_float(mine[i]);
+      are_finite &= is_finite(turn);
+      mine[i] = total += Phase(__float2ll_rn(turn * kPhasePerRadian));
     }
+    if (lengths.is_faulty && !are_finite) *lengths.is_faulty[batch()] = 1;  // A phase cannot pass a NaN on.
     of_warps[warp_index()][lane_index()] = total;
     __syncthreads();
     Phase before = sum;

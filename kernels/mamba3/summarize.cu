@@ -16,6 +16,7 @@ struct Mamba3Summarize {
 
   DEVICE void run(Shared& shared) const {
     const Mamba3Head<C> head(in);
+    if (head.is_skipped()) return;
     if (head.split == (C::kBackward ? 0 : in.splits - 1)) return;  // No split comes after it.
     Scan scan{shared, head};
     auto fetch = [&](Lookahead ahead) {

@@ -10,10 +10,16 @@ namespace oajax {
 struct Lengths {
   Batched<const int> given;  // within [0, capacity]
   int capacity;
+  // A call with documents has a second pass, for the sequences that the first one finds faulty (documents.cu).
+  Batched<int> is_faulty;
+  int pass;
 
   DEVICE explicit operator bool() const { return bool(given); }
   DEVICE int of(int64 batch) const { return given ? *given[batch] : capacity; }
+  DEVICE bool skips(int64 batch) const { return is_faulty && pass > 0 && !*is_faulty[batch]; }
 };
+
+DEVICE bool is_finite(float x) { return fabsf(x) < kInfinity; }
 
 // Below this a decay is 0 in float32, and -inf would make differences of sums NaN.
 constexpr float kLowestLogDecay = -100;

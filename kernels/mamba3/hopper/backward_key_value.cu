@@ -28,6 +28,7 @@ struct Mamba3HopperBackwardKeyValue {
 
   DEVICE void run(Shared& ring) const {
     const Mamba3Head<C> head(in);
+    if (head.is_skipped()) return;
     const Walk walk{ring, sources, head};
     walk.begin(3);
     if (const int group = warpgroup_index(); group == 0) {

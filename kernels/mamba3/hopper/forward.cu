@@ -21,6 +21,7 @@ struct Mamba3HopperForward : OutputStage<C> {
 
   DEVICE void run(Shared& shared) const {
     const Mamba3Head<C> head(in);
+    if (head.is_skipped()) return;
     const Walk walk{shared.ring, sources, head};
     shared.weights.set_up(*this, head);
     walk.begin(2);

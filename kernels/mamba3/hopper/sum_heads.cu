@@ -25,7 +25,7 @@ struct Mamba3HopperSumHeads {
     const bf16* first = shares + int64(batch) * members * head_stride;
     first += ((int64(chunk) * kPatches + n) * kThreads + threadIdx.x) * 8;
     const int group = take_coordinate<uint32>(batch, groups), length = lengths.of(batch);
-    if (chunk * kTokens >= length) return;
+    if (chunk * kTokens >= length || lengths.skips(batch)) return;
 
     Floats<8> sums{};
     _Pragma("unroll 8") for (int head = 0; head < members; ++head) {

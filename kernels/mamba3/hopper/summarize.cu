@@ -16,6 +16,7 @@ struct Mamba3HopperSummarize {
 
   DEVICE void run(Shared& ring) const {
     const Mamba3Head<C> head(in);
+    if (head.is_skipped()) return;
     if (head.split == (C::kBackward ? 0 : in.splits - 1)) return;  // No split comes after it.
     const ChunkWalk<C, C::kBackward> walk{ring, sources, head};
     walk.begin(1);

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from oajax._ops.mamba3.documents import isolated
 from oajax._ops.mamba3.operands import Inputs, Options, Outputs
 from oajax._runtime import ceil_div
 from oajax.reference._arrays import accumulator
@@ -18,7 +19,8 @@ _LOWEST_LOG_DECAY = -100.0
 
 def chunked_mamba3(options: Options, inputs: Inputs) -> Outputs:
     """One sequence's output, and its last `ssm` if that is asked for."""
-    outputs = _scan(options, inputs.without_padding())
+    scan, real = functools.partial(_scan, options), inputs.without_padding()
+    outputs = scan(real) if inputs.document_starts is None or inputs.v.size == 0 else isolated(scan, real)
     if inputs.lengths is None:
         return outputs
     return outputs._replace(y=without_padding(outputs.y, real_tokens(inputs.lengths, len(outputs.y))))
@@ -63,7 +65,8 @@ def _scan(options: Options, inputs: Inputs) -> Outputs:
     # rounding. It starts again in each chunk, so that no error gathers along the sequence.
     turns = in_chunks(inputs.dt[..., None] * inputs.angle_rate)
     theta = _running_angle(jax.lax.stop_gradient(turns))
-    drift = jnp.cumsum(turns - jax.lax.stop_gradient(turns), axis=1)
+    zeros = turns - jax.lax.stop_gradient(turns)
+    drift = jnp.cumsum(zeros, axis=1)
     drifted = jax.checkpoint(lambda x, drift: turned(x.astype(wide), drift))
     queries, keys = (drifted(rounded(turned(x, theta)).astype(operand), drift) for x in biased())
     values = rounded(in_chunks(inputs.v)[..., None, :] * weights.mimo_v[None, None])
@@ -85,7 +88,9 @@ def _scan(options: Options, inputs: Inputs) -> Outputs:
     updates = wide_product("cjhsp,cjhsn->chpn", written, keys)
     initial += jnp.zeros_like(updates[0])
     final, states = jax.lax.scan(carry, initial, (since[:, -1, :, None, None], updates, drift[:, -1]))
-    final = turned(final, drift[:, -1].sum(0))
+    if (starts := inputs.document_starts) is not None:  # states.py says why the earlier turns count as constants.
+        zeros = without_padding(zeros, in_chunks(starts == starts[-1]) > 0)
+    final = turned(final, zeros.sum((0, 1)))
 
     scores = wide_product("cihrn,cjhsn->chirjs", queries, keys)
     scores *= jnp.moveaxis(pair_weights, 3, 1)[:, :, :, None, :, None]

@@ -9,6 +9,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from oajax._ops.mamba3 import states
+from oajax._ops.mamba3.documents import with_documents
 from oajax._ops.mamba3.kernels import Backward, Forward, Step
 from oajax._ops.mamba3.operands import Inputs, Options, Outputs
 from oajax._ops.sums import gradients_like
@@ -22,9 +23,11 @@ RESIDUAL_NAME = "oajax_mamba3"
 def run_sequence(
     options: Options, target: Target, inputs: Inputs, starts: Array | None, initial: Mamba3State | None
 ) -> tuple[Array, Any]:
-    if starts is not None and inputs.lengths is not None:
-        starts &= real_tokens(inputs.lengths, inputs.v.shape[-3])
-    return _with_states(options, target, _share_weights(inputs, inputs.v.ndim - 3), starts, initial)
+    if starts is not None:
+        if inputs.lengths is not None:
+            starts &= real_tokens(inputs.lengths, inputs.v.shape[-3])
+        inputs = with_documents(inputs, starts)
+    return _with_states(options, target, _share_weights(inputs, inputs.v.ndim - 3), initial)
 
 
 def run_step(options: Options, target: Target, inputs: Inputs, state: Mamba3State) -> tuple[Array, Mamba3State]:
@@ -38,18 +41,14 @@ def _share_weights(inputs: Inputs, nbatch: int) -> Inputs:
     )
 
 
-def _with_states(
-    options: Options, target: Target, inputs: Inputs, starts: Array | None, initial: Mamba3State | None
-) -> tuple[Array, Any]:
-    if starts is not None:
-        inputs = inputs._replace(log_decay=jnp.where(starts[..., None], -jnp.inf, inputs.log_decay))
+def _with_states(options: Options, target: Target, inputs: Inputs, initial: Mamba3State | None) -> tuple[Array, Any]:
     if initial is not None:
         inputs = inputs._replace(initial_ssm=states.enter(options, inputs.without_padding(), initial))
     if target.implementation == "xla":
         y, ssm = call_twin(Forward(options), inputs.v.ndim - 3, inputs)
     else:
         y, ssm = _scan_in_halves(options, target, inputs)
-    return y, None if ssm is None else states.leave(options, inputs.without_padding(), starts, initial, ssm)
+    return y, None if ssm is None else states.leave(options, inputs.without_padding(), initial, ssm)
 
 
 def _scan_in_halves(options: Options, target: Target, inputs: Inputs) -> Outputs:
@@ -93,7 +92,7 @@ def _step_backward(options: Options, target: Target, saved: Any, cotangents: Any
     def as_sequence(inputs: Inputs, state: Mamba3State) -> tuple[Array, Mamba3State]:
         tokens = jax.tree.map(lambda x: jnp.expand_dims(x, axis).astype(state.ssm.dtype), inputs._replace(weights=None))
         with_state = dataclasses.replace(options, return_state=True)
-        y, after = _with_states(with_state, target, tokens._replace(weights=inputs.weights), None, state)
+        y, after = _with_states(with_state, target, tokens._replace(weights=inputs.weights), state)
         return y.squeeze(axis).astype(inputs.v.dtype), after
 
     return jax.vjp(as_sequence, *saved)[1](cotangents)

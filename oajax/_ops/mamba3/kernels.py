@@ -54,11 +54,12 @@ class Backward(_Pass):
 
     def twin(self, inputs: Inputs, cotangents: Outputs) -> Inputs:
         inputs = inputs._replace(angle_rate=jnp.broadcast_to(inputs.angle_rate, (*inputs.dt.shape, inputs.angles)))
+        integers = {"lengths": inputs.lengths, "document_starts": inputs.document_starts}
 
         def forward(floats: Inputs) -> Outputs:
-            return chunked_mamba3(self.options, floats._replace(lengths=inputs.lengths))
+            return chunked_mamba3(self.options, floats._replace(**integers))
 
-        return jax.vjp(forward, inputs._replace(lengths=None))[1](cotangents)[0]
+        return jax.vjp(forward, inputs._replace(**dict.fromkeys(integers)))[1](cotangents)[0]
 
     def plan(self, plan: LaunchPlan, gradients: Inputs, inputs: Inputs, cotangents: Outputs) -> None:
         plan_backward(plan, self.options, inputs, gradients, cotangents)
@@ -69,7 +70,7 @@ class Step(_Pass):
 
     def twin(self, inputs: Inputs, state: Mamba3State) -> tuple[Outputs, Mamba3State]:
         token = inputs._asdict()
-        del token["initial_ssm"], token["lengths"]
+        del token["initial_ssm"], token["lengths"], token["document_starts"]
         y, after = reference.mamba3_step(state, **token, rotary=self.options.rotary, eps=self.options.eps)
         return Outputs(y), after
 

@@ -25,6 +25,7 @@ class Inputs(NamedTuple):
     weights: Any  # a `Mamba3Weights`
     initial_ssm: Annotated[Any, "H, P, N"] = None  # states.py says in which frame
     lengths: Annotated[Any, ""] = None  # int32, within [0, L]
+    document_starts: Annotated[Any, "L"] = None  # int32, the first token of each token's document
 
     @property
     def angles(self) -> int:
@@ -35,7 +36,7 @@ class Inputs(NamedTuple):
         """A token with no step and no decay leaves the angles and the matrix as they are."""
         if self.lengths is None:
             return self
-        others = {field: getattr(self, field) for field in ("weights", "initial_ssm", "lengths")}
+        others = {field: getattr(self, field) for field in ("weights", "initial_ssm", "lengths", "document_starts")}
         tokens = self._replace(**dict.fromkeys(others))
         return without_padding(tokens, real_tokens(self.lengths, self.v.shape[-3]))._replace(**others)
 

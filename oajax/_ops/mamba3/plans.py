@@ -9,7 +9,8 @@ from oajax._ops.mamba3 import hopper
 from oajax._ops.mamba3.members import head_members, output_stage_members, size_config, token_members
 from oajax._ops.mamba3.operands import Inputs, Options, Outputs
 from oajax._ops.mamba3.portable import PortableScans
-from oajax._ops.mamba3.scans import Scans
+from oajax._ops.mamba3.repair import Repair
+from oajax._ops.mamba3.scans import Scans, TokenSums
 from oajax._ops.sizes import vector_width
 from oajax._ops.sums import plan_sum
 from oajax._runtime import HOPPER, Buffer, LaunchPlan, ceil_div
@@ -23,19 +24,45 @@ _CLEARED_STRETCH = 16384  # values for one block
 
 def plan_forward(plan: LaunchPlan, options: Options, inputs: Inputs, outputs: Outputs) -> None:
     scans = _scans(plan, options, inputs, is_invariant=plan.is_invariant)
-    scans.plan_running_sums()
-    scans.plan_forward(outputs)
+
+    def plan_pass() -> None:
+        scans.plan_running_sums()
+        scans.plan_forward(outputs)
+
+    plan_pass()
+    if inputs.document_starts:
+        repair = Repair(scans)
+        repair.plan_search(at_last=outputs.y)
+        repair.plan_stand_ins(Outputs(None))
+        plan_pass()
+        repair.plan_spoiling(outputs)
     _plan_padding(scans, outputs.y)
 
 
 def plan_backward(plan: LaunchPlan, options: Options, inputs: Inputs, gradients: Inputs, cotangents: Outputs) -> None:
     scans = _scans(plan, options, inputs)
     weight_terms, sums = scans.weight_terms(gradients.weights), scans.new_token_sums()
-    scans.plan_running_sums()
-    scans.plan_backward(gradients._replace(weights=weight_terms), sums, cotangents)
+
+    def plan_pass(cotangents: Outputs) -> None:
+        scans.plan_running_sums()
+        scans.plan_backward(gradients._replace(weights=weight_terms), sums, cotangents)
+        _plan_token_gradients(scans, sums, gradients, cotangents)
+
+    plan_pass(cotangents)
+    repair = Repair(scans) if inputs.document_starts else None
+    if repair:
+        repair.plan_search(at_last=gradients.q, at_first=gradients.v)
+        plan_pass(repair.plan_stand_ins(cotangents))
     for terms, gradient in zip(weight_terms, gradients.weights, strict=True):
         if terms is not gradient:
             plan_sum(plan, terms, gradient, len(gradient.core))
+    if repair:
+        repair.plan_spoiling(gradients)
+    _plan_padding(scans, *jax.tree.leaves(gradients._replace(weights=None, initial_ssm=None)))
+
+
+def _plan_token_gradients(scans: Scans, sums: TokenSums, gradients: Inputs, cotangents: Outputs) -> None:
+    plan, inputs = scans.plan, scans.inputs
     spans, anchor_terms = sums.anchors.core[1:3]
     plan.launch(
         "mamba3/backward_tokens.cu:Mamba3BackwardTokens",
@@ -50,6 +77,7 @@ def plan_backward(plan: LaunchPlan, options: Options, inputs: Inputs, gradients:
                 ddt=gradients.dt,
                 dtrap_logit=gradients.trap_logit,
                 dangle_rate=gradients.angle_rate,
+                document_starts=inputs.document_starts,
             ),
             "batches": plan.batch,
             "has_initial_state": inputs.initial_ssm is not None,
@@ -58,7 +86,6 @@ def plan_backward(plan: LaunchPlan, options: Options, inputs: Inputs, gradients:
         blocks=ceil_div(plan.batch * (scans.heads * spans), _TOKEN_WARPS),
         blocks_per_processor=6 if inputs.angles * scans.parts <= 32 else 2,
     )
-    _plan_padding(scans, *jax.tree.leaves(gradients._replace(weights=None, initial_ssm=None)))
 
 
 def _plan_padding(scans: Scans, *arrays: Buffer) -> None:

@@ -1,6 +1,7 @@
 """The order, the division and the scratch of a call's scans, on either tier. Only `plan_...` methods add launches."""
 
 import abc
+import functools
 import sys
 from typing import Any, ClassVar, NamedTuple
 
@@ -49,6 +50,10 @@ class Scans(abc.ABC):
         self.config = size_config(options, inputs) | {"kSpan": self.span, "kParts": self.parts}
         self.length = inputs.v.core[0]
         self.lengths = {"given": plan.batched(inputs.lengths), "capacity": self.length}
+        if inputs.document_starts:
+            is_faulty = plan.scratch((1,), jnp.int32)
+            plan.zero(is_faulty)
+            self.lengths |= {"is_faulty": plan.batched(is_faulty), "pass": 0}
         self.heads = inputs.v.dims[-2]
         # An invariant pass is divided as if its scans filled the GPU, which is not at all.
         self.global_scans = sys.maxsize if is_invariant else plan.global_batch * inputs.v.core[1]
@@ -93,6 +98,20 @@ class Scans(abc.ABC):
         self._shares = self._shares or self.plan.scratch(core, self.stored)
         return self._shares
 
+    def begin_second_pass(self, inputs: Inputs) -> None:
+        """Later launches read these inputs, and take only the faulty sequences (repair.py)."""
+        self.inputs = inputs
+        self.lengths = self.lengths | {"pass": 1}
+
+    @functools.cached_property
+    def _between_scans(self) -> dict[str, Buffer]:
+        dim, state = self.config["kPaddedDim"], self.config["kPaddedState"]
+        return {
+            "dpre": self.per_token(self.config["kRank"], dim, dtype=self.stored),
+            "checkpoints": self.per_head(ceil_div(self.length, self.span), dim, state, dtype=self.stored),
+            "own_coscores": self._new_own_coscores(),
+        }
+
     def plan_forward(self, outputs: Outputs) -> None:
         members = output_stage_members(self.plan, self.options, self.inputs) | self.plan.each_batched(
             **outputs._asdict()
@@ -104,12 +123,7 @@ class Scans(abc.ABC):
 
         The weights' gradients are those of `weight_terms`.
         """
-        plan, weights = self.plan, gradients.weights
-        dim, state = self.config["kPaddedDim"], self.config["kPaddedState"]
-        dpre = self.per_token(self.config["kRank"], dim, dtype=self.stored)
-        checkpoints = self.per_head(ceil_div(self.length, self.span), dim, state, dtype=self.stored)
-        between_scans = {"dpre": dpre, "checkpoints": checkpoints, "own_coscores": self._new_own_coscores()}
-
+        plan, weights, between_scans = self.plan, gradients.weights, self._between_scans
         members = between_scans | {
             **output_stage_members(plan, self.options, self.inputs),
             **plan.each_batched(dz=gradients.z, dmimo_o=weights.mimo_o, dmimo_z=weights.mimo_z),
@@ -125,7 +139,7 @@ class Scans(abc.ABC):
             "donward": sums.donward,
             "anchors": sums.anchors,
         }
-        self._plan_key_scan(self.plan_entry(cotangents.final_ssm, dpre), members, gradients.k)
+        self._plan_key_scan(self.plan_entry(cotangents.final_ssm, between_scans["dpre"]), members, gradients.k)
 
     def weight_terms(self, gradients: Any) -> Any:
         """Where the blocks write their terms of the weights' gradients. A single term goes straight to the gradient."""

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from oajax._ops.mamba3.documents import with_stand_ins
 from oajax._ops.mamba3.operands import Inputs, Options
-from oajax.reference.mamba3 import Mamba3State, rotate, spread_groups, wrap_angle
+from oajax.reference.mamba3 import Mamba3State, rotate, spread_groups, without_padding, wrap_angle
 
 _PHASE_PER_RADIAN = 2**32 / math.tau
 
@@ -24,25 +25,18 @@ def enter(options: Options, inputs: Inputs, state: Mamba3State) -> Array:
     return rotate(ssm, -state.theta[..., None, :], options.rotary)
 
 
-def leave(
-    options: Options, inputs: Inputs, starts: Array | None, initial: Mamba3State | None, ssm: Array
-) -> Mamba3State:
+def leave(options: Options, inputs: Inputs, initial: Mamba3State | None, ssm: Array) -> Mamba3State:
     lengths = inputs.lengths
     # From the scan's frame to that of the last segment, which starts at 0 or from the initial state.
     offset = theta = jnp.zeros((*ssm.shape[:-2], 0), ssm.dtype)
     if inputs.angles:
-        turns = inputs.dt[..., None] * inputs.angle_rate
-        theta = _total_angle(turns)
-        offset = jnp.zeros_like(theta) if initial is None else initial.theta
-        if starts is not None:
-            last_start = jnp.where(starts, jax.lax.broadcasted_iota(jnp.int32, starts.shape, starts.ndim - 1), 0).max(
-                -1
-            )
-            is_earlier = (
-                jax.lax.broadcasted_iota(jnp.int32, turns.shape, turns.ndim - 3) < last_start[..., None, None, None]
-            )
-            offset = jnp.where(last_start[..., None, None] > 0, -_total_angle(jnp.where(is_earlier, turns, 0)), offset)
-        theta = wrap_angle(theta + offset)
+        if inputs.document_starts is None:
+            theta = _total_angle(inputs.dt[..., None] * inputs.angle_rate)
+            offset = jnp.zeros_like(theta) if initial is None else initial.theta
+            theta += offset
+        else:
+            theta, offset = _angles_of_last_document(inputs, 0 if initial is None else initial.theta)
+        theta = wrap_angle(theta)
     k, v = (_last_token(x, ssm.ndim - 3, lengths).astype(ssm.dtype) for x in (inputs.k, inputs.v))
     keys = spread_groups(k, ssm.shape[-3]) + inputs.weights.k_bias
     state = Mamba3State(
@@ -58,6 +52,24 @@ def leave(
         return jnp.where(lengths[(..., *[None] * (new.ndim - lengths.ndim))] > 0, new, old)
 
     return jax.tree.map(unless_empty, state) if initial is None else jax.tree.map(unless_empty, state, initial)
+
+
+def _angles_of_last_document(inputs: Inputs, initial: Array | int) -> tuple[Array, Array]:
+    """Its final θ, and its offset from the scan's frame.
+
+    The turns of earlier documents move that frame, and the offset moves it back. Both count them as constants, so that
+    no cotangent of the final state reaches them.
+    """
+    starts = inputs.document_starts
+    is_last = starts == starts[..., -1:]
+    is_only = starts[..., -1:, None] == 0
+
+    def total(inputs: Inputs, counts: Array) -> Array:
+        dt, angle_rate = without_padding((inputs.dt, inputs.angle_rate), counts)
+        return _total_angle(dt[..., None] * angle_rate)
+
+    earlier = jax.lax.stop_gradient(total(with_stand_ins(inputs), ~is_last))
+    return total(inputs, is_last) + jnp.where(is_only, initial, 0), jnp.where(is_only, initial, -earlier)
 
 
 def _last_token(x: Array, axis: int, lengths: Array | None) -> Array:
