@@ -27,7 +27,7 @@ def chunked_mamba3(options: Options, inputs: Inputs) -> Outputs:
 
 
 def _scan(options: Options, inputs: Inputs) -> Outputs:
-    """Axes: c chunk, i and j token, h head, r and s rank, n state, p head channel."""
+    """Axes: t token, c chunk, i and j token in it, h head, r and s rank, n state, p head channel."""
     weights, (length, heads, dim), rank = inputs.weights, inputs.v.shape, inputs.q.shape[1]
     wide = accumulator(inputs.v.dtype)
     initial = jnp.zeros((heads, dim, inputs.q.shape[-1]), wide) if inputs.initial_ssm is None else inputs.initial_ssm
@@ -40,6 +40,9 @@ def _scan(options: Options, inputs: Inputs) -> Outputs:
     def in_chunks(x: Array) -> Array:
         padding = [(0, chunks * tokens - length)] + [(0, 0)] * (x.ndim - 1)
         return jnp.pad(x.astype(wide), padding).reshape(chunks, tokens, *x.shape[1:])
+
+    def by_token(x: Array) -> Array:
+        return x.reshape(chunks * tokens, *x.shape[2:])[:length]
 
     def product(subscripts: str, left: Array, right: Array) -> Array:
         factors = left.astype(operand), right.astype(operand)
@@ -61,8 +64,8 @@ def _scan(options: Options, inputs: Inputs) -> Outputs:
         return [spread_groups(in_chunks(x), heads) + bias[None, None] for x, bias in pairs]
 
     # The gradient of a turn is a sum over the later tokens, in which the terms of a query and a key cancel. They do so
-    # only for the factors as they were rounded. So the gradient goes to `drift`, an angle of 0 that turns them after the
-    # rounding. It starts again in each chunk, so that no error gathers along the sequence.
+    # only for the factors as they were rounded. So the gradient goes to `drift`, an angle of 0 that turns them after
+    # the rounding. It starts again in each chunk, so that no error gathers along the sequence.
     turns = in_chunks(inputs.dt[..., None] * inputs.angle_rate)
     theta = _running_angle(jax.lax.stop_gradient(turns))
     zeros = turns - jax.lax.stop_gradient(turns)
@@ -72,12 +75,17 @@ def _scan(options: Options, inputs: Inputs) -> Outputs:
     values = rounded(in_chunks(inputs.v)[..., None, :] * weights.mimo_v[None, None])
 
     gamma, delta = (inputs.dt * jax.nn.sigmoid(logit) for logit in (inputs.trap_logit, -inputs.trap_logit))
-    own, onward = in_chunks(gamma), in_chunks(gamma + jnp.pad(delta[1:], [(0, 1), (0, 0)]))
+    onward = in_chunks(gamma + jnp.pad(delta[1:], [(0, 1), (0, 0)]))
     log_decay = in_chunks(jnp.maximum(inputs.log_decay, _LOWEST_LOG_DECAY))
     # Each pair's decay is summed on its own: a difference of running sums loses its digits after a strong decay.
     later = jnp.tri(tokens, k=-1, dtype=bool)[None, :, :, None]
     decay = jnp.exp(jnp.cumsum(jnp.where(later, log_decay[:, :, None], 0), axis=1))
-    pair_weights = jnp.where(later, decay * onward[:, None], 0)
+    # Where products round, a token's own pairs stay apart. Their terms cancel in the gradient of the angles, and under
+    # the norm in those of q and k. Under a strong decay, what rounding left of them would swamp the true gradients.
+    rounds = operand != wide or options.precision != jax.lax.Precision.HIGHEST
+    same = jnp.eye(tokens, dtype=bool)[None, :, :, None]
+    own = 0 if rounds else jnp.where(same, in_chunks(gamma)[:, None], 0)
+    pair_weights = jnp.where(later, decay * onward[:, None], own)
     since = jnp.exp(jnp.cumsum(log_decay, axis=1))
 
     def carry(state: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, Array]:
@@ -96,12 +104,12 @@ def _scan(options: Options, inputs: Inputs) -> Outputs:
     scores *= jnp.moveaxis(pair_weights, 3, 1)[:, :, :, None, :, None]
     mixed = product("chirjs,cjhsp->cihrp", scores, values)
     mixed += product("cihrn,chpn->cihrp", queries, states) * since[..., None, None]
-    # A token's own pairs stay apart. No angle changes their scores, and under the norm their gradients cancel unless
-    # a product rounds the cotangent. Under a strong decay, either remainder would swamp the true gradient.
-    own_scores = jax.checkpoint(lambda: product("cihrn,cihsn->cihrs", *biased()))() * own[..., None, None]
-    mixed += (own_scores[..., None] * values[..., None, :, :]).sum(-2)
+    mixed, values = by_token(mixed), by_token(values)
+    if rounds:
+        own_scores = jax.checkpoint(lambda: product("thrn,thsn->thrs", *map(by_token, biased())))()
+        own_scores *= gamma[..., None, None]
+        mixed += sum(own_scores[..., other, None] * values[:, :, None, other] for other in range(rank))
 
-    mixed, values = (x.reshape(chunks * tokens, heads, rank, dim)[:length] for x in (mixed, values))
     z = None if inputs.z is None else inputs.z.astype(wide)
     finish = functools.partial(output_stage, weights=weights, eps=options.eps)
     y = jax.vmap(finish)(mixed, values, z).astype(inputs.v.dtype)

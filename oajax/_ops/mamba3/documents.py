@@ -52,7 +52,7 @@ def isolated(scan: Callable[[Inputs], Outputs], inputs: Inputs) -> Outputs:
     starts = inputs.document_starts[:, None]
     writes = sum(map(mark, (spread_groups(inputs.k, heads), inputs.v, inputs.angle_rate)))
     writes += sum(map(mark, (inputs.log_decay, inputs.dt, inputs.trap_logit)))
-    writes += sum(mark(weight, 1) for weight in jax.tree.leaves(inputs.weights))[None]
+    writes += sum(mark(weight, 1)[None] for weight in jax.tree.leaves(inputs.weights))
     if inputs.initial_ssm is not None:
         writes += jnp.where(starts == 0, mark(inputs.initial_ssm, 1)[None], 0)
     _, states = jax.lax.associative_scan(within_a_document, (starts, writes))
