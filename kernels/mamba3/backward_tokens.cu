@@ -17,6 +17,11 @@
 // the state at that boundary. So the gradient of a decay there is the state's dot product with its gradient, and that
 // of an angle is their cross product in its two channels.
 //
+// A pair of tokens in different chunks is rounded differently by the two scans. So at each chunk's edge, Θ gains an
+// error in proportion to its size there, which can be hundreds of times that of other tokens. Θ is known again where a
+// bracket is left out, and at the span's start. What the sum is then off by is taken out at the edges that it has
+// passed, in proportion to the squares of those sizes.
+//
 // A warp owns a span of one head, with its lanes across the angles, and across 32 tokens for all else.
 #include "mamba3/tokens.cuh"
 
@@ -27,9 +32,15 @@ struct Mamba3BackwardTokens {
   static constexpr int kThreads = C::kWarps * kWarpSize, kAngles = C::kAngles;
   static constexpr int kPerLane = next_power_of_two(ceil_div(kAngles, kWarpSize));
   static constexpr int kInFlight = 8;  // tokens
-  static_assert(C::kSpan % kWarpSize == 0);
+  static constexpr float kTiny = 0x1p-126f;
+  static_assert(C::kSpan % kWarpSize == 0 && C::kSpan <= 64);
   using Angles = Floats<kPerLane>;
-  using Shared = Nothing;
+
+  struct SpanAngles {
+    Angles sums[kAngles ? C::kSpan : 1][kWarpSize];  // Θ
+    float doubts[C::kSpan];                          // the root of the squared sizes that Θ has passed
+  };
+  using Shared = Array<SpanAngles, C::kWarps>;
 
   Batched<const float> log_decay, dt, trap_logit, angle_rate;
   const float *token_weights, *incoming, *dgamma, *donward, *anchors, *dtheta_query, *dtheta_key;
@@ -70,7 +81,7 @@ struct Mamba3BackwardTokens {
     return sums;
   }
 
-  DEVICE void run(Shared&) const {
+  DEVICE void run(Shared& shared) const {
     const int64 span = int64(blockIdx.x) * C::kWarps + warp_index(), spans = ceil_div(lengths.capacity, C::kSpan);
     const int64 flat_head = span / spans;
     if (flat_head / heads >= batches || lengths.skips(flat_head / heads)) return;
@@ -78,43 +89,113 @@ struct Mamba3BackwardTokens {
     if (start >= length) return;
 
     Sums sums = anchor(span);
+    SpanAngles& angles = shared[warp_index()];
+    if (kAngles) {
+      const Angles at_start = start ? anchor(span - 1).angles : Angles{};
+      sum_angles(angles, flat_head, {start, lesser(start + C::kSpan, length)}, sums.angles, at_start);
+    }
     // An anchor counts the final state as turning with the later tokens. It does not turn, so that part is taken out.
     const Angles unturned = has_final_state ? anchor(flat_head * spans + (length - 1) / C::kSpan).angles : Angles{};
     _Pragma("unroll 1") for (int first = start + C::kSpan - kWarpSize; first >= start; first -= kWarpSize) {
-      if (first < length) finish_tokens(flat_head, {first, lesser(first + kWarpSize, length)}, unturned, sums);
+      if (first >= length) continue;
+      finish_tokens(angles, flat_head, {first, lesser(first + kWarpSize, length)}, unturned, sums.decay);
     }
   }
 
-  // Of up to 32 tokens, with a bit for each in `drops`, whose brackets are left out, and in `cuts`, which nothing
-  // crosses.
-  struct Group {
-    int64 batch, first_in_scratch;
-    int head, first, count;
-    uint32 drops, cuts;
+  // Whether a token's brackets are left out, and whether nothing at all crosses it.
+  struct Crossing {
+    bool drops, cuts;
   };
 
-  DEVICE void finish_tokens(int64 flat_head, Span tokens, const Angles& unturned, Sums& sums) const {
+  DEVICE Crossing crossing(int64 flat_head, int token, bool exists) const {
+    if (!exists) return {};
+    if (token == 0 && !has_initial_state) return {true, true};
+    const float log_alpha = log_decay[flat_head / heads][int64(token) * heads + flat_head % heads];
+    return {log_alpha * kLog2e < C::kNegligibleDecay, log_alpha <= kLowestLogDecay};
+  }
+
+  DEVICE void sum_angles(SpanAngles& angles, int64 flat_head, Span tokens, Angles sums, const Angles& at_start) const {
+    const int count = tokens.end - tokens.first;
+    uint64 drops = 0, cuts = 0;  // a bit for each token
+    UNROLL for (int first = 0; first < C::kSpan; first += kWarpSize) {
+      const Crossing mine = crossing(flat_head, tokens.first + first + lane_index(), first + lane_index() < count);
+      drops |= uint64(__ballot_sync(kAllLanes, mine.drops)) << first;
+      cuts |= uint64(__ballot_sync(kAllLanes, mine.cuts)) << first;
+    }
+    float doubt = with_size_of(sums, 0);
+    int known = count;  // the token at which Θ was last known
+    _Pragma("unroll 1") for (int first = (count - 1) / kInFlight * kInFlight; first >= 0; first -= kInFlight) {
+      const int64 offset = (flat_head * lengths.capacity + tokens.first + first) * C::kParts * C::kPaddedAngles;
+      Angles of_query[kInFlight][C::kParts], of_key[kInFlight][C::kParts];
+      UNROLL for (int i = 0; i < kInFlight; ++i) {
+        UNROLL for (int part = 0; part < C::kParts; ++part) {
+          const int row = (i * C::kParts + part) * C::kPaddedAngles;
+          of_query[i][part] = load_row(dtheta_query + offset + row, first + i < count);
+          of_key[i][part] = load_row(dtheta_key + offset + row, first + i < count);
+        }
+      }
+      UNROLL for (int i = kInFlight - 1; i >= 0; --i) {
+        const bool ends_chunk = (i + 1) % lesser(C::kChunk, kInFlight) == 0 && (first + i + 1) % C::kChunk == 0;
+        if (ends_chunk && first + i + 1 < count) doubt = with_size_of(sums, doubt);
+        UNROLL for (int part = 0; part < C::kParts; ++part) add_scaled(sums, 1, of_key[i][part]);
+        if (uint32(drops >> first) & 1 << i) {
+          take_out<1>(angles, {first + i + 1, known}, sums, doubt);
+          sums = {};
+          doubt = 0;
+          known = first + i;
+        }
+        UNROLL for (int part = 0; part < C::kParts; ++part) add_scaled(sums, 1, of_query[i][part]);
+        if (uint32(cuts >> first) & 1 << i) sums = {};
+        angles.sums[first + i][lane_index()] = sums;
+        if (lane_index() == 0) angles.doubts[first + i] = doubt;
+      }
+    }
+    if (tokens.first == 0) return;
+    add_scaled(sums, -1, at_start);
+    take_out<kInFlight>(angles, {0, known}, sums, with_size_of(at_start, doubt));
+  }
+
+  // The root of doubt² + size², for any scale of the gradients.
+  static DEVICE float with_size_of(const Angles& sums, float doubt) {
+    float size = 0;
+    UNROLL for (int i = 0; i < kPerLane; ++i) size += fabsf(sums[i]);
+    size = reduce_lanes<Sum>(size);
+    const float larger = fmaxf(fmaxf(size, doubt), kTiny), ratio = fminf(size, doubt) * fast_reciprocal(larger);
+    return larger * (1 + ratio * ratio) * rsqrtf(1 + ratio * ratio);
+  }
+
+  template <int kUnroll>
+  static DEVICE void take_out(SpanAngles& angles, Span tokens, const Angles& error, float doubt) {
+    if (!(doubt > 0)) return;
+    __syncwarp();
+    const float inverse = fast_reciprocal(doubt);
+    _Pragma("unroll kUnroll") for (int token = tokens.first; token < tokens.end; ++token) {
+      const float share = angles.doubts[token] * inverse;
+      add_scaled(angles.sums[token][lane_index()], -share * share, error);
+    }
+  }
+
+  // Of up to 32 tokens.
+  struct Group {
+    int64 batch;
+    int head, first, count;
+  };
+
+  DEVICE void finish_tokens(const SpanAngles& angles, int64 flat_head, Span tokens, const Angles& unturned,
+                            float& decay_sum) const {
     const int64 batch = flat_head / heads;
     const int head = flat_head % heads, mine = lesser(tokens.first + lane_index(), tokens.end - 1);
     const int64 own = flat_head * lengths.capacity + mine, index = int64(mine) * heads + head;
     const bool exists = tokens.first + lane_index() < tokens.end;
     const float step = dt[batch][index], ds = total(donward, own), trap = trap_logit[batch][index];
     const float through_gamma = ds + total(dgamma, own), through_delta = mine ? total(donward, own - 1) : 0;
-    const float log_alpha = mine == 0 && !has_initial_state ? kLowestLogDecay : log_decay[batch][index];
-    const bool drops = exists && log_alpha * kLog2e < C::kNegligibleDecay,
-               cuts = exists && log_alpha <= kLowestLogDecay;
+    const auto [drops, cuts] = crossing(flat_head, mine, exists);
 
     const float outgoing = drops ? 0 : view_as<const TokenWeights>(token_weights + 4 * own).onward * ds;
-    const float dlog_alpha = sum_from_my_lane(exists && !cuts ? total(incoming, own) - outgoing : 0, drops, sums.decay);
-    sums.decay = __shfl_sync(kAllLanes, dlog_alpha, 0);
-    const Group group{batch,
-                      flat_head * lengths.capacity + tokens.first,
-                      head,
-                      tokens.first,
-                      tokens.end - tokens.first,
-                      __ballot_sync(kAllLanes, drops),
-                      __ballot_sync(kAllLanes, cuts)};
-    const float through_angles = kAngles ? finish_angles(group, step, unturned, sums.angles) : 0;
+    const float dlog_alpha = sum_from_my_lane(exists && !cuts ? total(incoming, own) - outgoing : 0, drops, decay_sum);
+    decay_sum = __shfl_sync(kAllLanes, dlog_alpha, 0);
+    const Group group{batch, head, tokens.first, tokens.end - tokens.first};
+    const float through_angles = kAngles ? finish_angles(angles, group, step, unturned) : 0;
 
     if (!exists) return;
     const float present = sigmoid(trap), past = sigmoid(-trap);
@@ -135,40 +216,33 @@ struct Mamba3BackwardTokens {
   }
 
   // Stores dangle_rate = Θ dt, and returns Θ · angle_rate of this lane's token.
-  DEVICE float finish_angles(const Group& group, float my_step, const Angles& unturned, Angles& sums) const {
+  DEVICE float finish_angles(const SpanAngles& angles, const Group& group, float my_step,
+                             const Angles& unturned) const {
+    constexpr int kTokens = kPerLane == 1 ? 2 * kInFlight : kInFlight;
     const int rate_stride = angle_heads * kAngles, gradient_stride = heads * kAngles;
     // The turns of earlier documents count as constants in the final state (states.py).
     const int last_start = document_starts && has_final_state ? document_starts[group.batch][lengths.capacity - 1] : 0;
     float mine = 0;
-    _Pragma("unroll 1") for (int first = kWarpSize - kInFlight; first >= 0; first -= kInFlight) {
-      const int64 token = group.first + first, offset = (group.first_in_scratch + first) * C::kParts * C::kPaddedAngles;
+    _Pragma("unroll 1") for (int first = 0; first < group.count; first += kTokens) {
+      const int64 token = group.first + first;
       const float* rates = angle_rate[group.batch] + token * rate_stride + group.head % angle_heads * kAngles;
       float* drates = dangle_rate[group.batch] + token * gradient_stride + group.head * kAngles;
-      Angles of_query[kInFlight][C::kParts], of_key[kInFlight][C::kParts], token_rates[kInFlight];
-      UNROLL for (int i = 0; i < kInFlight; ++i) {
-        UNROLL for (int part = 0; part < C::kParts; ++part) {
-          const int row = (i * C::kParts + part) * C::kPaddedAngles;
-          of_query[i][part] = load_row(dtheta_query + offset + row, first + i < group.count);
-          of_key[i][part] = load_row(dtheta_key + offset + row, first + i < group.count);
-        }
+      Angles token_rates[kTokens];
+      UNROLL for (int i = 0; i < kTokens; ++i) {
         token_rates[i] = load_row(rates + i * rate_stride, first + i < group.count);
       }
 
-      Floats<kInFlight> through;
-      UNROLL for (int i = kInFlight - 1; i >= 0; --i) {
-        UNROLL for (int part = 0; part < C::kParts; ++part) add_scaled(sums, 1, of_key[i][part]);
-        if (group.drops >> first & 1 << i) sums = {};
-        UNROLL for (int part = 0; part < C::kParts; ++part) add_scaled(sums, 1, of_query[i][part]);
-        if (group.cuts >> first & 1 << i) sums = {};
-        Angles turning = sums, gradient{};
+      Floats<kTokens> through;
+      UNROLL for (int i = 0; i < kTokens; ++i) {
+        const bool exists = first + i < group.count;
+        Angles turning = exists ? angles.sums[uint32(token) % C::kSpan + i][lane_index()] : Angles{}, gradient{};
         add_scaled(turning, document_starts && token + i < last_start ? 0 : -1, unturned);
         add_scaled(gradient, __shfl_sync(kAllLanes, my_step, first + i), turning);
-        if (first + i < group.count)
-          store_columns<kAngles>(drates + i * gradient_stride, lane_index() * kPerLane, gradient);
+        if (exists) store_columns<kAngles>(drates + i * gradient_stride, lane_index() * kPerLane, gradient);
         through[i] = dot(turning, token_rates[i]);
       }
       const float of_token = sum_each_in_its_lane(through);
-      if (lane_index() / kInFlight * kInFlight == first) mine = of_token;
+      if (lane_index() / kTokens * kTokens == first) mine = of_token;
     }
     return mine;
   }

@@ -68,7 +68,7 @@ def _plan_token_gradients(scans: Scans, sums: TokenSums, gradients: Inputs, cota
         "mamba3/backward_tokens.cu:Mamba3BackwardTokens",
         {name: scans.config[name] for name in ("kAngles", "kPaddedAngles", "kSpan", "kParts")}
         | {"kWarps": _TOKEN_WARPS, "kTerms": scans.terms_per_token, "kAnchorTerms": anchor_terms}
-        | {"kNegligibleDecay": _NEGLIGIBLE_DECAY[scans.config["Math"]]},
+        | {"kChunk": scans.chunk_tokens, "kNegligibleDecay": _NEGLIGIBLE_DECAY[scans.config["Math"]]},
         {
             **scans.token_members(),
             **sums._asdict(),

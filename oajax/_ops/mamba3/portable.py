@@ -6,6 +6,7 @@ import jax.numpy as jnp
 
 from oajax._ops.mamba3.operands import Inputs, Options
 from oajax._ops.mamba3.scans import Scans
+from oajax._ops.sizes import next_power_of_two
 from oajax._ops.sums import plan_sum
 from oajax._ops.tensor_cores import tile_bytes
 from oajax._runtime import Buffer, LaunchPlan
@@ -22,6 +23,7 @@ class PortableScans(Scans):
 
     def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs, *, is_invariant: bool) -> None:
         super().__init__(plan, options, inputs, is_invariant=is_invariant)
+        self.chunk_tokens = self._rows(has_covalues=True) // next_power_of_two(self.config["kRank"])
         if self.config["kPaddedState"] <= 128 and self.config["kPaddedDim"] <= 64:
             self.blocks_per_processor = 2
 

@@ -41,6 +41,7 @@ class Scans(abc.ABC):
     terms_per_block: ClassVar[int] = 1  # of a weight's gradient
     terms_per_token = 1  # of the sums in `TokenSums`
     blocks_per_processor = 1
+    chunk_tokens: int  # of the backward scans
 
     def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs, *, is_invariant: bool) -> None:
         self.plan = plan
