@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from accuracy import cotangent_like, float64_program, with_gradients
 from jax.test_util import check_grads
-from mamba3_cases import bind, check_mamba3, mamba3, random_inputs
+from mamba3_cases import bind, check_mamba3, mamba3, mamba3_check, random_inputs
 
 import oajax
 from oajax import Mamba3Weights, reference
@@ -88,23 +88,52 @@ def test_gradients_that_the_norm_cancels_where_a_token_sees_only_itself(length):
 
 
 @pytest.mark.usefixtures("each_tier")
-def check_gradient_of_angles(inputs, **options):
-    arguments = (inputs,), cotangent_like(inputs["v"])
-    _, (got,) = jax.jit(with_gradients(bind(mamba3, **options)))(*arguments)
-    _, (exact,) = float64_program(with_gradients(bind(reference.mamba3_mimo)))(*arguments)
-    np.testing.assert_allclose(got["angle_rate"], exact["angle_rate"], atol=0.02 * np.abs(exact["angle_rate"]).max())
-
-
-def test_under_a_strong_decay_the_angles_gather_no_rounding_errors():
-    inputs = random_inputs(101, batch=(1,), state=128, dim=64, angles=32)
-    inputs["log_decay"] -= 12
-    check_gradient_of_angles(inputs)
-
-
-def test_the_jnp_forms_gradient_of_the_angles_under_a_strong_decay():
-    inputs = random_inputs(197, batch=(1,), state=128, dim=64, angles=32, options=("z", "skip"))
+@pytest.mark.parametrize(
+    "sizes",
+    [{"rank": 1}, {"rank": 2, "dim": 128}, {"rank": 4}, {"rank": 1, "dtype": "float16"}],
+    ids=str,
+)
+def test_the_gradients_of_q_and_k_that_the_norm_cancels(sizes):
+    """At higher ranks they cancel if the ranks' values are parallel, as they are in a new layer."""
+    inputs = random_inputs(128, **{"state": 128, "dim": 64, "angles": 32, "batch": (1,)} | sizes)
     inputs["log_decay"] -= 6
-    check_gradient_of_angles(inputs, implementation="xla")
+    inputs["weights"].mimo_v[:] = 1 / sizes["rank"]
+    angle_rate = inputs.pop("angle_rate")  # The tests below hold its gradient to a share of its largest value.
+    mamba3_check(inputs["v"].dtype)(inputs, angle_rate=angle_rate)
+
+
+def assert_gradient_of_angles(draws, bound, **options):
+    ours = jax.jit(with_gradients(bind(mamba3, **options)))
+    definition = float64_program(with_gradients(bind(reference.mamba3_mimo)))
+    for inputs in draws:
+        got, exact = (run((inputs,), cotangent_like(inputs["v"]))[1][0]["angle_rate"] for run in (ours, definition))
+        np.testing.assert_allclose(got, exact, rtol=0, atol=bound * np.abs(exact).max())
+
+
+def with_a_decay(decay, length, **sizes):
+    inputs = random_inputs(length, batch=(1,), **sizes)
+    return inputs | {"log_decay": inputs["log_decay"] - decay}
+
+
+@pytest.mark.usefixtures("each_tier")
+def test_under_a_strong_decay_the_angles_gather_no_rounding_errors():
+    assert_gradient_of_angles([with_a_decay(12, 101, state=128, dim=64, angles=32)], 0.02)
+
+
+@pytest.mark.usefixtures("each_tier")
+def test_a_large_gradient_at_a_chunks_edge_leaves_no_error_in_earlier_angles():
+    draws = (with_a_decay(8, 197, state=128, dim=64, angles=32, seed=seed) for seed in range(6))
+    assert_gradient_of_angles(draws, 0.03)
+
+
+@pytest.mark.parametrize("options", [("z", "skip"), ("z", "skip", "norm")], ids=["plain", "norm"])
+@pytest.mark.parametrize(
+    ("decay", "length", "sizes"),
+    [(6, 197, {"state": 128, "dim": 64, "angles": 32}), (6, 197, {"rank": 1}), (0, 4000, {"heads": 1})],
+    ids=str,
+)
+def test_the_jnp_forms_gradient_of_the_angles_in_bfloat16(decay, length, sizes, options):
+    assert_gradient_of_angles([with_a_decay(decay, length, options=options, **sizes)], 0.01, implementation="xla")
 
 
 def test_a_decay_of_minus_infinity_and_a_step_of_zero():
