@@ -84,7 +84,7 @@ def _plan_token_gradients(scans: Scans, sums: TokenSums, gradients: Inputs, cota
             "has_final_state": cotangents.final_ssm is not None,
         },
         blocks=ceil_div(plan.batch * (scans.heads * spans), _TOKEN_WARPS),
-        blocks_per_processor=6 if inputs.angles * scans.parts <= 32 else 2,
+        blocks_per_processor=6 if inputs.angles * scans.parts <= 32 else 4 if inputs.angles <= 32 else 2,
     )
 
 
