@@ -196,8 +196,10 @@ def test_attention_with_lse_shows_its_arguments(module):
     expected = dict(inspect.signature(module.dot_product_attention).parameters)
     del expected["return_residual"]
     assert inspect.signature(module.attention_with_lse).parameters == expected
-    with pytest.raises(TypeError, match="return_residual"):
+    with pytest.raises(TypeError, match=r"^attention_with_lse\(\) .* 'return_residual'"):
         module.attention_with_lse(*ramp(1, 1), return_residual=True)
+    with pytest.raises(TypeError, match=r"^dot_product_attention\(\) missing .* 'value'"):
+        module.dot_product_attention(*ramp(1, 1)[:2])
 
 
 def test_cudnn_is_another_name_for_cuda():

@@ -1,5 +1,6 @@
 """Attention, with the whole matrix of logits in memory."""
 
+import dataclasses
 import functools
 import math
 import numbers
@@ -15,7 +16,7 @@ from jax.typing import ArrayLike
 from oajax._values import as_number
 from oajax.reference import dropout
 from oajax.reference._arrays import accumulator, clip_to_int32, with_rank
-from oajax.reference._signatures import Given, with_arguments_of
+from oajax.reference._signatures import with_signature_of
 from oajax.reference.pair_functions import MaskFn, ScoreFn, mask_from, scores_from
 from oajax.reference.softmaxes import shifted_exponentials
 
@@ -30,42 +31,48 @@ Diagonal = tuple[int | None, Array | None]
 """A bound on `key - query`, as a static part and an array to add to it. Without the static part there is no bound."""
 
 
-def dot_product_attention(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
-    bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
-    *,
-    scale: ArrayLike | None = None,
-    is_causal: bool = False,
-    query_seq_lengths: ArrayLike | None = None,
-    key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: Window = None,
-    return_residual: bool = False,
-    segment_ids: SegmentIds = None,
-    query_offset: ArrayLike = 0,
-    softcap: float | None = None,
-    sinks: ArrayLike | None = None,
-    precision: PrecisionLike = None,
-    mask_fn: MaskFn | None = None,
-    score_fn: ScoreFn | None = None,
-    dropout_rate: float = 0.0,
-    dropout_rng: Array | None = None,
-    broadcast_dropout: bool = False,
-) -> Any:
+@dataclasses.dataclass(frozen=True, eq=False)
+class AttentionArguments:
+    """The signature of `dot_product_attention`. `oajax.dot_product_attention` describes each argument."""
+
+    query: ArrayLike
+    key: ArrayLike
+    value: ArrayLike
+    bias: ArrayLike | None = None
+    mask: ArrayLike | None = None
+    _: dataclasses.KW_ONLY
+    scale: ArrayLike | None = None
+    is_causal: bool = False
+    query_seq_lengths: ArrayLike | None = None
+    key_value_seq_lengths: ArrayLike | None = None
+    local_window_size: Window = None
+    return_residual: bool = False
+    segment_ids: SegmentIds = None
+    query_offset: ArrayLike = 0
+    softcap: float | None = None
+    sinks: ArrayLike | None = None
+    precision: PrecisionLike = None
+    mask_fn: MaskFn | None = None
+    score_fn: ScoreFn | None = None
+    dropout_rate: float = 0.0
+    dropout_rng: Array | None = None
+    broadcast_dropout: bool = False
+
+
+@with_signature_of(AttentionArguments)
+def dot_product_attention(given: AttentionArguments) -> Any:
     """The definition of `oajax.dot_product_attention`."""
-    out, lse = _attention(Given(**locals()))
-    return (out, jax.lax.stop_gradient(lse).astype(out.dtype)) if return_residual else out
+    out, lse = _attention(given)
+    return (out, jax.lax.stop_gradient(lse).astype(out.dtype)) if given.return_residual else out
 
 
-@with_arguments_of(dot_product_attention, without="return_residual")
-def attention_with_lse(given: Given) -> tuple[Array, Array]:
+@with_signature_of(AttentionArguments, without="return_residual")
+def attention_with_lse(given: AttentionArguments) -> tuple[Array, Array]:
     """The definition of `oajax.attention_with_lse`."""
     return _attention(given)
 
 
-def _attention(given: Given) -> tuple[Array, Array]:
+def _attention(given: AttentionArguments) -> tuple[Array, Array]:
     query, key, value = map(jnp.asarray, (given.query, given.key, given.value))
     queries, keys = query.shape[-3], key.shape[-3]
     lengths = given.query_seq_lengths, given.key_value_seq_lengths

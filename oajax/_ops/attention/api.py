@@ -1,54 +1,26 @@
-"""The public attention functions."""
+"""The public attention functions. `reference.attention.AttentionArguments` spells out their signature."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 from jax import Array
-from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from oajax import reference
 from oajax._ops import checks
-from oajax._ops.attention.arguments import check_arguments
+from oajax._ops.attention.arguments import Arguments, check_arguments
 from oajax._ops.attention.dispatch import dispatch, with_users_functions
 from oajax._ops.attention.gradients import LseUse, attend
 from oajax._ops.attention.kernels import Forward
 from oajax._ops.attention.operands import Inputs, Options
-from oajax._runtime import Implementation, Target, align
-from oajax.reference._signatures import Given, with_arguments_of
-from oajax.reference.attention import SegmentIds, Window
-from oajax.reference.pair_functions import MaskFn, ScoreFn
-
-AttentionImplementation = Implementation | Literal["cudnn"]
+from oajax._runtime import Target, align
+from oajax.reference._signatures import with_signature_of
 
 
-def dot_product_attention(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
-    bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
-    *,
-    scale: ArrayLike | None = None,
-    is_causal: bool = False,
-    query_seq_lengths: ArrayLike | None = None,
-    key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: Window = None,
-    return_residual: bool = False,
-    segment_ids: SegmentIds = None,
-    query_offset: ArrayLike = 0,
-    softcap: float | None = None,
-    sinks: ArrayLike | None = None,
-    precision: PrecisionLike = None,
-    mask_fn: MaskFn | None = None,
-    score_fn: ScoreFn | None = None,
-    dropout_rate: float = 0.0,
-    dropout_rng: Array | None = None,
-    broadcast_dropout: bool = False,
-    implementation: AttentionImplementation = None,
-) -> Any:
+@with_signature_of(Arguments)
+def dot_product_attention(given: Arguments) -> Any:
     """Flash attention: a drop-in for `jax.nn.dot_product_attention`, with memory linear in length.
 
     Logits are `scale * q·k`, then soft-capped, then biased, then passed through `score_fn`, then masked. A row that
@@ -90,15 +62,14 @@ def dot_product_attention(
     Returns:
         `[..., T, N, Hv]`, or that and the residual.
     """
-    given = Given(**locals())
-    if not checks.flag("return_residual", return_residual):
+    if not checks.flag("return_residual", given.return_residual):
         return _attention(given, lse_use=None)[0]
     out, lse = _attention(given, lse_use="constant")
     return out, jax.lax.stop_gradient(lse).astype(out.dtype)
 
 
-@with_arguments_of(dot_product_attention, without="return_residual")
-def attention_with_lse(given: Given) -> tuple[Array, Array]:
+@with_signature_of(Arguments, without="return_residual")
+def attention_with_lse(given: Arguments) -> tuple[Array, Array]:
     """`dot_product_attention`, and each row's differentiable log-sum-exp.
 
     Returns:
@@ -129,7 +100,7 @@ def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tup
     return reference.merge_attention(parts, logs)
 
 
-def _attention(given: Given, *, lse_use: LseUse) -> tuple[Array, Any]:
+def _attention(given: Arguments, *, lse_use: LseUse) -> tuple[Array, Any]:
     checked = _, options, pairs = check_arguments(given)
 
     def in_kernels(options: Options, target: Target, inputs: Inputs) -> tuple[Array, Any]:

@@ -1,8 +1,9 @@
 """Checks attention's arguments, and sorts them into arrays and static options."""
 
+import dataclasses
 import numbers
 import warnings
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,23 +13,28 @@ from oajax._ops import checks
 from oajax._ops.attention.functions import Pairs
 from oajax._ops.attention.operands import Inputs, Options
 from oajax._ops.tensor_cores import resolve_precision
+from oajax._runtime import Implementation
 from oajax._runtime.declarations import axes_of, letter, may_be_shared
 from oajax._runtime.unstable import is_traced
 from oajax._values import as_number, brief
 from oajax.reference import dropout
 from oajax.reference._arrays import accumulator, clip_to_int32, rounded_like
-from oajax.reference._signatures import Given
-from oajax.reference.attention import default_scale, diagonals
+from oajax.reference.attention import AttentionArguments, default_scale, diagonals
 
 
-def check_arguments(given: Given) -> tuple[Inputs, Options, Pairs]:
-    """`given` has the arguments of `attention_with_lse`. Its `mask_fn` and `score_fn` are left to the `Pairs`."""
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Arguments(AttentionArguments):
+    implementation: Implementation | Literal["cudnn"] = None
+
+
+def check_arguments(given: Arguments) -> tuple[Inputs, Options, Pairs]:
+    """`mask_fn` and `score_fn` are left to the `Pairs`."""
     query, key, value = _check_qkv(given.query, given.key, given.value)
     inputs, options, pairs = check_options(given, query, *key.shape[-3:-1])
     return inputs._replace(key=key, value=value), options, pairs
 
 
-def check_options(given: Given, query: Array, keys: int, key_heads: int) -> tuple[Inputs, Options, Pairs]:
+def check_options(given: Arguments, query: Array, keys: int, key_heads: int) -> tuple[Inputs, Options, Pairs]:
     """The same without the key and the value."""
     batch, wide = query.shape[:-3], accumulator(query.dtype)
     sizes = {"T": query.shape[-3], "N": query.shape[-2], "S": keys, "K": key_heads}
@@ -85,7 +91,7 @@ def check_options(given: Given, query: Array, keys: int, key_heads: int) -> tupl
     return inputs, options, Pairs(query, sizes["S"], offset)
 
 
-def _check_dropout(given: Given, batch: tuple[int, ...], heads: int) -> tuple[Array | None, int]:
+def _check_dropout(given: Arguments, batch: tuple[int, ...], heads: int) -> tuple[Array | None, int]:
     rate, rng = checks.number("dropout_rate", given.dropout_rate), given.dropout_rng
     broadcast = checks.flag("broadcast_dropout", given.broadcast_dropout)
     if not 0 <= rate < 1:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from typing import Annotated, Any, NamedTuple, NoReturn
 
 import jax
@@ -10,10 +9,9 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from oajax import reference
 from oajax._ops import checks
 from oajax._ops.attention import twins
-from oajax._ops.attention.arguments import check_heads, check_options, check_per_sequence, per_sequence
+from oajax._ops.attention.arguments import Arguments, check_heads, check_options, check_per_sequence, per_sequence
 from oajax._ops.attention.dispatch import dispatch, with_users_functions
 from oajax._ops.attention.kernels import MAX_LENGTH, plan_forward
 from oajax._ops.attention.operands import Inputs, Options, Outputs
@@ -21,7 +19,6 @@ from oajax._ops.attention.problem import Problem
 from oajax._ops.attention.tile_maps import find_tile_maps
 from oajax._runtime import Implementation, Kernel, LaunchPlan, Target, call
 from oajax.reference._arrays import clip_to_int32
-from oajax.reference._signatures import Given, bind
 from oajax.reference.attention import Window
 from oajax.reference.paged import clamp_lengths, gather_cache
 from oajax.reference.pair_functions import MaskFn, ScoreFn
@@ -81,11 +78,10 @@ def paged_attention(
         query.shape[-3],
         capacity,
     )
-    given = bind(
-        inspect.signature(reference.attention_with_lse),
+    given = Arguments(
         query,
-        key=None,
-        value=None,
+        pool.key,
+        pool.value,
         scale=scale,
         is_causal=True,
         query_seq_lengths=query_lengths,
@@ -97,8 +93,8 @@ def paged_attention(
         precision=precision,
         mask_fn=mask_fn,
         score_fn=score_fn,
+        implementation=implementation,
     )
-    given = Given(**vars(given), implementation=implementation)
     checked = _, options, pairs = check_options(given, query, capacity, pool.key.shape[2])
 
     def in_kernels(options: Options, target: Target, inputs: Inputs) -> Array:

@@ -1,7 +1,6 @@
 """Attention over a sequence that is sharded along a mesh axis. Keys and values go round the ring of devices."""
 
 import functools
-import inspect
 import math
 from collections.abc import Hashable
 from typing import Any
@@ -15,8 +14,8 @@ from jax.typing import ArrayLike
 from oajax import reference
 from oajax._ops import checks
 from oajax._ops.attention import remainders
-from oajax._ops.attention.api import attention_with_lse, dot_product_attention
-from oajax._ops.attention.arguments import check_arguments
+from oajax._ops.attention.api import dot_product_attention
+from oajax._ops.attention.arguments import Arguments, check_arguments
 from oajax._ops.attention.gradients import dlogit_bounds, float16_gains, largest_value, name_residuals, scale_gradient
 from oajax._ops.attention.kernels import Backward, Forward
 from oajax._ops.attention.operands import Cotangents, Inputs, Options, Outputs
@@ -26,7 +25,6 @@ from oajax._ops.sums import gradients_like
 from oajax._runtime import Implementation, Target, align, call, differentiable
 from oajax._values import brief
 from oajax.reference._arrays import accumulator
-from oajax.reference._signatures import bind
 from oajax.reference.attention import SegmentIds, on_all_keys
 
 
@@ -72,8 +70,7 @@ def ring_attention(
         "segment_ids": segment_ids,
         "precision": precision,
     }
-    given = bind(inspect.signature(attention_with_lse), query, key, value, query_offset=index, **keywords)
-    inputs, options, _ = check_arguments(given)
+    inputs, options, _ = check_arguments(Arguments(query, key, value, query_offset=index, **keywords))
     if implementation == "xla":
         return reference.ring_attention(query, key, value, axis_name=axis_name, **keywords)
     if not _is_on_the_mesh(axis_name):
