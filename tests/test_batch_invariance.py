@@ -17,7 +17,7 @@ from mamba3_cases import bind, random_inputs
 from paged_cases import check_paged, paged_attention, random_call
 
 import oajax
-from oajax._cli.bench import Transformer, llama, sampling
+from oajax._models import llama, sampling
 from oajax._ops.attention import invariant
 
 assert_equal = np.testing.assert_array_equal
@@ -194,7 +194,7 @@ def test_the_environment_sets_the_default():
 
 def model_sizes(**changes):
     sizes = {"layers": 2, "width": 256, "heads": 4, "key_heads": 2, "dim": 64, "hidden": 384, "slots": 2}
-    return Transformer(**sizes | {"vocabulary": 1001, "length": 600} | changes)
+    return llama.Sizes(**sizes | {"vocabulary": 1001, "length": 600} | changes)
 
 
 @pytest.mark.gpu

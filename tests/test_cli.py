@@ -15,11 +15,13 @@ from flax import nnx
 from operations import assert_close
 
 import oajax
+from oajax import _bench
+from oajax._bench import attention, jla, layers, mamba3, measure, moe, softmax, steps, survey, transformer
 from oajax._cli import bench, main
-from oajax._cli.bench import attention, jla, layers, mamba3, measure, moe, softmax, steps, survey, transformer
-from oajax._cli.demo.layers import Common
-from oajax._cli.demo.model import byte_model
-from oajax._cli.demo.text import load_text
+from oajax._cli.text import load_text
+from oajax._models import llama
+from oajax._models.hybrid import byte_model
+from oajax._models.hybrid_layers import Common
 
 WINDOWS = np.random.default_rng(0).integers(0, 256, (2, 65))
 
@@ -219,9 +221,9 @@ def test_bench_checks_a_layer_against_its_steps(row, peers, monkeypatch):
 def test_bench_reports_one_step_of_decoding_in_both_modes(monkeypatch):
     monkeypatch.setattr(measure, "time_in_turns", lambda calls: (dict.fromkeys(calls, 8.0), "wall"))
     small = {"layers": 1, "heads": 2, "key_heads": 1, "dim": 16, "hidden": 8, "width": 16, "vocabulary": 64}
-    sizes = dataclasses.replace(bench.QWEN3, **small, batch=2, length=32)
+    sizes = dataclasses.replace(_bench.QWEN3, **small, batch=2, length=32)
     with jax.numpy_dtype_promotion("standard"):
-        (result,) = bench._prepare(bench.InvariantDecoding("small", sizes))()
+        (result,) = bench._prepare(bench.ModelRow("small", "invariant_decoding", sizes))()
     assert result["seconds"] == {"oajax": 1, "default": 1}
 
 
@@ -258,8 +260,8 @@ def test_the_peers_compute_what_we_do(row):
 @pytest.mark.parametrize("kind", [{"experts": 4, "slots": 2}, {"documents": 5}], ids=["experts", "packed"])
 def test_the_transformers_contenders_compute_the_same(monkeypatch, kind):
     monkeypatch.setattr(transformer, "_CAPACITY", 2)  # room for every route
-    row = bench.Transformer(1, 1, 16, hidden=8, heads=2, width=16, vocabulary=256, **kind)
-    parameters = jax.tree.map(lambda x: x.astype("float32"), transformer.initialize(row))
+    row = llama.Sizes(1, 1, 16, hidden=8, heads=2, width=16, vocabulary=256, **kind)
+    parameters = jax.tree.map(lambda x: x.astype("float32"), llama.initialize(row))
     ours, stock = (transformer.contenders(row)[who] for who in ("oajax", "stock"))
     run = jax.jit(jax.value_and_grad(transformer.loss), static_argnums=(2, 3))
     with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):

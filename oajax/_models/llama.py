@@ -1,5 +1,6 @@
 """A Llama-style transformer, dense or with experts, on any set of operations."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,10 +11,30 @@ import numpy as np
 from jax import Array
 
 import oajax
-from oajax._cli.bench.case import normal
-from oajax._cli.bench.layers import swiglu
+from oajax._models.arrays import normal
 
 _EPS = 1e-5
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    layers: int
+    key_heads: int
+    dim: int
+    hidden: int
+    experts: int = 0
+    slots: int = 8
+    heads: int = 32
+    width: int = 2048
+    vocabulary: int = 128256
+    batch: int = 4
+    length: int = 4096
+    documents: int = 0  # their length, if sequences are packed; attention then runs in Flax's own module
+    like_qwen3: bool = False  # It has norms on q and k, a tied readout, and no weights that lie side by side.
+
+
+def swiglu(x: Array) -> Array:
+    return oajax.reference.experts.swiglu(*jnp.split(x, 2, -1))
 
 
 def _our_experts(x: Array, logits: Array, up: Array, down: Array, slots: int) -> Array:
@@ -37,7 +58,7 @@ Mix = Callable[[int, dict[str, Array], Array], Array]
 """An attention block, from a layer's number, its parameters and its normed input."""
 
 
-def initialize(sizes: Any, dtype: Any = jnp.bfloat16) -> dict[str, Any]:
+def initialize(sizes: Sizes, dtype: Any = jnp.bfloat16) -> dict[str, Any]:
     experts = (sizes.experts,) if sizes.experts else ()
     layer = {
         "qkv": (sizes.width, (sizes.heads + 2 * sizes.key_heads) * sizes.dim),
@@ -63,7 +84,7 @@ def initialize(sizes: Any, dtype: Any = jnp.bfloat16) -> dict[str, Any]:
     }
 
 
-def rotate(heads: Array, positions: Array | None, sizes: Any) -> Array:
+def rotate(heads: Array, positions: Array | None, sizes: Sizes) -> Array:
     """`heads [B, T, N, H]` start at position 0 unless they have `positions`."""
     angles = np.outer(np.arange(sizes.length), 1e4 ** -np.arange(0, 1, 2 / sizes.dim))[:, None]
     tables = (jnp.asarray(table(angles), heads.dtype) for table in (np.cos, np.sin))
@@ -72,12 +93,12 @@ def rotate(heads: Array, positions: Array | None, sizes: Any) -> Array:
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
 
-def split_heads(x: Array, sizes: Any) -> list[Array]:
+def split_heads(x: Array, sizes: Sizes) -> list[Array]:
     """Of the queries, keys and values, which lie side by side in the last axis."""
     return jnp.split(x.reshape(*x.shape[:-1], -1, sizes.dim), [sizes.heads, sizes.heads + sizes.key_heads], -2)
 
 
-def attention_block(attend: Attend, positions: Array | None, sizes: Any, operations: Operations) -> Mix:
+def attention_block(attend: Attend, positions: Array | None, sizes: Sizes, operations: Operations) -> Mix:
     def mix(index: int, layer: dict[str, Array], x: Array) -> Array:
         if sizes.like_qwen3:
             q, k, v = (operations.dot(x, layer[name]).reshape(*x.shape[:2], -1, sizes.dim) for name in "qkv")
@@ -90,11 +111,11 @@ def attention_block(attend: Attend, positions: Array | None, sizes: Any, operati
     return mix
 
 
-def causal_block(sizes: Any, operations: Operations) -> Mix:
+def causal_block(sizes: Sizes, operations: Operations) -> Mix:
     return attention_block(lambda _, *qkv: operations.attend(*qkv, is_causal=True), None, sizes, operations)
 
 
-def features_of(parameters: Any, tokens: Array, mix: Mix, sizes: Any, operations: Operations) -> Array:
+def features_of(parameters: Any, tokens: Array, mix: Mix, sizes: Sizes, operations: Operations) -> Array:
     """What the readout gets for `tokens [B, T]`."""
     dot, x = operations.dot, parameters["embedding"][tokens]
     for index, layer in enumerate(parameters["layers"]):

@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 
 import oajax
-from oajax._cli.demo.layers import Attention, BlockAttention, Cache, Common, DenseExperts, Mamba3Mixer, linear
+from oajax._models.hybrid_layers import Attention, BlockAttention, Cache, Common, DenseExperts, Mamba3Mixer, linear
 from oajax.flax import MoE
 
 BYTES = 256

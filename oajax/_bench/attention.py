@@ -12,8 +12,9 @@ import numpy as np
 from jax import Array
 
 import oajax
-from oajax._cli.bench.case import Case, Function, normal
-from oajax._cli.bench.peers import cudnn_attention, cudnn_packed_attention, has_private_cudnn
+from oajax._bench.case import Case, Function, normals
+from oajax._bench.peers import cudnn_attention, cudnn_packed_attention, has_private_cudnn
+from oajax._models.arrays import normal
 
 MOST_LOGITS_FOR_JNP = 2**30
 _CUDNN_TILE = 128
@@ -77,7 +78,7 @@ class Attention:
             (self.batch, keys, self.key_heads, value_dim),
             *[(1, self.heads, self.length, keys)] * self.bias,
         ]
-        inputs = tuple(normal(seed, shape, self.dtype) for seed, shape in enumerate(shapes))
+        inputs = normals(shapes, self.dtype)
         flops = 2.0 * self.batch * self.heads * (self.dim + value_dim) * self._visible_pairs()
         ours = functools.partial(self._ours, "cuda")
         case = Case(ours, self._peers(), inputs, (self._constants(),), flops=(flops, 3.5 * flops))

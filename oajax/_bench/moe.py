@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 
 import oajax
-from oajax._cli.bench import jla
-from oajax._cli.bench.case import Case, Function, normal, with_implementations
-from oajax._cli.bench.peers import has_pallas_products, pallas_ragged_dot
+from oajax._bench import jla
+from oajax._bench.case import Case, Function, beside_jnp, with_implementations
+from oajax._bench.peers import has_pallas_products, pallas_ragged_dot
+from oajax._models.arrays import normal
 
 # `lax.ragged_dot` makes a masked copy of its rows for each group.
 _MOST_VALUES_FOR_LAX = 2**32
@@ -35,8 +36,7 @@ class Router:
     def build(self) -> Case:
         logits, indices = normal(0, (self.tokens, self.experts)), _routes(self.tokens, self.experts, self.slots)
         if self.operation == "moe_route_weights":
-            ours, plain = with_implementations(oajax.moe_route_weights)
-            return Case(ours, {"xla": plain}, (jax.nn.softmax(logits),), (indices,))
+            return beside_jnp(oajax.moe_route_weights, (jax.nn.softmax(logits),), (indices,))
         if self.operation == "moe_plan":
             ours, plain = with_implementations(self._plan)
             return Case(ours, {"stock": self._stock_plan, "xla": plain}, (), (indices,), backward=False)

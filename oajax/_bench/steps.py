@@ -4,9 +4,24 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
 from jax import Array
 
-from oajax._cli.bench.measure import check, time_pass
+from oajax._bench.measure import check, time_pass
+from oajax._models.llama import Sizes
+
+OPTIMIZER = optax.adamw(1e-4)
+
+
+def start_and_windows(initialize: Callable[[Sizes], Any], sizes: Sizes) -> tuple[Callable[[], Any], Array]:
+    def start() -> Any:
+        parameters = initialize(sizes)
+        return parameters, OPTIMIZER.init(parameters)
+
+    tokens = np.random.default_rng(0).integers(sizes.vocabulary, size=(sizes.batch, sizes.length + 1))
+    return start, jnp.asarray(tokens, jnp.int32)
 
 
 def measure_steps(steps: dict[str, Any], start: Callable[[], Any], windows: Any) -> dict[str, Any]:

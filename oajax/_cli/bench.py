@@ -1,7 +1,6 @@
 """`oajax bench`: times oajax and its peers in turns, in one run."""
 
 import concurrent.futures
-import dataclasses
 import importlib
 import json
 import os
@@ -12,95 +11,16 @@ from typing import Any
 import jax
 
 import oajax
-from oajax._cli.bench import attention, invariance, layers, mamba3, moe, programmable, serving, softmax, survey
-from oajax._cli.bench.case import normal
-from oajax._cli.bench.measure import Measure, WrongResult, prepare_case
-from oajax._cli.bench.peers import peer_versions
-from oajax._cli.bench.timing import time_in_turns
+from oajax._bench import ONLY_BY_NAME, ROWS, ModelRow, survey
+from oajax._bench.measure import Measure, WrongResult, prepare_case
+from oajax._bench.peers import peer_versions
+from oajax._bench.timing import time_in_turns
 from oajax._cli.extras import require_demo_extra
 from oajax._cli.info import versions
+from oajax._models.arrays import normal
 
 FORMAT = 1
 _ROWS_PER_JOB = 6  # Few jobs then stand idle while the slowest row of a batch compiles.
-
-
-@dataclasses.dataclass(frozen=True)
-class WholeModel:
-    """model.py measures it. That needs the demo extra, which the other rows do not."""
-
-    batch: int = 4
-    length: int = 4096
-    width: int = 1024
-    vocabulary: int = 50257
-    blocks: int = 8
-    experts: int = 32
-
-    @property
-    def name(self) -> str:
-        return f"model {self.batch}x{self.length} bfloat16"
-
-
-@dataclasses.dataclass(frozen=True)
-class Transformer:
-    """transformer.py measures it, and needs the demo extra too."""
-
-    layers: int
-    key_heads: int
-    dim: int
-    hidden: int
-    experts: int = 0
-    slots: int = 8
-    heads: int = 32
-    width: int = 2048
-    vocabulary: int = 128256
-    batch: int = 4
-    length: int = 4096
-    documents: int = 0  # their length, if sequences are packed; attention then runs in Flax's own module
-    like_qwen3: bool = False  # It has norms on q and k, a tied readout, and no weights that lie side by side.
-
-    @property
-    def name(self) -> str:
-        kind = "experts" if self.experts else "packed in Flax" if self.documents else "dense"
-        return f"transformer {kind} {self.batch}x{self.length} bfloat16"
-
-
-@dataclasses.dataclass(frozen=True)
-class InvariantModel:
-    """invariant_model.py measures it, and needs the demo extra too."""
-
-    sizes: Transformer
-
-    @property
-    def name(self) -> str:
-        return f"invariant {self.sizes.name}"
-
-
-@dataclasses.dataclass(frozen=True)
-class InvariantDecoding:
-    """invariant_decoding.py measures it, and needs the demo extra too."""
-
-    name: str
-    sizes: Transformer
-
-
-QWEN3 = Transformer(28, 8, 128, hidden=6144, heads=16, vocabulary=151936, batch=32, length=2048, like_qwen3=True)
-TRANSFORMERS = [Transformer(8, 8, 64, hidden=8192), Transformer(3, 4, 128, hidden=768, experts=128)]
-ROWS: list[Any] = [
-    *attention.ROWS,
-    *programmable.ROWS,
-    *serving.ROWS,
-    *mamba3.ROWS,
-    *moe.ROWS,
-    *layers.ROWS,
-    *softmax.ROWS,
-    *TRANSFORMERS,
-    dataclasses.replace(TRANSFORMERS[0], documents=1000),
-    *invariance.ROWS,
-    *map(InvariantModel, TRANSFORMERS),
-    InvariantDecoding("invariant Qwen3-1.7B decoding 32x2048 bfloat16", QWEN3),
-]
-# The hybrid model's peer needs more memory than JAX takes of an 80 GB card by default.
-ONLY_BY_NAME: list[Any] = [*softmax.SWEEP, WholeModel()]
 
 
 def run(rows: list[str], names_only: bool, json_path: pathlib.Path | None, jobs: int) -> None:
@@ -158,15 +78,9 @@ def _compiled_ahead(rows: list[Any], jobs: int) -> Iterator[tuple[Any, concurren
 
 
 def _prepare(row: Any) -> Measure:
-    modules = {
-        WholeModel: "model",
-        Transformer: "transformer",
-        InvariantModel: "invariant_model",
-        InvariantDecoding: "invariant_decoding",
-    }
-    if module := modules.get(type(row)):
-        require_demo_extra(f"the {module.replace('_', ' ')}'s row")
-        return importlib.import_module(f"oajax._cli.bench.{module}").prepare(row)
+    if isinstance(row, ModelRow):
+        require_demo_extra(f"the row {row.name!r}")
+        return importlib.import_module(f"oajax._bench.{row.module}").prepare(row.sizes)
     return prepare_case(row.build)
 
 

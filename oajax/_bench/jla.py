@@ -6,8 +6,8 @@ import importlib.util
 import jax
 from jax import Array
 
-from oajax._cli.bench.case import Function
-from oajax._cli.bench.peers import has_pallas_products
+from oajax._bench.case import Function
+from oajax._bench.peers import has_pallas_products
 
 _KERNELS = "mosaic_gpu"  # Its default would run as jnp where they cannot.
 

@@ -12,16 +12,16 @@ import numpy as np
 from jax import Array
 
 import oajax
-from oajax._cli.bench import llama, sampling, transformer
-from oajax._cli.bench.measure import Measure, WrongResult
-from oajax._cli.bench.steps import measure_steps
+from oajax._bench import transformer
+from oajax._bench.measure import Measure, WrongResult, in_threads
+from oajax._bench.steps import measure_steps, start_and_windows
+from oajax._models import llama, sampling
 
 _MODES = {"oajax": llama.INVARIANT, "default": llama.Operations()}
 _DECODING_BATCH, _NEW_TOKENS, _SAMPLING_BATCHES, _SAMPLED_LENGTH = 64, 256, (8, 3, 1), 1536
 
 
-def prepare(row: Any) -> Measure:
-    sizes = row.sizes
+def prepare(sizes: llama.Sizes) -> Measure:
     with concurrent.futures.ThreadPoolExecutor() as pool:
         shares = pool.map(functools.partial(_share_that_differs, sizes), _MODES.values())
         training, decoding = pool.map(
@@ -31,23 +31,22 @@ def prepare(row: Any) -> Measure:
     if differing["oajax"]:
         raise WrongResult(f"{differing['oajax']:.2%} of the sampler's log-probabilities differ from the trainer's")
     return lambda: [
-        measure_steps(training, *transformer.start_and_windows(sizes)),
+        measure_steps(training, *start_and_windows(llama.initialize, sizes)),
         measure_steps(decoding, *start_and_request(sizes)) | {"pass": "decode", "differing_share": differing},
     ]
 
 
-def compile_modes(lower: Callable[..., Any], sizes: Any) -> dict[str, Any]:
+def compile_modes(lower: Callable[..., Any], sizes: llama.Sizes) -> dict[str, Any]:
     def compile_mode(operations: llama.Operations) -> Any:
         with oajax.batch_invariant(operations is llama.INVARIANT):
             return lower(sizes, operations).compile(
                 sampling.COMPILER_OPTIONS if operations is llama.INVARIANT else None
             )
 
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        return dict(zip(_MODES, pool.map(compile_mode, _MODES.values()), strict=True))
+    return in_threads(compile_mode, _MODES)
 
 
-def _share_that_differs(sizes: Any, operations: llama.Operations) -> float:
+def _share_that_differs(sizes: llama.Sizes, operations: llama.Operations) -> float:
     sizes = dataclasses.replace(sizes, length=_SAMPLED_LENGTH)
     with oajax.batch_invariant(operations is llama.INVARIANT):
         sampled, trained = sampling.sample_and_train(
@@ -57,7 +56,7 @@ def _share_that_differs(sizes: Any, operations: llama.Operations) -> float:
 
 
 def start_and_request(
-    sizes: Any, batch: int = _DECODING_BATCH, shortest: int = 256
+    sizes: llama.Sizes, batch: int = _DECODING_BATCH, shortest: int = 256
 ) -> tuple[Callable[[], Any], sampling.Request]:
     random = np.random.default_rng(0)
     table = random.permutation(batch * sizes.length // sampling.PAGE).reshape(batch, -1)
@@ -70,7 +69,7 @@ def start_and_request(
     return start, jax.device_put(sampling.Request(tokens, np.ones_like(lengths), lengths, table))
 
 
-def _lower_decoding(sizes: Any, operations: llama.Operations) -> Any:
+def _lower_decoding(sizes: llama.Sizes, operations: llama.Operations) -> Any:
     def step(state: Any, request: sampling.Request) -> tuple[Any, Array]:
         parameters, pools = state
         logits, pools = sampling.extend(parameters, pools, request, sizes, operations)

@@ -14,10 +14,10 @@ from flax import nnx
 from jax import Array
 
 import oajax
-from oajax._cli.demo.layers import Common
-from oajax._cli.demo.model import Model, byte_model
-from oajax._cli.demo.text import load_text
-from oajax._cli.demo.training import REPRODUCIBLE_XLA, training_step
+from oajax._cli.text import load_text
+from oajax._models.hybrid import Model, byte_model
+from oajax._models.hybrid_layers import Common
+from oajax._models.training import REPRODUCIBLE_XLA, training_step
 
 _REPORTS, _PROMPT, _SAMPLE, _TEMPERATURE = 10, 32, 224, 0.6
 
@@ -49,7 +49,7 @@ def _train(model: Model, data: np.ndarray, batch: int, length: int, steps: int, 
     graph, parameters = nnx.split(model)
     random, state, losses = np.random.default_rng(0), (parameters, jax.jit(optimizer.init)(parameters)), []
     windows = np.lib.stride_tricks.sliding_window_view(data, length + 1)
-    step: Any = training_step(graph, optimizer)
+    step = training_step(lambda own, windows: nnx.merge(graph, own).loss(windows), optimizer, REPRODUCIBLE_XLA)
     compiled = step.lower(state, jax.ShapeDtypeStruct((batch, length + 1), jnp.int32)).compile()
     since = time.perf_counter()
     for done in tqdm.trange(1, steps + 1, disable=None, leave=False, unit="step"):

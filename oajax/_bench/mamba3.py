@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 import oajax
-from oajax._cli.bench import jla
-from oajax._cli.bench.case import Case, Function, normal, with_implementations
+from oajax._bench import jla
+from oajax._bench.case import Case, Function, beside_jnp, with_implementations
+from oajax._models.arrays import normal
 
 RANK, STATE, DIM, ANGLES, CHANNELS = 4, 128, 64, 32, 2048
 # The authors' kernel needs PyTorch and TileLang, and compiles for nearly four minutes.
@@ -92,13 +93,12 @@ class Mamba3Step:
         state = oajax.Mamba3State(
             *(0.3 * normal(20 + seed, (self.batch, self.heads, *core)) for seed, core in enumerate(cores))
         )
-        ours, plain = with_implementations(function)
         constants, moved = _inputs((self.batch,), self.heads, "bfloat16"), 2 * sum(part.nbytes for part in state)
-        return Case(ours, {"xla": plain}, (state,), constants, backward=False, carries=True, bytes=(moved, 0))
+        return beside_jnp(function, (state,), constants, backward=False, carries=True, bytes=(moved, 0))
 
 
 def _in_float32(plain: Function) -> Function:
-    """In bfloat16, jnp's gradient of the angles gathers rounding errors along the sequence."""
+    """A judge whose own rounding errors do not count against ours."""
     return lambda z, *inputs: plain(*jax.tree.map(lambda x: x.astype(jnp.float32), (z, *inputs))).astype(z.dtype)
 
 

@@ -9,12 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 import oajax
-from oajax._cli.bench import jla
-from oajax._cli.bench.case import Case, normal
-
-
-def swiglu(x: Array) -> Array:
-    return oajax.reference.experts.swiglu(*jnp.split(x, 2, -1))
+from oajax._bench import jla
+from oajax._bench.case import Case
+from oajax._models.arrays import normal
+from oajax._models.llama import swiglu
 
 
 def five_steps(x: Array, weights: Array, indices: Array, up: Array, down: Array) -> Array:

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 
 import oajax
-from oajax._cli.bench.case import Case, Function, normal, with_implementations
-from oajax._cli.bench.peers import cudnn_paged_attention, has_private_cudnn
+from oajax._bench.case import Case, Function, beside_jnp, normals, with_implementations
+from oajax._bench.peers import cudnn_paged_attention, has_private_cudnn, jax_nn_cudnn
 
 _HEADS, _KEY_HEADS, _DIM = 32, 8, 128
 _LATENT_DIM, _LATENT_VALUE_DIM, _LATENT_PAGE = 576, 512, 64
@@ -43,7 +43,6 @@ class Decoding:
         page = self.page or self.capacity
         pages = self.batch * self.capacity // page
         shapes = [(self.batch, self.queries, _HEADS, _DIM), *[(pages, page, _KEY_HEADS, _DIM)] * 2]
-        inputs = tuple(normal(seed, shape, "bfloat16") for seed, shape in enumerate(shapes))
         constants = {
             "lengths": lengths,
             "query_lengths": np.full(self.batch, self.queries),
@@ -59,7 +58,7 @@ class Decoding:
                 q, k, v, x["query_lengths"], x["lengths"], x["table"]
             )
         peers["xla"] = in_jnp
-        case = Case(ours, peers, inputs, (jax.device_put(constants),), backward=False)
+        case = Case(ours, peers, normals(shapes, "bfloat16"), (jax.device_put(constants),), backward=False)
         if self.queries > 1:
             return dataclasses.replace(case, flops=(4.0 * self.queries * _HEADS * _DIM * int(lengths.sum()), 0))
         return dataclasses.replace(case, bytes=(4.0 * _KEY_HEADS * _DIM * int(lengths.sum()), 0))
@@ -73,7 +72,7 @@ class Decoding:
 
     def _cudnn(self, q: Array, k: Array, v: Array, constants: dict[str, Array]) -> Array:
         lengths = constants["lengths"] if self.uneven else None  # It is faster without them.
-        return jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=lengths, implementation="cudnn")
+        return jax_nn_cudnn(q, k, v, key_value_seq_lengths=lengths)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,8 +90,8 @@ class Latent:
 
     def build(self) -> Case:
         pages = self.batch * self.length // _LATENT_PAGE
-        query = normal(0, (self.batch, 1, self.heads, _LATENT_DIM), "bfloat16")
-        pool = normal(1, (pages, _LATENT_PAGE, 1, _LATENT_DIM), "bfloat16")
+        shapes = [(self.batch, 1, self.heads, _LATENT_DIM), (pages, _LATENT_PAGE, 1, _LATENT_DIM)]
+        query, pool = normals(shapes, "bfloat16")
         table = jnp.asarray(np.random.default_rng(0).permutation(pages).reshape(self.batch, -1))
 
         def attend(query: Array, pool: Array, table: Array, lengths: Array, implementation: Any) -> Array:
@@ -100,8 +99,7 @@ class Latent:
                 query, pool, None, table, lengths, value_dim=_LATENT_VALUE_DIM, implementation=implementation
             )
 
-        ours, in_jnp = with_implementations(attend)
-        case = Case(ours, {"xla": in_jnp}, (query, pool), (table, jnp.full(self.batch, self.length)), backward=False)
+        case = beside_jnp(attend, (query, pool), (table, jnp.full(self.batch, self.length)), backward=False)
         if self.heads <= 32:  # The loads then take longer than the products.
             return dataclasses.replace(case, bytes=(pool.nbytes, 0))
         pairs = self.batch * self.heads * self.length

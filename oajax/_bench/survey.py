@@ -7,9 +7,9 @@ import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from oajax._cli.bench.attention import MOST_LOGITS_FOR_JNP, Attention
-from oajax._cli.bench.case import Case
-from oajax._cli.bench.softmax import Softmax
+from oajax._bench.attention import MOST_LOGITS_FOR_JNP, Attention
+from oajax._bench.case import Case
+from oajax._bench.softmax import Softmax
 
 _LONGEST, _MOST_VALUES, _MOST_LOGITS = 65536, 2**27, 2**34
 _DTYPES = ["bfloat16", "bfloat16", "float16", "float32"]

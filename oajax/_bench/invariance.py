@@ -6,9 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 
 import oajax
-from oajax._cli.bench.attention import Attention
-from oajax._cli.bench.case import Case, normal, with_implementations
-from oajax._cli.bench.serving import Decoding
+from oajax._bench.attention import Attention
+from oajax._bench.case import Case, beside_jnp, normals, with_implementations
+from oajax._bench.serving import Decoding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Linear:
         return f"invariant linear {self.rows}x{self.depth}x{self.width} bfloat16"
 
     def build(self) -> Case:
-        inputs = normal(0, (self.rows, self.depth), "bfloat16"), normal(1, (self.depth, self.width), "bfloat16")
+        inputs = normals([(self.rows, self.depth), (self.depth, self.width)], "bfloat16")
         flops = 2.0 * self.rows * self.depth * self.width
         case = Case(with_implementations(oajax.linear)[0], {"jnp.dot": jnp.dot}, inputs, backward=self.backward)
         if self.backward:
@@ -61,9 +61,8 @@ class RmsNorm:
         return f"invariant rms_norm {self.rows}x{self.width} bfloat16"
 
     def build(self) -> Case:
-        x, weight = normal(0, (self.rows, self.width), "bfloat16"), normal(1, (self.width,), "bfloat16")
-        ours, in_jnp = with_implementations(oajax.rms_norm)
-        return Case(ours, {"xla": in_jnp}, (x, weight), bytes=(2 * x.nbytes, 5 * x.nbytes))
+        x, weight = normals([(self.rows, self.width), (self.width,)], "bfloat16")
+        return beside_jnp(oajax.rms_norm, (x, weight), bytes=(2 * x.nbytes, 5 * x.nbytes))
 
 
 ROWS = [

@@ -7,10 +7,10 @@ from flax import nnx
 from jax import Array
 
 import oajax.flax
-from oajax._cli.bench.llama import Mix, Operations, rotate, split_heads
+from oajax._models.llama import Mix, Operations, Sizes, rotate, split_heads
 
 
-def packed_block(sizes: Any, operations: Operations) -> Mix:
+def packed_block(sizes: Sizes, operations: Operations) -> Mix:
     def attention_fn(query: Array, key: Array, value: Array, mask: Array, **options: Any) -> Array:
         query, key = rotate(query, None, sizes), rotate(key, None, sizes)
         if operations.attend is oajax.dot_product_attention:
@@ -18,8 +18,8 @@ def packed_block(sizes: Any, operations: Operations) -> Mix:
         return operations.attend(query, key, value, mask=mask)
 
     def create() -> nnx.MultiHeadAttention:
-        features = {"in_features": sizes.width, "qkv_features": sizes.heads * sizes.dim, "use_bias": False}
-        heads = {"num_heads": sizes.heads, "num_kv_heads": sizes.key_heads}
+        features: Any = {"in_features": sizes.width, "qkv_features": sizes.heads * sizes.dim, "use_bias": False}
+        heads: Any = {"num_heads": sizes.heads, "num_kv_heads": sizes.key_heads}
         return nnx.MultiHeadAttention(**features, **heads, decode=False, attention_fn=attention_fn, rngs=nnx.Rngs(0))
 
     def mix(_index: int, layer: dict[str, Array], x: Array) -> Array:

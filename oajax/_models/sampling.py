@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 import oajax
-from oajax._cli.bench import llama
+from oajax._models import llama
 from oajax._runtime import ceil_div
 
 PAGE = 16
@@ -27,13 +27,13 @@ class Request(NamedTuple):
     table: Any
 
 
-def empty_pools(sizes: Any, pages: int, dtype: Any) -> list[list[Array]]:
+def empty_pools(sizes: llama.Sizes, pages: int, dtype: Any) -> list[list[Array]]:
     shape = (pages, PAGE, sizes.key_heads, sizes.dim)
     return [[jnp.zeros(shape, dtype) for _ in "kv"] for _ in range(sizes.layers)]
 
 
 def extend(
-    parameters: Any, pools: Any, request: Request, sizes: Any, operations: llama.Operations
+    parameters: Any, pools: Any, request: Request, sizes: llama.Sizes, operations: llama.Operations
 ) -> tuple[Array, Any]:
     """The logits after each sequence's last token, and the pools with the new keys and values."""
     tokens, counts, lengths, table = request
@@ -56,7 +56,7 @@ def extend(
 
 
 def sample_and_train(
-    parameters: Any, sizes: Any, operations: llama.Operations, new_tokens: int, batches: tuple[int, ...]
+    parameters: Any, sizes: llama.Sizes, operations: llama.Operations, new_tokens: int, batches: tuple[int, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each sampled token's log-probability `[B, new_tokens]`, from the sampler and from the training pass.
 

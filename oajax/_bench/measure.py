@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from oajax._cli.bench.case import Case, Function, normal
-from oajax._cli.bench.timing import time_in_turns
+from oajax._bench.case import Case, Function
+from oajax._bench.timing import time_in_turns
+from oajax._models.arrays import normal
 
 # Far above rounding in bfloat16, and far below any mistake. The tests hold the real accuracy rule.
 _TOLERANCE = 0.04
@@ -83,14 +84,18 @@ class Pass:
 def prepare_case(build: Callable[[], Case]) -> Measure:
     case = build()
     names = ["forward"] * case.forward + ["f+b"] * case.backward
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        passes = list(pool.map(functools.partial(Pass, case), names))
+    passes = in_threads(functools.partial(Pass, case), {name: name for name in names})
 
     def measure() -> list[dict[str, Any]]:
         case = build()
-        return [each.measure(case) for each in passes]
+        return [each.measure(case) for each in passes.values()]
 
     return measure
+
+
+def in_threads(function: Callable[[Any], Any], items: dict[str, Any]) -> dict[str, Any]:
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        return dict(zip(items, pool.map(function, items.values()), strict=True))
 
 
 def time_pass(name: str, calls: dict[str, Any]) -> dict[str, Any]:

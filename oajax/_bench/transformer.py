@@ -1,72 +1,51 @@
 """A bfloat16 AdamW step of a Llama-style transformer, dense or with experts, on oajax and on the best stock JAX."""
 
-import concurrent.futures
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 
-from oajax._cli.bench import peers
-from oajax._cli.bench.flax_block import packed_block
-from oajax._cli.bench.layers import swiglu
-from oajax._cli.bench.llama import Operations, causal_block, features_of, initialize
-from oajax._cli.bench.measure import Measure
-from oajax._cli.bench.steps import measure_steps
+from oajax._bench import peers
+from oajax._bench.measure import Measure, in_threads
+from oajax._bench.steps import OPTIMIZER, measure_steps, start_and_windows
+from oajax._models.flax_block import packed_block
+from oajax._models.llama import Operations, Sizes, causal_block, features_of, initialize, swiglu
+from oajax._models.training import training_step
 
-_OPTIMIZER = optax.adamw(1e-4)
 _CAPACITY = 1.25  # of a padded expert, over the mean load. Routes past it are dropped.
 
 
-def prepare(row: Any) -> Measure:
-    chosen = contenders(row)
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        steps = list(pool.map(lambda operations: lower_step(row, operations).compile(), chosen.values()))
-    return lambda: [measure_steps(dict(zip(chosen, steps, strict=True)), *start_and_windows(row))]
+def prepare(sizes: Sizes) -> Measure:
+    steps = in_threads(lambda operations: lower_step(sizes, operations).compile(), contenders(sizes))
+    return lambda: [measure_steps(steps, *start_and_windows(initialize, sizes))]
 
 
-def start_and_windows(row: Any) -> tuple[Callable[[], Any], Array]:
-    def start() -> Any:
-        parameters = initialize(row)
-        return parameters, _OPTIMIZER.init(parameters)
-
-    tokens = np.random.default_rng(0).integers(row.vocabulary, size=(row.batch, row.length + 1))
-    return start, jnp.asarray(tokens, jnp.int32)
-
-
-def loss(parameters: Any, windows: Array, row: Any, operations: Operations) -> Array:
-    block = (packed_block if row.documents else causal_block)(row, operations)
-    features = features_of(parameters, windows[:, :-1], block, row, operations)
+def loss(parameters: Any, windows: Array, sizes: Sizes, operations: Operations) -> Array:
+    block = (packed_block if sizes.documents else causal_block)(sizes, operations)
+    features = features_of(parameters, windows[:, :-1], block, sizes, operations)
     return operations.head(features, parameters["readout"], windows[:, 1:])
 
 
-def lower_step(row: Any, operations: Operations) -> Any:
-    def step(state: Any, windows: Array) -> tuple[Any, Array]:
-        parameters, moments = state
-        value, gradients = jax.value_and_grad(loss)(parameters, windows, row, operations)
-        updates, moments = _OPTIMIZER.update(gradients, moments, parameters)
-        return (optax.apply_updates(parameters, updates), moments), value
-
-    start, windows = start_and_windows(row)
-    return jax.jit(step, donate_argnums=0).lower(jax.eval_shape(start), windows)
+def lower_step(sizes: Sizes, operations: Operations) -> Any:
+    step = training_step(lambda parameters, windows: (loss(parameters, windows, sizes, operations),) * 2, OPTIMIZER)
+    start, windows = start_and_windows(initialize, sizes)
+    return step.lower(jax.eval_shape(start), windows)
 
 
-def contenders(row: Any) -> dict[str, Operations]:
+def contenders(sizes: Sizes) -> dict[str, Operations]:
     def optax_loss(x: Array, readout: Array, labels: Array) -> Array:
         return optax.softmax_cross_entropy_with_integer_labels((x @ readout).astype(jnp.float32), labels).mean()
 
-    cudnn = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
     chosen = {
         "oajax": Operations(),
-        "stock": Operations(cudnn, optax_loss, functools.partial(stock_experts, padded=True)),
+        "stock": Operations(peers.jax_nn_cudnn, optax_loss, functools.partial(stock_experts, padded=True)),
     }
-    if row.experts and peers.has_pallas_products():
-        chosen["Pallas"] = Operations(cudnn, optax_loss, functools.partial(stock_experts, padded=False))
+    if sizes.experts and peers.has_pallas_products():
+        chosen["Pallas"] = Operations(peers.jax_nn_cudnn, optax_loss, functools.partial(stock_experts, padded=False))
     return chosen
 
 

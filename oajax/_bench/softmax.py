@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 import oajax
-from oajax._cli.bench.case import Case, Function, normal, with_implementations
+from oajax._bench.case import Case, Function, beside_jnp, normals, with_implementations
+from oajax._models.arrays import normal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,8 +40,8 @@ class MaskedSoftmax:
         return f"masked_softmax {'x'.join(map(str, self.shape))} {self.dtype}"
 
     def build(self) -> Case:
-        ours, plain = with_implementations(functools.partial(oajax.masked_softmax, scale=0.125, is_causal=True))
-        return Case(ours, {"xla": plain}, (normal(0, self.shape, self.dtype),), (normal(1, self.shape, self.dtype),))
+        x, mask = normals([self.shape] * 2, self.dtype)
+        return beside_jnp(functools.partial(oajax.masked_softmax, scale=0.125, is_causal=True), (x,), (mask,))
 
 
 @dataclasses.dataclass(frozen=True)

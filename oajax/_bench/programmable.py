@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import Array
 
 import oajax
-from oajax._cli.bench.case import Case, Function, normal
-from oajax._cli.bench.peers import cudnn_attention, has_private_cudnn
+from oajax._bench.case import Case, Function, normals
+from oajax._bench.peers import cudnn_attention, has_private_cudnn, jax_nn_cudnn
+from oajax._models.arrays import normal
 
 _GRID, _REACH, _DISTANCES = 64, 6, 128
 
@@ -40,18 +41,17 @@ class Programmable:
         return f"attention {self.batch}x{self.length}x{self.heads}/{self.heads}x{self.dim} bfloat16 {self.feature}"
 
     def build(self) -> Case:
-        qkv = tuple(normal(seed, (self.batch, self.length, self.heads, self.dim), "bfloat16") for seed in range(3))
+        qkv = normals([(self.batch, self.length, self.heads, self.dim)] * 3, "bfloat16")
         i, j = jnp.ogrid[: self.length, : self.length]
         square = (1, 1, self.length, self.length)
         ours = functools.partial(oajax.dot_product_attention, implementation="cuda")
-        cudnn = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
 
         def with_mask(mask: Array, mask_fn: Any = None, **options: Any) -> Case:
             def masked(q: Array, k: Array, v: Array, mask: Array, _dense: Array) -> Array:
                 return ours(q, k, v, mask=None if mask_fn else mask, mask_fn=mask_fn, **options)
 
             def peer(q: Array, k: Array, v: Array, _mask: Array, dense: Array) -> Array:
-                return cudnn(q, k, v, mask=dense, **options)
+                return jax_nn_cudnn(q, k, v, mask=dense, **options)
 
             return Case(masked, {"cuDNN": peer}, qkv, (mask, jnp.broadcast_to(mask, (len(mask), *square[1:]))))
 
@@ -79,9 +79,8 @@ class Programmable:
                 return ours(q, k, v, is_causal=True, score_fn=lambda x, b, n, i, j: x + slopes[n] * (j - i))
 
             bias = (slopes[None, :, None, None] * (j - i)).astype(jnp.bfloat16)
-            return Case(
-                scored, {"cuDNN": lambda q, k, v, _, bias: cudnn(q, k, v, bias, is_causal=True)}, qkv, (slopes, bias)
-            )
+            peers: dict[str, Function] = {"cuDNN": lambda q, k, v, _, bias: jax_nn_cudnn(q, k, v, bias, is_causal=True)}
+            return Case(scored, peers, qkv, (slopes, bias))
 
         def learned() -> Case:
             def scored(q: Array, k: Array, v: Array, table: Array) -> Array:
@@ -98,7 +97,7 @@ class Programmable:
                 size = self.length
                 diagonals = table[:, jnp.clip(jnp.arange(size - 1, -size - 1, -1), 0, _DISTANCES - 1)]
                 sheared = jnp.tile(diagonals, size)[:, : size * (2 * size - 1)].reshape(self.heads, size, 2 * size - 1)
-                return cudnn(q, k, v, sheared[None, :, :, size - 1 :].astype(q.dtype), is_causal=True)
+                return jax_nn_cudnn(q, k, v, sheared[None, :, :, size - 1 :].astype(q.dtype), is_causal=True)
 
             return Case(scored, {"cuDNN": peer}, (*qkv, normal(3, (self.heads, _DISTANCES))))
 

@@ -1,4 +1,4 @@
-"""The layers of the demo's model that `oajax.flax` does not have.
+"""The layers of the hybrid model that `oajax.flax` does not have.
 
 A mixer maps `[B, T, width]` to the same shape. To sample, `start` gives its empty cache and `step` runs one token.
 """

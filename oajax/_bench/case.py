@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import Array
+
+from oajax._models.arrays import normal
 
 Function = Callable[..., Any]
 
@@ -39,10 +39,11 @@ def with_implementations(function: Function) -> tuple[Function, Function]:
     return functools.partial(function, implementation="cuda"), functools.partial(function, implementation="xla")
 
 
-def normal(seed: int, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Array:
-    return _normal(seed, shape, jnp.dtype(dtype))  # Each way to spell a dtype would compile again.
+def beside_jnp(function: Function, inputs: tuple[Any, ...], constants: tuple[Any, ...] = (), **options: Any) -> Case:
+    """The case of `function` on the kernels, with its jnp form as the only peer."""
+    ours, plain = with_implementations(function)
+    return Case(ours, {"xla": plain}, inputs, constants, **options)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _normal(seed: int, shape: tuple[int, ...], dtype: Any) -> Array:
-    return jax.random.normal(jax.random.key(seed, impl="rbg"), shape).astype(dtype)
+def normals(shapes: Sequence[tuple[int, ...]], dtype: Any) -> tuple[Array, ...]:
+    return tuple(normal(seed, shape, dtype) for seed, shape in enumerate(shapes))

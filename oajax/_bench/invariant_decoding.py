@@ -6,20 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from oajax._cli.bench import llama, sampling
-from oajax._cli.bench.invariant_model import compile_modes, start_and_request
-from oajax._cli.bench.measure import Measure
-from oajax._cli.bench.steps import measure_steps
+from oajax._bench.invariant_model import compile_modes, start_and_request
+from oajax._bench.measure import Measure
+from oajax._bench.steps import measure_steps
+from oajax._models import llama, sampling
 
 _STEPS = 8  # in one program, since Python takes long to pass a deep model's arrays
 
 
-def prepare(row: Any) -> Measure:
-    sizes = row.sizes
+def prepare(sizes: llama.Sizes) -> Measure:
     start, request = start_and_request(sizes, sizes.batch, shortest=sizes.length // 4)
     request = request._replace(lengths=jnp.minimum(request.lengths, sizes.length - _STEPS))
 
-    def lower(sizes: Any, operations: llama.Operations) -> Any:
+    def lower(sizes: llama.Sizes, operations: llama.Operations) -> Any:
         decode = jax.jit(lambda state, request: _decode(state, request, sizes, operations), donate_argnums=0)
         return decode.lower(jax.eval_shape(start), request)
 
@@ -31,7 +30,7 @@ def prepare(row: Any) -> Measure:
     return measure
 
 
-def _decode(state: Any, request: sampling.Request, sizes: Any, operations: llama.Operations) -> Any:
+def _decode(state: Any, request: sampling.Request, sizes: llama.Sizes, operations: llama.Operations) -> Any:
     """The next state, and the first step's mean largest logit to check. Later steps may follow different tokens."""
     parameters, pools = state
 

@@ -1,5 +1,6 @@
 """The strongest kernels that JAX ships, where it takes some setting up to reach them."""
 
+import functools
 import importlib.metadata
 import importlib.util
 from typing import Any
@@ -12,6 +13,8 @@ from oajax._runtime.target import local_architectures
 
 _CUDNN = "jax._src.cudnn.fused_attention_stablehlo"  # private, so a later JAX may not have it
 _PEERS = ("nvidia-cudnn", "flash", "jax-linear-attention", "optax")
+
+jax_nn_cudnn = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
 
 
 def peer_versions() -> dict[str, str]:

@@ -1,0 +1,39 @@
+"""The benchmark's rows. Each has a `name`, and all but the whole models `build` a `Case`."""
+
+import dataclasses
+from typing import Any
+
+from oajax._bench import attention, invariance, layers, mamba3, moe, programmable, serving, softmax
+from oajax._models.llama import Sizes
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelRow:
+    """`prepare(sizes)` in its module compiles it. Only these modules need the demo extra, so they are imported late."""
+
+    name: str
+    module: str
+    sizes: Sizes
+
+
+DENSE, EXPERTS = Sizes(8, 8, 64, hidden=8192), Sizes(3, 4, 128, hidden=768, experts=128)
+QWEN3 = Sizes(28, 8, 128, hidden=6144, heads=16, vocabulary=151936, batch=32, length=2048, like_qwen3=True)
+HYBRID = Sizes(8, 8, 128, hidden=1024, experts=32, slots=4, heads=8, width=1024, vocabulary=50257)
+ROWS: list[Any] = [
+    *attention.ROWS,
+    *programmable.ROWS,
+    *serving.ROWS,
+    *mamba3.ROWS,
+    *moe.ROWS,
+    *layers.ROWS,
+    *softmax.ROWS,
+    ModelRow("transformer dense 4x4096 bfloat16", "transformer", DENSE),
+    ModelRow("transformer experts 4x4096 bfloat16", "transformer", EXPERTS),
+    ModelRow("transformer packed in Flax 4x4096 bfloat16", "transformer", dataclasses.replace(DENSE, documents=1000)),
+    *invariance.ROWS,
+    ModelRow("invariant transformer dense 4x4096 bfloat16", "invariant_model", DENSE),
+    ModelRow("invariant transformer experts 4x4096 bfloat16", "invariant_model", EXPERTS),
+    ModelRow("invariant Qwen3-1.7B decoding 32x2048 bfloat16", "invariant_decoding", QWEN3),
+]
+# The hybrid model's peer needs more memory than JAX takes of an 80 GB card by default.
+ONLY_BY_NAME: list[Any] = [*softmax.SWEEP, ModelRow("model 4x4096 bfloat16", "hybrid", HYBRID)]
