@@ -56,11 +56,12 @@ struct Mamba3Prepare {
       }
     }
     for (int first = start; first < start + lesser(stretch_length, length() - start); first += kThreads) {
+      bool is_lost = false;
       UNROLL for (int angle = 0; angle < kAngles; angle += kWarpSize) {
-        sum_angles(shared.of_warps[angle / kWarpSize], first + warp_index() * kWarpSize, angle + lane_index(),
-                   sums[angle / kWarpSize]);
+        is_lost |= sum_angles(shared.of_warps[angle / kWarpSize], first + warp_index() * kWarpSize,
+                              angle + lane_index(), sums[angle / kWarpSize]);
       }
-      sum_decays(shared, first + threadIdx.x, decay);
+      sum_decays(shared, first + threadIdx.x, is_lost, decay);
       __syncthreads();
     }
     if (C::kWrites || warp_index() > 0) return;
@@ -70,8 +71,10 @@ struct Mamba3Prepare {
     }
   }
 
-  DEVICE void sum_decays(Shared& shared, int token, double& sum) const {
-    const double mine = greater(kLowestLogDecay, read(log_decay, token)) * 1.4426950408889634;
+  // A phase cannot hold a NaN, so the decay passes on that of a lost angle.
+  DEVICE void sum_decays(Shared& shared, int token, bool is_lost, double& sum) const {
+    const float log_alpha = is_lost ? __uint_as_float(0x7fffffff) : greater(kLowestLogDecay, read(log_decay, token));
+    const double mine = log_alpha * 1.4426950408889634;
     const float gamma = read(dt, token) * sigmoid(read(trap_logit, token));
     const float delta = read(dt, token + 1) * sigmoid(-read(trap_logit, token + 1));
     const auto [before, total] = shared.decays(mine);
@@ -82,7 +85,8 @@ struct Mamba3Prepare {
     sum += total;
   }
 
-  DEVICE void sum_angles(Phase (&of_warps)[C::kWarps][kWarpSize], int first, int angle, Phase& sum) const {
+  // Returns whether a turn is not finite, at the lane's token or an earlier one of the warp.
+  DEVICE bool sum_angles(Phase (&of_warps)[C::kWarps][kWarpSize], int first, int angle, Phase& sum) const {
     const int count = length() - first, stride = angle_heads * kAngles;
     const float* rates = angle_rate[batch()] + int64(first) * stride + head() % angle_heads * kAngles + angle;
     const float steps = read(dt, first + lane_index());
@@ -91,12 +95,14 @@ struct Mamba3Prepare {
         stream_words<4>(rates, i < count && angle < kAngles).word[0];
     Phase total = 0;
     bool are_finite = true;
+    int finite_tokens = 0;
     UNROLL for (int i = 0; i < kWarpSize; ++i) {
       const float turn = __shfl_sync(kAllLanes, steps, i) * __uint_as_float(mine[i]);
       are_finite &= is_finite(turn);
+      finite_tokens += are_finite;
       mine[i] = total += Phase(__float2ll_rn(turn * kPhasePerRadian));
     }
-    if (lengths.is_faulty && !are_finite) *lengths.is_faulty[batch()] = 1;  // A phase cannot pass a NaN on.
+    const float first_lost = -reduce_lanes<Max>(float(-finite_tokens));
     of_warps[warp_index()][lane_index()] = total;
     __syncthreads();
     Phase before = sum;
@@ -107,6 +113,7 @@ struct Mamba3Prepare {
     UNROLL for (int i = 0; i < kWarpSize; ++i) {
       if (C::kWrites && i < count) write_angle(scratch_index(first) + i, angle, before + mine[i]);
     }
+    return lane_index() >= first_lost;
   }
 
   DEVICE void write_angle(int64 index, int angle, Phase phase) const {
