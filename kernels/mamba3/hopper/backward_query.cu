@@ -151,9 +151,15 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
   // dpre · V, of a row and the two rows of V under the lane's own scores.
   //
   // Under the norm its terms cancel (../backward_query.cu). For what is left to be right, dpre enters the product as
-  // two parts of bfloat16, one in each half of the product's rows.
+  // two parts of bfloat16, one in each half of the product's rows. At rank 1 the most cancels, and a row has only
+  // one such sum, so it is taken in float.
   DEVICE Floats<2> own_coscores(const Chunk<C>& chunk, int half, HeadRow dpre) const {
-    const PackedRow high = PackedRow::pack(dpre), values = PackedRow::load(chunk.tiles.values(), half);
+    const PackedRow values = PackedRow::load(chunk.tiles.values(), half);
+    if constexpr (C::kRank == 1) {
+      const float sum = reduce_quad<Sum>(dot(dpre, values.unpacked()));
+      return {sum, sum};
+    }
+    const PackedRow high = PackedRow::pack(dpre);
     add_scaled(dpre, -1, high.unpacked());
     const PackedRow low = this->norm ? PackedRow::pack(dpre) : PackedRow{};
     Floats<4> sums{};
