@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from accuracy import cotangent_like, float64_program, with_gradients
 from jax.test_util import check_grads
-from mamba3_cases import bind, check_mamba3, mamba3, mamba3_check, random_inputs
+from mamba3_cases import bind, check_mamba3, mamba3, random_inputs
 
 import oajax
 from oajax import Mamba3Weights, reference
@@ -98,8 +98,19 @@ def test_the_gradients_of_q_and_k_that_the_norm_cancels(sizes):
     inputs = random_inputs(128, **{"state": 128, "dim": 64, "angles": 32, "batch": (1,)} | sizes)
     inputs["log_decay"] -= 6
     inputs["weights"].mimo_v[:] = 1 / sizes["rank"]
-    angle_rate = inputs.pop("angle_rate")  # The tests below hold its gradient to a share of its largest value.
-    mamba3_check(inputs["v"].dtype)(inputs, angle_rate=angle_rate)
+    check_mamba3(inputs)
+
+
+@pytest.mark.usefixtures("each_tier")
+def test_rank_one_under_a_strong_decay():
+    ours = jax.jit(with_gradients(bind(mamba3)))
+    definition = float64_program(with_gradients(bind(reference.mamba3_mimo)))
+    for seed in range(4):
+        inputs = with_a_decay(12, 128, rank=1, state=128, dim=64, angles=32, seed=seed)
+        got, exact = (run((inputs,), cotangent_like(inputs["v"]))[1][0] for run in (ours, definition))
+        for name in ("q", "k", "dt", "trap_logit"):
+            bound = 0.025 * np.abs(exact[name]).max()
+            np.testing.assert_allclose(np.array(got[name], "f4"), exact[name], rtol=0, atol=bound, err_msg=name)
 
 
 def assert_gradient_of_angles(draws, bound, **options):
@@ -123,7 +134,15 @@ def test_under_a_strong_decay_the_angles_gather_no_rounding_errors():
 @pytest.mark.usefixtures("each_tier")
 def test_a_large_gradient_at_a_chunks_edge_leaves_no_error_in_earlier_angles():
     draws = (with_a_decay(8, 197, state=128, dim=64, angles=32, seed=seed) for seed in range(6))
-    assert_gradient_of_angles(draws, 0.03)
+    assert_gradient_of_angles(draws, 0.02)
+
+
+@pytest.mark.usefixtures("each_tier")
+def test_the_errors_of_small_steps_do_not_swamp_the_angles_of_large_ones():
+    draws = [random_inputs(128, state=128, dim=64, angles=32, batch=(1,), seed=seed) for seed in range(6)]
+    for inputs in draws:
+        inputs["log_decay"] -= 10 * (np.log(1000 * inputs["dt"]) / np.log(300).astype("f4")) ** 2
+    assert_gradient_of_angles(draws, 0.04)
 
 
 @pytest.mark.parametrize("options", [("z", "skip"), ("z", "skip", "norm")], ids=["plain", "norm"])
@@ -143,6 +162,19 @@ def test_a_decay_of_minus_infinity_and_a_step_of_zero():
     inputs["dt"][:, [3, 31, 40]] = 0
     _, (gradients,) = check_mamba3(inputs, precision="highest")
     assert not gradients["log_decay"][:, [0, 9, 10, 32, 50, 69]].any()
+
+
+@pytest.mark.usefixtures("each_tier")
+def test_a_turn_that_is_not_finite_spoils_its_head_from_that_token_on():
+    ours = jax.jit(with_gradients(bind(mamba3)))
+    for token, angle, value in [(0, 0, np.nan), (31, 39, np.inf), (37, 5, -np.inf), (299, 33, np.nan)]:
+        inputs = random_inputs(300, state=128, dim=64, angles=40, batch=(), options=())
+        inputs["angle_rate"][token, 1, angle] = value
+        y, (gradients,) = ours((inputs,), cotangent_like(inputs["v"]))
+        is_spoiled = (np.arange(300) >= token)[:, None, None] & (np.arange(2) == 1)[:, None]
+        np.testing.assert_array_equal(np.isnan(y), np.broadcast_to(is_spoiled, y.shape))
+        assert np.isnan(gradients["v"][: token + 1, 1]).all()
+        assert np.isfinite(gradients["v"][:, 0]).all()
 
 
 def test_a_state_beyond_the_range_of_float16():

@@ -20,7 +20,8 @@
 // A pair of tokens in different chunks is rounded differently by the two scans. So at each chunk's edge, Θ gains an
 // error in proportion to its size there, which can be hundreds of times that of other tokens. Θ is known again where a
 // bracket is left out, and at the span's start. What the sum is then off by is taken out at the edges that it has
-// passed, in proportion to the squares of those sizes.
+// passed, in proportion to the squares of those sizes. Under a milder decay, a bracket that is about as small as the
+// error expected by then is mostly error, and that share of it is taken out likewise: this is a Kalman smoother.
 //
 // A warp owns a span of one head, with its lanes across the angles, and across 32 tokens for all else.
 #include "mamba3/tokens.cuh"
@@ -32,7 +33,8 @@ struct Mamba3BackwardTokens {
   static constexpr int kThreads = C::kWarps * kWarpSize, kAngles = C::kAngles;
   static constexpr int kPerLane = next_power_of_two(ceil_div(kAngles, kWarpSize));
   static constexpr int kInFlight = 8;  // tokens
-  static constexpr float kTiny = 0x1p-126f;
+  static constexpr float kTiny = 0x1p-126f, kFadingLogDecay = -2;
+  static constexpr float kEdgeError = 256.f / (1 << -C::kNegligibleDecay);  // as a share of Θ: eight roundings
   static_assert(C::kSpan % kWarpSize == 0 && C::kSpan <= 64);
   using Angles = Floats<kPerLane>;
 
@@ -102,23 +104,24 @@ struct Mamba3BackwardTokens {
     }
   }
 
-  // Whether a token's brackets are left out, and whether nothing at all crosses it.
+  // Whether a token's brackets may be mostly error, whether they are left out, and whether nothing at all crosses it.
   struct Crossing {
-    bool drops, cuts;
+    bool fades, drops, cuts;
   };
 
   DEVICE Crossing crossing(int64 flat_head, int token, bool exists) const {
     if (!exists) return {};
-    if (token == 0 && !has_initial_state) return {true, true};
+    if (token == 0 && !has_initial_state) return {true, true, true};
     const float log_alpha = log_decay[flat_head / heads][int64(token) * heads + flat_head % heads];
-    return {log_alpha * kLog2e < C::kNegligibleDecay, log_alpha <= kLowestLogDecay};
+    return {log_alpha < kFadingLogDecay, log_alpha * kLog2e < C::kNegligibleDecay, log_alpha <= kLowestLogDecay};
   }
 
   DEVICE void sum_angles(SpanAngles& angles, int64 flat_head, Span tokens, Angles sums, const Angles& at_start) const {
     const int count = tokens.end - tokens.first;
-    uint64 drops = 0, cuts = 0;  // a bit for each token
+    uint64 fades = 0, drops = 0, cuts = 0;  // a bit for each token
     UNROLL for (int first = 0; first < C::kSpan; first += kWarpSize) {
       const Crossing mine = crossing(flat_head, tokens.first + first + lane_index(), first + lane_index() < count);
+      fades |= uint64(__ballot_sync(kAllLanes, mine.fades)) << first;
       drops |= uint64(__ballot_sync(kAllLanes, mine.drops)) << first;
       cuts |= uint64(__ballot_sync(kAllLanes, mine.cuts)) << first;
     }
@@ -138,11 +141,11 @@ struct Mamba3BackwardTokens {
         const bool ends_chunk = (i + 1) % lesser(C::kChunk, kInFlight) == 0 && (first + i + 1) % C::kChunk == 0;
         if (ends_chunk && first + i + 1 < count) doubt = with_size_of(sums, doubt);
         UNROLL for (int part = 0; part < C::kParts; ++part) add_scaled(sums, 1, of_key[i][part]);
-        if (uint32(drops >> first) & 1 << i) {
-          take_out<1>(angles, {first + i + 1, known}, sums, doubt);
-          sums = {};
-          doubt = 0;
-          known = first + i;
+        if (uint32(fades >> first) & 1 << i) {
+          const bool is_dropped = uint32(drops >> first) & 1 << i;
+          const float ratio = is_dropped ? 0 : size_of(sums) * fast_reciprocal(kEdgeError * doubt);
+          if (ratio < 3) correct(angles, {first + i + 1, known}, ratio, sums, doubt);
+          if (is_dropped) known = first + i;
         }
         UNROLL for (int part = 0; part < C::kParts; ++part) add_scaled(sums, 1, of_query[i][part]);
         if (uint32(cuts >> first) & 1 << i) sums = {};
@@ -155,11 +158,28 @@ struct Mamba3BackwardTokens {
     take_out<kInFlight>(angles, {0, known}, sums, with_size_of(at_start, doubt));
   }
 
-  // The root of doubt² + size², for any scale of the gradients.
-  static DEVICE float with_size_of(const Angles& sums, float doubt) {
+  static DEVICE float size_of(const Angles& sums) {
     float size = 0;
     UNROLL for (int i = 0; i < kPerLane; ++i) size += fabsf(sums[i]);
-    size = reduce_lanes<Sum>(size);
+    return reduce_lanes<Sum>(size);
+  }
+
+  // Takes a bracket's likely error out of it and of the later tokens. `ratio` is that of its value to its error.
+  static DEVICE void correct(SpanAngles& angles, Span later, float ratio, Angles& bracket, float& doubt) {
+    const float root = rsqrtf(1 + ratio * ratio), left = ratio * root;
+    Angles error{};
+    add_scaled(error, root * root, bracket);
+    take_out<1>(angles, later, error, doubt);
+    UNROLL for (int i = 0; i < kPerLane; ++i) bracket[i] = left > 0 ? bracket[i] - error[i] : 0;
+    doubt = left > 0 ? doubt * left : 0;
+    __syncwarp();
+    UNROLL for (int first = 0; first < C::kSpan; first += kWarpSize) angles.doubts[first + lane_index()] *= left;
+    __syncwarp();
+  }
+
+  // The root of doubt² + size², for any scale of the gradients.
+  static DEVICE float with_size_of(const Angles& sums, float doubt) {
+    const float size = size_of(sums);
     const float larger = fmaxf(fmaxf(size, doubt), kTiny), ratio = fminf(size, doubt) * fast_reciprocal(larger);
     return larger * (1 + ratio * ratio) * rsqrtf(1 + ratio * ratio);
   }
@@ -189,7 +209,7 @@ struct Mamba3BackwardTokens {
     const bool exists = tokens.first + lane_index() < tokens.end;
     const float step = dt[batch][index], ds = total(donward, own), trap = trap_logit[batch][index];
     const float through_gamma = ds + total(dgamma, own), through_delta = mine ? total(donward, own - 1) : 0;
-    const auto [drops, cuts] = crossing(flat_head, mine, exists);
+    const auto [fades, drops, cuts] = crossing(flat_head, mine, exists);
 
     const float outgoing = drops ? 0 : view_as<const TokenWeights>(token_weights + 4 * own).onward * ds;
     const float dlog_alpha = sum_from_my_lane(exists && !cuts ? total(incoming, own) - outgoing : 0, drops, decay_sum);
