@@ -1,5 +1,7 @@
 """One suite for two places: `implementation="cuda"` runs on the GPU if there is one, else on the host executor."""
 
+import contextlib
+import dataclasses
 import gc
 import os
 
@@ -12,9 +14,8 @@ import jax
 import pytest
 
 import oajax
-from oajax._ops.attention import problem
 from oajax._runtime import HOPPER
-from oajax._runtime.target import local_architectures
+from oajax._runtime.target import current_target, local_architectures, with_tuning
 
 # Tracing and compiling are most of the time, and the workers already fill the cores.
 XLA_FLAGS = ["--xla_cpu_parallel_codegen_split_count=1", "--xla_cpu_multi_thread_eigen=false"]
@@ -62,11 +63,19 @@ def pytest_report_header():
     return f"kernels run on: {jax.devices()[0].device_kind if ON_GPU else 'the host executor'}"
 
 
-@pytest.fixture(autouse=True)
-def as_a_large_call(request, monkeypatch):
-    """Attention gets the kernels and tiles of a real model, on inputs that are small enough to test."""
-    if not request.node.get_closest_marker("small_call"):
-        monkeypatch.setattr(problem, "SMALL_CALL_ROWS", 0)
+@pytest.fixture
+def tune():
+    """`tune(sms=2)` changes that field of the `Tuning` until the test ends."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **fields: stack.enter_context(
+            with_tuning(dataclasses.replace(current_target(None).tuning, **fields))
+        )
+
+
+@pytest.fixture
+def large_attention(tune):
+    """For a test of what real models run, whose few short sequences would get the kernels of small calls."""
+    tune(small_call_rows=0)
 
 
 @pytest.fixture

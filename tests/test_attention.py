@@ -24,6 +24,7 @@ def test_dtypes_with_and_without_a_diagonal(dtype, precision):
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (17, 17), (127, 127), (129, 129), (1, 129), (127, 17)])
 @pytest.mark.usefixtures("each_tier")
+@pytest.mark.usefixtures("large_attention")
 def test_ragged_lengths(queries, keys):
     check_attention(random_qkv(queries, keys, dim=64), is_causal=queries == keys)
 
@@ -47,12 +48,14 @@ def test_the_widest_float32_heads_fit_a_consumer_card(precision):
 
 
 @pytest.mark.usefixtures("each_tier")
+@pytest.mark.usefixtures("large_attention")
 def test_grouped_heads():
     check_attention(random_qkv(70, 90, 6, 2, 64, batch=(2, 2)), is_causal=True, query_offset=20)
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.3])
 @pytest.mark.usefixtures("each_tier")
+@pytest.mark.usefixtures("large_attention")
 def test_any_static_scale(scale):
     check_attention(random_qkv(70, 70, dim=64), scale=scale, is_causal=True)
 

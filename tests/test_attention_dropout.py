@@ -35,6 +35,7 @@ def definition(*arguments, **options):
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("large_attention")
 def test_both_passes_drop_what_the_reference_drops(tier, sizes, request):
     request.getfixturevalue(tier)
     check_attention(random_qkv(**sizes), with_lse=True, dropout_rate=0.3, dropout_rng=KEY)
@@ -49,6 +50,7 @@ def test_the_rate_and_the_mean(rate):
 
 
 @pytest.mark.usefixtures("each_tier")
+@pytest.mark.usefixtures("large_attention")
 def test_a_rate_above_255_in_256_counts_as_that():
     q, k, v = random_qkv(256, 256, dim=64, dtype="bfloat16")
     highest, above, below = (

@@ -12,8 +12,8 @@ from operations import assert_close
 
 import oajax
 from oajax import reference
-from oajax._ops.attention.functions import Pairs
-from oajax._ops.attention.tile_maps import FindTiles, Source
+from oajax._ops.attention.masking.functions import Pairs
+from oajax._ops.attention.masking.tile_maps import FindTiles, Source
 from oajax._runtime import call, call_twin, current_target
 
 
@@ -53,6 +53,7 @@ def test_hidden_tiles_are_never_read_and_the_others_are_right(architecture, dim,
     ("dim", "keys", "dtype", "softcap"),
     [(64, 152, "bfloat16", None), (128, 148, "float32", 9.0), (136, 150, "float16", None)],
 )
+@pytest.mark.usefixtures("large_attention")
 def test_a_bias_and_a_padding_mask_on_hopper(dim, keys, dtype, softcap):
     qkv, bias = random_qkv(140, keys, 2, 1, dim), normal(3, (2, 140, keys), dtype)
     bias[:, -1] += 120  # The rows past the last repeat it, and must not overflow.

@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import oajax
-from oajax._ops.attention import shares
 
 pytestmark = pytest.mark.usefixtures("hopper_tier")
 
@@ -36,8 +35,8 @@ def test_head_dims(dim, value_dim, dtype):
 
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_falling_and_rising_heads(dim, is_causal, monkeypatch):
-    monkeypatch.setattr(shares, "_WAVE_TILES", 8)
+def test_falling_and_rising_heads(dim, is_causal, tune):
+    tune(wave_key_tiles=8)
     check_attention(random_qkv(390, 390, 3, dim=dim), is_causal=is_causal)
 
 
@@ -72,6 +71,7 @@ def test_logits_near_ten_billion(dim):
     check_attention((q * q.dtype.type(2**16), k * k.dtype.type(2**16), v))
 
 
+@pytest.mark.usefixtures("large_attention")
 def test_narrow_heads_with_a_bias_take_each_pass_from_the_faster_tier():
     qkv, bias = random_qkv(140, 152, 2, dim=32), normal(3, (2, 140, 152), "bfloat16")
     calls = oajax.explain(with_gradients(attention), (*qkv, bias), qkv[0])
@@ -79,6 +79,7 @@ def test_narrow_heads_with_a_bias_take_each_pass_from_the_faster_tier():
     check_attention(qkv, {"bias": bias})
 
 
+@pytest.mark.usefixtures("large_attention")
 def test_keys_shared_under_vmap():
     q, k, v = random_qkv(130, 130, dim=64)
     queries, cotangent = np.stack([q, q[::-1], -q]), normal(3, q.shape)

@@ -3,27 +3,23 @@
 import jax
 import numpy as np
 import pytest
-from accuracy import normal, with_gradients
+from accuracy import normal
 from attention_cases import attention, check_attention, random_qkv
 
 import oajax
-from oajax._ops.attention import hopper_forward, problem
 
 pytestmark = pytest.mark.usefixtures("hopper_tier")
 
 
 @pytest.fixture
-def long_calls(monkeypatch):
-    monkeypatch.setattr(problem, "LONG_CALL_ROWS", 0)
-    monkeypatch.setattr(problem, "LONG_CALL_KEYS", 256)
+def long_calls(tune):
+    tune(long_call_rows=0, long_call_keys=256)
 
 
-@pytest.mark.parametrize(("dim", "has_own_dq"), [(128, False), (160, True), (256, False)])
+@pytest.mark.parametrize("dim", [128, 160, 256])
 @pytest.mark.usefixtures("long_calls")
-def test_wide_floats_take_larger_tiles(dim, has_own_dq):
+def test_wide_floats_take_larger_tiles(dim):
     qkv = random_qkv(150, 270, 2, 1, dim, batch=(), dtype="float32")
-    *_, backward = oajax.explain(with_gradients(attention), qkv, qkv[0])
-    assert ("oajax_attention_backward_query" in backward.kernels) == has_own_dq
     check_attention(qkv, mask=normal(3, (150, 270), "float32") > 0)
 
 
@@ -37,8 +33,8 @@ def test_larger_tiles_change_no_invariant_bit(dim):
 
 
 @pytest.mark.parametrize(("queries", "dim", "tier"), [(1, 40, "portable"), (50, 24, "portable"), (1, 48, "hopper")])
-def test_few_rows_on_many_unaligned_keys(queries, dim, tier, monkeypatch):
-    monkeypatch.setattr(hopper_forward, "LONG_STREAM_KEYS", 4000)
+def test_few_rows_on_many_unaligned_keys(queries, dim, tier, tune):
+    tune(long_stream_keys=4000)
     qkv = random_qkv(queries, 1100, 2, dim=dim)
     assert [call.tier for call in oajax.explain(attention, *qkv)] == [tier]
     check_attention(qkv, key_value_seq_lengths=np.array([1100, 333]))

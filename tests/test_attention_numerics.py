@@ -15,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("each_tier")
 
 
 @pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 64), ("bfloat16", 256), ("float16", 128), ("float32", 64)])
+@pytest.mark.usefixtures("large_attention")
 def test_keys_that_share_a_large_part(dtype, dim):
     q, k, v = random_qkv(128, 128, dim=dim, batch=(1,), dtype=dtype)
     check_attention(with_shared_parts(q * q.dtype.type(4), k, v), is_causal=True)
@@ -38,12 +39,14 @@ def test_values_that_share_a_large_part_under_even_weights(key_part):
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.usefixtures("large_attention")
 def test_shared_parts_where_a_row_does_not_sum_to_zero(dim):
     q, k, v = random_qkv(130, 200, 2, 1, dim, batch=())
     check_attention(with_shared_parts(q, k, v), {"sinks": normal(3, (2,))}, with_lse=True, softcap=50.0)
 
 
 @pytest.mark.parametrize("hide", [{"is_causal": True}, {"segment_ids": np.arange(130) // 129}], ids=["later", "apart"])
+@pytest.mark.usefixtures("large_attention")
 def test_a_huge_hidden_key_changes_no_bit_of_other_rows(hide):
     q, k, v = with_shared_parts(*random_qkv(130, 130, 1, dim=64, batch=()))
     run, cotangent = jax.jit(with_gradients(functools.partial(attention, **hide))), normal(3, q.shape)
@@ -53,6 +56,7 @@ def test_a_huge_hidden_key_changes_no_bit_of_other_rows(hide):
 
 
 @pytest.mark.parametrize(("queries", "keys", "dim"), [(33, 1, 152), (70, 70, 152), (70, 70, 64)])
+@pytest.mark.usefixtures("large_attention")
 def test_one_key_beside_a_weak_sink(queries, keys, dim):
     qkv = random_qkv(queries, keys, 6, 3, dim, batch=(1,))
     check_attention(qkv, {"sinks": np.full(6, -6, "f4")}, key_value_seq_lengths=np.array([1]))
@@ -111,6 +115,7 @@ def test_a_scaled_loss_whose_gradients_fit_in_float16(implementation):
 
 @pytest.mark.parametrize("dim", [64, 256])
 @pytest.mark.parametrize("power", [-6, 13])
+@pytest.mark.usefixtures("large_attention")
 def test_scaling_a_float16_loss_by_a_power_of_two_only_scales_its_gradients(power, dim):
     q, k, v = random_qkv(130, 130, 1, dim=dim, batch=(), dtype="float16")
     qkv, cotangent = (q / 64, k / 64, v * 16), np.rint(8 * normal(3, q.shape)) / 8

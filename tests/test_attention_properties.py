@@ -7,21 +7,20 @@ import numpy as np
 import pytest
 from accuracy import assert_accurate, normal, with_gradients
 from attention_cases import attention, attention_check, check_attention, random_qkv
-from thresholds import across, around, draws, label
+from thresholds import TUNING, across, around, draws, label
 
 import oajax
 from oajax import reference
-from oajax._ops.attention import portable_backward, problem, segments, tile_maps, tiles
-from oajax._ops.tensor_cores import GROUP_ROWS, H100_PROCESSORS, PANEL
-
-pytestmark = pytest.mark.small_call
+from oajax._ops.attention.masking import segments, tile_maps
+from oajax._ops.attention.planning import portable_backward, preferences, problem, tiles
+from oajax._ops.tensor_cores import GROUP_ROWS, PANEL
 
 TABLES = [tiles.FORWARD, tiles.QUERY, tiles.KEY_VALUE, tiles.ALL_THREE, tiles.BIAS]
 ENTRIES = [entry for table in TABLES for by_dim in table.values() for entry in by_dim.items()]
 DIMS = sorted({dim for dim, _ in ENTRIES if dim < problem.WIDEST_SUMS})
 EDGES = sorted({side for _, tile in ENTRIES for side in (tile.owned, tile.streamed)})
-QUERIES = [*EDGES, portable_backward._MOST_PACKED_QUERIES]
-KEYS = [*EDGES, portable_backward.NARROWEST_TILE, portable_backward.ONE_TILE, portable_backward._FEW_KEYS]
+QUERIES = [*EDGES, portable_backward.MOST_PACKED_QUERIES]
+KEYS = [*EDGES, portable_backward.NARROWEST_TILE, portable_backward.ONE_TILE, preferences.FEW_KEYS]
 FEATURES = ["none", "causal", "window", "bias", "segments"]
 
 
@@ -81,9 +80,9 @@ def test_the_hopper_tiles(draw):
     ("batch", "queries", "keys", "tiers"),
     [
         (1, GROUP_ROWS, GROUP_ROWS + 1, {"hopper", "portable"}),
-        (problem.SMALL_CALL_ROWS // (2 * GROUP_ROWS), 2 * GROUP_ROWS, GROUP_ROWS + 1, {"portable"}),
-        (problem.SMALL_CALL_ROWS // (GROUP_ROWS + 1) + 1, GROUP_ROWS + 1, GROUP_ROWS + 1, {"hopper"}),
-        pytest.param(H100_PROCESSORS + 1, GROUP_ROWS + 1, GROUP_ROWS + 1, {"hopper"}, marks=pytest.mark.gpu),
+        (TUNING.small_call_rows // (2 * GROUP_ROWS), 2 * GROUP_ROWS, GROUP_ROWS + 1, {"portable"}),
+        (TUNING.small_call_rows // (GROUP_ROWS + 1) + 1, GROUP_ROWS + 1, GROUP_ROWS + 1, {"hopper"}),
+        pytest.param(TUNING.sms + 1, GROUP_ROWS + 1, GROUP_ROWS + 1, {"hopper"}, marks=pytest.mark.gpu),
     ],
     ids=["few queries", "small", "not small", "more heads than processors"],
 )
@@ -126,12 +125,12 @@ def test_a_mask_at_the_edges_of_its_cells_and_blocks(draw):
 @pytest.mark.parametrize("dim", [min(dim, problem.WIDEST_SUMS) for dim in tiles.FORWARD["long tf32"]])
 def test_the_tiles_of_long_float32_calls(dim):
     """One sequence is judged. Copies of it make the call long."""
-    length = problem.LONG_CALL_KEYS + 1
+    length = TUNING.long_call_keys + 1
     qkv = random_qkv(length, length, 1, 1, dim, batch=(1,), dtype="float32")
 
     def last_of(copies, *qkv):
         return attention(*(jnp.repeat(x, copies, 0) for x in qkv), is_causal=True)[-1:]
 
     theirs = functools.partial(reference.dot_product_attention, is_causal=True)
-    for copies in across(problem.LONG_CALL_ROWS // length):
+    for copies in across(TUNING.long_call_rows // length):
         assert_accurate(functools.partial(last_of, copies), theirs, qkv, tf32=True)

@@ -12,16 +12,14 @@ from jax.sharding import AxisType
 from meshes import make_mesh, run_sharded
 
 import oajax
-from oajax._ops.attention import shares
 
 pytestmark = pytest.mark.usefixtures("each_tier")
 
 
 @pytest.fixture
-def whole_heads(monkeypatch):
+def whole_heads(tune):
     """The plan of a large batch, on inputs that are small enough to test."""
-    monkeypatch.setattr(shares, "_SCRATCH_BYTES", 0)
-    monkeypatch.setattr(shares, "_WAVE_TILES", 4)
+    tune(partial_gradient_bytes=0, wave_key_tiles=4)
 
 
 def sums_of_parts(qkv):

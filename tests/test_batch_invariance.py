@@ -18,7 +18,6 @@ from paged_cases import check_paged, paged_attention, random_call
 
 import oajax
 from oajax._models import llama, sampling
-from oajax._ops.attention import invariant
 
 assert_equal = np.testing.assert_array_equal
 OPTIONS = {
@@ -29,8 +28,8 @@ OPTIONS = {
 
 
 @pytest.fixture(autouse=True)
-def inside_the_context(monkeypatch):
-    monkeypatch.setattr(invariant, "_FEWEST_KEYS", 384)  # Short caches then take both ways of decoding.
+def inside_the_context(tune):
+    tune(two_pass_keys=384)  # Short caches then take both ways of decoding.
     with oajax.batch_invariant():
         yield
 

@@ -10,17 +10,14 @@ from attention_cases import attention, check_attention, random_qkv
 
 import oajax
 from oajax import reference
-from oajax._ops.attention import hopper_forward, portable
 
 pytestmark = pytest.mark.usefixtures("each_tier")
 
 
 @pytest.fixture
-def small_gpu(monkeypatch):
+def small_gpu(tune):
     """Small inputs then take the paths of large ones: tickets, sorted work, and more splits for long sequences."""
-    monkeypatch.setattr(hopper_forward, "H100_PROCESSORS", 16)
-    monkeypatch.setattr(hopper_forward, "_LONGEST_SPLIT", 512)
-    monkeypatch.setattr(portable, "ENOUGH_WARPS", 16)
+    tune(sms=16, hopper_split_keys=512, resident_warps=16)
 
 
 def check_output(qkv, **options):

@@ -6,15 +6,15 @@ import pytest
 from accuracy import assert_output_accurate
 from attention_cases import attention, check_attention, random_qkv
 from paged_cases import check_paged, paged_attention, random_call
-from thresholds import across, around, changes, planned_launches
+from thresholds import TUNING, across, around, changes, planned_launches
 
 from oajax import reference
-from oajax._ops.attention import hopper_forward, portable, splits
-from oajax._ops.tensor_cores import GROUP_ROWS, H100_PROCESSORS, PANEL
+from oajax._ops.attention.planning import hopper_forward, portable_forward, split_kv
+from oajax._ops.tensor_cores import GROUP_ROWS, PANEL
 
-pytestmark = [pytest.mark.small_call, pytest.mark.usefixtures("each_tier")]
+pytestmark = pytest.mark.usefixtures("each_tier")
 
-MERGED_IN_A_ROUND = splits._MERGED_AT_ONCE * splits._MERGE_WARPS
+MERGED_IN_A_ROUND = split_kv._MERGED_AT_ONCE * split_kv._MERGE_WARPS
 
 
 def up_to_lengths(function):
@@ -44,8 +44,8 @@ def member(launch, name):
 
 
 def test_each_count_of_splits_that_changes_the_merge():
-    counts = [1, splits._MERGED_AT_ONCE, MERGED_IN_A_ROUND, 2 * MERGED_IN_A_ROUND]
-    qkv = random_qkv(1, (counts[-1] + 1) * portable._SHORTEST_SPLIT, 8, 1, PANEL, batch=(1,))
+    counts = [1, split_kv._MERGED_AT_ONCE, MERGED_IN_A_ROUND, 2 * MERGED_IN_A_ROUND]
+    qkv = random_qkv(1, (counts[-1] + 1) * portable_forward.SHORTEST_SPLIT, 8, 1, PANEL, batch=(1,))
     launch = forward_launch(ours, *qkv, np.array([1]))
     assert member(launch, "splits.wanted") > counts[-1]
     for length in across(*(count * member(launch, "splits.shortest") for count in counts)):
@@ -53,7 +53,7 @@ def test_each_count_of_splits_that_changes_the_merge():
 
 
 def test_the_gradients_behind_a_merge_of_several_rounds():
-    qkv = random_qkv(1, (MERGED_IN_A_ROUND + 1) * portable._SHORTEST_SPLIT + 1, 8, 1, PANEL, batch=(1,))
+    qkv = random_qkv(1, (MERGED_IN_A_ROUND + 1) * portable_forward.SHORTEST_SPLIT + 1, 8, 1, PANEL, batch=(1,))
     assert member(forward_launch(attention, *qkv), "splits.wanted") > MERGED_IN_A_ROUND
     check_attention(qkv)
 
@@ -63,7 +63,7 @@ def test_each_capacity_that_changes_the_kernels():
         qkv = random_qkv(1, capacity, 8, 1, PANEL, batch=(1,))
         return [(launch.struct, launch.config.get("kAtOnce")) for launch in planned_launches(ours, *qkv, np.array([1]))]
 
-    for capacity in changes(kernels, range(GROUP_ROWS, 2 * portable._SHORTEST_SPLIT + 1)):
+    for capacity in changes(kernels, range(GROUP_ROWS, 2 * portable_forward.SHORTEST_SPLIT + 1)):
         check_lengths(random_qkv(1, capacity, 8, 1, PANEL, batch=(1,)), [capacity])
 
 
@@ -80,7 +80,7 @@ def test_pages_that_are_shorter_or_longer_than_a_tile(queries, tiles_in_a_page):
 @pytest.mark.parametrize(
     "sequences",
     [
-        *across(H100_PROCESSORS),
+        *across(TUNING.sms),
         *(
             pytest.param(count, marks=pytest.mark.gpu)
             for count in across(hopper_forward._ORDER_THREADS, hopper_forward._MOST_ORDERED_TILES)
@@ -96,12 +96,12 @@ def test_as_many_sequences_as_processors_and_more(sequences):
 @pytest.mark.parametrize("dim", [PANEL // 2 - 8, PANEL // 2])
 def test_each_batch_that_changes_the_kernels_of_narrow_heads(dim):
     """Such heads leave the Hopper tier in a large batch, and do so sooner if a key ends inside a sector."""
-    capacity = portable._LONGEST_SPLIT + 1
+    capacity = portable_forward.LONGEST_SPLIT + 1
 
     def kernels(batch):
         qkv = (jax.ShapeDtypeStruct((batch, length, 1, dim), "bfloat16") for length in (1, capacity, capacity))
         return [launch.struct for launch in planned_launches(attention, *qkv)]
 
-    for batch in changes(kernels, range(1, 2 * portable.ENOUGH_WARPS + 1)):
+    for batch in changes(kernels, range(1, 2 * TUNING.resident_warps + 1)):
         qkv = random_qkv(1, capacity, 1, 1, dim, batch=(batch,))
         assert_output_accurate(attention, reference.dot_product_attention, qkv)

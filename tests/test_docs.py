@@ -24,7 +24,6 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.small_call
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_examples(page):
     assert "assert " in "".join(EXAMPLES[page]), "a page's examples should check a result"

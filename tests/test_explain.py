@@ -66,6 +66,7 @@ LONG_SOFTMAX = functools.partial(oajax.softmax, floats(4, 131072))
         (functools.partial(oajax.softmax, floats(4, 100)), "portable", {}),
     ],
 )
+@pytest.mark.usefixtures("large_attention")
 def test_the_tier_and_the_reasons_on_hopper(call, tier, passed_over):
     (explained,) = explain(call)
     assert (explained.tier, explained.passed_over.keys()) == (tier, passed_over.keys())
@@ -97,6 +98,7 @@ def test_which_card_runs_another_architectures_plans(planned, card, runs):
 
 
 @pytest.mark.usefixtures("hopper_tier")
+@pytest.mark.usefixtures("large_attention")
 def test_the_report_of_a_gradient_needs_no_compiler(monkeypatch):
     monkeypatch.delattr(compiler, "run_nvrtc")
     x = floats(2, 200, 4, 64)

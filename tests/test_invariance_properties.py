@@ -9,14 +9,12 @@ import pytest
 from attention_cases import attention, random_qkv
 from paged_cases import paged_attention
 from softmax_cases import class_edges
-from thresholds import around, planned_launches
+from thresholds import TUNING, around, planned_launches
 
 import oajax
-from oajax._ops.attention import invariant, problem, tiles
+from oajax._ops.attention.planning import problem, tiles, two_pass
 from oajax._ops.softmax import size_classes
 from oajax._ops.tensor_cores import GROUP_ROWS, PANEL
-
-pytestmark = pytest.mark.small_call
 
 
 @pytest.fixture(autouse=True)
@@ -37,14 +35,14 @@ def test_the_step_over_keys_follows_no_batch_and_no_length(arithmetic):
     dtype = "bfloat16" if arithmetic == "16-bit" else "float32"
     precision = "highest" if arithmetic == "tf32x3" else None
     dims = {dim for kind, by_dim in tiles.FORWARD.items() if kind.removeprefix("long ") == arithmetic for dim in by_dim}
-    long = problem.LONG_CALL_KEYS
+    long = TUNING.long_call_keys
     calls = [
-        (problem.LONG_CALL_ROWS // long, long, long),
-        (problem.LONG_CALL_ROWS // long - 1, long, long),
+        (TUNING.long_call_rows // long, long, long),
+        (TUNING.long_call_rows // long - 1, long, long),
         (1, 2 * GROUP_ROWS, 2 * GROUP_ROWS),  # small, outside the context
         (1, 1, GROUP_ROWS // 4),
-        (invariant._MOST_HEADS, 1, invariant._FEWEST_KEYS),
-        (invariant._MOST_HEADS + 1, 1, invariant._FEWEST_KEYS),
+        (TUNING.two_pass_heads, 1, TUNING.two_pass_keys),
+        (TUNING.two_pass_heads + 1, 1, TUNING.two_pass_keys),
     ]
 
     def step(dim, batch, queries, keys):
@@ -68,18 +66,18 @@ def test_the_step_over_keys_follows_no_batch_and_no_length(arithmetic):
 
 @pytest.mark.usefixtures("each_tier")
 def test_decoding_on_both_sides_of_each_threshold_has_the_bits_of_the_training_pass():
-    page, length = 16, invariant._FEWEST_KEYS
+    page, length = 16, TUNING.two_pass_keys
     q, k, v = rising_sequence(length, PANEL, "bfloat16")
     expected = np.asarray(jax.vjp(functools.partial(attention, is_causal=True), q, k, v)[0])
     pools = [x.reshape(-1, page, 1, PANEL) for x in (k, v)]
     step = planned_launches(attention, q, k, v)[-1].config["kKeys"]
-    ends = around(step, invariant._RUNNERS * step, length - page - 1)
+    ends = around(step, two_pass.RUNNERS * step, length - page - 1)
     calls = [
-        (invariant._MOST_HEADS, 1, length, True),
-        (invariant._MOST_HEADS + 1, 1, length, False),
+        (TUNING.two_pass_heads, 1, length, True),
+        (TUNING.two_pass_heads + 1, 1, length, False),
         (len(ends), 1, length - page, False),
-        (len(ends), invariant._WARP_ROWS, length, True),
-        (len(ends), invariant._WARP_ROWS + 1, length, False),
+        (len(ends), two_pass.WARP_ROWS, length, True),
+        (len(ends), two_pass.WARP_ROWS + 1, length, False),
         (len(ends), GROUP_ROWS + 1, length, False),
     ]
     for batch, queries, capacity, is_in_two in calls:
@@ -94,8 +92,8 @@ def test_decoding_on_both_sides_of_each_threshold_has_the_bits_of_the_training_p
 @pytest.mark.usefixtures("each_tier")
 @pytest.mark.parametrize("dim", [min(dim, problem.WIDEST_SUMS) for dim in tiles.FORWARD["long tf32"]])
 def test_a_long_float32_call_has_the_bits_of_a_short_one(dim):
-    qkv = rising_sequence(problem.LONG_CALL_KEYS, dim, "float32")
-    copies = (jnp.repeat(x[None], problem.LONG_CALL_ROWS // len(x), 0) for x in qkv)
+    qkv = rising_sequence(TUNING.long_call_keys, dim, "float32")
+    copies = (jnp.repeat(x[None], TUNING.long_call_rows // len(x), 0) for x in qkv)
     np.testing.assert_array_equal(attention(*copies, is_causal=True)[-1], attention(*qkv, is_causal=True))
 
 

@@ -9,7 +9,6 @@ from accuracy import DTYPES, assert_accurate, normal
 
 import oajax
 from oajax import reference
-from oajax._ops.products import launch, tiles
 
 linear = functools.partial(oajax.linear, implementation="cuda")
 
@@ -36,19 +35,16 @@ class TestEachTier:
     def test_shapes(self, rows, depth, width, dtype):
         check_linear(rows, depth, width, dtype)
 
-    def test_many_tiles_in_bands(self, monkeypatch):
-        monkeypatch.setattr(tiles, "H100_PROCESSORS", 2)
-        monkeypatch.setattr(launch, "H100_PROCESSORS", 2)
-        monkeypatch.setattr(launch, "_COLUMNS_IN_L2", 1)
+    def test_many_tiles_in_bands(self, tune):
+        tune(sms=2, column_tiles_in_l2=1)
         check_linear((600,), 392, 520)
 
     def test_a_wider_result(self):
         check_linear((20,), 128, 64, "float16", preferred_element_type="float32")
 
     @pytest.mark.parametrize("dtype", DTYPES)
-    def test_a_row_has_the_same_bits_on_every_tile(self, dtype, monkeypatch):
-        monkeypatch.setattr(tiles, "H100_PROCESSORS", 3)
-        monkeypatch.setattr(launch, "H100_PROCESSORS", 3)
+    def test_a_row_has_the_same_bits_on_every_tile(self, dtype, tune):
+        tune(sms=3)
         x, weight = normal(0, (300, 328), dtype), normal(1, (328, 264), dtype)
         wide = functools.partial(linear, weight=weight, preferred_element_type="float32")
         whole = wide(x)

@@ -13,15 +13,14 @@ from operations import assert_close
 
 import oajax
 from oajax import reference
-from oajax._ops.head import chunks
 
 head = functools.partial(oajax.linear_cross_entropy, implementation="cuda")
 each_reduction = pytest.mark.parametrize("reduction", ["none", "mean"])
 
 
 @pytest.fixture
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "MOST_TOKENS", 16)
+def small_chunks(tune):
+    tune(head_chunk_tokens=(16, 16))
 
 
 def operands(tokens, classes, dtypes=("float32", "float32"), width=24):

@@ -11,7 +11,6 @@ from mamba3_cases import bind, mamba3, random_inputs, random_state
 
 import oajax
 from oajax import reference
-from oajax._ops.mamba3 import scans
 
 # Documents start within a chunk, at its edge, and one token apart. The second sequence never has a fault.
 DOCUMENTS = np.repeat(np.arange(5), [21, 1, 10, 32, 11])
@@ -56,11 +55,11 @@ def results_of_the_reference(sizes):
 
 @pytest.mark.parametrize("sizes", SIZES)
 @pytest.mark.parametrize("form", ["portable_tier", "hopper_tier", "xla", "reference"])
-def test_a_fault_in_any_input_or_cotangent(form, sizes, request, monkeypatch):
+def test_a_fault_in_any_input_or_cotangent(form, sizes, request, tune):
     if form.endswith("tier"):
         request.getfixturevalue(form)
     if sizes == "split":
-        monkeypatch.setattr(scans, "_MIN_SPLIT_LENGTH", 32)
+        tune(scan_split_tokens=32)
     function = bind(mamba3, implementation="xla" if form == "xla" else "cuda", **OPTIONS)
     definition = results_of_the_reference(sizes)
     clean, faulty = definition if form == "reference" else results_of(jax.jit(with_gradients(function)), sizes)

@@ -9,7 +9,6 @@ from accuracy import with_gradients
 from mamba3_cases import bind, check_mamba3, mamba3, random_inputs, random_state
 
 import oajax
-from oajax._ops.mamba3 import hopper
 
 pytestmark = pytest.mark.usefixtures("hopper_tier")
 hopper_inputs = functools.partial(random_inputs, state=128, dim=64, angles=32, batch=(1,))
@@ -36,8 +35,8 @@ def test_ranks_head_dims_and_angles(sizes, rotary):
     check_mamba3(inputs | {"initial_state": random_state(inputs)}, rotary=rotary, return_state=True)
 
 
-def test_odd_heads_add_to_the_even_ones_in_a_second_round(monkeypatch):
-    monkeypatch.setattr(hopper, "H100_PROCESSORS", 8)
+def test_odd_heads_add_to_the_even_ones_in_a_second_round(tune):
+    tune(sms=8)
     check_mamba3(hopper_inputs(37, batch=(2,), heads=4, groups=2, dim=128))
 
 

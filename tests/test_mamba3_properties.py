@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from accuracy import cotangent_like, in_float64, with_gradients
 from mamba3_cases import bind, check_mamba3, mamba3, random_inputs, random_state
-from thresholds import across, around, changes, draws, label, planned_launches
+from thresholds import TUNING, across, around, changes, draws, label, planned_launches
 
 import oajax
 from oajax import reference
-from oajax._ops.mamba3 import chunked, kernels, plans, portable, scans
+from oajax._ops.mamba3 import algorithms, chunked, kernels, plans, portable, scans
 from oajax._ops.mamba3.hopper import HopperScans
-from oajax._ops.tensor_cores import GROUP_ROWS, H100_PROCESSORS, PANEL
+from oajax._ops.tensor_cores import GROUP_ROWS, PANEL
 
 WARP = 32
 STRETCH = WARP * scans._PREPARE_WARPS
@@ -87,9 +87,9 @@ def assert_close_to_the_reference(inputs, bound, **options):
 @pytest.mark.parametrize(
     "length",
     [
-        *across(2 * scans._MIN_SPLIT_LENGTH - 1),
+        *across(2 * TUNING.scan_split_tokens - 1),
         STRETCH + 1,
-        (scans._MAX_SPLITS + 1) * scans._MIN_SPLIT_LENGTH,
+        (algorithms.MAX_SPLITS + 1) * TUNING.scan_split_tokens,
         scans._MAX_STRETCHES * STRETCH + 1,
     ],
 )
@@ -101,10 +101,10 @@ def test_splits_and_stretches(length):
 
 
 @pytest.mark.usefixtures("hopper_tier")
-@pytest.mark.parametrize("heads", across(H100_PROCESSORS, step=2))
+@pytest.mark.parametrize("heads", across(TUNING.sms, step=2))
 def test_one_round_of_heads_and_two(heads):
     inputs = random_inputs(3, batch=(1,), heads=heads, state=PANEL, dim=PANEL, options=())
     launches = planned_launches(functools.partial(with_gradients(bind(mamba3)), cotangent=inputs["v"]), (inputs,))
-    assert sum("BackwardQuery" in launch.struct for launch in launches) == math.ceil(heads / H100_PROCESSORS)
+    assert sum("BackwardQuery" in launch.struct for launch in launches) == math.ceil(heads / TUNING.sms)
     assert oajax.explain(bind(mamba3), inputs)[0].tier == "hopper"
     assert_close_to_the_reference(inputs, 0.02)

@@ -15,7 +15,6 @@ from operations import assert_close
 import oajax
 from oajax import reference
 from oajax._ops.moe.experts import Layer
-from oajax._ops.products import tiles
 
 experts = functools.partial(oajax.moe_experts, implementation="cuda")
 
@@ -58,8 +57,8 @@ def test_tf32_does_not_round_the_sums_of_the_biases_gradients():
 
 
 @pytest.mark.usefixtures("hopper_tier")
-def test_the_largest_tiles(monkeypatch):
-    monkeypatch.setattr(tiles, "H100_PROCESSORS", 1)
+def test_the_largest_tiles(tune):
+    tune(sms=1)
     check(*operands(150, 2, 3, 264, 328, "float16", biases=False))
 
 

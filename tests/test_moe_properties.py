@@ -6,20 +6,18 @@ import jax
 import numpy as np
 import pytest
 from accuracy import assert_accurate, assert_output_accurate, normal
-from thresholds import across, around, changes, draws, label, planned_launches
+from thresholds import TUNING, across, around, changes, draws, label, planned_launches
 
 import oajax
 from oajax import reference
+from oajax._ops.gemm import algorithms, tiles
 from oajax._ops.moe import permute, route, sort
-from oajax._ops.products import launch, tiles
 from oajax._ops.tensor_cores import PANEL
-
-pytestmark = pytest.mark.small_call
 
 TILES = [*tiles._HOPPER_TILES, *tiles._PORTABLE_TILES]
 ROWS, COLUMNS = sorted({tile.rows for tile in TILES}), sorted({tile.columns for tile in TILES})
 # The last fills the smallest tile's ring of stages, and the next step begins it again.
-DEPTHS = [*sorted({tile.depth for tile in TILES}), launch._STAGE_BYTES // (4 * PANEL) // (2 * PANEL) * 2 * PANEL]
+DEPTHS = [*sorted({tile.depth for tile in TILES}), algorithms._STAGE_BYTES // (4 * PANEL) // (2 * PANEL) * 2 * PANEL]
 linear = functools.partial(oajax.linear, implementation="cuda")
 
 
@@ -91,7 +89,7 @@ class TestProducts:
         assert_accurate(*both("linear"), (normal(0, (rows, depth), "bfloat16"), normal(1, (depth, width), "bfloat16")))
 
     @pytest.mark.parametrize(
-        "width", [16 * PANEL + 8, pytest.param(2 * launch._COLUMNS_IN_L2 * COLUMNS[-1] + 8, marks=pytest.mark.gpu)]
+        "width", [16 * PANEL + 8, pytest.param(2 * TUNING.column_tiles_in_l2 * COLUMNS[-1] + 8, marks=pytest.mark.gpu)]
     )
     def test_linear_has_the_same_bits_wherever_its_plan_changes(self, width):
         weight = normal(1, (PANEL + 8, width), "bfloat16")
@@ -113,11 +111,11 @@ class TestProducts:
     @pytest.mark.parametrize(
         ("groups", "rows"),
         [
-            (launch._MOST_SCANNED_GROUPS, launch._MOST_SCANNED_ROWS),
-            pytest.param(launch._MOST_SCANNED_GROUPS, launch._MOST_SCANNED_ROWS + 1, marks=pytest.mark.gpu),
-            (launch._MOST_SCANNED_GROUPS + 1, launch._MOST_SCANNED_ROWS),
-            (2, 4 * tiles._SHORTEST_SPLIT - 1),
-            (2, 4 * tiles._SHORTEST_SPLIT),
+            (algorithms._MOST_SCANNED_GROUPS, algorithms._MOST_SCANNED_ROWS),
+            pytest.param(algorithms._MOST_SCANNED_GROUPS, algorithms._MOST_SCANNED_ROWS + 1, marks=pytest.mark.gpu),
+            (algorithms._MOST_SCANNED_GROUPS + 1, algorithms._MOST_SCANNED_ROWS),
+            (2, 4 * TUNING.split_k_rows - 1),
+            (2, 4 * TUNING.split_k_rows),
         ],
     )
     def test_where_groups_are_cut_beforehand_and_sums_are_split(self, groups, rows):

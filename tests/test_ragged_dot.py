@@ -12,7 +12,6 @@ from operations import assert_close
 
 import oajax
 from oajax import reference
-from oajax._ops.products import launch, tiles
 
 ragged_dot = functools.partial(oajax.ragged_dot, implementation="cuda")
 
@@ -66,8 +65,8 @@ def test_empty_experts_beside_a_huge_one():
 
 
 @pytest.mark.usefixtures("each_tier")
-def test_a_few_small_matrices_split_the_sums_of_their_gradients(monkeypatch):
-    monkeypatch.setattr(tiles, "_SHORTEST_SPLIT", 32)
+def test_a_few_small_matrices_split_the_sums_of_their_gradients(tune):
+    tune(split_k_rows=32)
     inputs, sizes = operands(400, 3, 72, 40), np.array([330, 0, 65])
     assert "oajax_sum_parts" in kernels_of(inputs, sizes)
     check(inputs, sizes)
@@ -75,8 +74,8 @@ def test_a_few_small_matrices_split_the_sums_of_their_gradients(monkeypatch):
 
 @pytest.mark.usefixtures("hopper_tier")
 @pytest.mark.parametrize(("depth", "width"), [(72, 138), (67, 41)])
-def test_large_products_of_odd_widths_get_hoppers_kernel(depth, width, monkeypatch):
-    monkeypatch.setattr(launch, "_WORTH_WIDENING", 32)
+def test_large_products_of_odd_widths_get_hoppers_kernel(depth, width, tune):
+    tune(aligned_copy_size=32)
     inputs, sizes = operands(151, 3, depth, width), np.array([9, 135, 3])
     assert kernels_of(inputs, sizes) == {"oajax_cut_groups", "oajax_widen_rows", "oajax_hopper_ragged_dot"}
     check(inputs, sizes)

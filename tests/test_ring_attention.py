@@ -48,6 +48,7 @@ def test_it_equals_attention_on_the_whole_sequence(implementation, is_causal, id
     assert_close(ours, on_cpu(gradient_of(whole, range(4)), *inputs))
 
 
+@pytest.mark.usefixtures("large_attention")
 def test_bfloat16_on_the_hopper_tier():
     with oajax.plan_for("sm_90"):
         whole = functools.partial(reference.dot_product_attention, is_causal=True)
@@ -55,6 +56,7 @@ def test_bfloat16_on_the_hopper_tier():
 
 
 @pytest.mark.parametrize(("architecture", "dtype"), [("sm_89", "float16"), ("sm_90", "bfloat16")])
+@pytest.mark.usefixtures("large_attention")
 def test_keys_and_values_that_share_a_large_part(architecture, dtype):
     whole = functools.partial(reference.dot_product_attention, is_causal=True)
     with oajax.plan_for(architecture):

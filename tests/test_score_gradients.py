@@ -12,9 +12,8 @@ from thresholds import around, draws, label
 
 from oajax import reference
 from oajax._ops import fixed_point
-from oajax._ops.attention import tiles
+from oajax._ops.attention.planning import tiles
 
-pytestmark = pytest.mark.small_call
 TILES = tiles.CAPTURED["16-bit"][128]
 
 

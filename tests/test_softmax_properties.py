@@ -6,14 +6,12 @@ import numpy as np
 import pytest
 from accuracy import assert_accurate, normal
 from softmax_cases import class_edges
-from thresholds import across, draws, label
+from thresholds import TUNING, across, draws, label
 
 import oajax
 from oajax import reference
-from oajax._ops.head import chunks, passes
+from oajax._ops.head import passes
 from oajax._ops.softmax import cross_entropy, plans, size_classes
-
-pytestmark = pytest.mark.small_call
 
 MERGED_AT_ONCE = 8 * 32  # `kInFlight` parts for each lane, in kernels/softmax/merge.cu
 LOSS_OPTIONS = {"softcap": 20.0, "z_loss": 0.01, "label_smoothing": 0.25}
@@ -126,6 +124,8 @@ def test_the_head_with_and_without_padded_classes(classes, reduction):
     check_head(131, classes, "float32", reduction=reduction, precision="highest")
 
 
-@pytest.mark.parametrize("draw", draws(tokens=across(chunks.MOST_TOKENS), reduction=["none", "sum"]), ids=label)
+@pytest.mark.parametrize(
+    "draw", draws(tokens=across(TUNING.head_chunk_tokens[1]), reduction=["none", "sum"]), ids=label
+)
 def test_the_head_in_one_chunk_or_two(draw):
     check_head(classes=passes._ALIGNMENT + 1, dtype="bfloat16", **draw)

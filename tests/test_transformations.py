@@ -55,7 +55,6 @@ def test_a_gpu_gets_kernels_in_each_pass(operation):
 
 
 @pytest.mark.usefixtures("hopper_tier")
-@pytest.mark.small_call
 def test_the_table_reaches_hoppers_attention_in_both_passes():
     operation = OPERATIONS["attention_on_hopper"]
     calls = oajax.explain(gradient_of(operation.on("cuda"), argnums=0), *operation.inputs(1))

@@ -14,7 +14,7 @@ from operations import assert_close
 
 import oajax
 from oajax import reference
-from oajax._ops.attention.functions import Pairs
+from oajax._ops.attention.masking.functions import Pairs
 from oajax._ops.scalar.program import MOST_OPERATIONS, MOST_READS, UntranslatableError
 
 QKV = random_qkv(6, 6, dim=16, dtype="float32")

@@ -11,8 +11,10 @@ import numpy as np
 from oajax._runtime import planning, unstable
 from oajax._runtime.plan import launches_in
 from oajax._runtime.primitive import call_p
+from oajax._runtime.tuning import Tuning
 
 SEED = 0
+TUNING = Tuning()
 
 
 def around(*edges):

@@ -1,6 +1,6 @@
 // A pair of a query and a key, the arrays that it indexes, and what a user's mask_fn and score_fn give for it.
 //
-// oajax/_ops/attention/generated.py writes the structs that take the place of NoMaskFn and NoScoreFn. Indexing one
+// oajax/_ops/attention/masking/generated.py writes the structs that take the place of NoMaskFn and NoScoreFn. Indexing one
 // with a batch element gives the function.
 #pragma once
 

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from oajax import reference
 from oajax._ops import checks
-from oajax._ops.products import Product, check_factors, for_gradients, size_obstacle
+from oajax._ops.gemm import Product, check_factors, for_gradients, plan_gemm, size_obstacle
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime import Buffer, Implementation, Kernel, LaunchPlan, Target, align, call, differentiable
 from oajax.reference._arrays import accumulator
@@ -107,13 +107,13 @@ class Linear(Kernel):
 
     def plan(self, plan: LaunchPlan, found: Factors, given: Factors) -> None:
         if given.weight is None:
-            Product(plan, self.precision, found.weight, given.x, given.out, outer=True).launch()
+            plan_gemm(Product(plan, self.precision, found.weight, given.x, given.out, outer=True))
             return
         buffers: list[Buffer] = [found.out or found.x, given.x or given.out, given.weight]
         if math.prod(given.weight.shape[:-2]) == 1:  # What `vmap` adds is only more rows.
             buffers = [dataclasses.replace(buffer, nbatch=0) for buffer in buffers]
         out, rows, weight = buffers
-        Product(plan, self.precision, out, rows, weight, transposed=given.x is None).launch()
+        plan_gemm(Product(plan, self.precision, out, rows, weight, transposed=given.x is None))
 
 
 def _forward(target: Target, dtype: np.dtype, precision: Precision, given: Factors) -> tuple[Array, Factors]:

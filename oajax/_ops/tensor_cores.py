@@ -17,8 +17,6 @@ PANEL = 64
 """The columns of a `SwizzledTile` that one copy moves."""
 GROUP_ROWS = 64
 """The rows of one warpgroup."""
-H100_PROCESSORS = 132
-"""What tiles and splits are chosen for. It is not the card's own count, because a split changes the order of sums."""
 
 _ACCURATE_ALGORITHMS = {"F32_F32_F32", "F64_F64_F64", "TF32_TF32_F32_X3", "BF16_BF16_F32_X6", "BF16_BF16_F32_X9"}
 

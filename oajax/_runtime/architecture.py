@@ -4,6 +4,7 @@ import dataclasses
 import re
 from typing import NamedTuple
 
+from oajax._runtime.tuning import Tuning
 from oajax._values import brief
 
 TMA, WGMMA, CLUSTERS = "TMA", "wgmma", "clusters"
@@ -13,6 +14,7 @@ class _Hardware(NamedTuple):
     shared_bytes: int  # the most that a block can opt in to
     features: tuple[str, ...] = ()
     features_have_run: bool = False  # Kernels that use them are chosen only once they have run on such a card.
+    tuning: Tuning = Tuning()
 
 
 # By compute capability.
@@ -59,6 +61,10 @@ class Architecture:
     @property
     def shared_bytes(self) -> int:
         return self._hardware.shared_bytes
+
+    @property
+    def tuning(self) -> Tuning:
+        return self._hardware.tuning
 
     def obstacle_to(self, tier: Tier) -> str | None:
         """Why plans for this architecture do not use `tier`, if they do not."""

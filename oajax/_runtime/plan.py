@@ -106,6 +106,7 @@ class LaunchPlan:
 
     def __init__(self, target: Target, buffers: Sequence[Buffer], pieces: tuple[int, ...]) -> None:
         self.architecture = target.planned
+        self.tuning = target.tuning
         self.is_invariant = target.is_invariant
         self.buffers = list(buffers)
         self.pieces = pieces
@@ -124,15 +125,15 @@ class LaunchPlan:
     def global_batch(self) -> int:
         return math.prod(self._result.shape[: self._result.nbatch])
 
-    def choose_tier(self, obstacles: Mapping[Tier, str | None]) -> Tier:
-        """The first tier that the architecture has and that has no obstacle in this call, or else the portable one."""
-        for tier, obstacle in obstacles.items():
-            reason = self.architecture.obstacle_to(tier) or obstacle
-            if reason is None:
-                self.tier = tier
-                break
+    def try_tier(self, tier: Tier, objection: str | None = None) -> bool:
+        """Takes `tier` if the architecture has it and there is no objection. `explain` reports either outcome."""
+        reason = self.architecture.obstacle_to(tier) or objection
+        if reason is None:
+            self.tier = tier
+            self.passed_over.pop(tier, None)
+        elif tier is not PORTABLE:
             self.passed_over[tier] = reason
-        return self.tier
+        return reason is None
 
     def scratch(self, core: Sequence[Integer], dtype: DTypeLike) -> Buffer:
         """Uninitialised memory for each batch element."""

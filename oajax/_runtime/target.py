@@ -10,6 +10,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 import jax
 
 from oajax._runtime.architecture import Architecture
+from oajax._runtime.tuning import Tuning
 from oajax._values import as_number, brief
 
 Implementation = Literal["cuda", "xla"] | None
@@ -25,6 +26,7 @@ class Target:
     requested: Architecture | None
     card: Architecture | None = None  # that the program is compiled for, which only lowering knows
     is_invariant: bool = False
+    requested_tuning: Tuning | None = None
 
     @property
     def insistence(self) -> str | None:
@@ -54,6 +56,10 @@ class Target:
     def compiled(self) -> Architecture:
         return self.card or self.planned
 
+    @property
+    def tuning(self) -> Tuning:
+        return self.requested_tuning or self.planned.tuning
+
     def obstacle(self) -> str | None:
         """Why no kernel at all can run there, if none can."""
         oldest = min(self.planned.capability, self.compiled.capability)
@@ -66,6 +72,7 @@ class Target:
 
 _requested = jax.make_user_context(os.environ.get("OAJAX_PLAN_FOR") or None)
 _invariant = jax.make_user_context(os.environ.get("OAJAX_BATCH_INVARIANT", "0") not in ("", "0"))
+_tuning = jax.make_user_context(None)
 
 
 class Setting:
@@ -124,6 +131,11 @@ def batch_invariant(enabled: bool = True) -> Setting:
     return Setting(_invariant, enabled)
 
 
+def with_tuning(tuning: Tuning) -> Setting:
+    """Within this context, plans follow `tuning` in place of the architecture's own."""
+    return Setting(_tuning, tuning)
+
+
 def is_batch_invariant() -> bool:
     return _invariant.value
 
@@ -132,7 +144,7 @@ def current_target(implementation: Implementation) -> Target:
     if not isinstance(implementation, str | None) or implementation not in (None, "cuda", "xla"):
         raise ValueError(f'implementation must be None, "cuda" or "xla", got {brief(implementation)}')
     requested = _requested.value and Architecture.parse(_requested.value)
-    return Target(implementation, requested, is_invariant=_invariant.value)
+    return Target(implementation, requested, is_invariant=_invariant.value, requested_tuning=_tuning.value)
 
 
 def is_nvidia(device: Any) -> bool:

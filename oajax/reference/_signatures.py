@@ -2,12 +2,8 @@
 
 import functools
 import inspect
-import types
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
-
-Given = types.SimpleNamespace
-"""Every argument of a call to Mamba-3, by name."""
 
 _Parameters = ParamSpec("_Parameters")
 _Arguments = TypeVar("_Arguments")

@@ -21,7 +21,6 @@ struct Work {
 
   Schedule schedule;  // Its heads are packs of kPacked.
   Splits splits;
-  bool shares_bias = false;   // between sequences
   uint32* tickets = nullptr;  // unless each item has a block
   uint32* order = nullptr;    // from order_work.cu: the number of items that have work, and then those items
 
@@ -36,10 +35,6 @@ struct Work {
     const uint32 split = splits.most == 1 ? 0 : item / row_tiles(), packs = problem.key_heads * (C::kGroup / kPacked);
     uint32 batch, rank;
     schedule.locate(item - split * row_tiles(), batch, rank);
-    if (shares_bias) {  // The sequences of a head go together, and find its bias in L2.
-      const uint32 sequence = take_coordinate(batch, schedule.heads / packs);
-      batch += sequence * packs;
-    }
     const int pack = take_coordinate(batch, packs), tile = schedule.tiles - 1 - rank;  // Later rows see more keys.
     return {int(batch), pack * kPacked, tile * kQueries, int(split)};
   }

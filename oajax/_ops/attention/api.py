@@ -13,8 +13,8 @@ from oajax._ops import checks
 from oajax._ops.attention.arguments import Arguments, check_arguments
 from oajax._ops.attention.dispatch import dispatch, with_users_functions
 from oajax._ops.attention.gradients import LseUse, attend
-from oajax._ops.attention.kernels import Forward
 from oajax._ops.attention.operands import Inputs, Options
+from oajax._ops.attention.passes import Forward
 from oajax._runtime import Target, align
 from oajax.reference._signatures import with_signature_of
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from oajax._ops import checks
-from oajax._ops.attention.functions import Pairs
+from oajax._ops.attention.masking.functions import Pairs
 from oajax._ops.attention.operands import Inputs, Options
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime import Implementation

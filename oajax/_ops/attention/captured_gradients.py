@@ -6,12 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from oajax._ops.attention import tiles as tile_tables
 from oajax._ops.attention import twins
-from oajax._ops.attention.kernels import AttentionPass
 from oajax._ops.attention.operands import Captured, Cotangents, Gradients, Inputs, Options, PairFunction
-from oajax._ops.attention.portable import launch_tiled
-from oajax._ops.attention.problem import Problem
+from oajax._ops.attention.passes import AttentionPass
+from oajax._ops.attention.planning import tiles as tile_tables
+from oajax._ops.attention.planning.problem import Problem
 from oajax._ops.fixed_point import FixedPointSums
 from oajax._runtime import LaunchPlan, ceil_div
 from oajax._runtime.expression import product
@@ -92,14 +91,12 @@ def _plan_sums(problem: Problem, members: dict[str, Any], by_key: bool) -> None:
     tiles = tile_tables.choose(problem, tile_tables.CAPTURED, owns_keys=by_key)
     count = ceil_div(problem.keys if by_key else problem.queries, tiles.owned)
     heads = product(problem.whole.dims[: problem.inputs.nbatch]) * problem.heads
-    launch_tiled(
+    tiles.launch(
         problem,
         f"backward_captured.cu:AttentionBackward{'KeySides' if by_key else 'Captured'}",
-        tiles,
         {},
         members | {"tiles": count},
         blocks=heads * count,
-        owns_keys=by_key,
     )
 
 

@@ -9,7 +9,7 @@ from jax import Array
 
 from oajax._ops import checks
 from oajax._ops.attention.arguments import Arguments
-from oajax._ops.attention.functions import Pairs
+from oajax._ops.attention.masking.functions import Pairs
 from oajax._ops.attention.operands import Inputs, Options
 from oajax._ops.attention.twins import plain_attention
 from oajax._ops.scalar.program import UntranslatableError

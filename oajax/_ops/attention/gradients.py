@@ -11,11 +11,11 @@ from jax.ad_checkpoint import checkpoint_name
 
 from oajax._ops.attention import twins
 from oajax._ops.attention.captured_gradients import CapturedGradient
-from oajax._ops.attention.kernels import Backward, BiasGradient, Forward
+from oajax._ops.attention.masking.segments import with_id_ranges
+from oajax._ops.attention.masking.tile_maps import find_tile_maps
 from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs, PairFunction
-from oajax._ops.attention.portable_backward import NARROWEST_TILE, ONE_TILE
-from oajax._ops.attention.segments import with_id_ranges
-from oajax._ops.attention.tile_maps import find_tile_maps
+from oajax._ops.attention.passes import Backward, BiasGradient, Forward
+from oajax._ops.attention.planning.portable_backward import ONE_TILE
 from oajax._ops.sums import gradients_like
 from oajax._runtime import Target, call, differentiable
 from oajax.reference.attention import clear_padding
@@ -111,15 +111,14 @@ def _backward(
     cotangents = Cotangents(dout=dout, dlse=twins.pack_rows(dlse, inputs) if lse_use == "differentiable" else None)
 
     gains = _gains(options, target, inputs, outputs, cotangents) if dout.dtype == jnp.float16 else None
-    backward = Backward(options, with_dbias=_has_small_dlogits(options, inputs))
-    found = call(backward, target, inputs.nbatch, inputs._replace(gains=gains), outputs, cotangents)
+    found = call(Backward(options), target, inputs.nbatch, inputs._replace(gains=gains), outputs, cotangents)
 
-    gradients = Inputs(query=found.dquery, key=found.dkey, value=found.dvalue, bias=found.dbias)
+    gradients = Inputs(query=found.dquery, key=found.dkey, value=found.dvalue)
     earlier = Gradients(row_terms=found.row_terms)
     if options.score_fn is not None and (options.score_fn.sides or options.score_fn.reads):
         of_captured, earlier = call(CapturedGradient(options), target, 0, inputs, earlier, cotangents)
         gradients = gradients._replace(score_fn=of_captured)
-    if inputs.bias is not None and not backward.with_dbias:
+    if inputs.bias is not None:
         # From the first axis along which the bias is shared, the kernel sums over core axes.
         own = next(
             (axis for axis in range(inputs.nbatch) if inputs.bias.shape[axis] != dout.shape[axis]), inputs.nbatch
@@ -131,13 +130,6 @@ def _backward(
     if inputs.sinks is not None:
         gradients = gradients._replace(sinks=_sinks_gradient(inputs.sinks, found))
     return (gradients_like(inputs, gradients),)
-
-
-def _has_small_dlogits(options: Options, inputs: Inputs) -> bool:
-    """Whether they are a bias's gradient, and writing them all costs less than reading its operands again."""
-    keys, widths = inputs.key.shape[-3], inputs.key.shape[-1] + inputs.value.shape[-1]
-    is_small = isinstance(keys, int) and isinstance(widths, int) and keys <= min(widths // 8, NARROWEST_TILE)
-    return is_small and inputs.bias is not None and options.score_fn is None
 
 
 def scale_gradient(found: Gradients) -> Array:

@@ -13,10 +13,11 @@ from oajax._ops import checks
 from oajax._ops.attention import twins
 from oajax._ops.attention.arguments import Arguments, check_heads, check_options, check_per_sequence, per_sequence
 from oajax._ops.attention.dispatch import dispatch, with_users_functions
-from oajax._ops.attention.kernels import MAX_LENGTH, plan_forward
+from oajax._ops.attention.masking.tile_maps import find_tile_maps
 from oajax._ops.attention.operands import Inputs, Options, Outputs
-from oajax._ops.attention.problem import Problem
-from oajax._ops.attention.tile_maps import find_tile_maps
+from oajax._ops.attention.passes import MAX_LENGTH
+from oajax._ops.attention.planning.preferences import plan_forward
+from oajax._ops.attention.planning.problem import Problem
 from oajax._runtime import Implementation, Kernel, LaunchPlan, Target, call
 from oajax.reference._arrays import clip_to_int32
 from oajax.reference.attention import Window
@@ -147,7 +148,7 @@ class Paged(Kernel):
 
     def plan(self, plan: LaunchPlan, outputs: Outputs, pool: Pool, inputs: Inputs) -> None:
         inputs = inputs._replace(key=pool.key, value=pool.value or pool.key)
-        plan_forward(Problem(plan, self.options, inputs, outputs.out, self.value_dim), outputs)
+        plan_forward(Problem(plan, self.options, inputs, outputs.out, outputs, self.value_dim))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)

@@ -17,9 +17,9 @@ from oajax._ops.attention import remainders
 from oajax._ops.attention.api import dot_product_attention
 from oajax._ops.attention.arguments import Arguments, check_arguments
 from oajax._ops.attention.gradients import dlogit_bounds, float16_gains, largest_value, name_residuals, scale_gradient
-from oajax._ops.attention.kernels import Backward, Forward
+from oajax._ops.attention.masking.segments import with_id_ranges
 from oajax._ops.attention.operands import Cotangents, Inputs, Options, Outputs
-from oajax._ops.attention.segments import with_id_ranges
+from oajax._ops.attention.passes import Backward, Forward
 from oajax._ops.attention.twins import EMPTY, unpack_rows
 from oajax._ops.sums import gradients_like
 from oajax._runtime import Implementation, Target, align, call, differentiable

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from oajax._ops.attention import remainders
-from oajax._ops.attention.functions import run_on_pairs, scores_of
+from oajax._ops.attention.masking.functions import run_on_pairs, scores_of
 from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs
 from oajax.reference import attention as definition
 from oajax.reference._arrays import accumulator

@@ -64,7 +64,7 @@ def linear_cross_entropy(
 
     def on_a_shard(tokens: tuple[Array, ...], weight: Array) -> Array:
         x, labels = tokens if tokens[1].ndim else (array[None] for array in tokens)
-        head = Head(options, precision, target, Chunks.of(x, classes), classes)
+        head = Head(options, precision, target, Chunks.of(x, classes, target.tuning), classes)
         operands: Any = align(0, (x, weight, labels))
         if implementation == "xla":
             losses = head.in_jnp(*operands)

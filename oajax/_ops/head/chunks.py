@@ -10,10 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from oajax._runtime import ceil_div
-
-LOGIT_BYTES = 1 << 30
-# Each chunk reads and writes the weight's whole gradient. From about 1,000 tokens on, its product hides that.
-FEWEST_TOKENS, MOST_TOKENS = 1024, 4096
+from oajax._runtime.tuning import Tuning
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +25,7 @@ class Chunks:
     count: int
 
     @classmethod
-    def of(cls, x: Array, classes: int) -> "Chunks":
+    def of(cls, x: Array, classes: int, tuning: Tuning) -> "Chunks":
         """For `x [..., D]` with at least one axis of tokens."""
         tokens = x.shape[:-1]
         if not all(isinstance(size, int) for size in (*tokens, classes)):
@@ -36,9 +33,9 @@ class Chunks:
         # XLA shards an Auto mesh later. The tokens are taken to be spread over it, as in data parallelism.
         mesh = jax.typeof(x).sharding.mesh
         devices = math.prod(mesh.shape[name] for name in mesh.auto_axes)
-        fitting = LOGIT_BYTES // max(classes * x.dtype.itemsize, 1)
-        length = max(tokens)
-        needed = ceil_div(math.prod(tokens), devices * min(max(fitting, FEWEST_TOKENS), MOST_TOKENS))
+        fitting = tuning.head_logit_bytes // max(classes * x.dtype.itemsize, 1)
+        length, (fewest, most) = max(tokens), tuning.head_chunk_tokens
+        needed = ceil_div(math.prod(tokens), devices * min(max(fitting, fewest), most))
         needed = max(min(needed, length), 1)
         # Padding would move tokens between shards, so a few more chunks are better.
         other_axes_fill_the_mesh = math.prod(tokens) // max(length, 1) % devices == 0

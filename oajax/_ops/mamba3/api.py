@@ -11,8 +11,8 @@ from oajax import reference
 from oajax._ops import checks
 from oajax._ops.mamba3.arguments import check_arguments, check_lengths, check_segment_ids, check_state
 from oajax._ops.mamba3.gradients import run_sequence, run_step
+from oajax._ops.mamba3.operands import Inputs
 from oajax._runtime import Implementation
-from oajax.reference._signatures import Given
 from oajax.reference.mamba3 import Mamba3State, Mamba3Weights, Rotary, segment_starts, zero_state
 
 
@@ -64,7 +64,8 @@ def mamba3_mimo(
     Returns:
         An array like v, or that and the state.
     """
-    inputs, options = check_arguments(Given(**locals()), precision)
+    given = Inputs(q, k, v, z, log_decay, dt, trap_logit, angle_rate, weights)
+    inputs, options = check_arguments(given, rotary, eps, precision)
     target = checks.target("mamba3_mimo", implementation)
     options = dataclasses.replace(options, return_state=checks.flag("return_state", return_state))
     batch, length = inputs.v.shape[:-3], inputs.v.shape[-3]
@@ -105,7 +106,8 @@ def mamba3_step(
     Returns:
         An array like v, `[..., H, P]`, and the new state.
     """
-    inputs, options = check_arguments(Given(**locals()), "highest", is_step=True)
+    given = Inputs(q, k, v, z, log_decay, dt, trap_logit, angle_rate, weights)
+    inputs, options = check_arguments(given, rotary, eps, "highest", is_step=True)
     target = checks.target("mamba3_step", implementation)
     batch = inputs.v.shape[:-2]
     if state is None:

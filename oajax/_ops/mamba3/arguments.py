@@ -10,13 +10,12 @@ from oajax._ops.mamba3.operands import Inputs, Options
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime.declarations import Axes, axes_of
 from oajax.reference._arrays import accumulator, clip_to_int32
-from oajax.reference._signatures import Given
-from oajax.reference.mamba3 import Mamba3State, Mamba3Weights
+from oajax.reference.mamba3 import Mamba3State, Mamba3Weights, Rotary
 
 
-def check_arguments(given: Given, precision: PrecisionLike, *, is_step: bool = False) -> tuple[Inputs, Options]:
-    """`given` has the arguments of `mamba3_mimo` or `mamba3_step`."""
-
+def check_arguments(
+    given: Inputs, rotary: Rotary, eps: float, precision: PrecisionLike, *, is_step: bool = False
+) -> tuple[Inputs, Options]:
     def axes(field: str) -> Axes:
         return axes_of(Inputs)[field][1:] if is_step else axes_of(Inputs)[field]
 
@@ -29,7 +28,7 @@ def check_arguments(given: Given, precision: PrecisionLike, *, is_step: bool = F
     batch = q.shape[: -len(axes("q"))]
     sizes = dict(zip(axes("q"), q.shape[len(batch) :], strict=True))
     sizes |= {"H": v.shape[-2], "P": v.shape[-1], "A": angle_rate.shape[-1]}
-    options = _check_options(given, precision, sizes)
+    options = _check_options(rotary, eps, precision, sizes)
 
     def per_token(field: str) -> Array:
         x = checks.array(field, getattr(given, field), "float")
@@ -56,17 +55,17 @@ def check_arguments(given: Given, precision: PrecisionLike, *, is_step: bool = F
     return inputs, options
 
 
-def _check_options(given: Given, precision: PrecisionLike, sizes: dict[str, int]) -> Options:
+def _check_options(rotary: Rotary, eps: float, precision: PrecisionLike, sizes: dict[str, int]) -> Options:
     heads, groups, state = sizes["H"], sizes["G"], sizes["N"]
     if groups == 0 or heads % groups:
         raise ValueError(f"v's heads must be a multiple of q's groups, got H = {heads} and G = {groups}")
-    checks.choice("rotary", given.rotary, "half", "interleaved")
-    if given.rotary == "half" and state % 2:
+    checks.choice("rotary", rotary, "half", "interleaved")
+    if rotary == "half" and state % 2:
         raise ValueError(f'rotary="half" needs an even state size, got N = {state}')
-    eps = checks.non_negative("eps", given.eps)
+    eps = checks.non_negative("eps", eps)
     if 2 * sizes["A"] > state:
         raise ValueError(f"angle_rate may have at most N / 2 = {state // 2} angles, got {sizes['A']}")
-    return Options(given.rotary, eps, resolve_precision(precision))
+    return Options(rotary, eps, resolve_precision(precision))
 
 
 def _check_weights(weights: Any, sizes: dict[str, int], dtype: Any, *, has_gate: bool) -> Mamba3Weights:

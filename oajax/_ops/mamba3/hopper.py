@@ -6,35 +6,20 @@ from typing import Any
 import jax.numpy as jnp
 
 from oajax._ops.mamba3.operands import Inputs, Options
-from oajax._ops.mamba3.scans import Scans
+from oajax._ops.mamba3.scans import Division, Scans
 from oajax._ops.sizes import round_up
-from oajax._ops.tensor_cores import GROUP_ROWS, H100_PROCESSORS, boxed
+from oajax._ops.tensor_cores import GROUP_ROWS, boxed
 from oajax._runtime import Buffer, LaunchPlan, ceil_div
 from oajax._runtime.expression import Constant, Integer, constant_if_known
 
 
-def obstacle(inputs: Inputs) -> str | None:
-    _, rank, _, state = inputs.q.core
-    served: dict[str, tuple[Any, list[Any]]] = {
-        "the dtype": (inputs.v.dtype.name, ["bfloat16"]),
-        "R": (rank, [1, 2, 4]),
-        "P": (inputs.v.core[-1], [64, 128]),
-        "N": (state, [64, 128]),
-    }
-    for name, (given, values) in served.items():
-        if given not in values:
-            return f"it needs {name} to be {' or '.join(map(str, values))}, got {given}"
-    return None
-
-
 class HopperScans(Scans):
-    enough_blocks = 128  # One fills a processor.
     span = 64
     block_channels = 64
     terms_per_block = 4  # Each warp writes its own.
 
-    def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs, *, is_invariant: bool) -> None:
-        super().__init__(plan, options, inputs, is_invariant=is_invariant)
+    def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs, division: Division) -> None:
+        super().__init__(plan, options, inputs, division)
         self.rank = inputs.q.core[1]
         self.chunk_tokens = GROUP_ROWS // self.rank
         self.terms_per_token = self.rank * self.parts
@@ -89,10 +74,10 @@ class HopperScans(Scans):
         That costs nothing if the blocks run in an even number of equal waves anyway. Otherwise it is 0, as it is
         with `lengths`, where each round would last as long as the longest sequence.
         """
-        fits_one_wave = self.global_scans * self.splits * self.parts <= H100_PROCESSORS
+        fits_one_wave = self.global_scans * self.splits * self.parts <= self.plan.tuning.sms
         if self.inputs.lengths is not None or fits_one_wave or _is_even(self._members) == 0:
             return 0
-        return _is_even(ceil_div(self.blocks, H100_PROCESSORS)) * _is_even(self._members)
+        return _is_even(ceil_div(self.blocks, self.plan.tuning.sms)) * _is_even(self._members)
 
     def _plan_rounds(
         self, kernel: str, entry: dict[str, Any], sources: dict[str, Any], members: dict[str, Any], cluster: int = 1

@@ -5,15 +5,14 @@ from typing import Any
 
 import jax
 
-from oajax._ops.mamba3 import hopper
+from oajax._ops.mamba3.algorithms import choose_scans
 from oajax._ops.mamba3.members import head_members, output_stage_members, size_config, token_members
 from oajax._ops.mamba3.operands import Inputs, Options, Outputs
-from oajax._ops.mamba3.portable import PortableScans
 from oajax._ops.mamba3.repair import Repair
 from oajax._ops.mamba3.scans import Scans, TokenSums
 from oajax._ops.sizes import vector_width
 from oajax._ops.sums import plan_sum
-from oajax._runtime import HOPPER, Buffer, LaunchPlan, ceil_div
+from oajax._runtime import Buffer, LaunchPlan, ceil_div
 from oajax._runtime.expression import product
 
 _TOKEN_WARPS = 4
@@ -23,7 +22,7 @@ _CLEARED_STRETCH = 16384  # values for one block
 
 
 def plan_forward(plan: LaunchPlan, options: Options, inputs: Inputs, outputs: Outputs) -> None:
-    scans = _scans(plan, options, inputs, is_invariant=plan.is_invariant)
+    scans = choose_scans(plan, options, inputs, is_invariant=plan.is_invariant)
 
     def plan_pass() -> None:
         scans.plan_running_sums()
@@ -40,7 +39,7 @@ def plan_forward(plan: LaunchPlan, options: Options, inputs: Inputs, outputs: Ou
 
 
 def plan_backward(plan: LaunchPlan, options: Options, inputs: Inputs, gradients: Inputs, cotangents: Outputs) -> None:
-    scans = _scans(plan, options, inputs)
+    scans = choose_scans(plan, options, inputs)
     weight_terms, sums = scans.weight_terms(gradients.weights), scans.new_token_sums()
 
     def plan_pass(cotangents: Outputs) -> None:
@@ -121,8 +120,3 @@ def plan_step(plan: LaunchPlan, options: Options, inputs: Inputs, before: Any, y
         blocks=plan.batch * inputs.v.dims[-2],
         blocks_per_processor=4,
     )
-
-
-def _scans(plan: LaunchPlan, options: Options, inputs: Inputs, *, is_invariant: bool = False) -> Scans:
-    tier = plan.choose_tier({HOPPER: hopper.obstacle(inputs)})
-    return (hopper.HopperScans if tier is HOPPER else PortableScans)(plan, options, inputs, is_invariant=is_invariant)

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from oajax._ops.mamba3.operands import Inputs, Options
-from oajax._ops.mamba3.scans import Scans
+from oajax._ops.mamba3.scans import Division, Scans
 from oajax._ops.sizes import next_power_of_two
 from oajax._ops.sums import plan_sum
 from oajax._ops.tensor_cores import tile_bytes
@@ -17,12 +17,11 @@ _SLAB = 64
 
 
 class PortableScans(Scans):
-    enough_blocks = 256
     span = 32
     block_channels = 128
 
-    def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs, *, is_invariant: bool) -> None:
-        super().__init__(plan, options, inputs, is_invariant=is_invariant)
+    def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs, division: Division) -> None:
+        super().__init__(plan, options, inputs, division)
         self.chunk_tokens = self._rows(has_covalues=True) // next_power_of_two(self.config["kRank"])
         if self.config["kPaddedState"] <= 128 and self.config["kPaddedDim"] <= 64:
             self.blocks_per_processor = 2

@@ -1,8 +1,7 @@
-"""The order, the division and the scratch of a call's scans, on either tier. Only `plan_...` methods add launches."""
+"""The order and the scratch of a call's scans, on either tier. Only `plan_...` methods add launches."""
 
 import abc
 import functools
-import sys
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -15,7 +14,6 @@ from oajax._runtime.declarations import Axes, axes_of
 from oajax._runtime.expression import Integer
 from oajax.reference import Mamba3Weights
 
-_MAX_SPLITS, _MIN_SPLIT_LENGTH = 16, 256  # Each block adds up the summaries before it, so there are few.
 _PREPARE_WARPS, _PREPARE_BLOCKS, _MAX_STRETCHES = 16, 256, 32
 
 
@@ -30,12 +28,15 @@ class TokenSums(NamedTuple):
     dtheta_key: Buffer | None
 
 
-class Scans(abc.ABC):
-    """How a call is divided among blocks, and the scratch that `plan_running_sums` fills for all of its scans."""
+class Division(NamedTuple):
+    global_scans: int  # one for each head of each sequence
+    parts: int  # of a head's channels
+    split_length: int
 
-    # A sequence is split until there are this many blocks. It is a constant, not the card's own count, because a
-    # split changes the order of sums.
-    enough_blocks: ClassVar[int]
+
+class Scans(abc.ABC):
+    """Emits the launches of one tier, and holds the scratch that `plan_running_sums` fills for all of its scans."""
+
     span: ClassVar[int]  # tokens between saved states; whole chunks
     block_channels: ClassVar[int]  # the most of a head's that one block takes
     terms_per_block: ClassVar[int] = 1  # of a weight's gradient
@@ -43,11 +44,11 @@ class Scans(abc.ABC):
     blocks_per_processor = 1
     chunk_tokens: int  # of the backward scans
 
-    def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs, *, is_invariant: bool) -> None:
+    def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs, division: Division) -> None:
         self.plan = plan
         self.options = options
         self.inputs = inputs
-        self.parts = ceil_div(inputs.v.core[-1], self.block_channels)
+        self.global_scans, self.parts, self.split_length = division
         self.config = size_config(options, inputs) | {"kSpan": self.span, "kParts": self.parts}
         self.length = inputs.v.core[0]
         self.lengths = {"given": plan.batched(inputs.lengths), "capacity": self.length}
@@ -56,13 +57,7 @@ class Scans(abc.ABC):
             plan.zero(is_faulty)
             self.lengths |= {"is_faulty": plan.batched(is_faulty), "pass": 0}
         self.heads = inputs.v.dims[-2]
-        # An invariant pass is divided as if its scans filled the GPU, which is not at all.
-        self.global_scans = sys.maxsize if is_invariant else plan.global_batch * inputs.v.core[1]
         self.stored = jnp.dtype(jnp.bfloat16 if self.config["Math"] == "bf16" else jnp.float32)
-        wanted = min(
-            self.enough_blocks // (self.global_scans * self.parts), _MAX_SPLITS, self.length // _MIN_SPLIT_LENGTH
-        )
-        self.split_length = round_up(ceil_div(self.length, max(wanted, 1)), self.span)
         self.splits = ceil_div(self.length, self.split_length)
         self.token_weights = self.per_token(4)
         self.angles = self._new_angles() if inputs.angles else None

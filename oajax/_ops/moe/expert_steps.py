@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import Precision
 
+from oajax._ops.gemm import Epilogue, Gather, Product, choose_gemm, plan_gemm, size_obstacle
 from oajax._ops.moe.activation import Activation
 from oajax._ops.moe.grouped import GroupedOuterProduct, GroupedProduct
 from oajax._ops.moe.padded import group_of_each
-from oajax._ops.products import Epilogue, Gather, Product, size_obstacle
 from oajax._ops.sums import plan_sum
-from oajax._runtime import Buffer, Kernel, LaunchPlan
+from oajax._runtime import Buffer, Kernel, LaunchPlan, ceil_div
 from oajax.reference._arrays import accumulator
 from oajax.reference.experts import Plan, moe_dispatch, to_routes, to_rows
 
@@ -66,7 +66,7 @@ class Up(Step):
         (hidden, pre), struct = results, self.activation.struct(self.activation.value, x.dtype)
         epilogue = Epilogue("ExpertsUp", struct, plan.each_batched(pre=pre), parts=self.inputs)
         sizes, gather = routes.plan.group_sizes, routes.gather("a")
-        Product(plan, self.precision, hidden, x, up, sizes, bias=bias, gather=gather, epilogue=epilogue).launch()
+        plan_gemm(Product(plan, self.precision, hidden, x, up, sizes, bias=bias, gather=gather, epilogue=epilogue))
 
 
 class Down(Step):
@@ -87,7 +87,7 @@ class Down(Step):
         return jax.lax.reduce_precision(sums, jnp.finfo(sums.dtype).nexp, jnp.finfo(out.dtype).nmant).astype(out.dtype)
 
     def plan(self, plan: LaunchPlan, out: Buffer, routes: Routes, rows: Buffer, matrices: Buffer, bias: Any) -> None:
-        Product(plan, self.precision, out, rows, matrices, routes.plan.group_sizes, bias=bias).launch()
+        plan_gemm(Product(plan, self.precision, out, rows, matrices, routes.plan.group_sizes, bias=bias))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,10 +119,11 @@ class ActivationGradient(Step):
         product = Product(
             plan, self.precision, weighted, dout, down, sizes, transposed=True, gather=gather, epilogue=epilogue
         )
-        tiles = product.column_tiles()
+        algorithm = choose_gemm(product)
+        tiles = ceil_div(product.shape.columns, algorithm.tile.columns)
         parts = dweights if tiles == 1 else plan.scratch((tiles, *dweights.core), jnp.float32)
         epilogue.members.update(plan.each_batched(pre=pre, dpre=dpre, weights=weights, dweights=parts))
-        product.launch()
+        algorithm.emit(product)
         if tiles > 1:
             plan_sum(plan, parts, dweights, inner_axes=2)
 
@@ -141,7 +142,7 @@ class MatrixGradient(Step):
 
     def plan(self, plan: LaunchPlan, out: Buffer, routes: Routes, a: Buffer, b: Buffer) -> None:
         sizes, gather = routes.plan.group_sizes, routes.gather(self.tokens)
-        Product(plan, self.precision, out, a, b, sizes, outer=True, gather=gather).launch()
+        plan_gemm(Product(plan, self.precision, out, a, b, sizes, outer=True, gather=gather))
 
 
 def _inputs_from(pre: Array, plan: Plan) -> list[Array]:

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from jax.lax import Precision
 
+from oajax._ops.gemm import Product, plan_gemm, size_obstacle
 from oajax._ops.moe.padded import padded_product
-from oajax._ops.products import Product, size_obstacle
 from oajax._runtime import Buffer, Kernel, LaunchPlan
 
 
@@ -39,7 +39,7 @@ class GroupedProduct(_Product):
         )
 
     def plan(self, plan: LaunchPlan, out: Buffer, rows: Buffer, matrices: Buffer, sizes: Buffer) -> None:
-        Product(plan, self.precision, out, rows, matrices, sizes, transposed=self.transposed).launch()
+        plan_gemm(Product(plan, self.precision, out, rows, matrices, sizes, transposed=self.transposed))
 
 
 class GroupedOuterProduct(_Product):
@@ -53,4 +53,4 @@ class GroupedOuterProduct(_Product):
         return pull(right.astype(out.dtype))[0].astype(self.dtype)
 
     def plan(self, plan: LaunchPlan, out: Buffer, left: Buffer, right: Buffer, sizes: Buffer) -> None:
-        Product(plan, self.precision, out, left, right, sizes, outer=True).launch()
+        plan_gemm(Product(plan, self.precision, out, left, right, sizes, outer=True))

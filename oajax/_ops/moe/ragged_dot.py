@@ -9,9 +9,9 @@ from jax.lax import Precision, PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from oajax._ops import checks
+from oajax._ops.gemm import check_factors, for_gradients
 from oajax._ops.moe.grouped import GroupedOuterProduct, GroupedProduct
 from oajax._ops.moe.route_gradient import RESIDUAL_NAME
-from oajax._ops.products import check_factors, for_gradients
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime import Implementation, Target, align, call, call_twin, differentiable
 from oajax.reference._arrays import clip_to_int32

@@ -51,7 +51,7 @@ class LinePlan:
             can_fold=can_fold,
         )
         self.size_class = size_classes.size_class(self.kind) if whole else size_classes.cut_class(self.kind)
-        if self.size_class.cluster > 1 and plan.choose_tier({CLUSTERED: None}) is not CLUSTERED:
+        if self.size_class.cluster > 1 and not plan.try_tier(CLUSTERED):
             self.size_class = self.without_clusters().size_class
         if self.size_class.width:
             self.lines = self.size_class.across

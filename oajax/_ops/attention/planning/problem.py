@@ -1,41 +1,47 @@
 """Fills the `Problem` of kernels/attention/problem.cuh, which every attention kernel takes."""
 
+import abc
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from oajax._ops.attention.generated import mask_struct, score_struct
-from oajax._ops.attention.members import array_members
-from oajax._ops.attention.operands import Cotangents, Inputs, Options, Outputs
+from oajax._ops.attention.masking.generated import mask_struct, score_struct
+from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs
+from oajax._ops.attention.planning.members import array_members
 from oajax._ops.sizes import vector_width
 from oajax._ops.tensor_cores import math_type
 from oajax._runtime import Buffer, LaunchPlan
+from oajax._runtime.algorithm import Algorithm
 from oajax.reference.attention import has_garbage
 from oajax.reference.dropout import scale_of
 
 WIDEST_SUMS = 256
 """The columns of the output for which a warp has registers."""
-SMALL_CALL_ROWS = 4096
-LONG_CALL_ROWS, LONG_CALL_KEYS = 2**17, 1024
+_NO_OUTPUTS = Outputs(None, None)
 _FAR = 2**40  # beyond any position plus offset
-# An H100's L2 is two halves of 25 MB that copy each other, and the owned operands pass through it too.
-_WAVE_BYTES = 16 << 20
 
 
+@dataclasses.dataclass
 class Problem:
     """One call's sizes, and what all of its launches are given."""
 
-    def __init__(
-        self, plan: LaunchPlan, options: Options, inputs: Inputs, whole: Buffer, value_dim: int | None = None
-    ) -> None:
-        """`whole` is a buffer that is shared along none of the batch axes. A `value_dim` cuts the values short."""
-        self.plan = plan
-        self.options = options
-        self.inputs = inputs
-        self.whole = whole
+    plan: LaunchPlan
+    options: Options
+    inputs: Inputs
+    whole: Buffer  # any buffer that is shared along none of the batch axes
+    outputs: Outputs = _NO_OUTPUTS  # that the forward pass writes, or that the backward pass reads
+    cut_value_dim: int | None = None  # if values are shorter than they are stored
+    fixed_step: int | None = None  # inside `batch_invariant`: one block takes a row's keys, this many at a time
+
+    def __post_init__(self) -> None:
+        plan, inputs = self.plan, self.inputs
+        self.tuning = plan.tuning
         self.queries, self.global_heads, self.dim = inputs.query.shape[-3:]
         self.keys, global_key_heads, self.stored_value_dim = inputs.value.shape[-3:]
-        self.value_dim = value_dim or self.stored_value_dim
+        self.value_dim = self.cut_value_dim or self.stored_value_dim
+        self.widest_dim = max(self.dim, self.value_dim)
+        self.global_key_heads_in_batch = plan.global_batch * global_key_heads
         self.page_size = 0
         if inputs.page_table is not None:
             self.page_size = self.keys
@@ -45,7 +51,7 @@ class Problem:
         self.group = self.global_heads // global_key_heads
         self.rows = self.queries * self.group
         self.dtype = inputs.query.dtype
-        self.math = math_type(self.dtype, options.precision)
+        self.math = math_type(self.dtype, self.options.precision)
 
     def launch(self, kernel: str, config: Mapping[str, Any], arguments: Mapping[str, Any], **options: Any) -> None:
         """`LaunchPlan.launch` for a kernel that has a `problem`."""
@@ -58,11 +64,12 @@ class Problem:
     def each_batched(self, **buffers: Buffer | None) -> dict[str, Any]:
         return {member: self.batched(buffer) for member, buffer in buffers.items()}
 
-    def centring(self, outputs: Outputs, cotangents: Cotangents) -> dict[str, Any]:
-        return self.each_batched(anchors=outputs.anchors, centres=outputs.centres, dlse=cotangents.dlse)
+    def centring(self, cotangents: Cotangents) -> dict[str, Any]:
+        return self.each_batched(anchors=self.outputs.anchors, centres=self.outputs.centres, dlse=cotangents.dlse)
 
-    def delta_sources(self, outputs: Outputs, cotangents: Cotangents) -> dict[str, Any]:
+    def delta_sources(self, cotangents: Cotangents) -> dict[str, Any]:
         """What the kernel that writes the row terms reads."""
+        outputs = self.outputs
         return self.each_batched(
             out=outputs.out, remainders=outputs.remainders, statistics=outputs.statistics, **cotangents._asdict()
         )
@@ -70,7 +77,7 @@ class Problem:
     def schedule(self, tiles: int, streamed_rows: int, sharers: int = 1) -> dict[str, Any]:
         """For `tiles` per head, where `sharers` heads stream over the same `streamed_rows` of a key head."""
         head_bytes = streamed_rows * (self.dim + self.value_dim) * self.dtype.itemsize
-        wave = min(max(_WAVE_BYTES // head_bytes, 1) * sharers, tiles * tiles, 2**30 // tiles)
+        wave = min(max(self.tuning.l2_wave_bytes // head_bytes, 1) * sharers, tiles * tiles, 2**30 // tiles)
         # With few or equal tiles there is no tail to shorten, and neighbouring blocks should share their operands.
         if self.options.diagonals.count(None) != 1 and not self.has_tile_map:
             wave = sharers
@@ -83,16 +90,15 @@ class Problem:
 
     @property
     def is_small(self) -> bool:
-        """Whether the time is that of one block's few steps. Many small blocks then end sooner than a few large."""
-        is_short = 64 < self.queries <= 256 and self.keys <= 256 and max(self.dim, self.value_dim) <= 64
-        has_few_rows = self.plan.global_batch * self.global_heads * self.queries <= SMALL_CALL_ROWS
+        """Many small blocks then end sooner than a few large."""
+        is_short = 64 < self.queries <= 256 and self.keys <= 256 and self.widest_dim <= 64
+        has_few_rows = self.plan.global_batch * self.global_heads * self.queries <= self.tuning.small_call_rows
         return is_short and has_few_rows and self.dtype.itemsize == 2 and not self.plan.is_invariant
 
     @property
     def is_long(self) -> bool:
-        """Whether even the largest tiles make several waves of blocks, each of many steps."""
-        has_many_rows = self.plan.global_batch * self.global_heads * self.queries >= LONG_CALL_ROWS
-        return has_many_rows and self.keys_in_reach >= LONG_CALL_KEYS
+        has_many_rows = self.plan.global_batch * self.global_heads * self.queries >= self.tuning.long_call_rows
+        return has_many_rows and self.keys_in_reach >= self.tuning.long_call_keys
 
     @property
     def has_uneven_keys(self) -> bool:
@@ -164,3 +170,13 @@ class Problem:
         if highest is not None:
             members |= {"has_highest": True, "highest": min(max(highest, -_FAR), _FAR)}
         return members
+
+
+class ForwardAlgorithm(Algorithm):
+    @abc.abstractmethod
+    def emit(self, problem: Problem) -> None: ...
+
+
+class BackwardAlgorithm(Algorithm):
+    @abc.abstractmethod
+    def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents) -> None: ...

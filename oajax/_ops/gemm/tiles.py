@@ -7,12 +7,12 @@ matrices splits its sums, by a rule that follows the shapes alone.
 import dataclasses
 
 from oajax._ops.sizes import round_up
-from oajax._ops.tensor_cores import H100_PROCESSORS, PANEL
+from oajax._ops.tensor_cores import PANEL
 from oajax._runtime import ceil_div
+from oajax._runtime.tuning import Tuning
 
 _LOAD_RATE = 64  # of a processor, in bytes for each cycle
 _DECODING_ROWS = 8  # of a group. Such a product only reads its matrices, and small tiles share that out evenly.
-_SHORTEST_SPLIT = 512  # rows; with fewer, writing and adding the parts takes longer than their products
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ _PORTABLE_TILES = (Tile(128, 128), Tile(128, 64), Tile(128, 32))
 
 
 @dataclasses.dataclass(frozen=True)
-class Work:
+class GemmShape:
     """A product's sizes, on all devices together."""
 
     batch: int
@@ -39,6 +39,7 @@ class Work:
     columns: int  # of all parts
     parts: int
     may_split: bool
+    tuning: Tuning
 
     def busy_tiles(self, tile: Tile) -> int:
         """An estimate, since the sizes of the groups are not known."""
@@ -50,27 +51,27 @@ class Work:
     def tile_for_hopper(self, widest: int) -> Tile:
         largest = _HOPPER_TILES[min(self.columns, widest) <= 128]
         if self.height is not None:
-            is_small = self.may_split and 4 * self.busy_tiles(largest) <= H100_PROCESSORS
+            is_small = self.may_split and 4 * self.busy_tiles(largest) <= self.tuning.sms
             return self._split(_HOPPER_TILES[2] if is_small else largest)
-        if self.groups > 1 and self.rows <= _DECODING_ROWS * self.groups and self.busy_tiles(largest) > H100_PROCESSORS:
+        if self.groups > 1 and self.rows <= _DECODING_ROWS * self.groups and self.busy_tiles(largest) > self.tuning.sms:
             return _HOPPER_TILES[2]
-        if self.busy_tiles(largest) >= 2 * H100_PROCESSORS:
+        if self.busy_tiles(largest) >= 2 * self.tuning.sms:
             return largest
 
         def cycles(tile: Tile) -> float:
             """For each step of 1 along the sum."""
             loaded = 2 * (min(tile.rows, round_up(self.rows, 8)) + tile.columns)
-            waves = ceil_div(self.busy_tiles(tile), H100_PROCESSORS)
+            waves = ceil_div(self.busy_tiles(tile), self.tuning.sms)
             return waves * max(tile.rows * tile.columns / 2048, loaded / _LOAD_RATE)
 
         return min((tile for tile in _HOPPER_TILES if self.parts * PANEL <= tile.columns <= widest), key=cycles)
 
     def tile_for_any_card(self) -> Tile:
-        filling = (tile for tile in _PORTABLE_TILES if self.busy_tiles(tile) >= H100_PROCESSORS)
+        filling = (tile for tile in _PORTABLE_TILES if self.busy_tiles(tile) >= self.tuning.sms)
         return self._split(next(filling, _PORTABLE_TILES[-1]))
 
     def _split(self, tile: Tile) -> Tile:
         if not self.may_split:
             return tile
-        splits = min(H100_PROCESSORS // self.busy_tiles(tile), self.rows // (self.groups * _SHORTEST_SPLIT))
+        splits = min(self.tuning.sms // self.busy_tiles(tile), self.rows // (self.groups * self.tuning.split_k_rows))
         return dataclasses.replace(tile, splits=max(splits, 1))

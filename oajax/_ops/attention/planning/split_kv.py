@@ -8,11 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 
 from oajax._ops.attention.operands import Outputs
-from oajax._ops.attention.problem import Problem
+from oajax._ops.attention.planning.problem import Problem
 from oajax._ops.sizes import next_power_of_two
 from oajax._runtime import ceil_div
 
-_SCRATCH_BYTES = 32 << 20
 _MERGE_WARPS, _MERGED_AT_ONCE = 8, 4
 
 
@@ -32,10 +31,10 @@ class Splits:
 
 def most_splits(problem: Problem, shortest: int) -> int:
     """That have `shortest` keys each, and whose results fit in the scratch."""
-    if problem.plan.is_invariant:
+    if problem.fixed_step:
         return 1
     split_bytes = 4 * problem.plan.global_batch * problem.queries * problem.global_heads * problem.value_dim
-    return max(min(problem.keys_in_reach // shortest, _SCRATCH_BYTES // split_bytes), 1)
+    return max(min(problem.keys_in_reach // shortest, problem.tuning.split_kv_bytes // split_bytes), 1)
 
 
 def choose_splits(problem: Problem, *, wanted: int, alone: int, shortest: int, longest: int) -> Splits:
@@ -46,9 +45,9 @@ def choose_splits(problem: Problem, *, wanted: int, alone: int, shortest: int, l
 
 
 @contextlib.contextmanager
-def merged(problem: Problem, splits: Splits, outputs: Outputs) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+def merged(problem: Problem, splits: Splits) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     """Gives the config and the members of a forward kernel's `Results`. After that kernel, it joins the splits."""
-    plan, written = problem.plan, outputs
+    plan, outputs, written = problem.plan, problem.outputs, problem.outputs
     if splits.most > 1:
         written = Outputs(
             out=plan.scratch((splits.most, *outputs.out.core_dims), jnp.float32),

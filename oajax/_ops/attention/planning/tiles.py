@@ -4,9 +4,10 @@ import dataclasses
 import functools
 from typing import Any
 
-from oajax._ops.attention.problem import WIDEST_SUMS, Problem
+from oajax._ops.attention.planning.problem import WIDEST_SUMS, Problem
 from oajax._ops.sizes import next_power_of_two, round_up
 from oajax._ops.tensor_cores import tile_bytes
+from oajax._runtime.expression import Integer, ceil_div
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,10 +19,25 @@ class Tiles:
     streamed: int
     blocks_per_processor: int = 1  # caps the registers, so that this many blocks are resident
     stages: int = 1  # of the streamed rows, where a block owns keys
+    owns_keys: bool = False
 
     @property
     def owned(self) -> int:
         return self.warps * self.per_warp
+
+    @property
+    def rows(self) -> int:
+        return self.streamed if self.owns_keys else self.owned
+
+    @property
+    def keys(self) -> int:
+        return self.owned if self.owns_keys else self.streamed
+
+    def launch(
+        self, problem: Problem, kernel: str, config: dict[str, Any], arguments: dict[str, Any], *, blocks: Integer
+    ) -> None:
+        config = {"kWarps": self.warps, "kRows": self.rows, "kKeys": self.keys} | config
+        problem.launch(kernel, config, arguments, blocks=blocks, blocks_per_processor=self.blocks_per_processor)
 
     def smaller(self, keeps_streamed: bool) -> "Tiles":
         steps = (("stages", 1), ("per_warp", 16), ("streamed", 32), ("warps", 2), ("streamed", 16), ("warps", 1))
@@ -98,33 +114,16 @@ def choose(
     streamed: int | None = None,
 ) -> Tiles:
     """`streamed` fixes that side of the tiles. The warps pass `swapped` tiles of scores through shared memory."""
-    tiles = _from_table(problem, table)
-
-    # A short side gets a smaller tile, so that many tiny problems fill the GPU.
-    owned, to_stream = (problem.keys, problem.rows) if owns_keys else (problem.rows, problem.keys)
-    if problem.is_small:  # Ids leave more of a narrow tile of keys to skip.
-        step = 32 if problem.inputs.query_ids is not None and not owns_keys else 64
-        tiles = Tiles(2, 16, step, stages=tiles.stages)
-    elif owns_keys and to_stream <= 16 and problem.dtype.itemsize == 2:
-        # After its one step a block only writes. Its neighbours on the processor keep the memory busy meanwhile.
-        tiles = Tiles(4, 16, 16, blocks_per_processor=3 if problem.dim + problem.value_dim <= 256 else 1)
-    if owned <= tiles.owned // 2:
-        tiles = Tiles(
-            min(next_power_of_two(round_up(owned, 16) // 16), tiles.warps), 16, tiles.streamed, stages=tiles.stages
-        )
-    if streamed and streamed > tiles.streamed:  # It takes the registers of half the rows.
-        tiles = Tiles(tiles.warps, 16, streamed)
-    elif streamed:
-        tiles = dataclasses.replace(tiles, streamed=streamed)
-    # A lone warp, as in decoding, waits on memory: smaller tiles let more of them be resident. Two warps on floats
-    # take as long as their instructions do, and smaller tiles have less padding.
-    elif tiles.warps == 1 or (tiles.warps == 2 and problem.dtype.itemsize == 4):
-        tiles = dataclasses.replace(tiles, streamed=16)
-    elif to_stream <= 32:
-        tiles = dataclasses.replace(tiles, streamed=min(tiles.streamed, round_up(to_stream, 16)))
-    if to_stream <= tiles.streamed:
-        tiles = dataclasses.replace(tiles, stages=1)
-    return _fit(problem, tiles, bool(streamed), owns_keys=owns_keys, with_dout=with_dout, swapped=swapped)
+    to_own, to_stream = (problem.keys, problem.rows) if owns_keys else (problem.rows, problem.keys)
+    usual = _usual(problem, table, owns_keys)
+    warps, per_warp, blocks = usual.warps, usual.per_warp, usual.blocks_per_processor
+    if to_own <= usual.owned // 2:  # A short side gets a smaller tile, so that many tiny problems fill the GPU.
+        warps, per_warp, blocks = min(next_power_of_two(ceil_div(to_own, 16)), warps), 16, 1
+    step = streamed or _step(problem, usual, warps, to_stream)
+    if step > usual.streamed:  # It takes the registers of half the rows.
+        per_warp, blocks = 16, 1
+    tiles = Tiles(warps, per_warp, step, blocks, usual.stages if to_stream > step else 1, owns_keys)
+    return _fit(problem, tiles, bool(streamed), with_dout, swapped)
 
 
 def forward_step(problem: Problem) -> int:
@@ -132,8 +131,26 @@ def forward_step(problem: Problem) -> int:
     return _fit(problem, _from_table(problem, FORWARD), keeps_streamed=False).streamed
 
 
-def _fit(problem: Problem, tiles: Tiles, keeps_streamed: bool, **contents: Any) -> Tiles:
-    while _shared_bytes(problem, tiles, **contents) > problem.plan.architecture.shared_bytes:
+def _usual(problem: Problem, table: Table, owns_keys: bool) -> Tiles:
+    tiles = _from_table(problem, table)
+    if problem.is_small:  # Ids leave more of a narrow tile of keys to skip.
+        return Tiles(2, 16, 32 if problem.inputs.query_ids is not None and not owns_keys else 64, stages=tiles.stages)
+    if owns_keys and problem.rows <= 16 and problem.dtype.itemsize == 2:
+        # After its one step a block only writes. Its neighbours on the processor keep the memory busy meanwhile.
+        return Tiles(4, 16, 16, blocks_per_processor=3 if problem.dim + problem.value_dim <= 256 else 1)
+    return tiles
+
+
+def _step(problem: Problem, usual: Tiles, warps: int, to_stream: int) -> int:
+    # A lone warp, as in decoding, waits on memory: smaller tiles let more of them be resident. Two warps on floats
+    # take as long as their instructions do, and smaller tiles have less padding.
+    if warps == 1 or (warps == 2 and problem.dtype.itemsize == 4):
+        return 16
+    return min(usual.streamed, round_up(to_stream, 16)) if to_stream <= 32 else usual.streamed
+
+
+def _fit(problem: Problem, tiles: Tiles, keeps_streamed: bool, with_dout: bool = False, swapped: int = 0) -> Tiles:
+    while shared_bytes(problem, tiles, with_dout, swapped) > problem.plan.architecture.shared_bytes:
         tiles = tiles.smaller(keeps_streamed)
     return tiles
 
@@ -148,14 +165,10 @@ def _from_table(problem: Problem, table: Table) -> Tiles:
     return next(tiles for limit, tiles in by_dim.items() if max(_padded_dims(problem)) <= limit)
 
 
-def _shared_bytes(
-    problem: Problem, tiles: Tiles, owns_keys: bool = False, with_dout: bool = False, swapped: int = 0
-) -> int:
+def shared_bytes(problem: Problem, tiles: Tiles, with_dout: bool, swapped: int) -> int:
+    """At least the `sizeof(Shared)` of the kernel."""
     (dim, value_dim), bias = _padded_dims(problem), problem.inputs.bias
-    rows, keys = (tiles.streamed, tiles.owned) if owns_keys else (tiles.owned, tiles.streamed)
-
-    size = functools.partial(tile_bytes, dtype=problem.dtype)
-
+    rows, keys, size = tiles.rows, tiles.keys, functools.partial(tile_bytes, dtype=problem.dtype)
     of_rows = size(rows, dim) + size(rows * with_dout, value_dim) + 16 * rows
     of_rows += 0 if bias is None else tile_bytes(rows, keys, bias.dtype)
     of_keys = (

@@ -4,9 +4,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from oajax._ops.attention.operands import Cotangents, Gradients, Outputs
-from oajax._ops.attention.problem import Problem
-from oajax._ops.attention.shares import Order
+from oajax._ops.attention.operands import Cotangents, Gradients
+from oajax._ops.attention.planning.backward_scheduler import Order
+from oajax._ops.attention.planning.problem import Problem
 from oajax._runtime import ceil_div
 from oajax._runtime.expression import product
 
@@ -14,10 +14,10 @@ _THREADS = 256
 
 
 def plan_row_terms(
-    problem: Problem, gradients: Gradients, outputs: Outputs, cotangents: Cotangents, tile_rows: int = 8, **others: Any
+    problem: Problem, gradients: Gradients, cotangents: Cotangents, tile_rows: int = 8, **others: Any
 ) -> None:
     config = {"kThreads": _THREADS, "kLanes": 4 if problem.value_dim <= 64 else 8, "kRows": tile_rows}
-    arguments = problem.delta_sources(outputs, cotangents) | {"row_terms": problem.batched(gradients.row_terms)}
+    arguments = problem.delta_sources(cotangents) | {"row_terms": problem.batched(gradients.row_terms)}
     rows = ceil_div(problem.queries, tile_rows) * tile_rows * problem.heads
     blocks = problem.plan.batch * ceil_div(rows, _THREADS // config["kLanes"])
     problem.launch("row_terms.cu:AttentionRowTerms", config, arguments | others, blocks=blocks)

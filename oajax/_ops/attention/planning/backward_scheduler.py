@@ -5,20 +5,15 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from oajax._ops.attention.problem import Problem
+from oajax._ops.attention.planning.problem import Problem
 from oajax._ops.sums import plan_sum
-from oajax._ops.tensor_cores import H100_PROCESSORS
 from oajax._runtime import Buffer, ceil_div
 from oajax._runtime.expression import Integer
 
-_SCRATCH_BYTES = 64 << 20  # for the parts of one side
 _FEWEST_TILES = 2  # of a share
 # In steps: loading a block's own tile and writing its sums, and launching the sum of the parts.
 _OPENING_STEPS, _SUM_STEPS = 2, 2
 _LAG_STEPS = 2
-# Key tiles in a wave of chains: about two for each processor under a causal mask, so that a tile starts well after
-# its predecessor. Equal tiles fall into step by themselves, and half as many keep more of their rows in L2.
-_WAVE_TILES = 256
 
 
 def count_shares(problem: Problem, owners: int, steps: int, step: int, share_bytes: int, resident: int) -> int:
@@ -35,7 +30,7 @@ def count_shares(problem: Problem, owners: int, steps: int, step: int, share_byt
             products = ceil_div(owners * shares, resident) * (length + _OPENING_STEPS)
         return products if shares == 1 else 1.1 * products + _SUM_STEPS + waves
 
-    most = min(steps // _FEWEST_TILES, _SCRATCH_BYTES // share_bytes, 2 * resident // owners + 4)
+    most = min(steps // _FEWEST_TILES, problem.tuning.partial_gradient_bytes // share_bytes, 2 * resident // owners + 4)
     shares = min(range(1, max(most, 1) + 1), key=time_in_steps)
     return _without_empty(shares, steps)
 
@@ -68,9 +63,7 @@ class Order:
     least_wave: int = 1
 
     @classmethod
-    def without_chains(
-        cls, problem: Problem, rows: int, keys: int, packed: int, resident: int = H100_PROCESSORS
-    ) -> "Order":
+    def without_chains(cls, problem: Problem, rows: int, keys: int, packed: int, resident: int) -> "Order":
         """For a kernel that leaves dq to another, so that its blocks wait for nothing."""
         order = cls(problem, rows, keys, packed)
         part_bytes = order._global_packs * problem.keys * (problem.dim + problem.value_dim) * problem.dtype.itemsize
@@ -79,9 +72,7 @@ class Order:
         return dataclasses.replace(order, row_shares=shares)
 
     @classmethod
-    def with_chains(
-        cls, problem: Problem, rows: int, keys: int, packed: int, resident: int = H100_PROCESSORS
-    ) -> "Order":
+    def with_chains(cls, problem: Problem, rows: int, keys: int, packed: int, resident: int) -> "Order":
         """A key tile runs `_LAG_STEPS` behind its predecessor, so only a few of a chain can be at work at once."""
         order = cls.without_chains(problem, rows, keys, packed, resident)
         chains, steps = order._global_packs * order.row_shares, order._rows_of_share + _OPENING_STEPS
@@ -90,7 +81,8 @@ class Order:
         at_once = max(min(steps, steps * max(tiles, resident) // resident // 2) // _LAG_STEPS, 1)
         wanted = ceil_div(min(tiles, resident), at_once)
         sums_bytes = 4 * order._global_packs * order.row_tiles * rows * problem.dim
-        shares = max(min(ceil_div(wanted, chains), _SCRATCH_BYTES // sums_bytes, order.key_tiles // _FEWEST_TILES), 1)
+        most = min(problem.tuning.partial_gradient_bytes // sums_bytes, order.key_tiles // _FEWEST_TILES)
+        shares = max(min(ceil_div(wanted, chains), most), 1)
         shares = _without_empty(shares, order.key_tiles)
         wave = ceil_div(chains * shares, max(chains * shares // wanted, 1))  # so that the last is not short
         return dataclasses.replace(order, key_shares=shares, least_wave=wave)
@@ -116,7 +108,7 @@ class Order:
         problem, tiles = self.problem, self._keys_of_share
         is_causal = problem.options.diagonals[1] is not None or problem.has_tile_map
         if has_chains:
-            wave = max(ceil_div(_WAVE_TILES if is_causal else _WAVE_TILES // 2, tiles), self.least_wave)
+            wave = max(ceil_div(problem.tuning.wave_key_tiles // (1 if is_causal else 2), tiles), self.least_wave)
         else:
             wave = problem.schedule(tiles, self._rows_of_share * self.rows)["wave"]
         # Falling relies on the diagonal to keep a chain's key tiles apart, so most of them must start on it.

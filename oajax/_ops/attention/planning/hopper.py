@@ -1,17 +1,9 @@
-"""What the Hopper tier's forward and backward plans share."""
+"""What the Hopper tier's forward and backward algorithms share."""
 
-from oajax._ops.attention.problem import Problem
-from oajax._ops.tensor_cores import GROUP_ROWS
-
-
-def obstacle(problem: Problem) -> str | None:
-    if problem.is_small:
-        return "the portable kernels end sooner on so small a call"
-    too_few = f"it needs more than {GROUP_ROWS} keys, got S = {problem.keys}"
-    return obstacle_at_any_length(problem) or (too_few if problem.keys <= GROUP_ROWS else None)
+from oajax._ops.attention.planning.problem import Problem
 
 
-def obstacle_at_any_length(problem: Problem) -> str | None:
+def unsupported(problem: Problem) -> str | None:
     if problem.dtype.itemsize != 2:
         return f"it takes bfloat16 and float16, not {problem.dtype.name}"
     if problem.inputs.scale is not None:

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from oajax._ops.attention.functions import run_on_pairs
-from oajax._ops.attention.generated import mask_struct
-from oajax._ops.attention.members import array_members
+from oajax._ops.attention.masking.functions import run_on_pairs
+from oajax._ops.attention.masking.generated import mask_struct
 from oajax._ops.attention.operands import PAIRS, Inputs, Options, PairFunction, TileMap
+from oajax._ops.attention.planning.members import array_members
 from oajax._runtime import Kernel, LaunchPlan, Target, call, ceil_div
 
 _BLOCK, _CELL = 128, 32

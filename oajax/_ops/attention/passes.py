@@ -3,12 +3,13 @@
 import dataclasses
 from typing import Any
 
-import jax.numpy as jnp
-
-from oajax._ops.attention import hopper_backward, hopper_forward, invariant, portable, portable_backward, twins
+from oajax._ops.attention import twins
 from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs
-from oajax._ops.attention.problem import Problem
-from oajax._runtime import HOPPER, Kernel, LaunchPlan
+from oajax._ops.attention.planning import preferences
+from oajax._ops.attention.planning.bias_gradient import plan_bias_gradient
+from oajax._ops.attention.planning.problem import Problem
+from oajax._runtime import Kernel, LaunchPlan
+from oajax._runtime.algorithm import choose
 
 MAX_HEAD_DIM = 256
 MAX_LENGTH = 2**30 - 1024  # Kernels add two positions and a tile in 32 bits.
@@ -47,37 +48,27 @@ class Forward(AttentionPass):
         return twins.forward(self.options, inputs, self.with_anchors, self.with_remainders)
 
     def plan(self, plan: LaunchPlan, outputs: Outputs, inputs: Inputs) -> None:
-        plan_forward(Problem(plan, self.options, inputs, outputs.out), outputs)
+        preferences.plan_forward(Problem(plan, self.options, inputs, outputs.out, outputs))
 
 
-@dataclasses.dataclass(frozen=True)
 class Backward(AttentionPass):
     """With `outputs.centres`, the outputs cover more keys than `inputs`, and this gives the share of these.
 
     The kernels then move a multiple of the centres between the shares of dq, which leaves their sum as it is.
-    `with_dbias` adds the gradient of a bias that is shared along no axis, for up to `NARROWEST_TILE` keys.
     """
 
     name = "dot_product_attention's gradient"
-    with_dbias: bool = False
 
     def twin(self, inputs: Inputs, outputs: Outputs, cotangents: Cotangents) -> Gradients:
         if outputs.centres is not None:
             cotangents = twins.cotangents_of_part(self.options, inputs, outputs, cotangents.dout)
-        gradients = twins.backward(self.options, inputs, outputs, cotangents)
-        if not self.with_dbias:
-            return gradients
-        (queries, heads, _), keys = inputs.query.shape, inputs.key.shape[0]
-        bias = jnp.broadcast_to(inputs.bias, (heads, queries, keys)).astype(gradients.row_terms.dtype)
-        return gradients._replace(dbias=twins.bias_gradient(self.options, inputs._replace(bias=bias), cotangents))
+        return twins.backward(self.options, inputs, outputs, cotangents)
 
     def plan(
         self, plan: LaunchPlan, gradients: Gradients, inputs: Inputs, outputs: Outputs, cotangents: Cotangents
     ) -> None:
-        problem = Problem(plan, self.options, inputs, gradients.dquery)
-        tier = plan.choose_tier({HOPPER: hopper_backward.obstacle(problem)})
-        plans = hopper_backward if tier is HOPPER else portable_backward
-        plans.plan_backward(problem, gradients, outputs, cotangents)
+        problem = Problem(plan, self.options, inputs, gradients.dquery, outputs)
+        choose(plan, problem, preferences.BACKWARD).emit(problem, gradients, cotangents)
 
 
 class BiasGradient(AttentionPass):
@@ -92,16 +83,4 @@ class BiasGradient(AttentionPass):
         self, plan: LaunchPlan, gradients: Gradients, inputs: Inputs, earlier: Gradients, cotangents: Cotangents
     ) -> None:
         problem = Problem(plan, self.options, inputs, earlier.row_terms)
-        portable.plan_bias_gradient(problem, gradients.dbias, earlier.row_terms, cotangents.dout)
-
-
-def plan_forward(problem: Problem, outputs: Outputs) -> None:
-    step = invariant.key_step(problem) if problem.plan.is_invariant else None
-    in_two = step is not None and invariant.is_faster_in_two(problem, outputs)
-    obstacle = "a few long sequences are faster in two passes" if in_two else hopper_forward.obstacle(problem)
-    if problem.plan.choose_tier({HOPPER: obstacle}) is HOPPER:
-        hopper_forward.plan_forward(problem, outputs)
-    elif step and in_two:
-        invariant.plan_in_two(problem, outputs, step)
-    else:
-        portable.plan_forward(problem, outputs, step)
+        plan_bias_gradient(problem, gradients.dbias, earlier.row_terms, cotangents.dout)

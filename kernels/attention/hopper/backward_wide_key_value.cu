@@ -1,0 +1,142 @@
+// dk = scale Σ_rows dlogitsᵀ q and dv = Σ_rows pᵀ dout on Hopper, for wide heads. A block owns keys
+// (backward_wide.cuh). Where the registers hold only one of the two, one launch has kForKeys and another kForValues.
+//
+// Beside both there are registers for two tiles of scores of 32 rows, whose products wait for shared memory. With
+// kPacksWeightsFirst, a tile has 64 rows, and the weights are rounded before dout vᵀ takes their registers.
+#include "attention/backward_order.cuh"
+#include "attention/hopper/backward_wide.cuh"
+
+namespace oajax {
+
+template <typename C>
+struct AttentionHopperBackwardWideKeyValue : BackwardWide<C> {
+  using Base = BackwardWide<C>;
+  using T = typename C::Math;
+  using Scores = typename Base::Scores;
+  using Block = WarpSpecialized<C::kPacksWeightsFirst ? 24 : 40>;
+  static constexpr int kThreads = Block::kThreads, kRows = C::kStreamed, kKeys = Base::kOwned;
+
+  struct Shared {
+    typename Base::template Factors<kKeys, C::kForKeys ? kKeys : 8> owned;
+    typename Base::template Factors<kRows> streamed[C::kStages];
+    RowTerms terms[C::kStages][kRows];
+    Ring<C::kStages> stream;
+    Barrier owned_full, landed;
+  };
+
+  BackwardOrder order;
+  const TensorMap* boxed_terms;  // [batch K, T, G, 4]
+  Batched<T> dkey, dvalue;
+
+  DEVICE void run(Shared& shared) const {
+    Block::set_up_barriers([&] {
+      shared.stream.initialize(3, Block::kConsumers);
+      shared.owned_full.initialize(1 + C::kForKeys);
+      shared.landed.initialize(1);
+    });
+    const KeyTile keys = order.locate(blockIdx.x);
+    const KeyHead<C> head(this->problem, keys.flat_head);
+    auto producer = [&](int warp) INLINED {
+      if (warp == 0) produce(shared, head, keys);
+    };
+    Block::take_roles(producer, [&](int group) INLINED { consume(shared, head, keys, group); });
+  }
+
+  // Calls visit(rows, member) for each step, where the rows are of that member of the group.
+  template <typename Visit>
+  DEVICE void for_each_step(const KeyHead<C>& head, const KeyTile& keys, Visit visit) const {
+    for (RowWalk<C, kRows, kKeys> walk(head, keys.index, {-1, keys.chain.row_tiles}); !walk.done(); walk.advance()) {
+      _Pragma("unroll 1") for (int member = 0; member < C::kGroup; ++member) {
+        visit(Rows<1>{walk.tile * kRows, this->first_head_of(keys.flat_head) + member}, member);
+      }
+    }
+  }
+
+  DEVICE void produce(Shared& shared, const KeyHead<C>& head, const KeyTile& keys) const {
+    TileLoader loader{shared.landed, this->problem.has_garbage};
+    this->load_keys(loader, shared.owned, head, keys.index * kKeys, shared.owned_full, C::kForKeys);
+    uint32 use = 0;
+    for_each_step(head, keys, [&](Rows<1> rows, int member) INLINED {
+      const int stage = shared.stream.stage(use);
+      Barrier& full = shared.stream.full[stage];
+      prefetch_bias<kRows, kKeys>(head, rows, keys.index * kKeys);
+      shared.stream.wait_free(use++);
+      if (lane_index() == 0) {
+        full.arrive_expecting(sizeof(shared.terms[0]));
+        load_box(shared.terms[stage], boxed_terms, 0, member, rows.first, keys.flat_head, full);
+      }
+      this->load_rows(loader, shared.streamed[stage], head, rows, full);
+    });
+  }
+
+  DEVICE void consume(Shared& shared, const KeyHead<C>& head, const KeyTile& keys, int group) const {
+    const Turns turns(group);
+    const int first = 16 * warp_index(), first_key = keys.index * kKeys;
+    WarpTile<16, round_up(C::kHeadDim, 32)> key_sums{};
+    WarpTile<16, round_up(C::kValueDim, 32)> value_sums{};
+    uint32 use = 0;
+    const auto softmax = softmax_gradient<Scores>(
+        head, [&](Place place) { return shared.terms[shared.stream.stage(use)][place.column()]; });
+    shared.owned_full.wait(0);
+    for_each_step(head, keys, [&](Rows<1> rows, int) INLINED {
+      const auto& streamed = shared.streamed[shared.stream.stage(use)];
+      Scores weights, dlogits{};
+      auto start_dp = [&] {
+        start_dot_rows<C::kValueDim>(dlogits, shared.owned.outer, group * kGroupRows, streamed.outer);
+      };
+      constexpr bool kStartsBoth = C::kForKeys && !C::kPacksWeightsFirst;
+      shared.stream.wait_full(use);
+      turns.take();
+      start_dot_rows<C::kHeadDim>(weights, shared.owned.logit, group * kGroupRows, streamed.logit);
+      if constexpr (kStartsBoth) start_dp();
+      turns.pass();
+      const bool is_masked = head.template is_masked<kRows, kKeys, true>(rows, first_key);
+      const auto pairs = pairs_of<Scores, true>(head, rows, first_key, first, is_masked);
+      finish_products<kStartsBoth>(weights);
+
+      PackedTile<T, kRows> packed, packed_weights;
+      auto start_value_sums = [&] { start_add_product(value_sums, packed_weights, streamed.outer); };
+      if constexpr (C::kPacksWeightsFirst) {
+        pairs.to_logits(weights, load_bias(pairs));
+        softmax.to_weights(weights);
+        packed_weights.pack(weights);
+        pin(packed_weights);
+        start_dp();
+        start_value_sums();
+        finish_products<1>(dlogits);
+        softmax.subtract_delta(dlogits, pairs);
+        Scores::for_each_place([&](Place place) { dlogits[place] *= packed_weights[place]; });
+      } else {
+        auto await_dp = [&] {
+          pin(weights);
+          if constexpr (C::kForKeys) finish_products<0>(dlogits);
+        };
+        softmax.differentiate(pairs, weights, dlogits, load_bias(pairs), [](Scores&) {}, await_dp, [](Place, float) {});
+        packed_weights.pack(weights);
+      }
+      packed.pack(dlogits);
+      if constexpr (C::kForKeys) start_add_product(key_sums, packed, streamed.logit);
+      if constexpr (C::kForValues && !C::kPacksWeightsFirst) start_value_sums();
+      if constexpr (C::kForKeys) finish_products<0>(key_sums, packed);
+      if constexpr (C::kForValues) finish_products<0>(value_sums, packed_weights);
+      shared.stream.release(use++);
+    });
+    turns.end();
+
+    if constexpr (C::kForKeys) write<C::kHeadDim>(shared, key_sums, head.gradient_scale(), dkey, head, keys);
+    if constexpr (C::kForValues)
+      write<C::kValueDim>(shared, value_sums, head.problem.dropout_scale, dvalue, head, keys);
+  }
+
+  template <int kWidth, typename Sums>
+  DEVICE void write(Shared& shared, Sums& sums, float scale, const Batched<T>& gradient, const KeyHead<C>& head,
+                    const KeyTile& keys) const {
+    const int first_key = keys.index * kKeys + 16 * warp_index();
+    const auto memory = order.part_of_keys<kWidth>(gradient[head.batch], head.problem.key_heads, head.index,
+                                                   keys.chain.row_tiles.first, first_key);
+    sums.scale(scale);
+    write_rows(this->staging_in(shared.owned), sums, memory, head.keys() - first_key, kWidth);
+  }
+};
+
+}  // namespace oajax

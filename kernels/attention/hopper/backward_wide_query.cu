@@ -1,0 +1,112 @@
+// dq = scale Σ_keys dlogits k on Hopper, for wide heads. A block owns rows of one query head (backward_wide.cuh).
+#include "attention/centring.cuh"
+#include "attention/hopper/backward_wide.cuh"
+#include "attention/walks.cuh"
+
+namespace oajax {
+
+template <typename C>
+struct AttentionHopperBackwardWideQuery : BackwardWide<C> {
+  using Base = BackwardWide<C>;
+  using T = typename C::Math;
+  using Scores = typename Base::Scores;
+  using Block = WarpSpecialized<40>;
+  static constexpr int kThreads = Block::kThreads, kRows = Base::kOwned, kKeys = C::kStreamed;
+  using Walk = KeyWalk<C, kRows, kKeys, 1>;
+
+  struct Shared {
+    typename Base::template Factors<kRows> owned;
+    typename Base::template Factors<kKeys> streamed[C::kStages];
+    Ring<C::kStages> stream;
+    Barrier owned_full, landed;
+  };
+
+  Schedule schedule;
+  uint32 key_shares = 1;
+  Batched<const float> row_terms;
+  Centring<C> centring;
+  Batched<T> dquery;
+
+  DEVICE void run(Shared& shared) const {
+    Block::set_up_barriers([&] {
+      shared.stream.initialize(2, Block::kConsumers);
+      shared.owned_full.initialize(2);
+      shared.landed.initialize(1);
+    });
+    uint32 block = blockIdx.x, flat_head, rank;
+    const int key_share = take_coordinate(block, key_shares);
+    schedule.locate(block, flat_head, rank);
+    const int member = take_coordinate<uint32>(flat_head, C::kGroup);
+    const Rows<1> rows{int(schedule.tiles - 1 - rank) * kRows,
+                       this->first_head_of(flat_head) + member};  // longest first
+    const KeyHead<C> head(this->problem, flat_head);
+    auto producer = [&](int warp) INLINED {
+      if (warp == 0) produce(shared, head, rows, key_share);
+    };
+    Block::take_roles(producer, [&](int group) INLINED { consume(shared, head, rows, key_share, group); });
+  }
+
+  DEVICE void produce(Shared& shared, const KeyHead<C>& head, Rows<1> rows, int key_share) const {
+    TileLoader loader{shared.landed, this->problem.has_garbage};
+    this->load_rows(loader, shared.owned, head, rows, shared.owned_full);
+    uint32 use = 0;
+    for (Walk walk(head, rows, key_share, key_shares); !walk.done(); walk.advance()) {
+      const int stage = shared.stream.stage(use);
+      prefetch_bias<kRows, kKeys>(head, rows, walk.first_key());
+      shared.stream.wait_free(use++);
+      this->load_keys(loader, shared.streamed[stage], head, walk.first_key(), shared.stream.full[stage]);
+    }
+  }
+
+  DEVICE void consume(Shared& shared, const KeyHead<C>& head, Rows<1> rows, int key_share, int group) const {
+    const Turns turns(group);
+    const int first = 16 * warp_index();
+    const RowTerms* all_terms = &view_as<const RowTerms>(row_terms[head.batch]);
+    RowTerms terms[Scores::kSlots] = {};
+    UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
+      const int query = rows.query(first + Scores::row_of(slot));
+      if (query < head.visibility.queries) terms[slot] = all_terms[head.row_index(query, rows.first_head)];
+    }
+    const auto softmax = softmax_gradient<Scores>(head, [&](Place place) { return terms[place.slot()]; });
+
+    WarpTile<16, round_up(C::kHeadDim, 32)> sums{};
+    typename Scores::PerRow row_sums{};  // of centring.cuh, over this lane's columns
+    uint32 use = 0;
+    shared.owned_full.wait(0);
+    for (Walk walk(head, rows, key_share, key_shares); !walk.done(); walk.advance()) {
+      const auto& streamed = shared.streamed[shared.stream.stage(use)];
+      Scores weights, dlogits{};
+      shared.stream.wait_full(use);
+      turns.take();
+      start_dot_rows<C::kHeadDim>(weights, shared.owned.logit, group * kGroupRows, streamed.logit);
+      start_dot_rows<C::kValueDim>(dlogits, shared.owned.outer, group * kGroupRows, streamed.outer);
+      turns.pass();
+      const bool is_masked = head.template is_masked<kRows, kKeys, false>(rows, walk.first_key());
+      const auto pairs = pairs_of<Scores, false>(head, rows, walk.first_key(), first, is_masked);
+      finish_products<1>(weights);
+
+      auto await_dp = [&] {
+        pin(weights);
+        finish_products<0>(dlogits);
+      };
+      auto add_drift = [&](Place place, float term) { row_sums[place.slot()] -= term; };
+      softmax.differentiate(pairs, weights, dlogits, load_bias(pairs), [](Scores&) {}, await_dp, add_drift);
+      PackedTile<T, kKeys> packed;
+      packed.pack(dlogits);
+      Scores::for_each_place([&](Place place) { row_sums[place.slot()] += packed[place]; });
+      start_add_product(sums, packed, streamed.logit);
+      finish_products<0>(sums, packed);
+      shared.stream.release(use++);
+    }
+    turns.end();
+
+    UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) row_sums[slot] = reduce_quad<Sum>(row_sums[slot]);
+    centring.apply(sums, row_sums, head, all_terms, rows, first, key_share);
+    sums.scale(head.gradient_scale());
+    const Rows<1> own{rows.first + first, rows.first_head};
+    const auto memory = head.template query_rows<C::kHeadDim>(dquery[head.batch], own, key_share);
+    write_rows(this->staging_in(shared.owned), sums, memory, head.queries() - own.first, C::kHeadDim);
+  }
+};
+
+}  // namespace oajax

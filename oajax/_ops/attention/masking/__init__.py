@@ -1,0 +1,1 @@
+"""What decides which pairs are visible, and what `mask_fn` and `score_fn` become in a kernel."""

@@ -1,0 +1,1 @@
+"""From a pass's sizes to its launches. Start at preferences.py, which lists the algorithms of each pass."""

@@ -1,0 +1,225 @@
+"""The forward pass of the Hopper tier, from one query on a cache to a training pass."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import jax.numpy as jnp
+
+from oajax._ops.attention.planning import hopper
+from oajax._ops.attention.planning.hopper import can_stage_bias
+from oajax._ops.attention.planning.problem import WIDEST_SUMS, ForwardAlgorithm, Problem
+from oajax._ops.attention.planning.split_kv import Splits, choose_splits, merged, most_splits
+from oajax._ops.sizes import round_up
+from oajax._ops.tensor_cores import GROUP_ROWS, PANEL, boxed
+from oajax._runtime import HOPPER, Buffer, ceil_div
+from oajax._runtime.expression import PROCESSORS, Integer, minimum
+
+_SWIZZLE_ROWS = 8
+_TILE_BYTES = 224 << 10
+_DECODING_BOX = 32  # Smaller boxes read less past the end of a sequence.
+_ORDER_THREADS, _MOST_ORDERED_TILES = 512, 8192  # With more, the last item is a small share of the time.
+
+
+@dataclasses.dataclass(frozen=True)
+class Stages:
+    keys: int
+    stages: int
+    query_stages: int
+    stages_bias: bool = False  # whether the bias passes through shared memory
+
+
+# By the padded H + max(H, Hv), which bounds the shared memory: the queries are as wide as the keys.
+STAGES = {128: Stages(128, 3, 2), 256: Stages(128, 2, 2), 512: Stages(64, 2, 1), 1152: Stages(64, 2, 1)}
+
+
+@dataclasses.dataclass(frozen=True)
+class RowTiles:
+    """As in kernels/attention/hopper/work.cuh."""
+
+    problem: Problem
+    rows: int
+    packed: int
+
+    @property
+    def queries(self) -> int:
+        return self.rows // self.packed
+
+    @property
+    def per_pack(self) -> int:
+        return ceil_div(self.problem.queries, self.queries)
+
+    @property
+    def per_sequence(self) -> int:
+        return self.problem.global_heads // self.packed * self.per_pack
+
+    @property
+    def count(self) -> int:
+        """On all devices."""
+        return self.problem.plan.global_batch * self.per_sequence
+
+
+@dataclasses.dataclass(frozen=True)
+class HopperForward(ForwardAlgorithm):
+    tier = HOPPER
+    tiles: RowTiles
+    splits: Splits
+    pipeline: Stages
+    box_keys: int  # of one copy
+    is_persistent: bool
+    sorts_work: bool
+
+    @classmethod
+    def unsupported(cls, problem: Problem) -> str | None:
+        if problem.page_size % _SWIZZLE_ROWS:
+            return f"it needs pages of a multiple of {_SWIZZLE_ROWS} keys, got {problem.page_size}"
+        if _is_wide(problem) and problem.inputs.value is not problem.inputs.key:
+            return f"it takes head dims above {WIDEST_SUMS} only with value_pages=None"
+        return hopper.unsupported(problem)
+
+    @classmethod
+    def configure(cls, problem: Problem) -> Self:
+        tiles = _choose_row_tiles(problem)
+        splits = _choose_splits(tiles)
+        pipeline = _choose_stages(tiles, splits)
+        is_decoding = tiles.per_pack == 1 and problem.has_uneven_keys
+        is_serving = problem.page_size > 0 or problem.queries < problem.keys // 2
+        return cls(
+            tiles,
+            splits,
+            pipeline,
+            box_keys=math.gcd(problem.page_size, _DECODING_BOX if is_decoding else pipeline.keys),
+            is_persistent=tiles.count * splits.most > problem.tuning.sms,
+            sorts_work=is_serving and problem.has_uneven_keys and tiles.count <= _MOST_ORDERED_TILES,
+        )
+
+    def emit(self, problem: Problem) -> None:
+        plan, inputs, tiles, pipeline = problem.plan, problem.inputs, self.tiles, self.pipeline
+        (dim, value_dim), is_latent = _padded_dims(problem), _is_wide(problem)
+        kernel = "forward_latent.cu:AttentionHopperForwardLatent" if is_latent else "forward.cu:AttentionHopperForward"
+
+        def boxed_keys(buffer: Buffer) -> dict[str, Any]:
+            *slots, heads, columns = buffer.core_dims
+            return boxed(plan, buffer, self.box_keys, (math.prod(slots), heads, columns))
+
+        shape = {"kRows": tiles.rows, "kPacked": tiles.packed, "kKeys": pipeline.keys}
+        work, blocks = self._emit_scheduler(problem, shape)
+        feed = {
+            "work": work,
+            "query": boxed(plan, inputs.query, tiles.queries, box_heads=tiles.packed),
+            "key": boxed_keys(inputs.key),
+            "value": None if is_latent else boxed_keys(inputs.value),
+        }
+        config = shape | {
+            "kPaddedDim": dim,
+            "kPaddedValueDim": value_dim,
+            "kBoxKeys": self.box_keys,
+            "kStages": pipeline.stages,
+            "kQueryStages": pipeline.query_stages,
+            "kStagesBias": pipeline.stages_bias,
+            "kStagesOut": _stages_out(tiles, self.splits),
+        }
+        with merged(problem, self.splits) as (of_results, results):
+            problem.launch(f"hopper/{kernel}", of_results | config, {"feed": feed, "results": results}, blocks=blocks)
+
+    def _emit_scheduler(self, problem: Problem, shape: dict[str, Any]) -> tuple[dict[str, Any], Integer]:
+        """The members of a `Work`, and the number of blocks."""
+        plan, tiles, packs = problem.plan, self.tiles, problem.group // self.tiles.packed
+        work: dict[str, Any] = {
+            "schedule": problem.schedule(tiles.per_pack, problem.keys, packs),
+            "splits": self.splits.members,
+        }
+        items = problem.key_heads * (packs * tiles.per_pack * self.splits.most)  # of a sequence
+        if not self.is_persistent:
+            return work, plan.batch * items
+        work["tickets"] = plan.scratch((1,), jnp.uint32)
+        if self.sorts_work:
+            work["order"] = plan.scratch((1 + items,), jnp.uint32)
+            config = shape | {"kThreads": _ORDER_THREADS}
+            problem.launch("hopper/order_work.cu:AttentionOrderWork", config, {"work": work}, blocks=1)
+        else:
+            plan.zero(work["tickets"])
+        return work, minimum(PROCESSORS, plan.batch * items)
+
+
+def _is_wide(problem: Problem) -> bool:
+    return problem.widest_dim > WIDEST_SUMS
+
+
+def _padded_dims(problem: Problem) -> tuple[int, int]:
+    if not _is_wide(problem):
+        return round_up(problem.dim, PANEL), round_up(problem.value_dim, PANEL)
+    value_dim = round_up(problem.value_dim, 2 * PANEL)
+    return max(round_up(problem.dim, PANEL), value_dim), value_dim
+
+
+def usual_pipeline(problem: Problem) -> Stages:
+    dim, value_dim = _padded_dims(problem)
+    if dim == 3 * PANEL and value_dim <= 2 * PANEL:  # Narrow values leave the registers for twice the keys.
+        return Stages(128, 2, 1)
+    return next(stages for limit, stages in STAGES.items() if dim + max(dim, value_dim) <= limit)
+
+
+def _stages_out(tiles: RowTiles, splits: Splits) -> bool:
+    """Whether the output passes through shared memory.
+
+    With few rows or with pages, a tile of keys takes longer to arrive, and that room goes to more stages of them.
+    """
+    return tiles.rows > GROUP_ROWS and splits.most == 1 and not tiles.problem.page_size
+
+
+def _choose_stages(tiles: RowTiles, splits: Splits) -> Stages:
+    problem = tiles.problem
+    stages, (dim, value_dim) = usual_pipeline(problem), _padded_dims(problem)
+    if tiles.packed == 1 and can_stage_bias(problem) and max(dim, value_dim) <= 2 * PANEL:
+        if max(dim, value_dim) == PANEL:
+            return dataclasses.replace(stages, stages_bias=True)
+        keys = 256 // problem.inputs.bias.dtype.itemsize  # The bias takes the place of the second stage of queries.
+        if problem.fixed_step in (None, keys):
+            return Stages(keys, stages.stages, query_stages=1, stages_bias=True)
+    if not (_stages_out(tiles, splits) or _is_wide(problem)):
+        query_stages = stages.query_stages if tiles.rows == GROUP_ROWS else 1
+        left = _TILE_BYTES - 2 * query_stages * tiles.rows * dim
+        stages = Stages(stages.keys, left // (2 * stages.keys * (dim + value_dim)), query_stages)
+    return stages
+
+
+def _choose_row_tiles(problem: Problem) -> RowTiles:
+    rows = GROUP_ROWS if problem.rows <= GROUP_ROWS or _is_wide(problem) else 2 * GROUP_ROWS
+    choices = [RowTiles(problem, rows, packed) for packed in range(1, rows + 1) if problem.group % packed == 0]
+    if can_stage_bias(problem) and problem.queries > GROUP_ROWS:
+        return choices[0]
+    fewest = min(tiles.count for tiles in choices)
+    good = [tiles for tiles in choices if tiles.count <= 1.1 * fewest]
+    # One head makes masks and scores cheaper. But beside a prefill, most sequences of a paged batch have one query.
+    return good[-1] if problem.page_size else good[0]
+
+
+def _choose_splits(tiles: RowTiles) -> Splits:
+    problem, tile_keys, sms = tiles.problem, usual_pipeline(tiles.problem).keys, tiles.problem.tuning.sms
+    # A training pass has large results to merge, so it splits only if it would leave half of the GPU idle.
+    shortest = max(tile_keys, problem.queries if 2 * tiles.count > sms else min(problem.queries, 256))
+    wanted = sms // tiles.count
+    if problem.rows > GROUP_ROWS:  # The products then take longer than the loads, so idle processors are lost time.
+        steps = ceil_div(problem.keys_in_reach, tile_keys)
+
+        def time_in_steps(splits: int) -> float:
+            """An item costs about one step more than it has, and the merge three, beside reading the results."""
+            waves = ceil_div(tiles.count * splits, sms)
+            return waves * (steps / splits + 1) + (splits > 1) * (3 + 2 * tiles.count * splits / sms)
+
+        wanted = min(range(1, min(most_splits(problem, shortest), sms) + 1), key=time_in_steps)
+    # Half of the processors draw all that the memory can give.
+    alone = sms // 2 // tiles.per_sequence
+    longest = _longest_split(tiles, wanted)
+    return choose_splits(problem, wanted=wanted, alone=alone, shortest=shortest, longest=longest)
+
+
+def _longest_split(tiles: RowTiles, wanted: int) -> int:
+    keys = tiles.problem.tuning.hopper_split_keys
+    if tiles.count >= 256:  # A long item starts first, and the more others there are, the longer it may take.
+        return keys * min(tiles.count // 128, 4)
+    if wanted > 1 and tiles.problem.keys_in_reach <= wanted * keys:  # Each item then has a block.
+        return keys
+    # Short items end together, but each writes its rows.
+    return keys * min(max(tiles.problem.rows, 4), 16) // 16

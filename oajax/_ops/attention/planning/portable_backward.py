@@ -1,0 +1,185 @@
+"""The backward passes of the portable tier."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax.numpy as jnp
+
+from oajax._ops.attention.operands import Cotangents, Gradients
+from oajax._ops.attention.planning.backward_scheduler import Order, parts_of_keys, parts_of_queries
+from oajax._ops.attention.planning.preprocess import counters_of, plan_row_terms
+from oajax._ops.attention.planning.problem import BackwardAlgorithm, Problem
+from oajax._ops.attention.planning.tiles import ALL_THREE, KEY_VALUE, QUERY, Tiles, choose
+from oajax._ops.sizes import next_power_of_two, round_up
+from oajax._runtime import ceil_div
+from oajax._runtime.expression import product
+
+NARROWEST_TILE = 16
+ONE_TILE = 64
+"""Up to this many keys, the backward pass needs no remainders."""
+_MOST_PARTS = 64  # One thread adds all the parts of a value.
+_WIDEST_PAIR = 320  # the H + Hv up to which the registers hold both dk and dv
+# With more queries, each head of a group gets its own blocks, whose rows then stay in L2 between their uses.
+MOST_PACKED_QUERIES = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class _KeyValueLaunch:
+    tiles: Tiles
+    order: Order
+    gives_dkey: bool
+    gives_dvalue: bool
+
+    def emit(
+        self, gradients: Gradients, cotangents: Cotangents, config: dict[str, Any] | None = None, **for_dq: Any
+    ) -> None:
+        order, problem = self.order, self.order.problem
+        wanted = {"kForQueries": bool(for_dq), "kForKeys": self.gives_dkey, "kForValues": self.gives_dvalue}
+        config = (config or {}) | wanted | {"kPacked": order.packed, "kStages": self.tiles.stages}
+        with (
+            parts_of_keys(problem, gradients.dkey if self.gives_dkey else None, order.key_parts) as dkey,
+            parts_of_keys(problem, gradients.dvalue if self.gives_dvalue else None, order.key_parts) as dvalue,
+        ):
+            arguments = for_dq | problem.each_batched(dout=cotangents.dout, row_terms=gradients.row_terms)
+            arguments |= {"order": order.members(has_chains=bool(for_dq)), "dkey": dkey, "dvalue": dvalue}
+            kernel = "backward_key_value.cu:AttentionBackwardKeyValue"
+            self.tiles.launch(problem, kernel, config, arguments, blocks=order.tickets)
+
+
+def _key_value_launches(problem: Problem) -> tuple[_KeyValueLaunch, ...]:
+    """One for both dk and dv, or one for each. They leave dq to another kernel."""
+    tiles = choose(problem, KEY_VALUE, owns_keys=True)
+    resident = problem.tuning.resident_warps // tiles.warps
+    order = Order.without_chains(problem, tiles.streamed, tiles.owned, problem.group, resident)
+    if problem.dim + problem.value_dim <= _WIDEST_PAIR:
+        return (_KeyValueLaunch(tiles, order, True, True),)
+    return _KeyValueLaunch(tiles, order, True, False), _KeyValueLaunch(tiles, order, False, True)
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedBackward(BackwardAlgorithm):
+    """All three gradients in one kernel, with five GEMMs for each tile. Wide heads get a second launch for dv."""
+
+    main: _KeyValueLaunch
+    warps_across: int
+    others: tuple[_KeyValueLaunch, ...]
+
+    @classmethod
+    def unsupported(cls, problem: Problem) -> str | None:
+        return None if problem.inputs.scale is None else "the gradient of a traced scale needs whole rows"
+
+    @classmethod
+    def configure(cls, problem: Problem) -> Self:
+        tiles = choose(problem, ALL_THREE, owns_keys=True, swapped=1)
+        packed = problem.group if problem.queries <= MOST_PACKED_QUERIES else 1
+        resident = problem.tuning.resident_warps // tiles.warps
+        order = Order.with_chains(problem, tiles.streamed, tiles.owned, packed, resident)
+        others = _key_value_launches(problem)[1:]
+        return cls(
+            _KeyValueLaunch(tiles, order, True, not others), _warps_across(tiles, round_up(problem.dim, 16)), others
+        )
+
+    def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents) -> None:
+        plan, tiles, order = problem.plan, self.main.tiles, self.main.order
+        counters, to_clear = counters_of(order)
+        sums = plan.scratch(
+            (*order.sums, tiles.streamed * (round_up(problem.dim, 16) + self.warps_across)), jnp.float32
+        )
+        config = {"kPacked": order.packed, "kWarpsAcross": self.warps_across}
+        plan_row_terms(problem, gradients, cotangents, **to_clear)
+        self.main.emit(gradients, cotangents, config, query_sums=sums, **counters)
+        with parts_of_queries(problem, gradients.dquery, order.key_shares) as dquery:
+            arguments = {
+                "query_sums": sums,
+                "flags": counters["flags"],
+                "key_shares": order.key_shares if order.key_shares > 1 else None,
+                "row_terms": problem.batched(gradients.row_terms),
+                "centring": problem.centring(cotangents),
+                "dquery": dquery,
+            }
+            blocks = plan.batch * product(order.sums)
+            tiles.launch(problem, "finish_query.cu:AttentionFinishQuery", config, arguments, blocks=blocks)
+        for launch in self.others:
+            launch.emit(gradients, cotangents)
+
+
+@dataclasses.dataclass(frozen=True)
+class TwoKernelBackward(BackwardAlgorithm):
+    """A kernel for dq, and then one for dk and dv, or one for each."""
+
+    tiles: Tiles
+    launches: tuple[_KeyValueLaunch, ...]
+
+    @classmethod
+    def configure(cls, problem: Problem) -> Self:
+        return cls(choose(problem, QUERY), _key_value_launches(problem))
+
+    def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents) -> None:
+        reads = problem.delta_sources(cotangents)
+        _emit_by_rows(problem, self.tiles, "backward_query.cu:AttentionBackwardQuery", {}, reads, gradients, cotangents)
+        for launch in self.launches:
+            launch.emit(gradients, cotangents)
+
+
+@dataclasses.dataclass(frozen=True)
+class OneTileBackward(BackwardAlgorithm):
+    """One tile holds all of a row's keys. The kernel for dq then gives dk and dv too, unless it has many blocks."""
+
+    tiles: Tiles
+    launches: tuple[_KeyValueLaunch, ...]
+
+    @classmethod
+    def unsupported(cls, problem: Problem) -> str | None:
+        if problem.keys > ONE_TILE or problem.outputs.remainders or problem.outputs.centres:
+            return "the output covers more than one tile of keys"
+        key_bytes = 4 * _one_tile(problem) * (problem.dim + problem.value_dim)
+        # Without remainders, 16-bit values have no other accurate way to delta.
+        has_room = problem.dtype.itemsize == 2 or key_bytes <= problem.plan.architecture.shared_bytes // 3
+        return None if has_room else "the keys leave no shared memory for rows"
+
+    @classmethod
+    def configure(cls, problem: Problem) -> Self:
+        tiles = choose(problem, QUERY, streamed=_one_tile(problem), swapped=2)
+        return cls(tiles, _key_value_launches(problem) if problem.rows > _MOST_PARTS * tiles.owned else ())
+
+    def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents) -> None:
+        count, gives_all = ceil_div(problem.rows, self.tiles.owned), not self.launches
+        with (
+            parts_of_keys(problem, gradients.dkey if gives_all else None, count) as dkey,
+            parts_of_keys(problem, gradients.dvalue if gives_all else None, count) as dvalue,
+        ):
+            members = problem.each_batched(statistics=problem.outputs.statistics, **cotangents._asdict())
+            members |= {"dkey": dkey, "dvalue": dvalue}
+            kernel = "backward_one_tile.cu:AttentionBackwardOneTile"
+            _emit_by_rows(problem, self.tiles, kernel, {"kGivesAll": gives_all}, members, gradients, cotangents)
+        for launch in self.launches:
+            launch.emit(gradients, cotangents)
+
+
+def _one_tile(problem: Problem) -> int:
+    return max(next_power_of_two(problem.keys), NARROWEST_TILE)
+
+
+def _emit_by_rows(
+    problem: Problem,
+    tiles: Tiles,
+    kernel: str,
+    config: dict[str, Any],
+    members: dict[str, Any],
+    gradients: Gradients,
+    cotangents: Cotangents,
+) -> None:
+    count = ceil_div(problem.rows, tiles.owned)
+    arguments = members | problem.each_batched(dquery=gradients.dquery, row_terms=gradients.row_terms)
+    arguments |= {"centring": problem.centring(cotangents), "schedule": problem.schedule(count, problem.keys)}
+    tiles.launch(problem, kernel, config, arguments, blocks=problem.plan.batch * (problem.key_heads * count))
+
+
+def _warps_across(tiles: Tiles, dim: int) -> int:
+    """Of the grid that the warps form over a tile of dq. The squarer a warp's part, the fewer operands it loads."""
+
+    def cost(across: int) -> tuple[int, int]:
+        high, wide = ceil_div(tiles.streamed // 16, tiles.warps // across), ceil_div(dim // 16, across)
+        return high * wide, high + wide
+
+    return min((across for across in (1, 2, 4, 8) if across <= tiles.warps), key=cost)
