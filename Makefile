@@ -45,9 +45,10 @@ test-newest:
 	build/newest/bin/pip install --quiet --no-compile ".[nvrtc13]" filelock flatbuffers hypothesis pytest-xdist
 	build/newest/bin/python -m pytest $(ARGS) \
 		-k "unstable or translator or default or other_processes or [attention or -attention or whole_sequence" \
-		$(addprefix tests/test_,unstable.py translator.py translator_limits.py transformations.py sharding.py ring_attention.py other_processes.py)
+		tests/translator tests/attention/test_ring_attention.py $(addprefix tests/runtime/test_,unstable.py other_processes.py) \
+		$(addprefix tests/all_operations/test_,transformations.py sharding.py)
 	build/newest/bin/pip install --quiet --no-compile jax-cuda13-plugin
-	JAX_PLATFORMS=cpu build/newest/bin/python -m pytest tests/test_ahead_of_time.py
+	JAX_PLATFORMS=cpu build/newest/bin/python -m pytest tests/runtime/test_ahead_of_time.py
 
 # A manylinux wheel in dist, built from the sdist. It needs a glibc and a libstdc++ as new as this machine's.
 wheel:
@@ -58,7 +59,7 @@ wheel:
 	PATH="$$PWD/build/tools/bin:$$PATH" auditwheel repair --wheel-dir dist build/plain/*.whl
 
 test-wheel: wheel
-	tests/installs.sh dist/*.whl
+	tests/support/installs.sh dist/*.whl
 
 lint: $(INSTALLED)-test
 	$(RUN) -m ruff check .

@@ -85,7 +85,7 @@ struct Pairs {
     };
   }
 
-  // Turns dot products into logits. bias(m, n) gives a patch of the bias, and is called only if there is one.
+  // Turns dot products into logits. bias(m, n) gives a fragment of the bias, and is called only if there is one.
   // A `gradient` is multiplied by the logits' slopes, leaving out the scale.
   template <typename Bias>
   DEVICE void to_logits(Tile& dots, Bias bias, Tile* gradient = nullptr) const {
@@ -107,7 +107,7 @@ struct Pairs {
     if constexpr (C::kHasBias) {
       UNROLL for (int m = 0; m < Tile::kDown; ++m) {
         UNROLL for (int n = 0; n < Tile::kAcross; ++n) {
-          const Patch added = bias(m, n);
+          const Fragment added = bias(m, n);
           UNROLL for (int i = 0; i < 8; ++i) dots[{m, n, i}] = fmaf(dots[{m, n, i}], factor(), added.value[i]);
         }
       }
@@ -163,13 +163,13 @@ struct Pairs {
 
   DEVICE bool keeps(Place place) const {
     if (!head.problem.dropout_seeds) return true;
-    if constexpr (kPacked == 1) {  // Four values of a patch then share a hash, which the compiler computes once.
-      const bool is_lower = Patch::half(place.i), is_right = place.i / 4;
+    if constexpr (kPacked == 1) {  // Four values of a fragment then share a hash, which the compiler computes once.
+      const bool is_lower = Fragment::half(place.i), is_right = place.i / 4;
       const uint32 hash = dropout.hash(at({place.m, place.n, place.i % 2}));
       return dropout.keeps(hash, kByKey ? is_right : is_lower, kByKey ? is_lower : is_right);
     }
     Pair corner = at(place);
-    const bool is_later_query = corner.query & 8, is_later_key = kByKey ? Patch::half(place.i) : place.i / 4;
+    const bool is_later_query = corner.query & 8, is_later_key = kByKey ? Fragment::half(place.i) : place.i / 4;
     corner.query &= ~8;
     corner.key = at({place.m, place.n, place.i % 2}).key;
     return dropout.keeps(dropout.hash(corner), is_later_query, is_later_key);
@@ -188,7 +188,7 @@ struct Pairs {
     Tile::for_each_place([&](Place place) { logits[place] = is_visible(place) ? logits[place] : -kInfinity; });
   }
 
-  DEVICE Pair first_pair(int slot) const { return at({slot / 2, 0, Patch::index(slot % 2, 0)}); }
+  DEVICE Pair first_pair(int slot) const { return at({slot / 2, 0, Fragment::index(slot % 2, 0)}); }
 
   DEVICE bool is_within_band() const {
     const int first_row = kByKey ? 0 : first, key = first_key + (kByKey ? first : 0);
@@ -201,7 +201,7 @@ struct Pairs {
   DEVICE uint32 within_band(const Pair& pair) const {
     auto columns_before = [](int column) {
       const uint32 end = clamp(column, 0, 16 * Tile::kAcross);
-      return uint32((uint64(1) << (end / 8 * 2 + clamp(int(end % 8) - Patch::column(0), 0, 2))) - 1);
+      return uint32((uint64(1) << (end / 8 * 2 + clamp(int(end % 8) - Fragment::column(0), 0, 2))) - 1);
     };
     if constexpr (kByKey) {
       const Span queries = head.visibility.queries_that_see({pair.key, pair.key + 1});

@@ -8,9 +8,9 @@
 // may be the key itself: its rows are then kStoredValueDim wide, of which Hv columns count.
 #pragma once
 
-#include "attention/dropout.cuh"
-#include "attention/online_softmax.cuh"
-#include "attention/visibility.cuh"
+#include "attention/masking/dropout.cuh"
+#include "attention/masking/visibility.cuh"
+#include "attention/softmax/online_softmax.cuh"
 
 namespace oajax {
 
@@ -51,7 +51,7 @@ struct Problem : Masking<C> {
   Batched<const uint32> dropout_seeds;
   uint32 dropout_threshold = 0;
   float dropout_scale = 1;
-  Batched<const float> gains;  // [K]: powers of two that keep dlogits within float16's range
+  Batched<const float> loss_scales;  // [K]: powers of two that keep dlogits within float16's range
   float static_scale = 1, softcap = 1;
   bool has_softcap = false;
   int key_heads;
@@ -110,9 +110,9 @@ struct KeyHead {
   // products, and the scale joins the multiplication that the exponential needs anyway.
   DEVICE float rate() const { return C::kRawLogits ? scale * kLog2e : kLog2e; }
 
-  DEVICE float gain() const { return problem.gains ? problem.gains[batch][index] : 1; }
+  DEVICE float loss_scale() const { return problem.loss_scales ? problem.loss_scales[batch][index] : 1; }
   // From a sum of dlogits times keys or queries to a gradient.
-  DEVICE float gradient_scale() const { return scale / gain(); }
+  DEVICE float gradient_scale() const { return scale / loss_scale(); }
 
   // The s of centring.cuh, for a row with this shift.
   DEVICE float peak_slope(float shift) const {

@@ -21,7 +21,7 @@ struct alignas(16) SharedTile {
   DEVICE T* row(int index) { return data + offset(index); }
   DEVICE const T* row(int index) const { return data + offset(index); }
 
-  // A lane's own offset from a patch's corner is kept apart, so that the compiler computes it once.
+  // A lane's own offset from a fragment's corner is kept apart, so that the compiler computes it once.
   DEVICE const T* at(int corner_row, int corner_column, int down, int right) const {
     return row(corner_row) + corner_column + (offset(down) + right);
   }

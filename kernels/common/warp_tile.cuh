@@ -1,16 +1,16 @@
 // A float matrix in one warp's registers, and its products with tiles in shared memory.
 #pragma once
 
-#include "common/patch.cuh"
+#include "common/fragment.cuh"
 
 namespace oajax {
 
-// Value i of patch (m, n) of a WarpTile. In an unrolled loop, all three are known at compile time.
+// Value i of fragment (m, n) of a WarpTile. In an unrolled loop, all three are known at compile time.
 struct Place {
   int m, n, i;
 
-  DEVICE int slot() const { return 2 * m + Patch::half(i); }
-  DEVICE int column() const { return 16 * n + Patch::column(i); }
+  DEVICE int slot() const { return 2 * m + Fragment::half(i); }
+  DEVICE int column() const { return 16 * n + Fragment::column(i); }
 };
 
 template <int kRows, int kColumns>
@@ -19,12 +19,12 @@ struct WarpTile {
   static constexpr int kSlots = 2 * kDown;  // the rows of which a lane holds a part
   using PerRow = Floats<kSlots>;
 
-  Patch patch[kDown][kAcross];
+  Fragment fragment[kDown][kAcross];
 
   static DEVICE int row_of(int slot) { return lane_index() / 4 + 8 * slot; }
 
-  DEVICE float& operator[](Place place) { return patch[place.m][place.n].value[place.i]; }
-  DEVICE float operator[](Place place) const { return patch[place.m][place.n].value[place.i]; }
+  DEVICE float& operator[](Place place) { return fragment[place.m][place.n].value[place.i]; }
+  DEVICE float operator[](Place place) const { return fragment[place.m][place.n].value[place.i]; }
 
   template <typename Visit>
   static DEVICE void for_each_place(Visit visit) {
@@ -51,11 +51,11 @@ struct WarpTile {
     uint32 least = ~0u;
     UNROLL for (int n = 0; n < kAcross; ++n) {
       UNROLL for (int i = 0; i < 4; ++i) {
-        const uint32 bits = __float_as_uint(patch[slot / 2][n].value[Patch::index(slot % 2, i)]);
+        const uint32 bits = __float_as_uint(fragment[slot / 2][n].value[Fragment::index(slot % 2, i)]);
         least = lesser(least, bits + (16 * n + i / 2 * 8 + i % 2));
       }
     }
-    return least < 16 * kAcross ? least + Patch::column(0) : -1;
+    return least < 16 * kAcross ? least + Fragment::column(0) : -1;
   }
 
   DEVICE void scale(float factor) {
@@ -70,14 +70,15 @@ struct WarpTile {
   template <bool kTransposed = false, typename Tile>
   DEVICE void load(const Tile& tile, int first) {
     UNROLL for (int m = 0; m < kDown; ++m) {
-      UNROLL for (int n = 0; n < kAcross; ++n) patch[m][n] = load_patch<kTransposed>(tile, first + 16 * m, 16 * n);
+      UNROLL for (int n = 0; n < kAcross; ++n) fragment[m][n] =
+          load_fragment<kTransposed>(tile, first + 16 * m, 16 * n);
     }
   }
 
   template <typename Tile>
   DEVICE void store(Tile& tile, int first) const {
     UNROLL for (int m = 0; m < kDown; ++m) {
-      UNROLL for (int n = 0; n < kAcross; ++n) store_patch(tile, first + 16 * m, 16 * n, patch[m][n]);
+      UNROLL for (int n = 0; n < kAcross; ++n) store_fragment(tile, first + 16 * m, 16 * n, fragment[m][n]);
     }
   }
 
@@ -106,7 +107,7 @@ struct WarpTile {
     UNROLL for (int slot = 0; slot < kSlots; ++slot) {
       if (8 * slot >= rows || row_of(slot) >= rows) continue;
       UNROLL for (int pair = 0; pair < 2 * kAcross; ++pair) {
-        const Place left{slot / 2, pair / 2, Patch::index(slot % 2, pair % 2 * 2)};
+        const Place left{slot / 2, pair / 2, Fragment::index(slot % 2, pair % 2 * 2)};
         visit(left, Place{left.m, left.n, left.i + 1});
       }
     }
@@ -119,7 +120,7 @@ DEVICE float reduce_quad(float value) {
   return reduce_lanes<Operator, 4>(value);
 }
 
-// c += a bᵀ, where a's patch (m, k) is left(m, k) and b is a whole tile or its transpose.
+// c += a bᵀ, where a's fragment (m, k) is left(m, k) and b is a whole tile or its transpose.
 template <typename Math, bool kTransposed, bool kMirrored, int kRows, int kColumns, typename Left, typename Tile>
 DEVICE void accumulate_product(WarpTile<kRows, kColumns>& c, Left left, const Tile& b) {
   static_assert(kColumns == (kTransposed ? Tile::kColumns : Tile::kRows));
@@ -128,7 +129,7 @@ DEVICE void accumulate_product(WarpTile<kRows, kColumns>& c, Left left, const Ti
     UNROLL for (int m = 0; m < kRows / 16; ++m) a[m] = left(m, k);
     UNROLL for (int n = 0; n < kColumns / 16; ++n) {
       const auto right = load_operand<Math, Side::kRight, kTransposed>(b, 16 * n, 16 * k);
-      UNROLL for (int m = 0; m < kRows / 16; ++m) multiply_add<kMirrored>(c.patch[m][n], a[m], right);
+      UNROLL for (int m = 0; m < kRows / 16; ++m) multiply_add<kMirrored>(c.fragment[m][n], a[m], right);
     }
   }
 }
@@ -146,7 +147,7 @@ DEVICE WarpTile<kRows, B::kRows> dot_rows(const A& a, int first, const B& b) {
 // c += a b
 template <typename Math, int kRows, int kColumns, typename B>
 DEVICE void add_product(WarpTile<kRows, kColumns>& c, const WarpTile<kRows, B::kRows>& a, const B& b) {
-  accumulate_product<Math, true, false>(c, [&](int m, int k) { return Operand<Math>(a.patch[m][k]); }, b);
+  accumulate_product<Math, true, false>(c, [&](int m, int k) { return Operand<Math>(a.fragment[m][k]); }, b);
 }
 
 }  // namespace oajax

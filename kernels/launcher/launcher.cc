@@ -48,7 +48,7 @@ class Gpu {
     return functions.Get({context_, kernel.digest}, [&] { return Load(kernel); });
   }
 
-  int Processors() {
+  int Sms() {
     int device, count;
     OAJAX_DRIVER(cuCtxGetDevice, &device);
     OAJAX_DRIVER(cuDeviceGetAttribute, &count, driver::kMultiprocessorCount, device);

@@ -5,7 +5,7 @@
 //   launch     = kLaunch kernel cluster blocks:expression count argument...
 //   argument   = kPointer buffer | kScalar expression
 //              | kTensorMap buffer type swizzle rank size:expression... stride:expression... box...
-//   expression = kConstant value | kDimension buffer axis | kProcessors | operator expression expression
+//   expression = kConstant value | kDimension buffer axis | kSms | operator expression expression
 //
 // Stored exports may hold format 1, which has neither kAliases nor kIfItFits.
 #pragma once
@@ -70,7 +70,7 @@ inline Words CheckedSteps(Words plan, Kernels kernels, const std::vector<Buffer>
   return Words(plan.begin() + first_step, plan.size() - first_step);
 }
 
-// A Device has Processors(), Zero(buffer), Encode(layout, argument), Fits(kernel, cluster) and
+// A Device has Sms(), Zero(buffer), Encode(layout, argument), Fits(kernel, cluster) and
 // Launch(kernel, blocks, cluster, arguments).
 template <typename Device>
 class PlanRunner {
@@ -88,7 +88,7 @@ class PlanRunner {
 
  private:
   enum Kind { kPointer, kScalar, kTensorMap };
-  enum Node { kConstant, kDimension, kProcessors, kAdd, kMultiply, kDivide, kMinimum };
+  enum Node { kConstant, kDimension, kSms, kAdd, kMultiply, kDivide, kMinimum };
 
   int64_t Next() { return *word_++; }
   const Buffer& NextBuffer() { return buffers_.at(Next()); }
@@ -144,7 +144,7 @@ class PlanRunner {
   int64_t Evaluate() {
     const int64_t node = Next();
     if (node == kConstant) return Next();
-    if (node == kProcessors) return device_.Processors();
+    if (node == kSms) return device_.Sms();
     if (node == kDimension) {
       const Buffer& buffer = NextBuffer();
       return buffer.dimensions[Next()];

@@ -90,7 +90,7 @@ struct Mamba3BackwardKeyValue {
     float along = 0;
     UNROLL for (int n = 0; n < C::kPaddedState / 16; ++n) {
       const auto m = load_vector<8>(checkpoints + head.checkpoint_offset(span, n));
-      const Floats<8>& f = gradient.patch[0][n].value;
+      const Floats<8>& f = gradient.fragment[0][n].value;
       UNROLL for (int i = 0; i < 8; ++i) along += f[i] * m[i];
       UNROLL for (int i = 0; i < 8; i += 4) {
         if (8 * n + i >= C::kAngles) continue;

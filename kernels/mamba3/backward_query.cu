@@ -43,7 +43,7 @@ struct Mamba3BackwardQuery : Readout<C, true> {
 
     auto save_state = [&](int span) {
       UNROLL for (int n = 0; n < C::kPaddedState / 16; ++n) {
-        store_vector(checkpoints + head.checkpoint_offset(span, n), scan.state.patch[0][n].value);
+        store_vector(checkpoints + head.checkpoint_offset(span, n), scan.state.fragment[0][n].value);
       }
     };
     auto fetch = [&](Lookahead ahead) {

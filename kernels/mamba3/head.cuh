@@ -5,7 +5,7 @@
 // pairs, side by side, whatever their layout in memory: no product depends on their order.
 #pragma once
 
-#include "common/patch.cuh"
+#include "common/fragment.cuh"
 #include "mamba3/tokens.cuh"
 
 namespace oajax {
@@ -109,8 +109,8 @@ struct Mamba3Head {
   DEVICE int64 anchor_offset(int span) const {
     return (span_index(span) * (C::kPaddedDim / 16) + thread_in_head() / kWarpSize) * (1 + C::kPaddedAngles);
   }
-  DEVICE int64 checkpoint_offset(int span, int patch) const {
-    return (span_index(span) * (C::kPaddedState / 16) + patch) * (C::kPaddedDim * 16) + thread_in_head() * 8;
+  DEVICE int64 checkpoint_offset(int span, int fragment) const {
+    return (span_index(span) * (C::kPaddedState / 16) + fragment) * (C::kPaddedDim * 16) + thread_in_head() * 8;
   }
   DEVICE int thread_in_head() const {
     constexpr int kPerPart = 2 * C::kPaddedDim / C::kParts;  // A warp has 16 channels.

@@ -33,7 +33,7 @@ struct ChunkScan {
   static constexpr int kKeyWidth = C::kPaddedState, kValueWidth = C::kPaddedDim;
   static constexpr int kWarps = kValueWidth / 16, kThreads = kWarps * kWarpSize;
   static constexpr int kRows = C::kRows, kRank = C::kRank, kRowsPerToken = next_power_of_two(kRank);
-  static constexpr int kTokens = kRows / kRowsPerToken, kPatches = kRows / 16;
+  static constexpr int kTokens = kRows / kRowsPerToken, kFragments = kRows / 16;
   static constexpr int kSlab = 64;  // the columns of the state that shared memory holds at a time
   using State = WarpTile<16, kKeyWidth>;
   using KeyRow = Floats<kKeyWidth / kWarpSize>;
@@ -74,10 +74,10 @@ struct ChunkScan {
       for_each_token(first, load);
       __syncthreads();
       score_pairs<false>(shared.readers, shared.writers);
-      auto result = read_state<false>([&](int k) { return Operand<Math>(state.patch[0][k]); }, shared.readers);
+      auto result = read_state<false>([&](int k) { return Operand<Math>(state.fragment[0][k]); }, shared.readers);
       __syncthreads();
       Values values = my_values();
-      add_within_chunk(result, [&](int k) { return Operand<Math>(values.patch[0][k]); }, 16 * warp_index());
+      add_within_chunk(result, [&](int k) { return Operand<Math>(values.fragment[0][k]); }, 16 * warp_index());
       if constexpr (!kHasCovalues) update_state(values, decay);
       __syncthreads();
       // A warp finishes the tokens that it loads, so the next chunk needs no barrier before it.
@@ -258,32 +258,32 @@ struct ChunkScan {
     return kOfReader && kBackward ? shared.onward[token] : 1;
   }
 
-  // The warps share the patches on and to one side of the diagonal.
+  // The warps share the fragments on and to one side of the diagonal.
   template <bool kOfReader, typename Left, typename Right>
   DEVICE void score_pairs(const Left& left, const Right& right) {
-    for (int index = warp_index(); index < kPatches * (kPatches + 1) / 2; index += kWarps) {
+    for (int index = warp_index(); index < kFragments * (kFragments + 1) / 2; index += kWarps) {
       int late = 0, early = index;
       while (early > late) early -= ++late;
       const int row = 16 * (kBackward ? early : late), column = 16 * (kBackward ? late : early);
-      Patch scores{};
+      Fragment scores{};
       UNROLL for (int k = 0; k < Left::kColumns; k += 16) {
         multiply_add(scores, load_operand<Math, Side::kLeft>(left, row, k),
                      load_operand<Math, Side::kRight>(right, column, k));
       }
       UNROLL for (int i = 0; i < 8; ++i) {
-        const int reader = token_of(row + Patch::row(i)), writer = token_of(column + Patch::column(i));
+        const int reader = token_of(row + Fragment::row(i)), writer = token_of(column + Fragment::column(i));
         if (!kOfReader && reader == writer)
-          shared.own_scores[row + Patch::row(i)][Patch::column(i) % kRowsPerToken] = scores.value[i];
+          shared.own_scores[row + Fragment::row(i)][Fragment::column(i) % kRowsPerToken] = scores.value[i];
         const int from = kBackward ? reader : writer, to = kBackward ? writer : reader;
         const float source = shared.source[writer] * reader_weight<kOfReader>(reader);
         const float weight = shared.decay[to].decay_since(shared.decay[from]) * source;
         scores.value[i] = from < to ? scores.value[i] * weight : 0;
       }
-      store_patch(shared.scores, row, column, {shared.scores.to_store(scores.value)});
+      store_fragment(shared.scores, row, column, {shared.scores.to_store(scores.value)});
     }
   }
 
-  // For 16 channels of the result, under which patch k of the state is of_state(k).
+  // For 16 channels of the result, under which fragment k of the state is of_state(k).
   template <bool kOfReader, typename OfState, typename Left>
   DEVICE WarpTile<16, kRows> read_state(OfState of_state, const Left& left) const {
     WarpTile<16, kRows> result{};
@@ -301,10 +301,10 @@ struct ChunkScan {
 
   template <typename OfValues>
   DEVICE void add_within_chunk(WarpTile<16, kRows>& result, OfValues of_values, int channel) {
-    UNROLL for (int k = 0; k < kPatches; ++k) {
+    UNROLL for (int k = 0; k < kFragments; ++k) {
       const Operand<Math> left = of_values(k);
-      UNROLL for (int n = kBackward ? 0 : k; n < (kBackward ? k + 1 : kPatches); ++n) {
-        multiply_add(result.patch[0][n], left, load_operand<Math, Side::kRight>(shared.scores, 16 * n, 16 * k));
+      UNROLL for (int n = kBackward ? 0 : k; n < (kBackward ? k + 1 : kFragments); ++n) {
+        multiply_add(result.fragment[0][n], left, load_operand<Math, Side::kRight>(shared.scores, 16 * n, 16 * k));
       }
     }
     result.for_each([&](float x, int slot, int row) { shared.earlier[row][channel + State::row_of(slot)] = x; });
@@ -316,7 +316,8 @@ struct ChunkScan {
     UNROLL for (int first = 0; first < kKeyWidth; first += kSlab) {
       if (first > 0) __syncthreads();
       UNROLL for (int n = 0; n < kSlab; n += 16) {
-        store_patch(shared.slab, 16 * warp_index(), n, {shared.slab.to_store(state.patch[0][(first + n) / 16].value)});
+        store_fragment(shared.slab, 16 * warp_index(), n,
+                       {shared.slab.to_store(state.fragment[0][(first + n) / 16].value)});
       }
       __syncthreads();
       for (int column = 16 * warp_index(); column < kSlab; column += 16 * kWarps) {

@@ -57,7 +57,7 @@ struct InRegisters : WritesDirectly<C> {
   }
 };
 
-// In shared memory, in their own dtype, where a processor holds several times as many. A thread reads only what it
+// In shared memory, in their own dtype, where an SM holds several times as many. A thread reads only what it
 // copied, so there is no barrier.
 template <typename C>
 struct Staged : WritesDirectly<C> {

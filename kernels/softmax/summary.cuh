@@ -1,7 +1,7 @@
 // The one reduction of this family: from each thread's values to a summary of its whole lines.
 #pragma once
 
-#include "common/hopper_ptx.cuh"
+#include "common/hopper/ptx.cuh"
 #include "softmax/held.cuh"
 
 namespace oajax {

@@ -41,7 +41,7 @@ class Contender:
         return result
 
 
-class Pass:
+class CompiledPass:
     """The programs of one pass. They hold none of the row's arrays, so many rows can wait for their turn."""
 
     def __init__(self, case: Case, name: str) -> None:
@@ -84,7 +84,7 @@ class Pass:
 def prepare_case(build: Callable[[], Case]) -> Measure:
     case = build()
     names = ["forward"] * case.forward + ["f+b"] * case.backward
-    passes = in_threads(functools.partial(Pass, case), {name: name for name in names})
+    passes = in_threads(functools.partial(CompiledPass, case), {name: name for name in names})
 
     def measure() -> list[dict[str, Any]]:
         case = build()

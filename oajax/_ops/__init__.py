@@ -1,1 +1,1 @@
-"""The operations: their checks, `custom_vjp` rules, jnp twins and launch plans."""
+"""The operations: their checks, `custom_vjp` rules, jnp fallbacks and launch plans."""

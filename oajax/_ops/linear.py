@@ -14,9 +14,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from oajax import reference
 from oajax._ops import checks
-from oajax._ops.gemm import Product, check_factors, for_gradients, plan_gemm, size_obstacle
+from oajax._ops.gemm import Gemm, check_factors, for_gradients, plan_gemm, size_obstacle
 from oajax._ops.tensor_cores import resolve_precision
-from oajax._runtime import Buffer, Implementation, Kernel, LaunchPlan, Target, align, call, differentiable
+from oajax._runtime import Buffer, Implementation, LaunchPlan, Pass, Target, align, call, differentiable
 from oajax.reference._arrays import accumulator
 
 RESIDUAL_NAME = "oajax_linear"
@@ -69,14 +69,14 @@ class Factors(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Linear(Kernel):
+class Linear(Pass):
     """From two sides it gives the third. With a cotangent as `out`, that is the gradient of the missing factor."""
 
     name = "linear"
     dtype: np.dtype
     precision: Precision
 
-    def twin(self, given: Factors) -> Factors:
+    def fallback(self, given: Factors) -> Factors:
         x, out, weight = given
 
         def contract(spec: str, left: Array, right: Array) -> Array:
@@ -107,13 +107,13 @@ class Linear(Kernel):
 
     def plan(self, plan: LaunchPlan, found: Factors, given: Factors) -> None:
         if given.weight is None:
-            plan_gemm(Product(plan, self.precision, found.weight, given.x, given.out, outer=True))
+            plan_gemm(Gemm(plan, self.precision, found.weight, given.x, given.out, outer=True))
             return
         buffers: list[Buffer] = [found.out or found.x, given.x or given.out, given.weight]
         if math.prod(given.weight.shape[:-2]) == 1:  # What `vmap` adds is only more rows.
             buffers = [dataclasses.replace(buffer, nbatch=0) for buffer in buffers]
         out, rows, weight = buffers
-        plan_gemm(Product(plan, self.precision, out, rows, weight, transposed=given.x is None))
+        plan_gemm(Gemm(plan, self.precision, out, rows, weight, transposed=given.x is None))
 
 
 def _forward(target: Target, dtype: np.dtype, precision: Precision, given: Factors) -> tuple[Array, Factors]:

@@ -13,9 +13,9 @@ from oajax._runtime.expression import product
 from oajax._runtime.plan import TensorMap
 from oajax._values import brief
 
-PANEL = 64
+ATOM_COLUMNS = 64
 """The columns of a `SwizzledTile` that one copy moves."""
-GROUP_ROWS = 64
+WARPGROUP_ROWS = 64
 """The rows of one warpgroup."""
 
 _ACCURATE_ALGORITHMS = {"F32_F32_F32", "F64_F64_F64", "TF32_TF32_F32_X3", "BF16_BF16_F32_X6", "BF16_BF16_F32_X9"}
@@ -45,7 +45,7 @@ def _as_precision(precision: object) -> Precision:
 
 
 def math_type(dtype: DTypeLike, precision: Precision) -> str:
-    """The `Math` of kernels/common/patch.cuh."""
+    """The `Math` of kernels/common/fragment.cuh."""
     if dtype == jnp.float32:
         return "tf32x3" if precision == Precision.HIGHEST else "tf32"
     return "bf16" if dtype == jnp.bfloat16 else "f16"
@@ -57,7 +57,7 @@ def tile_bytes(rows: int, columns: int, dtype: DTypeLike) -> int:
     return rows * (columns + (10 if size == 4 else 8)) * size
 
 
-def boxed(
+def tensor_map(
     plan: LaunchPlan,
     buffer: Buffer,
     box_rows: int,
@@ -65,15 +65,15 @@ def boxed(
     steps: tuple[Any, Any] | None = None,
     box_heads: int = 1,
 ) -> dict[str, Any]:
-    """The members of a `BoxedArray`, which sees each batch element as `view`: [rows, heads, columns].
+    """The members of a `TmaArray`, which sees each batch element as `view`: [rows, heads, columns].
 
     `steps` is how many runs of columns lie between rows and between heads, if the order is not row-major.
-    16-bit values land in swizzled panels, and wider ones in plain rows.
+    16-bit values land in swizzle atoms, and wider ones in plain rows.
     """
     (rows, heads, columns), itemsize = view or buffer.core_dims, buffer.dtype.itemsize
     row_step, head_step = steps or (heads, 1)
     sizes = (columns, heads, rows, product(buffer.dims[: buffer.nbatch]))
     strides = (head_step * columns * itemsize, row_step * columns * itemsize, product(buffer.core_dims) * itemsize)
-    box_columns, swizzle = (PANEL, 128) if itemsize == 2 else (buffer.shape[-1], 0)
+    box_columns, swizzle = (ATOM_COLUMNS, 128) if itemsize == 2 else (buffer.shape[-1], 0)
     tensor = TensorMap(buffer, sizes, strides, (box_columns, box_heads, box_rows, 1), swizzle)
     return {"map": tensor, "batch": plan.batch_map(buffer), "present": True}

@@ -3,17 +3,17 @@
 import dataclasses
 from typing import Any
 
-from oajax._runtime import Kernel
+from oajax._runtime import Pass
 
 
 @dataclasses.dataclass(frozen=True)
-class Unserved(Kernel):
+class Unserved(Pass):
     """Passes an operand on to jnp. Only lowering knows whether the platform has kernels, and so whether to warn."""
 
     name: str  # type: ignore[misc]
     reason: str
 
-    def twin(self, operand: Any) -> Any:
+    def fallback(self, operand: Any) -> Any:
         return operand
 
     def obstacle(self, _operand: Any) -> str:

@@ -3,9 +3,9 @@
 from oajax._runtime.architecture import CLUSTERED, HOPPER, PORTABLE
 from oajax._runtime.explicit import align, over_tokens
 from oajax._runtime.expression import ceil_div
-from oajax._runtime.kernel import Kernel
+from oajax._runtime.passes import Pass
 from oajax._runtime.plan import Buffer, LaunchPlan
-from oajax._runtime.primitive import call, call_twin, differentiable
+from oajax._runtime.primitive import call, call_fallback, differentiable
 from oajax._runtime.target import Implementation, Target, current_target, is_batch_invariant
 
 __all__ = [
@@ -14,12 +14,12 @@ __all__ = [
     "PORTABLE",
     "Buffer",
     "Implementation",
-    "Kernel",
     "LaunchPlan",
+    "Pass",
     "Target",
     "align",
     "call",
-    "call_twin",
+    "call_fallback",
     "ceil_div",
     "current_target",
     "differentiable",

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from oajax._runtime.declarations import find_axis
-from oajax._runtime.kernel import Kernel
+from oajax._runtime.passes import Pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,18 +27,18 @@ class SplitAxis:
         return any(place is not None for place in self.places[: self.fixed])
 
 
-def split_axes(kernel: Kernel | None, nbatch: int, operands: Any, results: Any = None) -> list[SplitAxis]:
+def split_axes(pass_: Pass | None, nbatch: int, operands: Any, results: Any = None) -> list[SplitAxis]:
     """`operands` and `results` are pytrees of anything with a shape."""
     shapes = [x.shape for x in jax.tree.leaves((operands, results))]
     candidates: list[Sequence[int | None]] = [[axis] * len(shapes) for axis in range(nbatch)]
-    if kernel is not None:
+    if pass_ is not None:
         cores = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[nbatch:], x.dtype), operands)
-        for axis in kernel.split_axes(*cores):
+        for axis in pass_.split_axes(*cores):
             candidates.append(
                 [nbatch + axis] * len(shapes) if isinstance(axis, int) else find_axis(axis, (operands, results))
             )
 
-    fixed = len(jax.tree.leaves(operands[0])) if kernel is not None and kernel.first_stays_in_place else 0
+    fixed = len(jax.tree.leaves(operands[0])) if pass_ is not None and pass_.first_stays_in_place else 0
     axes = []
     for candidate in candidates:
         sizes = [1 if place is None else shape[place] for place, shape in zip(candidate, shapes, strict=True)]

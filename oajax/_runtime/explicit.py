@@ -8,12 +8,12 @@ import jax
 from jax import Array
 
 from oajax._runtime.axes import SplitAxis, split_axes
-from oajax._runtime.kernel import Kernel
+from oajax._runtime.passes import Pass
 from oajax._runtime.unstable import is_traced, varying_axes
 
 
-def align(nbatch: int, operands: Any, kernel: Kernel | None = None) -> Any:
-    """Gives all operands one sharding and one set of varying mesh axes. What `kernel` needs whole is gathered.
+def align(nbatch: int, operands: Any, pass_: Pass | None = None) -> Any:
+    """Gives all operands one sharding and one set of varying mesh axes. What `pass_` needs whole is gathered.
 
     Call it outside a `custom_vjp` too: its transpose is what sums a shared weight's gradient over devices.
     """
@@ -23,7 +23,7 @@ def align(nbatch: int, operands: Any, kernel: Kernel | None = None) -> Any:
     leaves = [jax.lax.pcast(x, axes, to="varying") if axes else x for x, axes in zip(leaves, missing, strict=True)]
     types = list(map(jax.typeof, leaves))
     if (mesh := mesh_of(types)) is not None:
-        specs = choose_specs(split_axes(kernel, nbatch, operands), types, [x.ndim for x in types])
+        specs = choose_specs(split_axes(pass_, nbatch, operands), types, [x.ndim for x in types])
         # In an eager call, an operand that is on no mesh yet needs the devices, which only the others can name.
         placed = (x.sharding.mesh for x, t in zip(leaves, types, strict=True) if mesh_of([t]) and not is_traced(x))
         devices = next(placed, None)

@@ -16,7 +16,7 @@ from typing import TypeVar
 class Node(enum.IntEnum):
     CONSTANT = 0
     DIMENSION = 1
-    PROCESSORS = 2
+    SMS = 2
     ADD = 3
     MULTIPLY = 4
     DIVIDE = 5
@@ -46,7 +46,7 @@ class Expression:
 Integer = int | Expression
 _Integer = TypeVar("_Integer", bound=Integer)
 
-PROCESSORS = Expression((Node.PROCESSORS,))
+SMS = Expression((Node.SMS,))
 """The number of streaming multiprocessors."""
 
 

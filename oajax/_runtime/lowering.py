@@ -1,4 +1,4 @@
-"""Lowers the primitive: to the launcher on an NVIDIA GPU, and to the jnp twin elsewhere."""
+"""Lowers the primitive: to the launcher on an NVIDIA GPU, and to the jnp fallback elsewhere."""
 
 import concurrent.futures
 import dataclasses
@@ -43,7 +43,7 @@ def installation_obstacle(target: Target) -> str | None:
 
 def lower_to_kernels(backend: Backend, context: LoweringContext, *operands: Any, call: Call) -> list[Any]:
     if not call.has_work(context.operands):
-        return context.emit(call.twin, operands)
+        return context.emit(call.fallback, operands)
     if mesh_of(context.operands) is not None:
         return context.emit(call.bind_on_each_shard, operands)
     call = dataclasses.replace(call, target=call.target.on(context.devices))
@@ -52,18 +52,18 @@ def lower_to_kernels(backend: Backend, context: LoweringContext, *operands: Any,
         plan = planning.plan_call(call, context.operands, context.results, context.automatic_devices)
         return _lower_plan(backend, context, operands, plan, _compile(backend, plan, call.target.compiled))
     if call.target.insistence:
-        raise ValueError(f"{call.kernel.name} cannot run {call.target.insistence}: {cause}")
-    warnings.warn(f"{call.kernel.name} runs as jnp: {cause}", FallbackWarning, stacklevel=1)
-    return context.emit(call.twin, operands)
+        raise ValueError(f"{call.pass_.name} cannot run {call.target.insistence}: {cause}")
+    warnings.warn(f"{call.pass_.name} runs as jnp: {cause}", FallbackWarning, stacklevel=1)
+    return context.emit(call.fallback, operands)
 
 
 def lower_without_gpu(context: LoweringContext, *operands: Any, call: Call) -> list[Any]:
     if call.target.implementation == "cuda":
         raise ValueError(
-            f'{call.kernel.name} cannot run with implementation="cuda": it needs an NVIDIA GPU, '
+            f'{call.pass_.name} cannot run with implementation="cuda": it needs an NVIDIA GPU, '
             f"and the platform is {', '.join(context.platforms)}"
         )
-    return context.emit(call.twin, operands)
+    return context.emit(call.fallback, operands)
 
 
 def _lower_plan(

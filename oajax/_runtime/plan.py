@@ -74,7 +74,7 @@ class Launch:
     arguments: Mapping[str, Argument]  # by path of the struct's member
     blocks: Integer
     cluster: int
-    blocks_per_processor: int
+    blocks_per_sm: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,7 +185,7 @@ class LaunchPlan:
         *,
         blocks: Integer,
         cluster: int = 1,
-        blocks_per_processor: int = 1,
+        blocks_per_sm: int = 1,
     ) -> None:
         """Adds a launch of `kernel`, given as "file:Struct".
 
@@ -195,7 +195,7 @@ class LaunchPlan:
         """
         file, struct = kernel.split(":")
         members = dict(_flatten("", arguments))
-        self.steps.append(Launch(file, struct, config, members, blocks, cluster, blocks_per_processor))
+        self.steps.append(Launch(file, struct, config, members, blocks, cluster, blocks_per_sm))
 
 
 def adjacent_axes(shape: Sequence[int], flags: Sequence[bool]) -> Iterator[tuple[bool, slice]]:

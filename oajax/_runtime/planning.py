@@ -24,7 +24,7 @@ def obstacle(call: Call, operands: Sequence[Any]) -> str | None:
             return f"the kernels take float32, bfloat16 and float16, not {x.dtype.name}"
         if not all(isinstance(size, int) for size in x.shape):
             return f"the kernels need concrete shapes, not {x.shape}"
-    return call.kernel.obstacle(*call.operands.unflatten(_buffers(call, operands))) or call.target.obstacle()
+    return call.pass_.obstacle(*call.operands.unflatten(_buffers(call, operands))) or call.target.obstacle()
 
 
 def plan_call(call: Call, operands: Sequence[Any], results: Sequence[Any], devices: int = 1) -> LaunchPlan:
@@ -40,7 +40,7 @@ def plan_call(call: Call, operands: Sequence[Any], results: Sequence[Any], devic
         if partitioning.View.of(result, plan.pieces).copies:  # Kernels write only the first, and all are summed.
             plan.zero(result)
     structure = jax.tree.structure(call.results(operands))
-    call.kernel.plan(plan, jax.tree.unflatten(structure, written), *call.operands.unflatten(read))
+    call.pass_.plan(plan, jax.tree.unflatten(structure, written), *call.operands.unflatten(read))
     return plan
 
 

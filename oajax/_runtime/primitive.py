@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from oajax._runtime import unstable
 from oajax._runtime.axes import SplitAxis, split_axes
 from oajax._runtime.explicit import align, choose_specs, mesh_of, on_each_shard
-from oajax._runtime.kernel import Kernel
+from oajax._runtime.passes import Pass
 from oajax._runtime.target import Target
 
 call_p = Primitive("oajax")
@@ -25,13 +25,13 @@ call_p.multiple_results = True
 class Call:
     """The primitive's static parameter."""
 
-    kernel: Kernel
+    pass_: Pass
     target: Target
     operands: Any  # their tree structure
     nbatch: int
 
     def __repr__(self) -> str:
-        return f"{self.kernel!r}, nbatch={self.nbatch}"
+        return f"{self.pass_!r}, nbatch={self.nbatch}"
 
     def cores(self, operands: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
         """The types of one batch element's operands."""
@@ -39,18 +39,18 @@ class Call:
 
     def results(self, operands: Sequence[Any]) -> Any:
         """The types of one batch element's results, as a pytree."""
-        return _result_types(self.kernel, self.operands, self.cores(operands))
+        return _result_types(self.pass_, self.operands, self.cores(operands))
 
     def has_work(self, operands: Sequence[Any]) -> bool:
         has_results = any(0 not in x.shape for x in jax.tree.leaves(self.result_shapes(operands)))
-        return has_results and 0 not in self.kernel.extents(*self.operands.unflatten(self.cores(operands)))
+        return has_results and 0 not in self.pass_.extents(*self.operands.unflatten(self.cores(operands)))
 
     def result_shapes(self, operands: Sequence[Any]) -> Any:
         batch = jnp.broadcast_shapes(*(x.shape[: self.nbatch] for x in operands))
         return jax.tree.map(lambda core: jax.ShapeDtypeStruct(batch + core.shape, core.dtype), self.results(operands))
 
     def split_axes(self, operands: Sequence[Any]) -> list[SplitAxis]:
-        return split_axes(self.kernel, self.nbatch, self.operands.unflatten(operands), self.result_shapes(operands))
+        return split_axes(self.pass_, self.nbatch, self.operands.unflatten(operands), self.result_shapes(operands))
 
     def result_specs(self, operands: Sequence[Any]) -> list[jax.P]:
         ranks = [x.ndim for x in (*operands, *jax.tree.leaves(self.result_shapes(operands)))]
@@ -68,9 +68,9 @@ class Call:
     def bind_on_each_shard(self, *operands: Array) -> list[Array]:
         return self.on_each_shard(functools.partial(call_p.bind, call=self), *operands)
 
-    def twin(self, *operands: Array) -> list[Array]:
+    def fallback(self, *operands: Array) -> list[Array]:
         def element(*leaves: Array) -> list[Array]:
-            return jax.tree.leaves(self.kernel.twin(*self.operands.unflatten(leaves)))
+            return jax.tree.leaves(self.pass_.fallback(*self.operands.unflatten(leaves)))
 
         function: Callable[..., list[Array]] = element
         for _ in range(self.nbatch):
@@ -78,14 +78,14 @@ class Call:
         return self.on_each_shard(function, *operands)
 
 
-def call(kernel: Kernel, target: Target, nbatch: int, *operands: Any) -> Any:
-    """Runs `kernel` on every element of the operands' first `nbatch` axes."""
-    return _apply(kernel, target, nbatch, operands, lambda record, *leaves: call_p.bind(*leaves, call=record))
+def call(pass_: Pass, target: Target, nbatch: int, *operands: Any) -> Any:
+    """Runs `pass_` on every element of the operands' first `nbatch` axes."""
+    return _apply(pass_, target, nbatch, operands, lambda record, *leaves: call_p.bind(*leaves, call=record))
 
 
-def call_twin(kernel: Kernel, nbatch: int, *operands: Any) -> Any:
+def call_fallback(pass_: Pass, nbatch: int, *operands: Any) -> Any:
     """The same results in jnp, under ordinary autodiff."""
-    return _apply(kernel, Target("xla", None), nbatch, operands, Call.twin)
+    return _apply(pass_, Target("xla", None), nbatch, operands, Call.fallback)
 
 
 def differentiable(
@@ -104,9 +104,9 @@ def differentiable(
     return jax.jit(rule, static_argnums=range(static), inline=True)
 
 
-def _apply(kernel: Kernel, target: Target, nbatch: int, operands: Any, run: Callable[..., Any]) -> Any:
-    leaves, structure = jax.tree.flatten(align(nbatch, operands, kernel))
-    record = Call(kernel, target, structure, nbatch)
+def _apply(pass_: Pass, target: Target, nbatch: int, operands: Any, run: Callable[..., Any]) -> Any:
+    leaves, structure = jax.tree.flatten(align(nbatch, operands, pass_))
+    record = Call(pass_, target, structure, nbatch)
     return jax.tree.unflatten(jax.tree.structure(record.results(leaves)), run(record, *leaves))
 
 
@@ -118,9 +118,9 @@ def _map_sharing(function: Callable[..., list[Array]], *operands: Array) -> list
 
 
 @functools.lru_cache(maxsize=1024)
-def _result_types(kernel: Kernel, structure: Any, cores: tuple[jax.ShapeDtypeStruct, ...]) -> Any:
+def _result_types(pass_: Pass, structure: Any, cores: tuple[jax.ShapeDtypeStruct, ...]) -> Any:
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return jax.eval_shape(kernel.twin, *structure.unflatten(cores))
+        return jax.eval_shape(pass_.fallback, *structure.unflatten(cores))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -135,7 +135,7 @@ def _run_eagerly(*operands: Array, call: Call) -> Any:
         results = _jitted(call)(*operands)
     for kind, switch, is_invalid in (("nan", jax.debug_nans, jnp.isnan), ("inf", jax.debug_infs, jnp.isinf)):
         if switch.value and any(is_invalid(x).any() for x in results):
-            raise FloatingPointError(f"invalid value ({kind}) encountered in oajax's {call.kernel.name}")
+            raise FloatingPointError(f"invalid value ({kind}) encountered in oajax's {call.pass_.name}")
     return results
 
 
@@ -153,7 +153,7 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, call: Call)
         return results, [None] * len(results)
     moved = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
     call = dataclasses.replace(call, nbatch=call.nbatch + 1)
-    results = call_p.bind(*jax.tree.leaves(align(call.nbatch, call.operands.unflatten(moved), call.kernel)), call=call)
+    results = call_p.bind(*jax.tree.leaves(align(call.nbatch, call.operands.unflatten(moved), call.pass_)), call=call)
     return results, [0] * len(results)
 
 
@@ -163,7 +163,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> tu
 
     def of_live(*values: Array) -> list[Array]:
         replacements = iter(values)
-        return call.twin(*(next(replacements) if is_live else x for x, is_live in zip(primals, live, strict=True)))
+        return call.fallback(*(next(replacements) if is_live else x for x, is_live in zip(primals, live, strict=True)))
 
     points, directions = (tuple(itertools.compress(xs, live)) for xs in (primals, tangents))
     _, pushed = jax.jvp(of_live, points, directions)

@@ -35,7 +35,7 @@ struct Config {{
 using Kernel = {struct}<Config>;
 
 template <int kThreads, int kSharedBytes>
-__global__ void __launch_bounds__(kThreads, {blocks_per_processor}) {name}({parameters}) {{
+__global__ void __launch_bounds__(kThreads, {blocks_per_sm}) {name}({parameters}) {{
   Kernel kernel{{}};
 {assignments}
   kernel.run(*static_cast<Kernel::Shared*>(dynamic_shared_memory()));
@@ -78,7 +78,7 @@ def generate(launch: Launch) -> Source:
         file=launch.file,
         config="\n".join(_declare(*item) for item in launch.config.items()),
         struct=launch.struct,
-        blocks_per_processor=launch.blocks_per_processor,
+        blocks_per_sm=launch.blocks_per_sm,
         name=name,
         parameters=", ".join(parameters),
         assignments="\n".join(assignments),

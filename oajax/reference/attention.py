@@ -216,7 +216,7 @@ def clear_padding(x: Array, lengths: ArrayLike | None) -> Array:
 
 def clear_unused_keys(x: Array, queries: int, lengths: Lengths, band: tuple[Diagonal, Diagonal]) -> Array:
     """Zeroes the keys of `x [..., S, K, H]` that the lengths and the band hide from every query."""
-    if not has_garbage(queries, x.shape[-3], lengths, band):
+    if not has_padding(queries, x.shape[-3], lengths, band):
         return x
     reach = queries + x.shape[-3]
     lowest, highest = (
@@ -229,7 +229,7 @@ def clear_unused_keys(x: Array, queries: int, lengths: Lengths, band: tuple[Diag
     return clear_padding(jnp.where(is_seen, x, 0), lengths[1])
 
 
-def has_garbage(queries: int, keys: int, lengths: Lengths, band: tuple[Diagonal, Diagonal]) -> bool:
+def has_padding(queries: int, keys: int, lengths: Lengths, band: tuple[Diagonal, Diagonal]) -> bool:
     """Whether a query may be past its length, or a key hidden from every query."""
     (lowest, _), (highest, _) = band
     if any(length is not None for length in lengths) or any(a is not None and b is not None for a, b in band):

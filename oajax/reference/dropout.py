@@ -1,4 +1,4 @@
-"""Which attention weights dropout keeps. kernels/attention/dropout.cuh computes the same.
+"""Which attention weights dropout keeps. kernels/attention/masking/dropout.cuh computes the same.
 
 One 32-bit hash of a head's seed and two indices gives a byte to each of four weights: those of queries i and i + 8
 with keys j and j + 8. A thread of a tensor-core product holds such a square whether its rows are queries or keys.

@@ -1,6 +1,6 @@
 """The host executor: runs the shipped kernels, through the shipped launch plans, on a CPU.
 
-Once installed, it serves `implementation="cuda"` on XLA's CPU back end. Other calls still get the jnp twin.
+Once installed, it serves `implementation="cuda"` on XLA's CPU back end. Other calls still get the jnp fallback.
 """
 
 import contextlib

@@ -20,7 +20,7 @@ unsigned largest_cluster = 16;
 struct HostDevice {
   const std::deque<host::GuardedMemory>& memory;
 
-  int Processors() { return host::kProcessors; }
+  int Sms() { return host::kSms; }
 
   bool Fits(const oajax::Kernel&, unsigned cluster) { return cluster <= largest_cluster; }
 

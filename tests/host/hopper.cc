@@ -42,7 +42,7 @@ struct BulkStore {
 };
 
 struct ProductGroup {
-  std::vector<Product> products;
+  std::vector<Gemm> products;
   Lent operands;
 };
 
@@ -124,8 +124,8 @@ void lend_rows(Lent& lent, uint64_t descriptor, bool transposed, int first, int 
 int first_row_of_warp() { return threadIdx.x / kLanes % 4 * 16; }
 
 void multiply(void* const* records) {
-  auto* lanes = reinterpret_cast<const Product* const*>(records);
-  const Product& p = *lanes[0];
+  auto* lanes = reinterpret_cast<const Gemm* const*>(records);
+  const Gemm& p = *lanes[0];
   double a[16][16], b[16][256];
   for (int k = 0; k < 16; ++k) {
     for (int row = 0; row < 16; ++row) {
@@ -235,7 +235,7 @@ void begin_products() {
   meet_warp(nullptr, [](void* const*) {});
 }
 
-void start_product(const Product& product) {
+void start_product(const Gemm& product) {
   ProductGroup& group = mine().uncommitted;
   group.products.push_back(product);
   if (threadIdx.x % kLanes) return;
@@ -250,7 +250,7 @@ void finish_products(int pending) {
   if (int(groups.size()) > pending) let_other_warps_run();
   for (; int(groups.size()) > pending; groups.pop_front()) {
     groups.front().operands.check_unchanged();
-    for (Product& product : groups.front().products) meet_warp(&product, multiply);
+    for (Gemm& product : groups.front().products) meet_warp(&product, multiply);
   }
 }
 

@@ -186,7 +186,7 @@ void RunGrid(Entry entry, void** arguments, unsigned count, unsigned cluster_siz
     throw std::runtime_error("a grid must be whole clusters of up to 16");
   }
   if (threads % kLanes || threads > kMaxThreads) throw std::runtime_error("a block must be 1 to 32 whole warps");
-  grid = {entry, arguments, threads, int(cluster_size > 1 ? cluster_size : std::min(count, kProcessors)), cluster_size};
+  grid = {entry, arguments, threads, int(cluster_size > 1 ? cluster_size : std::min(count, kSms)), cluster_size};
   std::deque<GuardedMemory> shared;
   for (int resident = 0; resident < grid.residents; ++resident) {
     shared.emplace_back(shared_bytes, 1024);

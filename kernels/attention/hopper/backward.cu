@@ -1,22 +1,22 @@
 // dq, dk and dv on Hopper, with five products per tile and the same bits on every run. problem.cuh has the shapes.
 //
-// Blocks are persistent, and take tiles of 128 keys by ticket (backward_order.cuh). A producer warp streams
+// Blocks are persistent, and take tiles of 128 keys by ticket (backward_scheduler.cuh). A producer warp streams
 // the rows that see them. Two consumer warpgroups own 64 keys each, and keep their dk and dv in registers:
 //
 //   pᵀ from k qᵀ      dlogitsᵀ = pᵀ (v doutᵀ - delta)      dv += pᵀ dout      dk += dlogitsᵀ q
 //
 // They swap dlogits through shared memory, and each computes half of the tile's dlogits k. Two adder warps
-// take turns to add that to the sums of dq (query_sums.cuh), so waiting for another block never stops the tensor cores.
-// One more warp rounds the sums that are complete (finish_query.cuh), and the consumers help it at the end.
+// take turns to add that to the sums of dq (dq_accumulator.cuh), so waiting for another block never stops the tensor
+// cores. One more warp rounds the sums that are complete (postprocess.cuh), and the consumers help it at the end.
 //
 // Each query head gets its own dk and dv, which the plan then sums over the group. If a block took the whole
 // group, blocks would drift so far apart that a tile of rows left L2 between its uses.
-#include "attention/backward_order.cuh"
-#include "attention/column_terms.cuh"
-#include "attention/drifts.cuh"
 #include "attention/hopper/bias.cuh"
-#include "attention/hopper/finish_query.cuh"
-#include "attention/softmax_gradient.cuh"
+#include "attention/hopper/postprocess.cuh"
+#include "attention/schedule/backward_scheduler.cuh"
+#include "attention/softmax/column_terms.cuh"
+#include "attention/softmax/drifts.cuh"
+#include "attention/softmax/softmax_gradient.cuh"
 
 namespace oajax {
 
@@ -26,12 +26,12 @@ struct AttentionHopperBackward {
   using Sums = QuerySums<C>;
   using Block = WarpSpecialized<C::kProducerRegisters>;
   static constexpr int kThreads = Block::kThreads, kStages = 2, kAdders = 2, kPartBuffers = 3;
-  static constexpr int kRows = C::kRows, kKeys = 2 * kGroupRows, kDim = C::kPaddedDim;
+  static constexpr int kRows = C::kRows, kKeys = 2 * kWarpgroupRows, kDim = C::kPaddedDim;
   using Scores = WarpTile<16, kRows>;
   using KeyGradient = WarpTile<16, round_up(C::kHeadDim, 32)>;
   using ValueGradient = WarpTile<16, round_up(C::kValueDim, 32)>;
-  using Corrections = typename QueryFinisher<C>::Corrections;
-  using Bias = StagedBias<C, true, kRows / 16, kRows / kPanelColumns, kKeys * kPanelColumns * sizeof(T)>;
+  using Corrections = typename Postprocess<C>::Corrections;
+  using Bias = StagedBias<C, true, kRows / 16, kRows / kAtomColumns, kKeys * kAtomColumns * sizeof(T)>;
   using Drift = Drifts<Block::kWarps, kRows>;
 
   struct Addition {
@@ -60,21 +60,21 @@ struct AttentionHopperBackward {
     Step step[kStages];
     int flags[kStages];
     Addition addition[kAdditions];
-    Ring<1> keys;
-    Ring<kStages> rows;
-    Ring<kPartBuffers> additions;
+    Pipeline<1> keys;
+    Pipeline<kStages> rows;
+    Pipeline<kPartBuffers> additions;
     Barrier swapped[2], landed;
   };
 
   Problem<C> problem;
-  BackwardOrder order;
-  BoxedArray query, key, value, dout;
+  BackwardScheduler order;
+  TmaArray query, key, value, dout;
   const TensorMap* column_terms;  // [batch N, row tiles, 3, kRows]
-  Batched<T> dkey, dvalue;        // in the parts of backward_order.cuh
-  float* query_sums;
+  Batched<T> dkey, dvalue;        // in the parts of backward_scheduler.cuh
+  float* dq_accumulator;
   int* flags;
   uint32* tickets;
-  QueryFinisher<C> finisher;
+  Postprocess<C> postprocess;
 
   DEVICE void run(Shared& shared) const {
     shared.ones.fill();
@@ -82,7 +82,7 @@ struct AttentionHopperBackward {
     Block::set_up_barriers([&] {
       shared.keys.initialize(2, Block::kConsumers);
       shared.rows.initialize(3, Block::kConsumers);
-      shared.additions.initialize(kGroupThreads, 1);
+      shared.additions.initialize(kWarpgroupThreads, 1);
       for (Barrier& swapped : shared.swapped) swapped.initialize(Block::kConsumers);
       shared.landed.initialize(1);
     });
@@ -90,19 +90,19 @@ struct AttentionHopperBackward {
       if (warp == kAdders) {
         produce(shared);
       } else if (warp > kAdders) {
-        finisher.template run_beside_the_products<kKeys>(problem, order, shared.corrections);
+        postprocess.template run_beside_the_products<kKeys>(problem, order, shared.corrections);
       } else if (lane_index() == 0) {
         add_in_order(shared, warp);
       }
     };
     Block::take_roles(producer, [&](int group) INLINED {
       consume(shared, group);
-      finisher.template run_to_the_end<kKeys>(problem, order, (&view_as<Corrections>(shared.dlogits))[warp_index()]);
+      postprocess.template run_to_the_end<kKeys>(problem, order, (&view_as<Corrections>(shared.dlogits))[warp_index()]);
     });
   }
 
   DEVICE void produce(Shared& shared) const {
-    TileLoader loader{shared.landed, problem.has_garbage};
+    TileLoader loader{shared.landed, problem.has_padding};
     uint32 use = 0;
     for (uint32 ticket, tile_use = 0; (ticket = take_ticket(tickets)) < order.tickets();) {
       const KeyTile keys = order.locate(ticket);
@@ -160,7 +160,7 @@ struct AttentionHopperBackward {
   }
 
   DEVICE void consume(Shared& shared, int group) const {
-    const Turns turns(group);
+    const PingPong ping_pong(group);
     KeyGradient key_sums{};
     ValueGradient value_sums{};
     uint32 use = 0;
@@ -180,8 +180,8 @@ struct AttentionHopperBackward {
       if constexpr (C::kStagesBias) bias.start();
       const auto subtracted = shared.terms[stage].load_subtracted();
       Scores weights, dlogits;
-      start_dot_rows<C::kHeadDim>(weights, shared.key, group * kGroupRows, shared.query[stage]);
-      start_dot_rows<C::kValueDim>(dlogits, shared.value, group * kGroupRows, shared.dout[stage]);
+      start_dot_rows<C::kHeadDim>(weights, shared.key, group * kWarpgroupRows, shared.query[stage]);
+      start_dot_rows<C::kValueDim>(dlogits, shared.value, group * kWarpgroupRows, shared.dout[stage]);
       if (!(flags & kOpens)) publish_part(use - 1);  // Its fence costs nothing while the products run.
       differentiate(weights, dlogits, bias, step, flags, shared.terms[stage], subtracted, shared.drifts[use % 2]);
 
@@ -192,16 +192,16 @@ struct AttentionHopperBackward {
       packed_dlogits.store(shared.dlogits[use % 2], 16 * warp_index());
       signal(shared.swapped[use % 2]);
 
-      PanelAndSums dquery;
-      turns.take();
+      AtomAndSums dquery;
+      ping_pong.take();
       start_add_product(value_sums, packed_weights, shared.dout[stage]);
       start_add_product(key_sums, packed_dlogits, shared.query[stage]);
       shared.swapped[use % 2].wait(use / 2 % 2);
       // Under a cap, dq needs the registers of the weights. The product for dk keeps the tensor cores busy meanwhile.
-      if (problem.has_softcap && kDim > kPanelColumns) finish_products<1>(value_sums, packed_weights);
-      start_dot_columns(dquery, shared.dlogits[use % 2], Sums::row_panel(group), shared.key, Sums::column_panel(group),
+      if (problem.has_softcap && kDim > kAtomColumns) finish_products<1>(value_sums, packed_weights);
+      start_dot_columns(dquery, shared.dlogits[use % 2], Sums::row_atom(group), shared.key, Sums::column_atom(group),
                         shared.ones);
-      turns.pass();
+      ping_pong.pass();
 
       const Step kept = step;
       const bool closes = flags & kCloses;
@@ -211,24 +211,24 @@ struct AttentionHopperBackward {
       finish_products<0>(dquery);
       if (closes) shared.keys.release(tile_use++);
       UNROLL for (int slot = 0; slot < 2 && problem.has_slopes(); ++slot) {
-        const int row = Sums::row_panel(group) * kGroupRows + first_row_of_warp() + Scores::row_of(slot);
+        const int row = Sums::row_atom(group) * kWarpgroupRows + first_row_of_warp() + Scores::row_of(slot);
         dquery.sums[2 * slot] -= shared.drifts[use % 2].total(row);
       }
-      const uint32 part = Sums::kParts * use + group;  // Both warpgroups' parts pass through one ring.
+      const uint32 part = Sums::kParts * use + group;  // Both warpgroups' parts pass through one pipeline.
       shared.additions.wait_free(part);
       shared.dquery[shared.additions.stage(part)].store(dquery);
 
       if (closes) {
         publish_part(use);
         // Both warpgroups have finished with the other buffer of dlogits.
-        auto& staging = view_as<WarpStaging<T>>(shared.dlogits[(use + 1) % 2].panels[0][16 * warp_index()]);
+        auto& staging = view_as<WarpStaging<T>>(shared.dlogits[(use + 1) % 2].atoms[0][16 * warp_index()]);
         write(staging, key_sums, value_sums, kept);
         key_sums = {};
         value_sums = {};
         flags = await_flags(use + 1);
       }
     }
-    turns.end();
+    ping_pong.end();
     named_barrier_sync(3, Block::kConsumers);  // The stops come after both warpgroups' last parts.
     for (int adder = 0; adder < kAdders && group == 0; ++adder) {
       shared.additions.wait_free(Sums::kParts * (use + adder));
@@ -240,7 +240,7 @@ struct AttentionHopperBackward {
   DEVICE Bias bias_of(const Step& step, SwizzledTile<T, kKeys, kRows>& buffer) const {
     const int first = 16 * warp_index();
     const Pair corner{step.head, step.first_query, step.first_key + first, problem.queries - 1, problem.keys - 1};
-    return {&view_as<char>(buffer.panels[0][first]), problem.bias[step.batch], corner};
+    return {&view_as<char>(buffer.atoms[0][first]), problem.bias[step.batch], corner};
   }
 
   // From the two products in flight to pᵀ and dlogitsᵀ. The exponentials, or the soft cap, overlap the second.
@@ -262,9 +262,9 @@ struct AttentionHopperBackward {
       finish_products<0>(dlogits);
     };
     typename Drift::OfLane drift{};
-    Floats<4> drift_of_patch{};
+    Floats<4> drift_of_fragment{};
     auto add_drift = [&](Place place, float term) {
-      if (problem.has_softcap) return drifts.add_and_store(drift_of_patch, place, term);
+      if (problem.has_softcap) return drifts.add_and_store(drift_of_fragment, place, term);
       drift[Drift::index_of(place)] += term;
     };
     finish_products<1>(weights);
@@ -289,7 +289,7 @@ struct AttentionHopperBackward {
       for (int part = 0; part < Sums::kParts; ++part) {
         shared.additions.wait_full(first + part);
         if (has_tile) {
-          float* sums = query_sums + (int64(addition.tile) * Sums::kParts + part) * (sizeof(Sums) / sizeof(float));
+          float* sums = dq_accumulator + (int64(addition.tile) * Sums::kParts + part) * (sizeof(Sums) / sizeof(float));
           store_bulk(sums, &shared.dquery[shared.additions.stage(first + part)], sizeof(Sums), adds);
           wait_bulk_read();
         }

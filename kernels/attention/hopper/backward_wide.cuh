@@ -7,19 +7,19 @@
 //   dv       k                q, dout         pᵀ dout
 //
 // A block owns 128 rows or keys, 64 for each consumer warpgroup, and a producer warp loads. Where heads are few,
-// several blocks share what is streamed, and each gives a partial gradient (backward_order.cuh).
+// several blocks share what is streamed, and each gives a partial gradient (backward_scheduler.cuh).
 #pragma once
 
 #include "attention/hopper/bias.cuh"
-#include "attention/softmax_gradient.cuh"
-#include "common/pipeline.cuh"
+#include "attention/softmax/softmax_gradient.cuh"
+#include "common/hopper/pipeline.cuh"
 
 namespace oajax {
 
 template <typename C>
 struct BackwardWide {
   using T = typename C::Math;
-  static constexpr int kOwned = 2 * kGroupRows, kStreamed = C::kStreamed, kStages = C::kStages;
+  static constexpr int kOwned = 2 * kWarpgroupRows, kStreamed = C::kStreamed, kStages = C::kStages;
   using Scores = WarpTile<16, kStreamed>;
 
   // On either side, the factor of the logits and the factor of dout vᵀ.
@@ -30,7 +30,7 @@ struct BackwardWide {
   };
 
   Problem<C> problem;
-  BoxedArray query, key, value, dout;
+  TmaArray query, key, value, dout;
 
   DEVICE int first_head_of(uint32 flat_head) const { return int(flat_head % uint32(problem.key_heads)) * C::kGroup; }
 
@@ -52,7 +52,7 @@ struct BackwardWide {
   // For results. No other warp reads these rows.
   template <typename Tiles>
   static DEVICE WarpStaging<T>& staging_in(Tiles& owned) {
-    return view_as<WarpStaging<T>>(owned.logit.panels[0][16 * warp_index()]);
+    return view_as<WarpStaging<T>>(owned.logit.atoms[0][16 * warp_index()]);
   }
 };
 

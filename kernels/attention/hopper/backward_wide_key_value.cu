@@ -3,8 +3,8 @@
 //
 // Beside both there are registers for two tiles of scores of 32 rows, whose products wait for shared memory. With
 // kPacksWeightsFirst, a tile has 64 rows, and the weights are rounded before dout vᵀ takes their registers.
-#include "attention/backward_order.cuh"
 #include "attention/hopper/backward_wide.cuh"
+#include "attention/schedule/backward_scheduler.cuh"
 
 namespace oajax {
 
@@ -20,12 +20,12 @@ struct AttentionHopperBackwardWideKeyValue : BackwardWide<C> {
     typename Base::template Factors<kKeys, C::kForKeys ? kKeys : 8> owned;
     typename Base::template Factors<kRows> streamed[C::kStages];
     RowTerms terms[C::kStages][kRows];
-    Ring<C::kStages> stream;
+    Pipeline<C::kStages> stream;
     Barrier owned_full, landed;
   };
 
-  BackwardOrder order;
-  const TensorMap* boxed_terms;  // [batch K, T, G, 4]
+  BackwardScheduler order;
+  const TensorMap* tma_terms;  // [batch K, T, G, 4]
   Batched<T> dkey, dvalue;
 
   DEVICE void run(Shared& shared) const {
@@ -53,7 +53,7 @@ struct AttentionHopperBackwardWideKeyValue : BackwardWide<C> {
   }
 
   DEVICE void produce(Shared& shared, const KeyHead<C>& head, const KeyTile& keys) const {
-    TileLoader loader{shared.landed, this->problem.has_garbage};
+    TileLoader loader{shared.landed, this->problem.has_padding};
     this->load_keys(loader, shared.owned, head, keys.index * kKeys, shared.owned_full, C::kForKeys);
     uint32 use = 0;
     for_each_step(head, keys, [&](Rows<1> rows, int member) INLINED {
@@ -63,14 +63,14 @@ struct AttentionHopperBackwardWideKeyValue : BackwardWide<C> {
       shared.stream.wait_free(use++);
       if (lane_index() == 0) {
         full.arrive_expecting(sizeof(shared.terms[0]));
-        load_box(shared.terms[stage], boxed_terms, 0, member, rows.first, keys.flat_head, full);
+        load_box(shared.terms[stage], tma_terms, 0, member, rows.first, keys.flat_head, full);
       }
       this->load_rows(loader, shared.streamed[stage], head, rows, full);
     });
   }
 
   DEVICE void consume(Shared& shared, const KeyHead<C>& head, const KeyTile& keys, int group) const {
-    const Turns turns(group);
+    const PingPong ping_pong(group);
     const int first = 16 * warp_index(), first_key = keys.index * kKeys;
     WarpTile<16, round_up(C::kHeadDim, 32)> key_sums{};
     WarpTile<16, round_up(C::kValueDim, 32)> value_sums{};
@@ -82,14 +82,14 @@ struct AttentionHopperBackwardWideKeyValue : BackwardWide<C> {
       const auto& streamed = shared.streamed[shared.stream.stage(use)];
       Scores weights, dlogits{};
       auto start_dp = [&] {
-        start_dot_rows<C::kValueDim>(dlogits, shared.owned.outer, group * kGroupRows, streamed.outer);
+        start_dot_rows<C::kValueDim>(dlogits, shared.owned.outer, group * kWarpgroupRows, streamed.outer);
       };
       constexpr bool kStartsBoth = C::kForKeys && !C::kPacksWeightsFirst;
       shared.stream.wait_full(use);
-      turns.take();
-      start_dot_rows<C::kHeadDim>(weights, shared.owned.logit, group * kGroupRows, streamed.logit);
+      ping_pong.take();
+      start_dot_rows<C::kHeadDim>(weights, shared.owned.logit, group * kWarpgroupRows, streamed.logit);
       if constexpr (kStartsBoth) start_dp();
-      turns.pass();
+      ping_pong.pass();
       const bool is_masked = head.template is_masked<kRows, kKeys, true>(rows, first_key);
       const auto pairs = pairs_of<Scores, true>(head, rows, first_key, first, is_masked);
       finish_products<kStartsBoth>(weights);
@@ -121,7 +121,7 @@ struct AttentionHopperBackwardWideKeyValue : BackwardWide<C> {
       if constexpr (C::kForValues) finish_products<0>(value_sums, packed_weights);
       shared.stream.release(use++);
     });
-    turns.end();
+    ping_pong.end();
 
     if constexpr (C::kForKeys) write<C::kHeadDim>(shared, key_sums, head.gradient_scale(), dkey, head, keys);
     if constexpr (C::kForValues)

@@ -1,7 +1,7 @@
 // dq = scale Σ_keys dlogits k on Hopper, for wide heads. A block owns rows of one query head (backward_wide.cuh).
-#include "attention/centring.cuh"
 #include "attention/hopper/backward_wide.cuh"
-#include "attention/walks.cuh"
+#include "attention/schedule/walks.cuh"
+#include "attention/softmax/centring.cuh"
 
 namespace oajax {
 
@@ -17,7 +17,7 @@ struct AttentionHopperBackwardWideQuery : BackwardWide<C> {
   struct Shared {
     typename Base::template Factors<kRows> owned;
     typename Base::template Factors<kKeys> streamed[C::kStages];
-    Ring<C::kStages> stream;
+    Pipeline<C::kStages> stream;
     Barrier owned_full, landed;
   };
 
@@ -47,7 +47,7 @@ struct AttentionHopperBackwardWideQuery : BackwardWide<C> {
   }
 
   DEVICE void produce(Shared& shared, const KeyHead<C>& head, Rows<1> rows, int key_share) const {
-    TileLoader loader{shared.landed, this->problem.has_garbage};
+    TileLoader loader{shared.landed, this->problem.has_padding};
     this->load_rows(loader, shared.owned, head, rows, shared.owned_full);
     uint32 use = 0;
     for (Walk walk(head, rows, key_share, key_shares); !walk.done(); walk.advance()) {
@@ -59,7 +59,7 @@ struct AttentionHopperBackwardWideQuery : BackwardWide<C> {
   }
 
   DEVICE void consume(Shared& shared, const KeyHead<C>& head, Rows<1> rows, int key_share, int group) const {
-    const Turns turns(group);
+    const PingPong ping_pong(group);
     const int first = 16 * warp_index();
     const RowTerms* all_terms = &view_as<const RowTerms>(row_terms[head.batch]);
     RowTerms terms[Scores::kSlots] = {};
@@ -77,10 +77,10 @@ struct AttentionHopperBackwardWideQuery : BackwardWide<C> {
       const auto& streamed = shared.streamed[shared.stream.stage(use)];
       Scores weights, dlogits{};
       shared.stream.wait_full(use);
-      turns.take();
-      start_dot_rows<C::kHeadDim>(weights, shared.owned.logit, group * kGroupRows, streamed.logit);
-      start_dot_rows<C::kValueDim>(dlogits, shared.owned.outer, group * kGroupRows, streamed.outer);
-      turns.pass();
+      ping_pong.take();
+      start_dot_rows<C::kHeadDim>(weights, shared.owned.logit, group * kWarpgroupRows, streamed.logit);
+      start_dot_rows<C::kValueDim>(dlogits, shared.owned.outer, group * kWarpgroupRows, streamed.outer);
+      ping_pong.pass();
       const bool is_masked = head.template is_masked<kRows, kKeys, false>(rows, walk.first_key());
       const auto pairs = pairs_of<Scores, false>(head, rows, walk.first_key(), first, is_masked);
       finish_products<1>(weights);
@@ -98,7 +98,7 @@ struct AttentionHopperBackwardWideQuery : BackwardWide<C> {
       finish_products<0>(sums, packed);
       shared.stream.release(use++);
     }
-    turns.end();
+    ping_pong.end();
 
     UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) row_sums[slot] = reduce_quad<Sum>(row_sums[slot]);
     centring.apply(sums, row_sums, head, all_terms, rows, first, key_share);

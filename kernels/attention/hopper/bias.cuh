@@ -1,18 +1,18 @@
-// How a consumer warp on Hopper gets its part of the bias. Each kind gives patch n of the warp's tile as bias(0, n).
+// How a consumer warp on Hopper gets its part of the bias. Each kind gives fragment n of the warp's tile as bias(0, n).
 //
-// Shared memory is too full for a ring of bias tiles. So a warp copies its own part, into memory that it has to spare.
-// Where it has none, or the bias is not aligned, it loads each value itself, which is several times slower.
+// Shared memory is too full for a pipeline of bias tiles. So a warp copies its own part, into memory that it has to
+// spare. Where it has none, or the bias is not aligned, it loads each value itself, which is several times slower.
 #pragma once
 
 #include "attention/pairs.cuh"
-#include "common/warpgroup.cuh"
+#include "common/hopper/warpgroup.cuh"
 
 namespace oajax {
 
 template <typename Pairs>
 DEVICE auto load_bias(const Pairs& pairs) {
   return [&pairs, view = pairs.head.problem.bias[pairs.head.batch]](int, int n) {
-    Patch patch;
+    Fragment fragment;
     UNROLL for (int i = 0; i < 8; i += 2) {
       const Pair pair = pairs.at({0, n, i});
       Floats<2> two;
@@ -21,10 +21,10 @@ DEVICE auto load_bias(const Pairs& pairs) {
       } else {
         two = {widen(view[pair]), widen(view[pairs.at({0, n, i + 1})])};
       }
-      patch.value[i] = two[0];
-      patch.value[i + 1] = two[1];
+      fragment.value[i] = two[0];
+      fragment.value[i + 1] = two[1];
     }
-    return patch;
+    return fragment;
   };
 }
 
@@ -42,13 +42,13 @@ DEVICE void prefetch_bias(const KeyHead<C>& head, Rows<kPacked> rows, int first_
   }
 }
 
-// A warp's kPatches squares of 16 queries by 16 keys, in kSegments runs of shared memory that lie kStride bytes apart.
-// If they do not all fit, the later ones take the place of the earlier.
-template <typename C, bool kByKey, int kPatches, int kSegments, int kStride>
+// A warp's kFragments squares of 16 queries by 16 keys, in kSegments runs of shared memory that lie kStride bytes
+// apart. If they do not all fit, the later ones take the place of the earlier.
+template <typename C, bool kByKey, int kFragments, int kSegments, int kStride>
 struct StagedBias {
   using Element = typename C::Bias;
   static constexpr int kSegmentBytes = 2048, kPerChunk = 16 / sizeof(Element), kSquareBytes = 256 * sizeof(Element);
-  static constexpr int kAtOnce = lesser(kPatches, kSegments* kSegmentBytes / kSquareBytes);
+  static constexpr int kAtOnce = lesser(kFragments, kSegments* kSegmentBytes / kSquareBytes);
 
   char* memory;
   PairView<Element> view;
@@ -68,7 +68,7 @@ struct StagedBias {
   }
 
   // In the order of n.
-  DEVICE Patch operator()(int, int n) const {
+  DEVICE Fragment operator()(int, int n) const {
     if (n % kAtOnce == 0) {
       if (n > 0) start(n);
       wait_copies();
@@ -76,14 +76,14 @@ struct StagedBias {
     }
     const Square mine{square(n)};
     if constexpr (sizeof(Element) == 2) {
-      return load_patch<kByKey>(mine, 0, 0);
+      return load_fragment<kByKey>(mine, 0, 0);
     } else {
-      Patch patch;
+      Fragment fragment;
       UNROLL for (int i = 0; i < 8; ++i) {
-        const int row = Patch::row(i), column = Patch::column(i);
-        patch.value[i] = *mine.at(0, 0, kByKey ? column : row, kByKey ? row : column);
+        const int row = Fragment::row(i), column = Fragment::column(i);
+        fragment.value[i] = *mine.at(0, 0, kByKey ? column : row, kByKey ? row : column);
       }
-      return patch;
+      return fragment;
     }
   }
 

@@ -1,16 +1,16 @@
 // out = softmax(logits(q kᵀ)) v on Hopper, with the row statistics. problem.cuh has the shapes.
 //
-// Blocks are persistent, and feed.cuh sends them a stream of steps. Each consumer warpgroup owns 64 rows; in decoding
-// there is only one. A step starts the next q kᵀ and the last p v together, and computes exponentials while those run.
-// The end of a row tile therefore leaves no gap on the tensor cores.
-#include "attention/hopper/feed.cuh"
+// Blocks are persistent, and producer.cuh sends them a stream of steps. Each consumer warpgroup owns 64 rows; in
+// decoding there is only one. A step starts the next q kᵀ and the last p v together, and computes exponentials while
+// those run. The end of a row tile therefore leaves no gap on the tensor cores.
+#include "attention/hopper/producer.cuh"
 
 namespace oajax {
 
 template <typename C>
 struct AttentionHopperForward {
   using T = typename C::Math;
-  static constexpr int kGroups = C::kRows / kGroupRows, kKeys = C::kKeys;
+  static constexpr int kGroups = C::kRows / kWarpgroupRows, kKeys = C::kKeys;
   using Block = WarpSpecialized<56, kGroups>;
   using Source = Feed<C, true>;
   static constexpr int kThreads = Block::kThreads;
@@ -19,7 +19,7 @@ struct AttentionHopperForward {
   using Softmax = OnlineSoftmax<Scores, C::kFindsAnchors>;
   static constexpr int kBiasBytes = 16 * kKeys * sizeof(typename C::Bias);  // of a warp
   using Bias = StagedBias<C, false, kKeys / 16, kBiasBytes / 2048, 2048>;
-  // If it knows that the sums were cleared, ptxas serialises the products on an odd number of patches, and spills
+  // If it knows that the sums were cleared, ptxas serialises the products on an odd number of fragments, and spills
   // beside the widest sums.
   static constexpr bool kPinsZeros = ceil_div(C::kValueDim, 16) % 2 || (kGroups > 1 && C::kValueDim > 192);
 
@@ -66,23 +66,23 @@ struct AttentionHopperForward {
 
     const Step first_step = await_step(0);
     if (first_step.is(Step::kStop)) return;
-    const Turns<kGroups> turns(group);
+    const PingPong<kGroups> ping_pong(group);
     stream.queries.wait_full(0);
     RowTile tile = first_step.tile;
     Softmax softmax = open(tile);
-    turns.take();
-    start_dot_rows<C::kHeadDim>(scores, queries(tile_use), group * kGroupRows, keys(use));
-    turns.pass();
+    ping_pong.take();
+    start_dot_rows<C::kHeadDim>(scores, queries(tile_use), group * kWarpgroupRows, keys(use));
+    ping_pong.pass();
     absorb<0>(shared, softmax, scores, first_step, release_keys);
     weights.pack(scores);
 
     for (Step step = await_step(++use); !step.is(Step::kStop);) {
       if (step.is(Step::kOpens)) stream.queries.wait_full(tile_use);
-      turns.take();
-      start_dot_rows<C::kHeadDim>(scores, queries(tile_use), group * kGroupRows, keys(use));
+      ping_pong.take();
+      start_dot_rows<C::kHeadDim>(scores, queries(tile_use), group * kWarpgroupRows, keys(use));
       stream.values.wait_full(use - 1);
       start_add_product(sums, weights, values(use - 1));
-      turns.pass();
+      ping_pong.pass();
 
       typename Sums::PerRow normalizers{};
       if (step.is(Step::kOpens)) {
@@ -114,7 +114,7 @@ struct AttentionHopperForward {
     const auto normalizers = close(softmax, tile);
     finish_products<0>(sums, weights);
     write(shared, sums, normalizers, tile);
-    turns.end();
+    ping_pong.end();
   }
 
   DEVICE Softmax open(RowTile tile) const { return Softmax(head_of(tile).rate()); }

@@ -1,10 +1,10 @@
 // The forward pass on a latent cache, where a value is the first columns of its key, and is too wide for the registers
-// of one warpgroup. feed.cuh loads each tile of keys once.
+// of one warpgroup. producer.cuh loads each tile of keys once.
 //
 // Both warpgroups own the same 64 rows, and half of the columns each. The leader computes the weights, and hands them
 // to the follower. Only two tiles fit in shared memory, so a step is finished before the next begins: the tile that it
 // frees then has a whole step in which to arrive.
-#include "attention/hopper/feed.cuh"
+#include "attention/hopper/producer.cuh"
 
 namespace oajax {
 
@@ -28,10 +28,10 @@ struct AttentionHopperForwardLatent {
 
   struct Shared {
     typename Source::Tiles tiles;
-    Words<16> weights[kKeys / 16][kGroupThreads];
-    Words<16> factors[kGroupThreads];
+    Words<16> weights[kKeys / 16][kWarpgroupThreads];
+    Words<16> factors[kWarpgroupThreads];
     typename Source::Stream stream;
-    Ring<1> updates;
+    Pipeline<1> updates;
   };
 
   Problem<C> problem;
@@ -40,8 +40,8 @@ struct AttentionHopperForwardLatent {
 
   DEVICE void run(Shared& shared) const {
     Block::set_up_barriers([&] {
-      shared.stream.initialize(kGroupThreads, Block::kConsumers);
-      shared.updates.initialize(kGroupThreads, kGroupThreads);
+      shared.stream.initialize(kWarpgroupThreads, Block::kConsumers);
+      shared.updates.initialize(kWarpgroupThreads, kWarpgroupThreads);
     });
     auto producer = [&](int warp) INLINED { feed.produce(warp, problem, shared.tiles, shared.stream); };
     Block::take_roles(producer, [&](int group) INLINED { group == 0 ? lead(shared) : follow(shared); });
@@ -101,7 +101,7 @@ struct AttentionHopperForwardLatent {
     const PerRow factors = update.shrink.is_needed ? update.shrink.factors : PerRow{1, 1};
     shared.updates.wait_free(use);
     UNROLL for (int k = 0; k < kKeys / 16; ++k) {
-      const auto& pairs = update.weights.patch[k].pair;
+      const auto& pairs = update.weights.fragment[k].pair;
       store_words(&shared.weights[k][threadIdx.x], Words<16>{pairs[0], pairs[1], pairs[2], pairs[3]});
     }
     store_vector(&view_as<float>(&shared.factors[threadIdx.x]),
@@ -110,14 +110,14 @@ struct AttentionHopperForwardLatent {
   }
 
   static DEVICE Update receive(Shared& shared, uint32 use) {
-    const int thread = threadIdx.x % kGroupThreads;
+    const int thread = threadIdx.x % kWarpgroupThreads;
     shared.updates.wait_full(use);
     const auto factors = load_vector<4>(&view_as<float>(&shared.factors[thread]));
     const bool shrinks = __any_sync(kAllLanes, factors[0] != 1 || factors[1] != 1);
     Update update{{}, {shrinks, {factors[0], factors[1]}}, {factors[2], factors[3]}};
     UNROLL for (int k = 0; k < kKeys / 16; ++k) {
       const Words<16> pairs = shared.weights[k][thread];
-      UNROLL for (int i = 0; i < 4; ++i) update.weights.patch[k].pair[i] = pairs.word[i];
+      UNROLL for (int i = 0; i < 4; ++i) update.weights.fragment[k].pair[i] = pairs.word[i];
     }
     shared.updates.release(use);
     return update;

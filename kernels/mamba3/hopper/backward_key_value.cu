@@ -14,8 +14,8 @@ namespace oajax {
 
 template <typename C>
 struct Mamba3HopperBackwardKeyValue {
-  static constexpr int kThreads = kScanThreads, kPatches = C::kState / 16;
-  using Shared = ChunkRing<C>;
+  static constexpr int kThreads = kScanThreads, kFragments = C::kState / 16;
+  using Shared = ChunkPipeline<C>;
   using Walk = ChunkWalk<C, true>;
 
   Mamba3Inputs<C> in;
@@ -26,10 +26,10 @@ struct Mamba3HopperBackwardKeyValue {
   Batched<float> dmimo_v, dinitial_ssm;
   float *donward, *anchors;
 
-  DEVICE void run(Shared& ring) const {
+  DEVICE void run(Shared& pipeline) const {
     const Mamba3Head<C> head(in);
     if (head.is_skipped()) return;
-    const Walk walk{ring, sources, head};
+    const Walk walk{pipeline, sources, head};
     walk.begin(3);
     if (const int group = warpgroup_index(); group == 0) {
       claim_registers<kCarrierRegisters>();
@@ -62,16 +62,16 @@ struct Mamba3HopperBackwardKeyValue {
     for (int step = 0; step < walk.steps; ++step) {
       const Chunk<C> chunk = walk[step];
       const bool ends_span = chunk.ends_span(head.length);
-      UNROLL for (int n = 0; n < kPatches; ++n) {
+      UNROLL for (int n = 0; n < kFragments; ++n) {
         if (ends_span) prefetch_to_l2(checkpoints + head.checkpoint_offset(chunk.first / C::kSpan, n));
       }
-      walk.ring.factors.wait(step);
+      walk.pipeline.factors.wait(step);
       HeadTile gradient;
       mix<true, true>(gradient, chunk.tiles.readers, chunk, skip);
       const auto of_values = walk.rank_sums(dv, chunk);
       UNROLL for (int n = 0; n < kPartDim / 16; ++n) {
-        const Patch v = load_patch(chunk.tiles.v(), first_row_of_warp(), 16 * n);
-        Patch& x = gradient.patch[0][n];
+        const Fragment v = load_fragment(chunk.tiles.v(), first_row_of_warp(), 16 * n);
+        Fragment& x = gradient.fragment[0][n];
         UNROLL for (int i = 0; i < 8; ++i) {
           weight_sums.at(n, i) += x.value[i] * v.value[i];
           x.value[i] *= mimo_v.at(n, i);
@@ -86,15 +86,15 @@ struct Mamba3HopperBackwardKeyValue {
 
   DEVICE void anchor(const Mamba3Head<C>& head, const Chunk<C>& chunk) const {
     const int span = chunk.first / C::kSpan;
-    Floats<8> saved[kPatches];
-    UNROLL for (int n = 0; n < kPatches; ++n) saved[n] =
+    Floats<8> saved[kFragments];
+    UNROLL for (int n = 0; n < kFragments; ++n) saved[n] =
         stream_vector<8>(checkpoints + head.checkpoint_offset(span, n), true);
     float* mine = anchors + head.anchor_offset(span);
     float along = 0;
-    UNROLL for (int n = 0; n < kPatches / 2; ++n) {
-      const Patch low = load_patch(chunk.tiles.state, first_row_of_warp(), 16 * n);
-      const Patch high = load_patch(chunk.tiles.state, first_row_of_warp(), 16 * n + C::kState / 2);
-      const Floats<8>&saved_low = saved[n], &saved_high = saved[n + kPatches / 2];
+    UNROLL for (int n = 0; n < kFragments / 2; ++n) {
+      const Fragment low = load_fragment(chunk.tiles.state, first_row_of_warp(), 16 * n);
+      const Fragment high = load_fragment(chunk.tiles.state, first_row_of_warp(), 16 * n + C::kState / 2);
+      const Floats<8>&saved_low = saved[n], &saved_high = saved[n + kFragments / 2];
       along += dot(low.value, saved_low) + dot(high.value, saved_high);
       PerColumn<16> across{};
       UNROLL for (int i = 0; i < 8; ++i) across.at(0, i) -=

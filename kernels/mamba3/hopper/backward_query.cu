@@ -23,7 +23,7 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
   Mamba3Inputs<C> in;
   ChunkSources sources;
   ReaderGradient<C, false> query;
-  BoxedArray dpre;
+  TmaArray dpre;
   Batched<bf16> dz;
   Batched<float> dmimo_o, dmimo_z, dnorm, dskip;
   float *incoming, *dgamma;
@@ -32,7 +32,7 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
   DEVICE void run(Shared& shared) const {
     const Mamba3Head<C> head(in);
     if (head.is_skipped()) return;
-    const Walk walk{shared.ring, sources, head};
+    const Walk walk{shared.pipeline, sources, head};
     shared.weights.set_up(*this, head);
     walk.begin(3, 1);
     if (const int group = warpgroup_index(); group == 0) {
@@ -58,7 +58,7 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
       if (!chunk.ends_span(walk.head.length)) return;
       UNROLL for (int n = 0; n < C::kState / 16; ++n) {
         store_vector(checkpoints + walk.head.checkpoint_offset(chunk.first / C::kSpan, n),
-                     carrier.state.patch[0][n].value);
+                     carrier.state.fragment[0][n].value);
       }
     });
   }
@@ -66,11 +66,11 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
   DEVICE void store_dpre(const Walk& walk) const {
     _Pragma("unroll 1") for (int step = 0; step < walk.steps; ++step) {
       const Chunk<C> chunk = walk[step];
-      walk.ring.covalues.wait(step);
+      walk.pipeline.covalues.wait(step);
       store_box(dpre.map, walk.first_channel(), walk.head.index, chunk.first * C::kRank, walk.head.batch,
                 &chunk.tiles.covalues());
       wait_bulk_read();
-      walk.ring.loads.release(step);
+      walk.pipeline.loads.release(step);
     }
     wait_bulk_written();
   }
@@ -88,7 +88,7 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
     WeightSums sums{};
     for (int step = 0; step < walk.steps; ++step) {
       const Chunk<C> chunk = walk[step];
-      walk.ring.factors.wait(step);
+      walk.pipeline.factors.wait(step);
       HeadTile pre;
       const Floats<4> scores = mix<true, false>(pre, chunk.tiles.readers, chunk, skip).values;
       const Floats<2> inverse{weights.inverse_rms(my_row(pre, 0), chunk, 0),
@@ -106,7 +106,7 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
       coscores = weights.even_out(coscores);
       store_coscores(head, chunk, coscores, gamma);
       walk.release(step);
-      walk.ring.covalues.send(step);
+      walk.pipeline.covalues.send(step);
 
       // dγ = Σ (Q · K)(dpre · V) over a token's own pairs, and dskip = Σ dpre · V over each row's.
       Floats<2> products{};

@@ -12,7 +12,7 @@ namespace oajax {
 
 template <typename C, bool kBackward, bool kTurnsReaders = true>
 struct Carrier {
-  static constexpr int kPatches = C::kState / 16;
+  static constexpr int kFragments = C::kState / 16;
   static constexpr bool kOverlaps = !kTurnsReaders;  // Otherwise it has no registers to spare.
   using State = WarpTile<16, C::kState>;
 
@@ -41,13 +41,13 @@ struct Carrier {
     for (int step = 0; step < walk.steps; ++step) {
       const Chunk<C> chunk = walk[step];
       if (walk.sources.readers) {
-        UNROLL for (int n = 0; n < kPatches; ++n) {
-          store_my_operand(chunk.tiles.state, n, Operand<bf16>(state.patch[0][n]));
+        UNROLL for (int n = 0; n < kFragments; ++n) {
+          store_my_operand(chunk.tiles.state, n, Operand<bf16>(state.fragment[0][n]));
         }
       }
       fence_async_shared();
-      walk.ring.factors.send(step);
-      walk.ring.factors.wait(step);
+      walk.pipeline.factors.send(step);
+      walk.pipeline.factors.wait(step);
       state.scale(chunk.tokens.decay);
       auto weighted = weighted_values(chunk);
       start_add_product(state, weighted, chunk.tiles.writers);
@@ -66,10 +66,10 @@ struct Carrier {
 
   DEVICE void prepare(int step) const {
     const Chunk<C> chunk = walk[step];
-    walk.ring.loads.wait_full(step);
+    walk.pipeline.loads.wait_full(step);
     if (head.in.lengths && chunk.size < ChunkRows<C::kRank>::kTokens) clear_padding(chunk);
     if (walk.sources.v) expand(chunk.tiles.v(), kBackward ? chunk.tiles.covalues() : chunk.tiles.values());
-    UNROLL for (int n = 0; n < kPatches / 2; ++n) rotate(chunk.tiles, n);
+    UNROLL for (int n = 0; n < kFragments / 2; ++n) rotate(chunk.tiles, n);
   }
 
   // Tokens whose inputs are all 0 need no mask. TMA gives such tokens only past the end of the arrays.
@@ -85,17 +85,17 @@ struct Carrier {
   template <typename Tile>
   DEVICE void expand(const TokenTile<C::kRank>& v, Tile& expanded) const {
     PackedTile<bf16, kPartDim> rows;
-    UNROLL for (int n = 0; n < kPartDim / 16; ++n) rows.patch[n] = load_my_operand(v, n);
+    UNROLL for (int n = 0; n < kPartDim / 16; ++n) rows.fragment[n] = load_my_operand(v, n);
     UNROLL for (int n = 0; n < kPartDim / 16; ++n) {
       UNROLL for (int i = 0; i < 4; ++i) {
-        rows.patch[n].pair[i] = multiply_pairs(rows.patch[n].pair[i], mimo_v.pair[n][i / 2]);
+        rows.fragment[n].pair[i] = multiply_pairs(rows.fragment[n].pair[i], mimo_v.pair[n][i / 2]);
       }
     }
     rows.store(expanded, first_row_of_warp());
   }
 
   DEVICE void rotate(ChunkTiles<C>& tiles, int n) const {
-    const PatchRotation<C> rotation(tiles, n);
+    const FragmentRotation<C> rotation(tiles, n);
     const auto writers = rotation.load(tiles.writers, n);
     const auto readers = kTurnsReaders ? rotation.load(tiles.readers, n) : writers;
     rotation.store(tiles.writers, n, rotation.bias_and_turn(writers, n, writer_bias));
@@ -105,10 +105,10 @@ struct Carrier {
   // (write · values)ᵀ, for this warp's channels.
   static DEVICE auto weighted_values(const Chunk<C>& chunk) {
     const uint32* write = &view_as<uint32>(chunk.tokens.write) + lane_index() % 4;
-    PackedTile<bf16, kGroupRows> weighted;
-    UNROLL for (int n = 0; n < kGroupRows / 16; ++n) {
-      weighted.patch[n] = load_operand<bf16, Side::kLeft, true>(chunk.tiles.values(), first_row_of_warp(), 16 * n);
-      uint32* pairs = weighted.patch[n].pair;
+    PackedTile<bf16, kWarpgroupRows> weighted;
+    UNROLL for (int n = 0; n < kWarpgroupRows / 16; ++n) {
+      weighted.fragment[n] = load_operand<bf16, Side::kLeft, true>(chunk.tiles.values(), first_row_of_warp(), 16 * n);
+      uint32* pairs = weighted.fragment[n].pair;
       UNROLL for (int i = 0; i < 4; ++i) pairs[i] = multiply_pairs(pairs[i], write[8 * n + i / 2 * 4]);
     }
     return weighted;

@@ -1,7 +1,7 @@
 // The recurrence of ../scan.cuh on Hopper, in bfloat16: what the warpgroups of a block share.
 //
 // A block owns 64 channels of a head, for the whole sequence or one split of it. Its chunks of 64 / R tokens (rows.cuh)
-// pass through a ring of stages in shared memory. For each chunk:
+// pass through a pipeline of stages in shared memory. For each chunk:
 //
 //   1. One thread of the last warpgroup loads the raw inputs with TMA, and two of its warps weigh the tokens
 //      (pair_weights.cuh).
@@ -12,23 +12,23 @@
 // ../scan.cuh says which arrays the readers, writers, values and covalues are in each direction.
 #pragma once
 
-#include "common/pipeline.cuh"
+#include "common/hopper/pipeline.cuh"
 #include "mamba3/head.cuh"
 #include "mamba3/hopper/pair_weights.cuh"
 
 namespace oajax {
 
 // A block starts with 128 registers for each thread, and its warpgroups then share them out.
-constexpr int kScanThreads = 4 * kGroupThreads, kLoaderRegisters = 24, kCarrierRegisters = 152;
+constexpr int kScanThreads = 4 * kWarpgroupThreads, kLoaderRegisters = 24, kCarrierRegisters = 152;
 
 template <typename C>
 struct ChunkTiles {
   using PerToken = TokenTile<C::kRank>;
   static constexpr int kTurnTiles = ceil_div(C::kAngles, kWarpSize);
 
-  SwizzledTile<bf16, kGroupRows, C::kState, (C::kParts > 1)> readers, writers, state;
+  SwizzledTile<bf16, kWarpgroupRows, C::kState, (C::kParts > 1)> readers, writers, state;
   // A kernel has room only for those that it uses.
-  SwizzledTile<bf16, kGroupRows, kPartDim, (C::kParts > 1)> per_row[1 + C::kHasCovalues];
+  SwizzledTile<bf16, kWarpgroupRows, kPartDim, (C::kParts > 1)> per_row[1 + C::kHasCovalues];
   PerToken per_token[kTurnTiles + 1 + C::kHasZ + C::kHasDy];
 
   DEVICE auto& values() { return per_row[0]; }
@@ -37,26 +37,26 @@ struct ChunkTiles {
   DEVICE PerToken& z() { return per_token[kTurnTiles + C::kHasZ]; }
   DEVICE PerToken& dy() { return per_token[kTurnTiles + C::kHasZ + C::kHasDy]; }
 
-  // Of the 16 angles under patch n of the warp's rows. A tile has the cosines of 32 angles, and then their sines.
+  // Of the 16 angles under fragment n of the warp's rows. A tile has the cosines of 32 angles, and then their sines.
   DEVICE Operand<bf16> cosines(int n) const { return load_my_operand(per_token[n / 2], n % 2); }
   DEVICE Operand<bf16> sines(int n) const { return load_my_operand(per_token[n / 2], 2 + n % 2); }
 };
 
 template <typename C>
-struct ChunkRing {
+struct ChunkPipeline {
   // A block may have 227 KB, and the output stage needs some.
   static constexpr int kStages = lesser<int>((223 << 10) / (sizeof(ChunkTiles<C>) + sizeof(ChunkTokens<C>)), 4);
   static_assert(kStages >= 2 && C::kDim == C::kParts * kPartDim && !C::kInterleaved);
 
   ChunkTiles<C> tiles[kStages];
   ChunkTokens<C> tokens[kStages];
-  Ring<kStages> loads;
+  Pipeline<kStages> loads;
   Signals<kStages> factors, covalues;
 };
 
 // Each array is present only if the kernel reads it.
 struct ChunkSources {
-  BoxedArray readers, writers, v, z, dy, dpre, turns, weights;
+  TmaArray readers, writers, v, z, dy, dpre, turns, weights;
 };
 
 template <typename C>
@@ -82,7 +82,7 @@ template <typename C, bool kBackward>
 struct ChunkWalk {
   using Rows = ChunkRows<C::kRank>;
 
-  ChunkRing<C>& ring;
+  ChunkPipeline<C>& pipeline;
   const ChunkSources& sources;
   const Mamba3Head<C>& head;
   int start = head.start_of(head.split), steps = ceil_div(head.start_of(head.split + 1) - start, Rows::kTokens);
@@ -90,38 +90,38 @@ struct ChunkWalk {
   // Called by the whole block. Each chunk is released by `users` warpgroups, and by `storers` threads.
   DEVICE void begin(int users, int storers = 0) const {
     if (threadIdx.x == 0) {
-      ring.loads.initialize(1, users * kGroupThreads + storers);
-      ring.factors.initialize(kGroupThreads + kGroupRows);
-      ring.covalues.initialize(kGroupThreads);
+      pipeline.loads.initialize(1, users * kWarpgroupThreads + storers);
+      pipeline.factors.initialize(kWarpgroupThreads + kWarpgroupRows);
+      pipeline.covalues.initialize(kWarpgroupThreads);
       fence_async_shared();
     }
     __syncthreads();
   }
 
   DEVICE Chunk<C> operator[](int step) const {
-    const int first = start + (kBackward ? steps - 1 - step : step) * Rows::kTokens, stage = ring.loads.stage(step);
-    return {ring.tiles[stage], ring.tokens[stage], first, lesser(Rows::kTokens, head.length - first)};
+    const int first = start + (kBackward ? steps - 1 - step : step) * Rows::kTokens, stage = pipeline.loads.stage(step);
+    return {pipeline.tiles[stage], pipeline.tokens[stage], first, lesser(Rows::kTokens, head.length - first)};
   }
 
   // Without the fence, the next copy could overtake a load from the stage that is still in flight.
   DEVICE void release(int step) const {
     fence_async_shared();
-    ring.loads.release(step);
+    pipeline.loads.release(step);
   }
 
   // Called by the last warpgroup, whose second warp it leaves idle.
   DEVICE void supply() const {
     if (first_row_of_warp() == 0 && elect_one()) {
       _Pragma("unroll 1") for (int step = 0; step < steps; ++step) {
-        ring.loads.wait_free(step);
+        pipeline.loads.wait_free(step);
         load(step);
       }
     }
     _Pragma("unroll 1") for (int step = 0; step < steps && first_row_of_warp() >= 32; ++step) {
       const Chunk<C> chunk = (*this)[step];
-      ring.loads.wait_full(step);
-      chunk.tokens.template weigh<kBackward>(threadIdx.x % kGroupRows, chunk.size);
-      ring.factors.send(step);
+      pipeline.loads.wait_full(step);
+      chunk.tokens.template weigh<kBackward>(threadIdx.x % kWarpgroupRows, chunk.size);
+      pipeline.factors.send(step);
     }
   }
 
@@ -155,9 +155,9 @@ struct ChunkWalk {
 
   DEVICE void load(int step) const {
     const auto [tiles, tokens, first, size] = (*this)[step];
-    Barrier& landed = ring.loads.full[ring.loads.stage(step)];
+    Barrier& landed = pipeline.loads.full[pipeline.loads.stage(step)];
     int bytes = sizeof(tokens.loaded);
-    auto load_if_present = [&](auto& tile, const BoxedArray& array, int index, int row, int column) {
+    auto load_if_present = [&](auto& tile, const TmaArray& array, int index, int row, int column) {
       if (array) {
         start_tile(tile, array, head.batch, index, row, landed, column);
         bytes += sizeof(tile);
@@ -170,7 +170,7 @@ struct ChunkWalk {
     load_if_present(tiles.dy(), sources.dy, head.index, first, first_channel());
     load_if_present(tiles.values(), sources.dpre, head.index, first * C::kRank, first_channel());
     UNROLL for (int i = 0; i < ChunkTiles<C>::kTurnTiles; ++i) {
-      load_if_present(tiles.per_token[i], sources.turns, head.index, first, i * kPanelColumns);
+      load_if_present(tiles.per_token[i], sources.turns, head.index, first, i * kAtomColumns);
     }
     load_box(tokens.loaded, sources.weights.map, 0, head.index, first - 1, head.batch, landed);
     landed.arrive_expecting(bytes);

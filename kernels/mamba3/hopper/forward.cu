@@ -22,7 +22,7 @@ struct Mamba3HopperForward : OutputStage<C> {
   DEVICE void run(Shared& shared) const {
     const Mamba3Head<C> head(in);
     if (head.is_skipped()) return;
-    const Walk walk{shared.ring, sources, head};
+    const Walk walk{shared.pipeline, sources, head};
     shared.weights.set_up(*this, head);
     walk.begin(2);
     if (const int group = warpgroup_index(); group == 0) {
@@ -51,13 +51,13 @@ struct Mamba3HopperForward : OutputStage<C> {
     const float skip = walk.head.skip();
     for (int step = first_step; step < walk.steps; step += 2) {
       const Chunk<C> chunk = walk[step];
-      walk.ring.factors.wait(step);
+      walk.pipeline.factors.wait(step);
       PackedTile<bf16, C::kState> queries;
       UNROLL for (int n = 0; n < C::kState / 32; ++n) {
-        const PatchRotation<C> rotation(chunk.tiles, n);
+        const FragmentRotation<C> rotation(chunk.tiles, n);
         const auto halves = rotation.bias_and_turn(rotation.load(chunk.tiles.readers, n), n, bias);
-        queries.patch[n] = halves[0];
-        queries.patch[rotation.kHalf + n] = halves[1];
+        queries.fragment[n] = halves[0];
+        queries.fragment[rotation.kHalf + n] = halves[1];
       }
       pin(queries);
       HeadTile pre;

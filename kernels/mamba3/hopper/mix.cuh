@@ -11,20 +11,20 @@
 
 namespace oajax {
 
-// The scores of a token's rows with its own. They lie in the warp's patch on the diagonal, in values 0, 1, 6 and 7.
+// The scores of a token's rows with its own. They lie in the warp's fragment on the diagonal, in values 0, 1, 6 and 7.
 template <int kRank>
 struct OwnScores {
   Floats<4> values;
 
-  static DEVICE constexpr int in_patch(int index) { return index / 2 * 6 + index % 2; }
-  static DEVICE bool is_diagonal(int index) { return Patch::row(0) == Patch::column(index % 2); }
-  static DEVICE bool is_own(int index) { return Patch::row(0) / kRank == Patch::column(index % 2) / kRank; }
+  static DEVICE constexpr int in_fragment(int index) { return index / 2 * 6 + index % 2; }
+  static DEVICE bool is_diagonal(int index) { return Fragment::row(0) == Fragment::column(index % 2); }
+  static DEVICE bool is_own(int index) { return Fragment::row(0) / kRank == Fragment::column(index % 2) / kRank; }
 
-  DEVICE explicit OwnScores(const WarpTile<16, kGroupRows>& scores) {
+  DEVICE explicit OwnScores(const WarpTile<16, kWarpgroupRows>& scores) {
     UNROLL for (int i = 0; i < 4; ++i) {
-      float score = scores.patch[0][0].value[in_patch(i)];
-      UNROLL for (int n = 1; n < kGroupRows / 16; ++n) {
-        const float other = scores.patch[0][n].value[in_patch(i)];
+      float score = scores.fragment[0][0].value[in_fragment(i)];
+      UNROLL for (int n = 1; n < kWarpgroupRows / 16; ++n) {
+        const float other = scores.fragment[0][n].value[in_fragment(i)];
         score = n == warp_index() % 4 ? other : score;
       }
       values[i] = is_own(i) ? score : 0;
@@ -33,10 +33,10 @@ struct OwnScores {
 
   // γ scores + skip I
   DEVICE Operand<bf16> weighted(const TokenInChunk (&readers)[2], float skip) const {
-    Patch patch{};
-    UNROLL for (int i = 0; i < 4; ++i) patch.value[in_patch(i)] =
+    Fragment fragment{};
+    UNROLL for (int i = 0; i < 4; ++i) fragment.value[in_fragment(i)] =
         fmaf(values[i], readers[i / 2].own, is_diagonal(i) ? skip : 0);
-    return Operand<bf16>(patch);
+    return Operand<bf16>(fragment);
   }
 };
 
@@ -47,7 +47,7 @@ template <bool kOfReaders, bool kBackward, int kWidth, typename Left, typename C
 DEVICE OwnScores<C::kRank> mix(WarpTile<16, kWidth>& result, Left& left, const Chunk<C>& chunk, float skip = 0) {
   ChunkTiles<C>& tiles = chunk.tiles;
   PairWeights<C, kBackward> weights(chunk.tokens);
-  WarpTile<16, kGroupRows> scores;
+  WarpTile<16, kWarpgroupRows> scores;
   if constexpr (kOfReaders) {
     start_dot_rows(scores, left, 0, tiles.writers);
     start_dot_rows(result, left, 0, tiles.state);
@@ -66,12 +66,12 @@ DEVICE OwnScores<C::kRank> mix(WarpTile<16, kWidth>& result, Left& left, const C
   finish_products<1>(scores);
   const OwnScores<C::kRank> own(scores);
   scores.for_each_place([&](Place place) { scores[place] *= weights.at(place) * rest_of_s[place.slot()]; });
-  PackedTile<bf16, kGroupRows> weighted;
+  PackedTile<bf16, kWarpgroupRows> weighted;
   weighted.pack(scores);
   if constexpr (kOfReaders) {
     const Operand<bf16> diagonal = own.weighted(weights.readers, skip);
-    UNROLL for (int n = 0; n < kGroupRows / 16; ++n) {
-      uint32* pairs = weighted.patch[n].pair;
+    UNROLL for (int n = 0; n < kWarpgroupRows / 16; ++n) {
+      uint32* pairs = weighted.fragment[n].pair;
       UNROLL for (int i = 0; i < 4; i += 3) pairs[i] =
           n == warp_index() % 4 ? add_pairs(pairs[i], diagonal.pair[i]) : pairs[i];
     }

@@ -13,7 +13,7 @@ struct RowMail {
     Signals<2> arrived;
     float sums[2][8];
   } of_warp[2 * 4];
-  float own_pairs[kGroupRows][4];  // Other messages lie between two of these, so one slot is enough.
+  float own_pairs[kWarpgroupRows][4];  // Other messages lie between two of these, so one slot is enough.
 
   // Called by the whole block.
   DEVICE void open() {
@@ -34,7 +34,7 @@ struct RowMail {
   template <int kRank>
   DEVICE Floats<4> add_other_block(Floats<4> mine, int other, uint32 use) {
     Signals<2>& arrived = of_warp[warp_index() - 4].arrived;
-    auto slot = [&](int i) { return &own_pairs[first_row_of_warp() + Patch::row(i)][Patch::column(i) % kRank]; };
+    auto slot = [&](int i) { return &own_pairs[first_row_of_warp() + Fragment::row(i)][Fragment::column(i) % kRank]; };
     UNROLL for (int i = 0; i < 4; ++i) {
       if (OwnScores<kRank>::is_own(i)) send_to_block(other, slot(i), mine[i], arrived[use % 2]);
     }
@@ -49,7 +49,7 @@ struct RowMail {
 template <typename C>
 struct SharedOutputWeights {
   struct alignas(16) OfLane : PerColumn<16> {};
-  OfLane out[kPartDim / 16][16], spread[kPartDim / 16][16];  // by patch and lane; the upper lanes have the same
+  OfLane out[kPartDim / 16][16], spread[kPartDim / 16][16];  // by fragment and lane; the upper lanes have the same
   RowMail mail;
 
   // Called by the whole block, before a barrier.
@@ -68,7 +68,7 @@ struct SharedOutputWeights {
 
 template <typename C>
 struct ScanWithOutputs {
-  ChunkRing<C> ring;
+  ChunkPipeline<C> pipeline;
   SharedOutputWeights<C> weights;
 };
 

@@ -42,7 +42,7 @@ struct alignas(128) ChunkTokens {
   TokenWeights loaded[1 + kTokens];  // from the token before the chunk on
   TokenInChunk all[kTokens];
   Floats<kTokens / 2> pairs[kHasTable ? kTokens : 1][2];  // by reader; a lane needs the even writers or the odd ones
-  bf16 write[kGroupRows];                                 // by row
+  bf16 write[kWarpgroupRows];                             // by row
   float decay;                                            // over the whole chunk
 
   DEVICE TokenInChunk mine(int half) const { return all[Rows::token(half)]; }
@@ -71,13 +71,13 @@ struct alignas(128) ChunkTokens {
 template <typename C, bool kBackward>
 struct PairWeights {
   using Rows = ChunkRows<C::kRank>;
-  static constexpr int kRank = C::kRank, kPerPair = kRank == 1 ? 2 : 1, kWriters = kGroupRows / 8 * kPerPair;
+  static constexpr int kRank = C::kRank, kPerPair = kRank == 1 ? 2 : 1, kWriters = kWarpgroupRows / 8 * kPerPair;
   static constexpr bool kHasTable = ChunkTokens<C>::kHasTable;
 
   TokenInChunk readers[2], writers[kHasTable ? 1 : kWriters];
   Floats<kWriters> weights[2];
 
-  static DEVICE int first_writer() { return Patch::column(0) / kRank; }
+  static DEVICE int first_writer() { return Fragment::column(0) / kRank; }
   static DEVICE constexpr int offset(int writer) { return writer / kPerPair * (8 / kRank) + writer % kPerPair; }
 
   // It only loads. compute() can then run beside a product, which takes all of shared memory's bandwidth.
@@ -102,7 +102,7 @@ struct PairWeights {
   }
 
   DEVICE float at(Place place) const {
-    return weights[Patch::half(place.i)][(2 * place.n + place.i / 4) * kPerPair + place.i % kPerPair];
+    return weights[Fragment::half(place.i)][(2 * place.n + place.i / 4) * kPerPair + place.i % kPerPair];
   }
 };
 

@@ -12,7 +12,7 @@ constexpr int kResultRegisters = 152, kGradientRegisters = 184;
 
 template <typename C, bool kBackward>
 struct ReaderGradient {
-  static constexpr int kPatches = C::kState / 16;
+  static constexpr int kFragments = C::kState / 16;
 
   bf16* shares;  // in the order of the registers; see sum_heads.cu
   Batched<float> dbias;
@@ -23,7 +23,7 @@ struct ReaderGradient {
   DEVICE void run(const ChunkWalk<C, kBackward>& walk, float* along) const {
     PerColumn<C::kState> bias_sums{};
     for (int step = 0; step < walk.steps; ++step) {
-      (kBackward ? walk.ring.factors : walk.ring.covalues).wait(step);
+      (kBackward ? walk.pipeline.factors : walk.pipeline.covalues).wait(step);
       finish(walk.head, walk[step], bias_sums, along);
       walk.release(step);
     }
@@ -47,27 +47,28 @@ struct ReaderGradient {
     bf16* mine = my_share(head, chunk);
     Floats<2> products{};
 
-    UNROLL for (int n = 0; n < kPatches / 2; ++n) {
-      const PatchRotation<C> rotation(tiles, n);
-      const int patches[2] = {n, n + kPatches / 2};
-      Patch g[2], x[2];
+    UNROLL for (int n = 0; n < kFragments / 2; ++n) {
+      const FragmentRotation<C> rotation(tiles, n);
+      const int fragments[2] = {n, n + kFragments / 2};
+      Fragment g[2], x[2];
       UNROLL for (int side = 0; side < 2; ++side) {
-        g[side] = earlier.patch[0][patches[side]];
-        x[side] = load_patch(tiles.readers, first_row_of_warp(), 16 * patches[side]);
+        g[side] = earlier.fragment[0][fragments[side]];
+        x[side] = load_fragment(tiles.readers, first_row_of_warp(), 16 * fragments[side]);
         UNROLL for (int i = 0; i < 8; ++i) {
-          products[Patch::half(i)] += g[side].value[i] * x[side].value[i];
-          if (kBackward) g[side].value[i] *= power(onward[Patch::half(i)]);
+          products[Fragment::half(i)] += g[side].value[i] * x[side].value[i];
+          if (kBackward) g[side].value[i] *= power(onward[Fragment::half(i)]);
         }
       }
       if (rotation.has_angles(n)) torques.write(n, torques_of(g, x));
       UNROLL for (int side = 0; side < 2; ++side) {
         multiply_add(g[side], own,
-                     load_operand<bf16, Side::kRight, true>(tiles.writers, 16 * patches[side], first_row_of_warp()));
+                     load_operand<bf16, Side::kRight, true>(tiles.writers, 16 * fragments[side], first_row_of_warp()));
       }
       if (rotation.has_angles(n)) rotation.turn_back(g);
       UNROLL for (int side = 0; side < 2; ++side) {
-        UNROLL for (int i = 0; i < 8; ++i) bias_sums.at(patches[side], i) += g[side].value[i];
-        store_or_add_pairs(mine + patches[side] * kGroupThreads * 8, Operand<bf16>(g[side]).pair, head.in.round > 0);
+        UNROLL for (int i = 0; i < 8; ++i) bias_sums.at(fragments[side], i) += g[side].value[i];
+        store_or_add_pairs(mine + fragments[side] * kWarpgroupThreads * 8, Operand<bf16>(g[side]).pair,
+                           head.in.round > 0);
       }
     }
     UNROLL for (int half = 0; half < 2 * kBackward; ++half) products[half] *=
@@ -80,12 +81,12 @@ struct ReaderGradient {
     constexpr uint32 kTokens = ChunkRows<C::kRank>::kTokens;
     const int64 place = int64(head.flat) * C::kParts + head.part;
     const int64 tile = place * ceil_div(head.in.lengths.capacity, kTokens) + chunk.first / kTokens;
-    return view_as<Words<8>>(own_coscores + (tile * kGroupThreads + threadIdx.x % kGroupThreads) * 2);
+    return view_as<Words<8>>(own_coscores + (tile * kWarpgroupThreads + threadIdx.x % kWarpgroupThreads) * 2);
   }
 
   // Of an 8 x 8 matrix, of which each lane has a pair.
   static DEVICE uint32 transposed(uint32 pair) {
-    const int row = Patch::row(0), source = 4 * Patch::column(0) + row / 2;
+    const int row = Fragment::row(0), source = 4 * Fragment::column(0) + row / 2;
     const uint32 first = __shfl_sync(kAllLanes, pair, source), second = __shfl_sync(kAllLanes, pair, source + 4);
     return __byte_perm(first, second, row % 2 ? 0x7632 : 0x5410);
   }
@@ -95,11 +96,11 @@ struct ReaderGradient {
     constexpr int kTokens = ChunkRows<C::kRank>::kTokens;
     const int64 place = blockIdx.x / (C::kParts * head.in.splits) * C::kParts + head.part;
     const int64 tile = place * ceil_div(head.in.lengths.capacity, kTokens) + chunk.first / kTokens;
-    return shares + (tile * kPatches * kGroupThreads + threadIdx.x % kGroupThreads) * 8;
+    return shares + (tile * kFragments * kWarpgroupThreads + threadIdx.x % kWarpgroupThreads) * 8;
   }
 
-  static DEVICE Patch torques_of(const Patch (&g)[2], const Patch (&x)[2]) {
-    Patch torques;
+  static DEVICE Fragment torques_of(const Fragment (&g)[2], const Fragment (&x)[2]) {
+    Fragment torques;
     UNROLL for (int i = 0; i < 8; ++i) torques.value[i] =
         torque(x[0].value[i], x[1].value[i], g[0].value[i], g[1].value[i]);
     return torques;

@@ -20,15 +20,15 @@ DEVICE WeightPairs<C::kState> my_bias(const Mamba3Head<C>& head, const Batched<c
   return PerColumn<C::kState>::load(bias[head.batch] + head.rank_index(ChunkRows<C::kRank>::rank()) * C::kState);
 }
 
-// Of patch n of both halves of a warp's rows.
+// Of fragment n of both halves of a warp's rows.
 template <typename C>
-struct PatchRotation {
+struct FragmentRotation {
   static constexpr int kHalf = C::kState / 32;
   using Halves = Array<Operand<bf16>, 2>;
 
   Operand<bf16> cos{}, sin{};
 
-  DEVICE PatchRotation(const ChunkTiles<C>& tiles, int n) {
+  DEVICE FragmentRotation(const ChunkTiles<C>& tiles, int n) {
     if (!has_angles(n)) return;
     cos = tiles.cosines(n);
     sin = tiles.sines(n);
@@ -58,8 +58,8 @@ struct PatchRotation {
   }
 
   // Rot(-θ), in float.
-  DEVICE void turn_back(Patch (&x)[2]) const {
-    const Patch cosines = unpacked(cos), sines = unpacked(sin);
+  DEVICE void turn_back(Fragment (&x)[2]) const {
+    const Fragment cosines = unpacked(cos), sines = unpacked(sin);
     UNROLL for (int i = 0; i < 8; ++i) turn_pair(x[0].value[i], x[1].value[i], cosines.value[i], -sines.value[i]);
   }
 };

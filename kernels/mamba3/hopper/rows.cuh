@@ -4,7 +4,7 @@
 // the lane keeps that rank's weights in registers.
 #pragma once
 
-#include "common/warpgroup.cuh"
+#include "common/hopper/warpgroup.cuh"
 
 namespace oajax {
 
@@ -14,13 +14,13 @@ using HeadTile = WarpTile<16, kPartDim>;
 template <int kRank>
 struct ChunkRows {
   static_assert(kRank == 1 || kRank == 2 || kRank == 4);
-  static constexpr int kTokens = kGroupRows / kRank;
+  static constexpr int kTokens = kWarpgroupRows / kRank;
 
   static DEVICE int rank() { return lane_index() / 4 % kRank; }
   static DEVICE int token(int half) { return uint32(first_row_of_warp() + HeadTile::row_of(half)) / kRank; }
 };
 
-// A lane's columns of a row, and which of them lies under value i of patch n.
+// A lane's columns of a row, and which of them lies under value i of fragment n.
 template <int kColumns>
 struct PerColumn : Floats<kColumns / 4> {
   DEVICE float& at(int n, int i) { return this->items[4 * n + i / 4 * 2 + i % 2]; }
@@ -54,8 +54,8 @@ using HeadRow = PerColumn<kPartDim>;
 DEVICE HeadRow my_row(const HeadTile& tile, int half) {
   HeadRow row;
   UNROLL for (int i = 0; i < kPartDim / 4; ++i) {
-    const Floats<8>& x = tile.patch[0][i / 4].value;
-    const float upper = x[Patch::index(0, i % 4)], lower = x[Patch::index(1, i % 4)];
+    const Floats<8>& x = tile.fragment[0][i / 4].value;
+    const float upper = x[Fragment::index(0, i % 4)], lower = x[Fragment::index(1, i % 4)];
     row[i] = half ? lower : upper;
   }
   return row;
@@ -108,8 +108,8 @@ struct RankSums {
   T* first_row;
   int stride, tokens;
 
-  DEVICE void write(int n, const Patch& patch) const {
-    write_pairs(patch.value, [&](int pair) { return Position{pair % 2, 16 * n + pair / 2 * 8}; });
+  DEVICE void write(int n, const Fragment& fragment) const {
+    write_pairs(fragment.value, [&](int pair) { return Position{pair % 2, 16 * n + pair / 2 * 8}; });
   }
 
   DEVICE void write(int half, const HeadRow& row) const {
@@ -129,7 +129,7 @@ struct RankSums {
     UNROLL for (int i = 0; i < kSize / kRank / 2; ++i) {
       const auto [half, column] = position_of(i * kRank + Rows::rank());
       const int token = Rows::token(half);
-      T* to = first_row + (token * stride + Patch::column(0)) + column;
+      T* to = first_row + (token * stride + Fragment::column(0)) + column;
       if (token < tokens) store_vector<2>(to, {x[2 * i], x[2 * i + 1]});
     }
   }
@@ -137,7 +137,7 @@ struct RankSums {
 
 // A row for each token, which loads as a row for each of its ranks.
 template <int kRank>
-struct TokenTile : SwizzledTile<bf16, kGroupRows / kRank, kPanelColumns> {
+struct TokenTile : SwizzledTile<bf16, kWarpgroupRows / kRank, kAtomColumns> {
   DEVICE const bf16* at(int row, int column, int down, int right) const {
     return TokenTile::SwizzledTile::at(0, column, uint32(row + down) / kRank, right);
   }

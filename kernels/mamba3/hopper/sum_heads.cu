@@ -1,7 +1,7 @@
 // dq or dk [L, R, G, N]: the sum of the shares of each group's heads, in order.
 //
-// reader_gradient.cuh leaves them as [shares, chunks, patches, threads, 8], the order of its registers, in which
-// every access is a whole line. A block owns one patch of one chunk.
+// reader_gradient.cuh leaves them as [shares, chunks, fragments, threads, 8], the order of its registers, in which
+// every access is a whole line. A block owns one fragment of one chunk.
 #include "mamba3/hopper/rows.cuh"
 #include "mamba3/tokens.cuh"
 
@@ -9,7 +9,8 @@ namespace oajax {
 
 template <typename C>
 struct Mamba3HopperSumHeads {
-  static constexpr int kThreads = kGroupThreads, kPatches = C::kState / 16, kTokens = ChunkRows<C::kRank>::kTokens;
+  static constexpr int kThreads = kWarpgroupThreads, kFragments = C::kState / 16,
+                       kTokens = ChunkRows<C::kRank>::kTokens;
   using Shared = Nothing;
 
   const bf16* shares;
@@ -20,10 +21,10 @@ struct Mamba3HopperSumHeads {
   DEVICE void run(Shared&) const {
     const uint32 chunks = ceil_div(lengths.capacity, kTokens);
     uint32 batch = blockIdx.x;
-    const int n = take_coordinate<uint32>(batch, kPatches), chunk = take_coordinate(batch, chunks);
-    const int64 head_stride = int64(chunks) * (kGroupRows * C::kState);
+    const int n = take_coordinate<uint32>(batch, kFragments), chunk = take_coordinate(batch, chunks);
+    const int64 head_stride = int64(chunks) * (kWarpgroupRows * C::kState);
     const bf16* first = shares + int64(batch) * members * head_stride;
-    first += ((int64(chunk) * kPatches + n) * kThreads + threadIdx.x) * 8;
+    first += ((int64(chunk) * kFragments + n) * kThreads + threadIdx.x) * 8;
     const int group = take_coordinate<uint32>(batch, groups), length = lengths.of(batch);
     if (chunk * kTokens >= length || lengths.skips(batch)) return;
 
@@ -32,8 +33,8 @@ struct Mamba3HopperSumHeads {
       add_scaled(sums, 1, load_vector<8>(first + head * head_stride));
     }
     UNROLL for (int i = 0; i < 8; i += 2) {
-      const int64 row = int64(chunk) * kGroupRows + first_row_of_warp() + Patch::row(i);
-      bf16* to = out[batch] + (row * groups + group) * C::kState + 16 * n + Patch::column(i);
+      const int64 row = int64(chunk) * kWarpgroupRows + first_row_of_warp() + Fragment::row(i);
+      bf16* to = out[batch] + (row * groups + group) * C::kState + 16 * n + Fragment::column(i);
       if (row / C::kRank < length) store_vector<2>(to, {sums[i], sums[i + 1]});
     }
   }

@@ -7,18 +7,18 @@ namespace oajax {
 
 template <typename C>
 struct Mamba3HopperSummarize {
-  static constexpr int kThreads = 2 * kGroupThreads;
-  using Shared = ChunkRing<C>;
+  static constexpr int kThreads = 2 * kWarpgroupThreads;
+  using Shared = ChunkPipeline<C>;
 
   Mamba3Inputs<C> in;
   ChunkSources sources;
   float* summaries;
 
-  DEVICE void run(Shared& ring) const {
+  DEVICE void run(Shared& pipeline) const {
     const Mamba3Head<C> head(in);
     if (head.is_skipped()) return;
     if (head.split == (C::kBackward ? 0 : in.splits - 1)) return;  // No split comes after it.
-    const ChunkWalk<C, C::kBackward> walk{ring, sources, head};
+    const ChunkWalk<C, C::kBackward> walk{pipeline, sources, head};
     walk.begin(1);
     if (warpgroup_index() == 1) return walk.supply();
     Carrier<C, C::kBackward, false> carrier{walk};

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from oajax._ops import checks
-from oajax._ops.attention.masking.functions import Pairs
+from oajax._ops.attention.masking.functions import PairDomain
 from oajax._ops.attention.operands import Inputs, Options
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime import Implementation
@@ -27,14 +27,14 @@ class Arguments(AttentionArguments):
     implementation: Implementation | Literal["cudnn"] = None
 
 
-def check_arguments(given: Arguments) -> tuple[Inputs, Options, Pairs]:
-    """`mask_fn` and `score_fn` are left to the `Pairs`."""
+def check_arguments(given: Arguments) -> tuple[Inputs, Options, PairDomain]:
+    """`mask_fn` and `score_fn` are left to the `PairDomain`."""
     query, key, value = _check_qkv(given.query, given.key, given.value)
     inputs, options, pairs = check_options(given, query, *key.shape[-3:-1])
     return inputs._replace(key=key, value=value), options, pairs
 
 
-def check_options(given: Arguments, query: Array, keys: int, key_heads: int) -> tuple[Inputs, Options, Pairs]:
+def check_options(given: Arguments, query: Array, keys: int, key_heads: int) -> tuple[Inputs, Options, PairDomain]:
     """The same without the key and the value."""
     batch, wide = query.shape[:-3], accumulator(query.dtype)
     sizes = {"T": query.shape[-3], "N": query.shape[-2], "S": keys, "K": key_heads}
@@ -88,7 +88,7 @@ def check_options(given: Arguments, query: Array, keys: int, key_heads: int) -> 
         precision=resolve_precision(given.precision),
         dropout_threshold=threshold,
     )
-    return inputs, options, Pairs(query, sizes["S"], offset)
+    return inputs, options, PairDomain(query, sizes["S"], offset)
 
 
 def _check_dropout(given: Arguments, batch: tuple[int, ...], heads: int) -> tuple[Array | None, int]:

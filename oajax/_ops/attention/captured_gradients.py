@@ -1,4 +1,4 @@
-"""The gradients of the arrays that `score_fn` reads. kernels/attention/backward_captured.cu explains the sums."""
+"""The gradients of the arrays that `score_fn` reads. kernels/attention/portable/backward_captured.cu explains the sums."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from oajax._ops.attention import twins
+from oajax._ops.attention import fallbacks
 from oajax._ops.attention.operands import Captured, Cotangents, Gradients, Inputs, Options, PairFunction
 from oajax._ops.attention.passes import AttentionPass
 from oajax._ops.attention.planning import tiles as tile_tables
@@ -30,7 +30,7 @@ class CapturedGradient(AttentionPass):
 
     name = "the gradient of the arrays in score_fn"
 
-    def twin(self, inputs: Inputs, earlier: Gradients, cotangents: Cotangents) -> tuple[Captured, Gradients]:
+    def fallback(self, inputs: Inputs, earlier: Gradients, cotangents: Cotangents) -> tuple[Captured, Gradients]:
         function, captured = _function(self.options), inputs.score_fn
         *batch, queries, heads, _ = inputs.query.shape
         sides = {
@@ -44,7 +44,7 @@ class CapturedGradient(AttentionPass):
             return inputs._replace(score_fn=_replaced(captured, sides, tables))
 
         nothing = Captured((None,) * len(captured.sides), (None,) * len(captured.tables))
-        found = _replaced(nothing, *twins.pull_back(self.options, with_these, (sides, tables), cotangents))
+        found = _replaced(nothing, *fallbacks.pull_back(self.options, with_these, (sides, tables), cotangents))
         return found, earlier
 
     def plan(
@@ -93,7 +93,7 @@ def _plan_sums(problem: Problem, members: dict[str, Any], by_key: bool) -> None:
     heads = product(problem.whole.dims[: problem.inputs.nbatch]) * problem.heads
     tiles.launch(
         problem,
-        f"backward_captured.cu:AttentionBackward{'KeySides' if by_key else 'Captured'}",
+        f"portable/backward_captured.cu:AttentionBackward{'KeySides' if by_key else 'Captured'}",
         {},
         members | {"tiles": count},
         blocks=heads * count,

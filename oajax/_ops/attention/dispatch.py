@@ -9,9 +9,9 @@ from jax import Array
 
 from oajax._ops import checks
 from oajax._ops.attention.arguments import Arguments
-from oajax._ops.attention.masking.functions import Pairs
+from oajax._ops.attention.fallbacks import plain_attention
+from oajax._ops.attention.masking.functions import PairDomain
 from oajax._ops.attention.operands import Inputs, Options
-from oajax._ops.attention.twins import plain_attention
 from oajax._ops.scalar.program import UntranslatableError
 from oajax._ops.unserved import Unserved
 from oajax._runtime import Target, call
@@ -23,7 +23,7 @@ _Result = TypeVar("_Result")
 def dispatch(
     operation: str,
     given: Arguments,
-    checked: tuple[Inputs, Options, Pairs],
+    checked: tuple[Inputs, Options, PairDomain],
     in_kernels: Callable[[Options, Target, Inputs], _Result],
     in_jnp: Callable[[Inputs], _Result],
 ) -> _Result:
@@ -45,7 +45,7 @@ def dispatch(
     return in_kernels(dataclasses.replace(options, **programs), target, inputs._replace(**captured))
 
 
-def with_users_functions(given: Arguments, options: Options, pairs: Pairs, inputs: Inputs) -> tuple[Array, Array]:
+def with_users_functions(given: Arguments, options: Options, pairs: PairDomain, inputs: Inputs) -> tuple[Array, Array]:
     """The output and the log-sum-exp in jnp. It calls `mask_fn` and `score_fn` as they are."""
     if given.mask_fn is not None:
         *batch, queries, heads, _ = inputs.query.shape

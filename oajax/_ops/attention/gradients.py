@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from oajax._ops.attention import twins
+from oajax._ops.attention import fallbacks
 from oajax._ops.attention.captured_gradients import CapturedGradient
 from oajax._ops.attention.masking.segments import with_id_ranges
 from oajax._ops.attention.masking.tile_maps import find_tile_maps
@@ -47,7 +47,7 @@ def _with_summaries(options: Options, target: Target, inputs: Inputs, *, for_gra
 
 
 def _public(options: Options, lse_use: LseUse, inputs: Inputs, outputs: Outputs) -> tuple[Array, Array | None]:
-    return outputs.out, None if lse_use is None else twins.log_sum_exp(options, inputs, outputs.statistics)
+    return outputs.out, None if lse_use is None else fallbacks.log_sum_exp(options, inputs, outputs.statistics)
 
 
 def name_residuals(residuals: Any) -> Any:
@@ -56,14 +56,14 @@ def name_residuals(residuals: Any) -> Any:
 
 def dlogit_bounds(options: Options, inputs: Inputs, cotangents: Cotangents, largest: Array) -> Array:
     """`[..., K, T, G]`: a row's |dlogit| is at most `Σ |dout| max |value| / 2 + |dlse|`."""
-    sizes = twins.pack_rows(_finite_sizes(clear_padding(cotangents.dout, inputs.query_length)).sum(-1), inputs)
+    sizes = fallbacks.pack_rows(_finite_sizes(clear_padding(cotangents.dout, inputs.query_length)).sum(-1), inputs)
     bounds = sizes * largest[..., None, None] * (scale_of(options.dropout_threshold) / 2)
     if cotangents.dlse is not None:
         bounds += _finite_sizes(cotangents.dlse)
     return jax.lax.stop_gradient(bounds)
 
 
-def float16_gains(bounds: Array) -> Array:
+def float16_loss_scales(bounds: Array) -> Array:
     """A power of two for each key head, by which the kernels multiply dlogits before they round them to float16.
 
     It takes their bound to just below float16's largest value. A scaled loss then overflows only if a gradient does,
@@ -71,17 +71,17 @@ def float16_gains(bounds: Array) -> Array:
     """
     highest = 15
     exponents = jnp.frexp(jnp.maximum(bounds, 2.0**-64))[1]
-    gains = ((127 + highest - exponents) << 23).view(jnp.float32)  # 2^(highest - exponent), exactly
-    return gains.min((-2, -1), initial=2.0 ** (highest + 63))  # Ending on the reduction saves XLA a launch.
+    loss_scales = ((127 + highest - exponents) << 23).view(jnp.float32)  # 2^(highest - exponent), exactly
+    return loss_scales.min((-2, -1), initial=2.0 ** (highest + 63))  # Ending on the reduction saves XLA a launch.
 
 
-def _gains(options: Options, target: Target, inputs: Inputs, outputs: Outputs, cotangents: Cotangents) -> Array:
-    largest = largest_value(twins.keys_in_use(options, inputs, inputs.value))
+def _loss_scales(options: Options, target: Target, inputs: Inputs, outputs: Outputs, cotangents: Cotangents) -> Array:
+    largest = largest_value(fallbacks.keys_in_use(options, inputs, inputs.value))
     bounds = dlogit_bounds(options, inputs, cotangents, largest)
     if options.score_fn is not None and options.score_fn.with_log_slope is not None:
         # A dlogit is also at most its weight times four times the bound, and it is rounded with its slope.
         bounds *= 4 * _mean_slopes(options, target, *jax.lax.stop_gradient((inputs, outputs.statistics)))
-    return float16_gains(bounds)
+    return float16_loss_scales(bounds)
 
 
 def _mean_slopes(options: Options, target: Target, inputs: Inputs, statistics: Array) -> Array:
@@ -91,7 +91,7 @@ def _mean_slopes(options: Options, target: Target, inputs: Inputs, statistics: A
     inputs = inputs._replace(value=inputs.value[..., :8], sinks=None, dropout_seeds=None)
     own = call(Forward(raised), target, inputs.nbatch, inputs).statistics
     shift, log_total = jnp.unstack(own - statistics, axis=-1)
-    return _finite_sizes(jnp.where(own[..., 1] == twins.EMPTY, 0, jnp.exp(shift + log_total * math.log(2))))
+    return _finite_sizes(jnp.where(own[..., 1] == fallbacks.EMPTY, 0, jnp.exp(shift + log_total * math.log(2))))
 
 
 def largest_value(value: Array) -> Array:
@@ -108,10 +108,12 @@ def _backward(
 ) -> tuple[Inputs]:
     inputs, outputs = saved
     dout, dlse = of_results
-    cotangents = Cotangents(dout=dout, dlse=twins.pack_rows(dlse, inputs) if lse_use == "differentiable" else None)
+    cotangents = Cotangents(dout=dout, dlse=fallbacks.pack_rows(dlse, inputs) if lse_use == "differentiable" else None)
 
-    gains = _gains(options, target, inputs, outputs, cotangents) if dout.dtype == jnp.float16 else None
-    found = call(Backward(options), target, inputs.nbatch, inputs._replace(gains=gains), outputs, cotangents)
+    loss_scales = _loss_scales(options, target, inputs, outputs, cotangents) if dout.dtype == jnp.float16 else None
+    found = call(
+        Backward(options), target, inputs.nbatch, inputs._replace(loss_scales=loss_scales), outputs, cotangents
+    )
 
     gradients = Inputs(query=found.dquery, key=found.dkey, value=found.dvalue)
     earlier = Gradients(row_terms=found.row_terms)
@@ -137,7 +139,7 @@ def scale_gradient(found: Gradients) -> Array:
 
 
 def _sinks_gradient(sinks: Array, found: Gradients) -> Array:
-    shift, log_total, delta = (twins.unpack_rows(found.row_terms[..., column]) for column in range(3))
+    shift, log_total, delta = (fallbacks.unpack_rows(found.row_terms[..., column]) for column in range(3))
     share = jnp.exp(sinks[..., None, :] - shift) * jnp.exp2(-log_total)
     return -(share * delta).sum(-2)
 

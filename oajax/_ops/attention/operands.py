@@ -24,7 +24,7 @@ class Captured(NamedTuple):
 
 
 class TileMap(NamedTuple):
-    """As in kernels/attention/tile_map.cuh."""
+    """As in kernels/attention/masking/tile_map.cuh."""
 
     blocks: Annotated[Any, "N or 1, T / 128 or 1, S / 128 or 1"]
     by_query: Annotated[Any, "N or 1, T or 1, words or 1"] = None
@@ -55,7 +55,7 @@ class Inputs(NamedTuple):
     key_ids: Annotated[Any, "S"] = None
     query_ranges: Annotated[Any, "T / 32, 2"] = None  # of the ids: see segments.py
     key_ranges: Annotated[Any, "S / 32, 2"] = None
-    gains: Annotated[Any, "K"] = None  # in a float16 backward pass: see gradients.py
+    loss_scales: Annotated[Any, "K"] = None  # in a float16 backward pass: see gradients.py
 
     @property
     def nbatch(self) -> int:
@@ -70,9 +70,9 @@ class Outputs(NamedTuple):
     """What the forward pass gives, and the backward pass takes. G is N / K."""
 
     out: Annotated[Any, "T, N, Hv"]
-    statistics: Annotated[Any, "K, T, G, 2"]  # `RowStatistics` of kernels/attention/online_softmax.cuh
+    statistics: Annotated[Any, "K, T, G, 2"]  # `RowStatistics` of kernels/attention/softmax/online_softmax.cuh
     remainders: Annotated[Any, "T, N, words"] = None  # beside a 16-bit `out`: see remainders.py
-    anchors: Annotated[Any, "K, T, G"] = None  # see kernels/attention/centring.cuh
+    anchors: Annotated[Any, "K, T, G"] = None  # see kernels/attention/softmax/centring.cuh
     centres: Annotated[Any, "T, N, H"] = None  # in place of the anchors if the outputs cover more keys than the inputs
 
 
@@ -87,12 +87,12 @@ class Gradients(NamedTuple):
     dquery: Annotated[Any, "T, N, H"] = None
     dkey: Annotated[Any, "S, K, H"] = None
     dvalue: Annotated[Any, "S, K, Hv"] = None
-    row_terms: Annotated[Any, "K, T, G, 4"] = None  # `RowTerms` of kernels/attention/online_softmax.cuh
+    row_terms: Annotated[Any, "K, T, G, 4"] = None  # `RowTerms` of kernels/attention/softmax/online_softmax.cuh
     dbias: Annotated[Any, PAIRS] = None
 
 
 class ScoreOutputs(NamedTuple):
-    """As `Score` in kernels/attention/pair_arrays.cuh."""
+    """As `Score` in kernels/attention/masking/pair_arrays.cuh."""
 
     value: Any
     slope: Any

@@ -10,7 +10,7 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from oajax._ops import checks
-from oajax._ops.attention import twins
+from oajax._ops.attention import fallbacks
 from oajax._ops.attention.arguments import Arguments, check_heads, check_options, check_per_sequence, per_sequence
 from oajax._ops.attention.dispatch import dispatch, with_users_functions
 from oajax._ops.attention.masking.tile_maps import find_tile_maps
@@ -18,7 +18,7 @@ from oajax._ops.attention.operands import Inputs, Options, Outputs
 from oajax._ops.attention.passes import MAX_LENGTH
 from oajax._ops.attention.planning.preferences import plan_forward
 from oajax._ops.attention.planning.problem import Problem
-from oajax._runtime import Implementation, Kernel, LaunchPlan, Target, call
+from oajax._runtime import Implementation, LaunchPlan, Pass, Target, call
 from oajax.reference._arrays import clip_to_int32
 from oajax.reference.attention import Window
 from oajax.reference.paged import clamp_lengths, gather_cache
@@ -114,7 +114,7 @@ class Pool(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Paged(Kernel):
+class Paged(Pass):
     """Its `Inputs` have a page table, and no key or value."""
 
     name = "paged_attention"
@@ -122,9 +122,9 @@ class Paged(Kernel):
     options: Options
     value_dim: int
 
-    def twin(self, pool: Pool, inputs: Inputs) -> Outputs:
+    def fallback(self, pool: Pool, inputs: Inputs) -> Outputs:
         key, value = gather_cache(*pool, inputs.page_table, self.value_dim, ())
-        return twins.forward(self.options, inputs._replace(key=key, value=value))
+        return fallbacks.forward(self.options, inputs._replace(key=key, value=value))
 
     def extents(self, pool: Pool, inputs: Inputs) -> tuple[int, ...]:
         return *inputs.query.shape, *inputs.page_table.shape, self.value_dim

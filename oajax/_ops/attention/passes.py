@@ -3,12 +3,12 @@
 import dataclasses
 from typing import Any
 
-from oajax._ops.attention import twins
+from oajax._ops.attention import fallbacks
 from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs
 from oajax._ops.attention.planning import preferences
 from oajax._ops.attention.planning.bias_gradient import plan_bias_gradient
 from oajax._ops.attention.planning.problem import Problem
-from oajax._runtime import Kernel, LaunchPlan
+from oajax._runtime import LaunchPlan, Pass
 from oajax._runtime.algorithm import choose
 
 MAX_HEAD_DIM = 256
@@ -16,7 +16,7 @@ MAX_LENGTH = 2**30 - 1024  # Kernels add two positions and a tile in 32 bits.
 
 
 @dataclasses.dataclass(frozen=True)
-class AttentionPass(Kernel):
+class AttentionPass(Pass):
     options: Options
 
     def extents(self, inputs: Inputs, *_: Any) -> tuple[int, ...]:
@@ -44,8 +44,8 @@ class Forward(AttentionPass):
     with_anchors: bool = False
     with_remainders: bool = False
 
-    def twin(self, inputs: Inputs) -> Outputs:
-        return twins.forward(self.options, inputs, self.with_anchors, self.with_remainders)
+    def fallback(self, inputs: Inputs) -> Outputs:
+        return fallbacks.forward(self.options, inputs, self.with_anchors, self.with_remainders)
 
     def plan(self, plan: LaunchPlan, outputs: Outputs, inputs: Inputs) -> None:
         preferences.plan_forward(Problem(plan, self.options, inputs, outputs.out, outputs))
@@ -59,10 +59,10 @@ class Backward(AttentionPass):
 
     name = "dot_product_attention's gradient"
 
-    def twin(self, inputs: Inputs, outputs: Outputs, cotangents: Cotangents) -> Gradients:
+    def fallback(self, inputs: Inputs, outputs: Outputs, cotangents: Cotangents) -> Gradients:
         if outputs.centres is not None:
-            cotangents = twins.cotangents_of_part(self.options, inputs, outputs, cotangents.dout)
-        return twins.backward(self.options, inputs, outputs, cotangents)
+            cotangents = fallbacks.cotangents_of_part(self.options, inputs, outputs, cotangents.dout)
+        return fallbacks.backward(self.options, inputs, outputs, cotangents)
 
     def plan(
         self, plan: LaunchPlan, gradients: Gradients, inputs: Inputs, outputs: Outputs, cotangents: Cotangents
@@ -76,8 +76,8 @@ class BiasGradient(AttentionPass):
 
     name = "dot_product_attention's bias gradient"
 
-    def twin(self, inputs: Inputs, _earlier: Gradients, cotangents: Cotangents) -> Gradients:
-        return Gradients(dbias=twins.bias_gradient(self.options, inputs, cotangents))
+    def fallback(self, inputs: Inputs, _earlier: Gradients, cotangents: Cotangents) -> Gradients:
+        return Gradients(dbias=fallbacks.bias_gradient(self.options, inputs, cotangents))
 
     def plan(
         self, plan: LaunchPlan, gradients: Gradients, inputs: Inputs, earlier: Gradients, cotangents: Cotangents

@@ -1,4 +1,4 @@
-"""The byte beside each value of a 16-bit output, in jnp. kernels/attention/remainders.cuh explains it."""
+"""The byte beside each value of a 16-bit output, in jnp. kernels/attention/softmax/remainders.cuh explains it."""
 
 import math
 
@@ -13,18 +13,18 @@ from oajax._runtime import ceil_div
 def encode(precise: Array, dtype: DTypeLike) -> Array:
     """From float32 `[..., Hv]`, which is to be rounded to `dtype`, to words."""
     *rows, width = precise.shape
-    patches, run = _layout(width)
-    codes = jnp.pad(_code(precise, dtype).astype(jnp.uint8), [(0, 0)] * len(rows) + [(0, 16 * patches - width)])
-    by_lane = jnp.moveaxis(codes.reshape(*rows, patches // run, run, 2, 4, 2), -2, -4)
-    return jax.lax.bitcast_convert_type(by_lane.reshape(*rows, 4 * patches, 4), jnp.uint32)
+    fragments, run = _layout(width)
+    codes = jnp.pad(_code(precise, dtype).astype(jnp.uint8), [(0, 0)] * len(rows) + [(0, 16 * fragments - width)])
+    by_lane = jnp.moveaxis(codes.reshape(*rows, fragments // run, run, 2, 4, 2), -2, -4)
+    return jax.lax.bitcast_convert_type(by_lane.reshape(*rows, 4 * fragments, 4), jnp.uint32)
 
 
 def restore(out: Array, words: Array) -> Array:
     """`out` in float32, with the bits that its rounding dropped."""
     *rows, width = out.shape
-    patches, run = _layout(width)
-    by_lane = jax.lax.bitcast_convert_type(words, jnp.uint8).reshape(*rows, patches // run, 4, run, 2, 2)
-    codes = jnp.moveaxis(by_lane, -4, -2).reshape(*rows, 16 * patches)[..., :width]
+    fragments, run = _layout(width)
+    by_lane = jax.lax.bitcast_convert_type(words, jnp.uint8).reshape(*rows, fragments // run, 4, run, 2, 2)
+    codes = jnp.moveaxis(by_lane, -4, -2).reshape(*rows, 16 * fragments)[..., :width]
     wide = out.astype(jnp.float32)
     rounded = jax.lax.stop_gradient(wide)
     difference = (codes.astype(jnp.int32) - _code(rounded, out.dtype) + 128) % 256 - 128
@@ -34,8 +34,8 @@ def restore(out: Array, words: Array) -> Array:
 
 
 def _layout(width: int) -> tuple[int, int]:
-    patches = ceil_div(width, 16)
-    return patches, math.gcd(patches, 4)
+    fragments = ceil_div(width, 16)
+    return fragments, math.gcd(fragments, 4)
 
 
 def _shift(dtype: DTypeLike) -> int:

@@ -16,11 +16,17 @@ from oajax._ops import checks
 from oajax._ops.attention import remainders
 from oajax._ops.attention.api import dot_product_attention
 from oajax._ops.attention.arguments import Arguments, check_arguments
-from oajax._ops.attention.gradients import dlogit_bounds, float16_gains, largest_value, name_residuals, scale_gradient
+from oajax._ops.attention.fallbacks import EMPTY, unpack_rows
+from oajax._ops.attention.gradients import (
+    dlogit_bounds,
+    float16_loss_scales,
+    largest_value,
+    name_residuals,
+    scale_gradient,
+)
 from oajax._ops.attention.masking.segments import with_id_ranges
 from oajax._ops.attention.operands import Cotangents, Inputs, Options, Outputs
 from oajax._ops.attention.passes import Backward, Forward
-from oajax._ops.attention.twins import EMPTY, unpack_rows
 from oajax._ops.sums import gradients_like
 from oajax._runtime import Implementation, Target, align, call, differentiable
 from oajax._values import brief
@@ -111,7 +117,7 @@ def _backward(options: Options, target: Target, axis_name: Hashable, saved: Any,
     cotangents = Cotangents(dout)
     if dout.dtype == jnp.float16:
         largest = jax.lax.pmax(largest_value(inputs.value), axis_name)
-        inputs = inputs._replace(gains=float16_gains(dlogit_bounds(options, inputs, cotangents, largest)))
+        inputs = inputs._replace(loss_scales=float16_loss_scales(dlogit_bounds(options, inputs, cotangents, largest)))
 
     def differentiate(shard: Inputs) -> tuple[Any, Any]:
         found = call(Backward(options), target, inputs.nbatch, shard, outputs, cotangents)

@@ -1,13 +1,13 @@
-"""The matrix products of kernels/moe/grouped.cuh, for `ragged_dot`, `linear` and `moe_experts`."""
+"""The matrix products of kernels/gemm/gemm.cuh, for `ragged_dot`, `linear` and `moe_experts`."""
 
 from oajax._ops.gemm.algorithms import choose_gemm, plan_gemm
 from oajax._ops.gemm.factors import check_factors, for_gradients, size_obstacle
-from oajax._ops.gemm.problem import Epilogue, Gather, Product
+from oajax._ops.gemm.problem import Epilogue, Gather, Gemm
 
 __all__ = [
     "Epilogue",
     "Gather",
-    "Product",
+    "Gemm",
     "check_factors",
     "choose_gemm",
     "for_gradients",

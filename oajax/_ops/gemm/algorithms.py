@@ -7,14 +7,14 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 
-from oajax._ops.gemm.problem import Epilogue, Product
+from oajax._ops.gemm.problem import Epilogue, Gemm
 from oajax._ops.gemm.tiles import Tile
 from oajax._ops.sizes import round_up, vector_width
 from oajax._ops.sums import plan_sum
-from oajax._ops.tensor_cores import GROUP_ROWS, PANEL, boxed, math_type
+from oajax._ops.tensor_cores import ATOM_COLUMNS, WARPGROUP_ROWS, math_type, tensor_map
 from oajax._runtime import HOPPER, Buffer, ceil_div
 from oajax._runtime.algorithm import Algorithm, Preferences, choose
-from oajax._runtime.expression import PROCESSORS, Constant, Integer, minimum
+from oajax._runtime.expression import SMS, Constant, Integer, minimum
 
 _STAGE_BYTES = 208 << 10
 _WIDEST_BAND = 16
@@ -32,7 +32,7 @@ class GemmAlgorithm(Algorithm):
     band: int  # row tiles that go through the columns together, so that b stays in L2
 
     @classmethod
-    def with_tile(cls, gemm: Product, tile: Tile) -> Self:
+    def with_tile(cls, gemm: Gemm, tile: Tile) -> Self:
         tuning, is_grouped = gemm.plan.tuning, gemm.sizes is not None
         is_small = gemm.shape.busy_tiles(tile) <= 2 * tuning.sms
         may_scan = is_grouped and not gemm.outer and gemm.groups <= _MOST_SCANNED_GROUPS
@@ -42,9 +42,9 @@ class GemmAlgorithm(Algorithm):
         return cls(tile, scans, has_tickets, 1 if is_grouped else band)
 
     @abc.abstractmethod
-    def _launch(self, gemm: Product, kernel: str, config: Any, arguments: Any, tiles: Integer) -> None: ...
+    def _launch(self, gemm: Gemm, kernel: str, config: Any, arguments: Any, tiles: Integer) -> None: ...
 
-    def emit(self, gemm: Product) -> None:
+    def emit(self, gemm: Gemm) -> None:
         plan, out, tile = gemm.plan, gemm.out, self.tile
         if tile.splits > 1:
             out = plan.scratch((gemm.groups, tile.splits, *out.dims[-2:]), jnp.float32)
@@ -84,7 +84,7 @@ class GemmAlgorithm(Algorithm):
         if tile.splits > 1:
             plan_sum(plan, out, gemm.out, inner_axes=2)
 
-    def _cuts(self, gemm: Product, rows: Any) -> Any:
+    def _cuts(self, gemm: Gemm, rows: Any) -> Any:
         if gemm.outer:
             return gemm.groups * self.tile.splits
         if gemm.sizes is None:
@@ -92,7 +92,7 @@ class GemmAlgorithm(Algorithm):
         # Every group, and the rows past them, may end in a tile that is not full.
         return min(rows // self.tile.rows + gemm.groups + 1, rows)
 
-    def _emit_cuts(self, gemm: Product, count: Integer) -> dict[str, Any]:
+    def _emit_cuts(self, gemm: Gemm, count: Integer) -> dict[str, Any]:
         plan, tile = gemm.plan, self.tile
         members: dict[str, Any] = {"cuts_per_batch": count, "groups": gemm.groups}
         members["tickets"] = plan.scratch((1,), jnp.uint32) if self.has_tickets else None
@@ -102,7 +102,7 @@ class GemmAlgorithm(Algorithm):
             members["cuts"] = plan.scratch((count, 4), jnp.int32)
             splits = Constant(tile.splits) if tile.splits > 1 else None
             plan.launch(
-                "moe/cut_groups.cu:CutGroups",
+                "gemm/schedule_groups.cu:ScheduleGroups",
                 {"kRows": tile.rows, "kWholeGroups": gemm.outer},
                 members | {"sizes": plan.batched(gemm.sizes), "rows": gemm.rows, "splits": splits},
                 blocks=plan.batch,
@@ -114,22 +114,22 @@ class GemmAlgorithm(Algorithm):
 
 class PortableGemm(GemmAlgorithm):
     @classmethod
-    def configure(cls, gemm: Product) -> Self:
+    def configure(cls, gemm: Gemm) -> Self:
         return cls.with_tile(gemm, gemm.shape.tile_for_any_card())
 
-    def _launch(self, gemm: Product, kernel: str, config: Any, arguments: Any, tiles: Integer) -> None:
+    def _launch(self, gemm: Gemm, kernel: str, config: Any, arguments: Any, tiles: Integer) -> None:
         a, b = gemm.a, gemm.b
         run = min(vector_width(gemm.alignment(x), a.dtype.itemsize) for x in (a, gemm.out if gemm.parts > 1 else b))
         config |= {"kDepth": 128 // a.dtype.itemsize, "kRun": run}
         arguments |= {"a": gemm.batched(a), "b": gemm.batched(b)}
-        gemm.plan.launch(f"moe/ragged_dot.cu:{kernel}", config, arguments, blocks=tiles)
+        gemm.plan.launch(f"gemm/portable.cu:{kernel}", config, arguments, blocks=tiles)
 
 
 class HopperGemm(GemmAlgorithm):
     tier = HOPPER
 
     @classmethod
-    def unsupported(cls, gemm: Product) -> str | None:
+    def unsupported(cls, gemm: Gemm) -> str | None:
         if gemm.a.dtype.itemsize != 2:
             return f"it takes bfloat16 and float16, not {gemm.a.dtype.name}"
         # Scratch follows the result's batch and shards, which a shared operand does not.
@@ -137,13 +137,13 @@ class HopperGemm(GemmAlgorithm):
         return None if can_copy else _unaligned(gemm)
 
     @classmethod
-    def configure(cls, gemm: Product) -> Self:
+    def configure(cls, gemm: Gemm) -> Self:
         return cls.with_tile(gemm, gemm.shape.tile_for_hopper((gemm.epilogue or Epilogue).widest_tile))
 
-    def _launch(self, gemm: Product, kernel: str, config: Any, arguments: Any, tiles: Integer) -> None:
+    def _launch(self, gemm: Gemm, kernel: str, config: Any, arguments: Any, tiles: Integer) -> None:
         plan, tile = gemm.plan, self.tile
-        # Of one copy from a. The other rows of a tile keep garbage, which goes nowhere.
-        box_rows = GROUP_ROWS if gemm.outer else min(round_up(gemm.global_rows, 8), GROUP_ROWS)
+        # Of one copy from a. The other rows of a tile keep padding, which goes nowhere.
+        box_rows = WARPGROUP_ROWS if gemm.outer else min(round_up(gemm.global_rows, 8), WARPGROUP_ROWS)
         config |= {
             "kDepth": tile.depth,
             "kStages": _STAGE_BYTES // (2 * tile.depth * (tile.rows + tile.columns)),
@@ -156,35 +156,35 @@ class HopperGemm(GemmAlgorithm):
                 continue
             matrix = _aligned(gemm, operand)
             columns = matrix.dims[-1]
-            if gemm.outer:  # the overlapping windows of hopper/ragged_dot.cu
-                arguments[name] = boxed(plan, matrix, PANEL, (PANEL, gemm.rows, columns), (1, 1))
+            if gemm.outer:  # the overlapping windows of hopper/gemm.cu
+                arguments[name] = tensor_map(plan, matrix, ATOM_COLUMNS, (ATOM_COLUMNS, gemm.rows, columns), (1, 1))
             elif name == "a":
-                arguments[name] = boxed(plan, matrix, box_rows, (gemm.rows, 1, columns))
+                arguments[name] = tensor_map(plan, matrix, box_rows, (gemm.rows, 1, columns))
             else:
                 rows, copied = matrix.dims[-2], tile.columns if gemm.transposed else tile.depth
-                arguments[name] = boxed(plan, matrix, copied, (rows, gemm.groups, columns), (1, rows))
+                arguments[name] = tensor_map(plan, matrix, copied, (rows, gemm.groups, columns), (1, rows))
         arguments["tiles"] = tiles
-        plan.launch(f"moe/hopper/ragged_dot.cu:Hopper{kernel}", config, arguments, blocks=minimum(PROCESSORS, tiles))
+        plan.launch(f"gemm/hopper/gemm.cu:Hopper{kernel}", config, arguments, blocks=minimum(SMS, tiles))
 
 
-def _unaligned(gemm: Product) -> str | None:
+def _unaligned(gemm: Gemm) -> str | None:
     widths = [width for width in map(gemm.alignment, (gemm.a, gemm.b, gemm.out)) if width % _VECTOR]
     return f"it needs widths that are multiples of {_VECTOR}, got {widths[0]}" if widths else None
 
 
-def _too_small_for_aligned_copies(gemm: Product) -> str | None:
+def _too_small_for_aligned_copies(gemm: Gemm) -> str | None:
     shortest = min(gemm.global_rows // gemm.groups, gemm.a.shape[-1], gemm.out.shape[-1])
     return _unaligned(gemm) if shortest < gemm.plan.tuning.aligned_copy_size else None
 
 
-def _aligned(gemm: Product, matrix: Buffer) -> Buffer:
+def _aligned(gemm: Gemm, matrix: Buffer) -> Buffer:
     """It, or a copy whose rows TMA can read."""
     if gemm.alignment(matrix) % _VECTOR == 0:
         return matrix
     *leading, width = matrix.core
     copy = gemm.plan.scratch((*leading, round_up(width, _VECTOR)), matrix.dtype)
     gemm.plan.launch(
-        "moe/widen.cu:WidenRows",
+        "gemm/hopper/widen.cu:WidenRows",
         {"T": matrix.dtype, "kThreads": _WIDEN_THREADS, "kRun": vector_width(width, matrix.dtype.itemsize)},
         {"narrow_rows": matrix, "wide_rows": copy, "rows": math.prod(leading), "width": Constant(width)},
         blocks=ceil_div(math.prod(copy.core), _VECTOR * _WIDEN_THREADS),
@@ -195,9 +195,9 @@ def _aligned(gemm: Product, matrix: Buffer) -> Buffer:
 PREFERENCES: Preferences[GemmAlgorithm] = {HopperGemm: [_too_small_for_aligned_copies], PortableGemm: []}
 
 
-def choose_gemm(gemm: Product) -> GemmAlgorithm:
+def choose_gemm(gemm: Gemm) -> GemmAlgorithm:
     return choose(gemm.plan, gemm, PREFERENCES)
 
 
-def plan_gemm(gemm: Product) -> None:
+def plan_gemm(gemm: Gemm) -> None:
     choose_gemm(gemm).emit(gemm)

@@ -23,7 +23,7 @@ class Gather:
 
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
-    """One of kernels/moe/activation.cuh."""
+    """One of kernels/gemm/activation.cuh."""
 
     kernel: str
     activation: Struct
@@ -33,7 +33,7 @@ class Epilogue:
 
 
 @dataclasses.dataclass(frozen=True)
-class Product:
+class Gemm:
     """`out = a b`, with a transposed if it is `outer`, and b if it is `transposed`. Without `sizes` there is one group.
 
     A buffer's core is a matrix, or several, whose rows may span several axes.

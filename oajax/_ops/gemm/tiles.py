@@ -7,11 +7,11 @@ matrices splits its sums, by a rule that follows the shapes alone.
 import dataclasses
 
 from oajax._ops.sizes import round_up
-from oajax._ops.tensor_cores import PANEL
+from oajax._ops.tensor_cores import ATOM_COLUMNS
 from oajax._runtime import ceil_div
 from oajax._runtime.tuning import Tuning
 
-_LOAD_RATE = 64  # of a processor, in bytes for each cycle
+_LOAD_RATE = 64  # of an SM, in bytes for each cycle
 _DECODING_ROWS = 8  # of a group. Such a product only reads its matrices, and small tiles share that out evenly.
 
 
@@ -19,7 +19,7 @@ _DECODING_ROWS = 8  # of a group. Such a product only reads its matrices, and sm
 class Tile:
     rows: int
     columns: int
-    depth: int = PANEL
+    depth: int = ATOM_COLUMNS
     splits: int = 1  # of each sum
 
 
@@ -64,7 +64,7 @@ class GemmShape:
             waves = ceil_div(self.busy_tiles(tile), self.tuning.sms)
             return waves * max(tile.rows * tile.columns / 2048, loaded / _LOAD_RATE)
 
-        return min((tile for tile in _HOPPER_TILES if self.parts * PANEL <= tile.columns <= widest), key=cycles)
+        return min((tile for tile in _HOPPER_TILES if self.parts * ATOM_COLUMNS <= tile.columns <= widest), key=cycles)
 
     def tile_for_any_card(self) -> Tile:
         filling = (tile for tile in _PORTABLE_TILES if self.busy_tiles(tile) >= self.tuning.sms)

@@ -10,10 +10,10 @@ from jax.ad_checkpoint import checkpoint_name
 
 from oajax._ops.mamba3 import states
 from oajax._ops.mamba3.documents import with_documents
-from oajax._ops.mamba3.kernels import Backward, Forward, Step
 from oajax._ops.mamba3.operands import Inputs, Options, Outputs
+from oajax._ops.mamba3.passes import Backward, Forward, Step
 from oajax._ops.sums import gradients_like
-from oajax._runtime import Target, align, call, call_twin, differentiable
+from oajax._runtime import Target, align, call, call_fallback, differentiable
 from oajax.reference import Mamba3State
 from oajax.reference.mamba3 import real_tokens
 
@@ -45,7 +45,7 @@ def _with_states(options: Options, target: Target, inputs: Inputs, initial: Mamb
     if initial is not None:
         inputs = inputs._replace(initial_ssm=states.enter(options, inputs.without_padding(), initial))
     if target.implementation == "xla":
-        y, ssm = call_twin(Forward(options), inputs.v.ndim - 3, inputs)
+        y, ssm = call_fallback(Forward(options), inputs.v.ndim - 3, inputs)
     else:
         y, ssm = _scan_in_halves(options, target, inputs)
     return y, None if ssm is None else states.leave(options, inputs.without_padding(), initial, ssm)

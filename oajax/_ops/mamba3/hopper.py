@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from oajax._ops.mamba3.operands import Inputs, Options
 from oajax._ops.mamba3.scans import Division, Scans
 from oajax._ops.sizes import round_up
-from oajax._ops.tensor_cores import GROUP_ROWS, boxed
+from oajax._ops.tensor_cores import WARPGROUP_ROWS, tensor_map
 from oajax._runtime import Buffer, LaunchPlan, ceil_div
 from oajax._runtime.expression import Constant, Integer, constant_if_known
 
@@ -21,7 +21,7 @@ class HopperScans(Scans):
     def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs, division: Division) -> None:
         super().__init__(plan, options, inputs, division)
         self.rank = inputs.q.core[1]
-        self.chunk_tokens = GROUP_ROWS // self.rank
+        self.chunk_tokens = WARPGROUP_ROWS // self.rank
         self.terms_per_token = self.rank * self.parts
         self.norm_cluster = 1 if inputs.weights.norm is None else self.parts
 
@@ -33,7 +33,7 @@ class HopperScans(Scans):
     def _plan_query_scan(self, entry: dict[str, Any], members: dict[str, Any], dq: Buffer, dy: Buffer) -> None:
         inputs = self.inputs
         sources = {"readers": inputs.q, "writers": inputs.k, "v": inputs.v, "z": inputs.z, "dy": dy}
-        members |= {"dpre": self._boxed_scratch(members["dpre"], GROUP_ROWS), "query.shares": self._shares_by_chunk}
+        members |= {"dpre": self._tma_scratch(members["dpre"], WARPGROUP_ROWS), "query.shares": self._shares_by_chunk}
         members["query.own_coscores"] = members.pop("own_coscores")
         self._plan_rounds("backward_query.cu:Mamba3HopperBackwardQuery", entry, sources, members, self.norm_cluster)
         self._plan_sum_of_heads(dq)
@@ -48,13 +48,13 @@ class HopperScans(Scans):
     @property
     def _shares_by_chunk(self) -> Buffer:
         chunks = ceil_div(self.length, self.chunk_tokens)
-        return self.shares((self.heads, self.parts, chunks, GROUP_ROWS, self.config["kState"]))
+        return self.shares((self.heads, self.parts, chunks, WARPGROUP_ROWS, self.config["kState"]))
 
     def _new_angles(self) -> Buffer:
         return self.per_token(2 * round_up(self.inputs.angles, 32), dtype=jnp.bfloat16)
 
     def _new_own_coscores(self) -> Buffer:
-        return self.per_head(self.parts, ceil_div(self.length, self.chunk_tokens), GROUP_ROWS, 4, dtype=jnp.uint32)
+        return self.per_head(self.parts, ceil_div(self.length, self.chunk_tokens), WARPGROUP_ROWS, 4, dtype=jnp.uint32)
 
     def _plan_summarize(self, summaries: Buffer, dpre: Buffer | None) -> None:
         inputs = self.inputs
@@ -96,27 +96,27 @@ class HopperScans(Scans):
 
         def box(name: str, buffer: Buffer) -> dict[str, Any] | None:
             if name in ("readers", "writers"):
-                return boxed(self.plan, buffer, GROUP_ROWS, (length * self.rank, groups, state))
+                return tensor_map(self.plan, buffer, WARPGROUP_ROWS, (length * self.rank, groups, state))
             if name == "dpre":
-                return self._boxed_scratch(buffer, GROUP_ROWS)
-            return boxed(self.plan, buffer, self.chunk_tokens)
+                return self._tma_scratch(buffer, WARPGROUP_ROWS)
+            return tensor_map(self.plan, buffer, self.chunk_tokens)
 
         boxes = {name: box(name, buffer) for name, buffer in sources.items() if buffer}
         tiles = {"kHasZ": "z" in boxes, "kHasDy": "dy" in boxes, "kHasCovalues": False}
-        boxes["turns"] = self._boxed_scratch(self.angles, self.chunk_tokens)
-        boxes["weights"] = self._boxed_scratch(self.token_weights, 1 + self.chunk_tokens)
+        boxes["turns"] = self._tma_scratch(self.angles, self.chunk_tokens)
+        boxes["weights"] = self._tma_scratch(self.token_weights, 1 + self.chunk_tokens)
         self.plan_scan(f"hopper/{kernel}", entry, arguments | {"sources": boxes}, **tiles | options)
 
-    def _boxed_scratch(self, buffer: Buffer | None, box_rows: int) -> dict[str, Any] | None:
+    def _tma_scratch(self, buffer: Buffer | None, box_rows: int) -> dict[str, Any] | None:
         """It is `[H, rows..., columns]`."""
         if buffer is None:
             return None
         rows = math.prod(buffer.core[1:-1])
-        return boxed(self.plan, buffer, box_rows, (rows, self.heads, buffer.core[-1]), steps=(1, rows))
+        return tensor_map(self.plan, buffer, box_rows, (rows, self.heads, buffer.core[-1]), steps=(1, rows))
 
     def _plan_sum_of_heads(self, gradient: Buffer) -> None:
         shares, groups = self._shares_by_chunk, gradient.dims[-2]
-        patches = groups * (shares.core[2] * self.config["kState"] // 16)
+        fragments = groups * (shares.core[2] * self.config["kState"] // 16)
         self.plan.launch(
             "mamba3/hopper/sum_heads.cu:Mamba3HopperSumHeads",
             {name: self.config[name] for name in ("kRank", "kState")},
@@ -127,7 +127,7 @@ class HopperScans(Scans):
                 "groups": constant_if_known(groups),
                 "members": self._members * self.parts // (1 + self._second_rounds),
             },
-            blocks=self.plan.batch * patches,
+            blocks=self.plan.batch * fragments,
         )
 
 

@@ -24,7 +24,7 @@ class PortableScans(Scans):
         super().__init__(plan, options, inputs, division)
         self.chunk_tokens = self._rows(has_covalues=True) // next_power_of_two(self.config["kRank"])
         if self.config["kPaddedState"] <= 128 and self.config["kPaddedDim"] <= 64:
-            self.blocks_per_processor = 2
+            self.blocks_per_sm = 2
 
     def _plan_forward(self, entry: dict[str, Any], members: dict[str, Any]) -> None:
         self.plan_scan("forward.cu:Mamba3Forward", entry, members, kRows=self._rows(has_covalues=False))

@@ -41,7 +41,7 @@ class Scans(abc.ABC):
     block_channels: ClassVar[int]  # the most of a head's that one block takes
     terms_per_block: ClassVar[int] = 1  # of a weight's gradient
     terms_per_token = 1  # of the sums in `TokenSums`
-    blocks_per_processor = 1
+    blocks_per_sm = 1
     chunk_tokens: int  # of the backward scans
 
     def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs, division: Division) -> None:
@@ -181,7 +181,7 @@ class Scans(abc.ABC):
                 {"kWarps": _PREPARE_WARPS, "kAngles": angles, "kWrites": writes, "kTurns": turns},
                 arguments,
                 blocks=self.plan.batch * self.heads * stretches,
-                blocks_per_processor=2,
+                blocks_per_sm=2,
             )
 
     def plan_entry(self, ssm: Buffer | None, dpre: Buffer | None = None) -> dict[str, Any]:
@@ -220,5 +220,5 @@ class Scans(abc.ABC):
             {"in": common} | arguments,
             blocks=self.blocks if blocks is None else blocks,
             cluster=cluster,
-            blocks_per_processor=self.blocks_per_processor,
+            blocks_per_sm=self.blocks_per_sm,
         )

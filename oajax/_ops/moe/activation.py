@@ -54,7 +54,7 @@ class Activation:
         return [jnp.broadcast_to(x, inputs[0].shape) for x in results]
 
     def struct(self, program: Program, dtype: np.dtype) -> Struct:
-        """For kernels/moe/activation.cuh, where the results are rounded to `dtype`."""
+        """For kernels/gemm/activation.cuh, where the results are rounded to `dtype`."""
         arguments = {name: f"inputs[{index}]" for index, name in enumerate(_ARGUMENTS[self.inputs])}
         body = cuda.statements(program, arguments, functions=cuda.ROUGH if dtype.itemsize == 2 else cuda.FUNCTIONS)
         value, *slopes = (f"v{number}" for number in program.outputs)

@@ -1,6 +1,6 @@
 """The records of `moe_experts`. Each is a grouped product, with the work before and after it fused in.
 
-Each twin says how its record follows from those of the five steps.
+Each fallback says how its record follows from those of the five steps.
 """
 
 import dataclasses
@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import Precision
 
-from oajax._ops.gemm import Epilogue, Gather, Product, choose_gemm, plan_gemm, size_obstacle
+from oajax._ops.gemm import Epilogue, Gather, Gemm, choose_gemm, plan_gemm, size_obstacle
 from oajax._ops.moe.activation import Activation
-from oajax._ops.moe.grouped import GroupedOuterProduct, GroupedProduct
+from oajax._ops.moe.grouped import GroupedGemm, GroupedWeightGradient
 from oajax._ops.moe.padded import group_of_each
 from oajax._ops.sums import plan_sum
-from oajax._runtime import Buffer, Kernel, LaunchPlan, ceil_div
+from oajax._runtime import Buffer, LaunchPlan, Pass, ceil_div
 from oajax.reference._arrays import accumulator
 from oajax.reference.experts import Plan, moe_dispatch, to_routes, to_rows
 
@@ -35,7 +35,7 @@ class Routes(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Step(Kernel):
+class ExpertPass(Pass):
     """Its first operands are the routes and two factors."""
 
     precision: Precision
@@ -48,16 +48,16 @@ class Step(Kernel):
 
 
 @dataclasses.dataclass(frozen=True)
-class Up(Step):
+class Up(ExpertPass):
     """Gives the activations `[T * K, F]`, and with `saves` the pre-activations `[T * K, inputs, F]`."""
 
     name = "moe_experts"
-    activation: Any  # an `Activation`; the twin takes the user's function too
+    activation: Any  # an `Activation`; the fallback takes the user's function too
     inputs: int
     saves: bool
 
-    def twin(self, routes: Routes, x: Array, up: Array, bias: Array | None) -> tuple[Array, Array | None]:
-        pre = Down(self.precision).twin(routes, moe_dispatch(x, routes.plan), up, bias)
+    def fallback(self, routes: Routes, x: Array, up: Array, bias: Array | None) -> tuple[Array, Array | None]:
+        pre = Down(self.precision).fallback(routes, moe_dispatch(x, routes.plan), up, bias)
         pre = pre.reshape(len(pre), self.inputs, up.shape[-1] // self.inputs)
         hidden = _in_groups(self.activation(*_inputs_from(pre, routes.plan)), routes.plan)
         return hidden.astype(x.dtype), pre if self.saves else None
@@ -66,17 +66,17 @@ class Up(Step):
         (hidden, pre), struct = results, self.activation.struct(self.activation.value, x.dtype)
         epilogue = Epilogue("ExpertsUp", struct, plan.each_batched(pre=pre), parts=self.inputs)
         sizes, gather = routes.plan.group_sizes, routes.gather("a")
-        plan_gemm(Product(plan, self.precision, hidden, x, up, sizes, bias=bias, gather=gather, epilogue=epilogue))
+        plan_gemm(Gemm(plan, self.precision, hidden, x, up, sizes, bias=bias, gather=gather, epilogue=epilogue))
 
 
-class Down(Step):
+class Down(ExpertPass):
     """The grouped product with a bias."""
 
     name = "moe_experts"
 
-    def twin(self, routes: Routes, rows: Array, matrices: Array, bias: Array | None) -> Array:
+    def fallback(self, routes: Routes, rows: Array, matrices: Array, bias: Array | None) -> Array:
         sizes = routes.plan.group_sizes
-        out = GroupedProduct(rows.dtype, self.precision).twin(rows, matrices, sizes)
+        out = GroupedGemm(rows.dtype, self.precision).fallback(rows, matrices, sizes)
         if bias is None or len(sizes) == 0:
             return out
         # This gives the bias any axis that `vmap` adds to the routes, without which JAX cannot shard the lookup.
@@ -87,21 +87,21 @@ class Down(Step):
         return jax.lax.reduce_precision(sums, jnp.finfo(sums.dtype).nexp, jnp.finfo(out.dtype).nmant).astype(out.dtype)
 
     def plan(self, plan: LaunchPlan, out: Buffer, routes: Routes, rows: Buffer, matrices: Buffer, bias: Any) -> None:
-        plan_gemm(Product(plan, self.precision, out, rows, matrices, routes.plan.group_sizes, bias=bias))
+        plan_gemm(Gemm(plan, self.precision, out, rows, matrices, routes.plan.group_sizes, bias=bias))
 
 
 @dataclasses.dataclass(frozen=True)
-class ActivationGradient(Step):
+class ActivationGradient(ExpertPass):
     """Gives the gradient of the pre-activations, the activations times their weights, and the weights' gradient."""
 
     name = "moe_experts's gradient"
     activation: Activation
 
-    def twin(self, routes: Routes, dout: Array, down: Array, pre: Array, weights: Array) -> Any:
+    def fallback(self, routes: Routes, dout: Array, down: Array, pre: Array, weights: Array) -> Any:
         plan, dtype = routes.plan, dout.dtype
         # Before it has its weight, a gradient may pass float16's range.
-        product = GroupedProduct(weights.dtype if dtype == jnp.float16 else dtype, self.precision, transposed=True)
-        dhidden = product.twin(moe_dispatch(dout, plan), down, plan.group_sizes).astype(weights.dtype)
+        product = GroupedGemm(weights.dtype if dtype == jnp.float16 else dtype, self.precision, transposed=True)
+        dhidden = product.fallback(moe_dispatch(dout, plan), down, plan.group_sizes).astype(weights.dtype)
         outputs = self.activation.run(self.activation.with_slopes, _inputs_from(pre, plan))
         hidden, *slopes = (_in_groups(x, plan) for x in outputs)
         of_row = to_rows(weights[..., None], plan)
@@ -116,7 +116,7 @@ class ActivationGradient(Step):
         sizes, gather = routes.plan.group_sizes, routes.gather("a")
         # float16's sums wait for the epilogue unrounded, which takes twice the registers.
         epilogue = Epilogue("ExpertsBackward", struct, {}, widest_tile=128 if dout.dtype == jnp.float16 else 256)
-        product = Product(
+        product = Gemm(
             plan, self.precision, weighted, dout, down, sizes, transposed=True, gather=gather, epilogue=epilogue
         )
         algorithm = choose_gemm(product)
@@ -129,20 +129,20 @@ class ActivationGradient(Step):
 
 
 @dataclasses.dataclass(frozen=True)
-class MatrixGradient(Step):
+class MatrixGradient(ExpertPass):
     """For each expert, the sum of the outer products of its rows. Factor "a" or "b" is given as `tokens`."""
 
     name = "moe_experts's gradient"
     tokens: str
     dtype: Any
 
-    def twin(self, routes: Routes, a: Array, b: Array) -> Array:
+    def fallback(self, routes: Routes, a: Array, b: Array) -> Array:
         a, b = (moe_dispatch(x, routes.plan) if name == self.tokens else x for name, x in (("a", a), ("b", b)))
-        return GroupedOuterProduct(self.dtype, self.precision).twin(a, b, routes.plan.group_sizes)
+        return GroupedWeightGradient(self.dtype, self.precision).fallback(a, b, routes.plan.group_sizes)
 
     def plan(self, plan: LaunchPlan, out: Buffer, routes: Routes, a: Buffer, b: Buffer) -> None:
         sizes, gather = routes.plan.group_sizes, routes.gather(self.tokens)
-        plan_gemm(Product(plan, self.precision, out, a, b, sizes, outer=True, gather=gather))
+        plan_gemm(Gemm(plan, self.precision, out, a, b, sizes, outer=True, gather=gather))
 
 
 def _inputs_from(pre: Array, plan: Plan) -> list[Array]:

@@ -17,7 +17,7 @@ from oajax._ops import checks
 from oajax._ops.linear import Factors, Linear
 from oajax._ops.moe import activation as activations
 from oajax._ops.moe.expert_steps import ActivationGradient, Down, MatrixGradient, Routes, Up
-from oajax._ops.moe.grouped import GroupedOuterProduct, GroupedProduct
+from oajax._ops.moe.grouped import GroupedGemm, GroupedWeightGradient
 from oajax._ops.moe.permute import Combine
 from oajax._ops.moe.route_gradient import RESIDUAL_NAME
 from oajax._ops.moe.sort import Sort
@@ -134,8 +134,8 @@ class Layer:
     def in_jnp(self, x: Array, weights: Array, indices: Array, experts: Experts) -> Array:
         """Under ordinary autodiff, with the user's function as it is."""
         routes = Routes(reference.moe_plan(indices, len(experts.up)), None)
-        hidden, _ = self._up(saves=False).twin(routes, x, experts.up, experts.up_bias)
-        y = Down(self.precision).twin(routes, hidden, experts.down, experts.down_bias)
+        hidden, _ = self._up(saves=False).fallback(routes, x, experts.up, experts.up_bias)
+        y = Down(self.precision).fallback(routes, hidden, experts.down, experts.down_bias)
         return reference.moe_combine(y, weights, routes.plan)
 
     def primal(self, *operands: Any) -> Array:
@@ -152,7 +152,7 @@ class Layer:
         through_activation = ActivationGradient(precision, self.activation)
         dpre, weighted, dweights = call(through_activation, target, 0, routes, dout, experts.down, pre, weights)
         dpre = jax.lax.collapse(dpre, 1)
-        drows = call(GroupedProduct(dtype, precision, transposed=True), target, 0, dpre, experts.up, sizes)
+        drows = call(GroupedGemm(dtype, precision, transposed=True), target, 0, dpre, experts.up, sizes)
         dup = call(MatrixGradient(precision, "a", dtype), target, 0, routes, x, dpre)
         ddown = call(MatrixGradient(precision, "b", dtype), target, 0, routes, weighted, dout)
 
@@ -160,7 +160,7 @@ class Layer:
         dup_bias = ddown_bias = None
         if experts.up_bias is not None:
             ones = jnp.ones_like(dpre, shape=(len(dpre), _COLUMN_COPIES))
-            dup_bias = call(GroupedOuterProduct(wide, Precision.HIGHEST), target, 0, ones, dpre, sizes)[:, 0]
+            dup_bias = call(GroupedWeightGradient(wide, Precision.HIGHEST), target, 0, ones, dpre, sizes)[:, 0]
         if experts.down_bias is not None:
             column = to_rows(weights[..., None], routes.plan).astype(dtype).repeat(_COLUMN_COPIES, 1)
             ddown_bias = call(MatrixGradient(Precision.HIGHEST, "b", wide), target, 0, routes, column, dout)[:, 0]

@@ -1,4 +1,4 @@
-"""The records of the grouped products. kernels/moe/grouped.cuh explains them."""
+"""The records of the grouped products. kernels/gemm/gemm.cuh explains them."""
 
 import dataclasses
 from typing import Any
@@ -9,13 +9,13 @@ import numpy as np
 from jax import Array
 from jax.lax import Precision
 
-from oajax._ops.gemm import Product, plan_gemm, size_obstacle
+from oajax._ops.gemm import Gemm, plan_gemm, size_obstacle
 from oajax._ops.moe.padded import padded_product
-from oajax._runtime import Buffer, Kernel, LaunchPlan
+from oajax._runtime import Buffer, LaunchPlan, Pass
 
 
 @dataclasses.dataclass(frozen=True)
-class _Product(Kernel):
+class _Product(Pass):
     dtype: np.dtype
     precision: Precision
 
@@ -27,30 +27,30 @@ class _Product(Kernel):
 
 
 @dataclasses.dataclass(frozen=True)
-class GroupedProduct(_Product):
+class GroupedGemm(_Product):
     """Each group's rows times its matrix, or with `transposed` times that matrix's transpose."""
 
     name = "ragged_dot"
     transposed: bool = False
 
-    def twin(self, rows: Array, matrices: Array, sizes: Array) -> Array:
+    def fallback(self, rows: Array, matrices: Array, sizes: Array) -> Array:
         return padded_product(rows, matrices.mT if self.transposed else matrices, sizes, self.precision).astype(
             self.dtype
         )
 
     def plan(self, plan: LaunchPlan, out: Buffer, rows: Buffer, matrices: Buffer, sizes: Buffer) -> None:
-        plan_gemm(Product(plan, self.precision, out, rows, matrices, sizes, transposed=self.transposed))
+        plan_gemm(Gemm(plan, self.precision, out, rows, matrices, sizes, transposed=self.transposed))
 
 
-class GroupedOuterProduct(_Product):
+class GroupedWeightGradient(_Product):
     """For each group, the sum of the outer products of its rows."""
 
     name = "ragged_dot's gradient"
 
-    def twin(self, left: Array, right: Array, sizes: Array) -> Array:
+    def fallback(self, left: Array, right: Array, sizes: Array) -> Array:
         matrices = jnp.zeros_like(left, shape=(len(sizes), left.shape[1], right.shape[1]))
         out, pull = jax.vjp(lambda matrices: padded_product(left, matrices, sizes, self.precision), matrices)
         return pull(right.astype(out.dtype))[0].astype(self.dtype)
 
     def plan(self, plan: LaunchPlan, out: Buffer, left: Buffer, right: Buffer, sizes: Buffer) -> None:
-        plan_gemm(Product(plan, self.precision, out, left, right, sizes, outer=True))
+        plan_gemm(Gemm(plan, self.precision, out, left, right, sizes, outer=True))

@@ -15,8 +15,8 @@ from oajax._ops.sizes import next_power_of_two, vector_width
 from oajax._runtime import (
     Buffer,
     Implementation,
-    Kernel,
     LaunchPlan,
+    Pass,
     Target,
     align,
     call,
@@ -91,12 +91,12 @@ def _check_rows(name: str, value: ArrayLike, axes: str, rows: int) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Dispatch(Kernel):
+class Dispatch(Pass):
     """With weights and `y`, this is the gradient of `Combine`, and also gives that of its weights."""
 
     name = "moe_dispatch"
 
-    def twin(self, x: Array, routes: Any, weights: Array | None, y: Array | None) -> tuple[Array, Array | None]:
+    def fallback(self, x: Array, routes: Any, weights: Array | None, y: Array | None) -> tuple[Array, Array | None]:
         if weights is None or y is None:
             return reference.moe_dispatch(x, routes), None
         wide = x.astype(weights.dtype)[:, None]
@@ -111,12 +111,12 @@ class Dispatch(Kernel):
 
 
 @dataclasses.dataclass(frozen=True)
-class Combine(Kernel):
+class Combine(Pass):
     """Without weights, this is the gradient of `Dispatch`."""
 
     name = "moe_combine"
 
-    def twin(self, y: Array, routes: Any, weights: Array | None) -> Array:
+    def fallback(self, y: Array, routes: Any, weights: Array | None) -> Array:
         return reference.moe_combine(y, jnp.ones(routes.rows.shape) if weights is None else weights, routes)
 
     def plan(self, plan: LaunchPlan, out: Buffer, y: Buffer, routes: Any, weights: Buffer | None) -> None:

@@ -10,10 +10,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from oajax._ops import checks
 from oajax._ops.gemm import check_factors, for_gradients
-from oajax._ops.moe.grouped import GroupedOuterProduct, GroupedProduct
+from oajax._ops.moe.grouped import GroupedGemm, GroupedWeightGradient
 from oajax._ops.moe.route_gradient import RESIDUAL_NAME
 from oajax._ops.tensor_cores import resolve_precision
-from oajax._runtime import Implementation, Target, align, call, call_twin, differentiable
+from oajax._runtime import Implementation, Target, align, call, call_fallback, differentiable
 from oajax.reference._arrays import clip_to_int32
 from oajax.reference.experts import only_none
 
@@ -60,12 +60,12 @@ def ragged_dot(
     lhs, rhs, dtype = check_factors(lhs, rhs, preferred_element_type, names=("lhs", "rhs"))
     operands = (lhs, rhs, clip_to_int32(sizes))
     if implementation == "xla":
-        return call_twin(GroupedProduct(dtype, resolve_precision(precision)), 0, *operands)
+        return call_fallback(GroupedGemm(dtype, resolve_precision(precision)), 0, *operands)
     return _ragged_dot(target, dtype, resolve_precision(precision), *align(0, operands))
 
 
 def _forward(target: Target, dtype: np.dtype, precision: Precision, *operands: Array) -> tuple[Array, Any]:
-    return checkpoint_name(call(GroupedProduct(dtype, precision), target, 0, *operands), RESIDUAL_NAME), operands
+    return checkpoint_name(call(GroupedGemm(dtype, precision), target, 0, *operands), RESIDUAL_NAME), operands
 
 
 def _backward(target: Target, _dtype: np.dtype, precision: Precision, saved: Any, dout: Array) -> Any:
@@ -73,8 +73,8 @@ def _backward(target: Target, _dtype: np.dtype, precision: Precision, saved: Any
     own = lhs.dtype
     lhs, rhs, dout = for_gradients(lhs, rhs, dout)
     return (
-        call(GroupedProduct(own, precision, transposed=True), target, 0, dout, rhs, sizes),
-        call(GroupedOuterProduct(own, precision), target, 0, lhs, dout, sizes),
+        call(GroupedGemm(own, precision, transposed=True), target, 0, dout, rhs, sizes),
+        call(GroupedWeightGradient(own, precision), target, 0, lhs, dout, sizes),
         None,
     )
 

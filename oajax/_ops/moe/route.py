@@ -17,8 +17,8 @@ from oajax._ops.sizes import next_power_of_two, vector_width
 from oajax._runtime import (
     Buffer,
     Implementation,
-    Kernel,
     LaunchPlan,
+    Pass,
     Target,
     align,
     call,
@@ -135,14 +135,14 @@ class Options:
 
 
 @dataclasses.dataclass(frozen=True)
-class Route(Kernel):
+class Route(Pass):
     """Gives the routing, and with `saves` the chosen scores and any normalizer that the gradient needs."""
 
     name = "moe_route"
     options: Options
     saves: bool
 
-    def twin(self, logits: Array, bias: Array | None) -> tuple[Routing, Array | None, Array | None]:
+    def fallback(self, logits: Array, bias: Array | None) -> tuple[Routing, Array | None, Array | None]:
         options, logits = self.options, logits.astype(accumulator(logits.dtype))
         indices = choose_experts(
             logits, options.k, options.score, bias, options.groups, options.top_groups, options.group_score

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from oajax._ops.sizes import next_power_of_two, vector_width
-from oajax._runtime import Buffer, Kernel, LaunchPlan, ceil_div
+from oajax._runtime import Buffer, LaunchPlan, Pass, ceil_div
 from oajax.reference._arrays import accumulator
 from oajax.reference.moe import Score, renormalize
 
@@ -19,7 +19,7 @@ _THREADS, _LEAST_TOKENS = 128, 8  # The rows of 8 tokens start on 16 bytes.
 
 
 @dataclasses.dataclass(frozen=True)
-class RouteGradient(Kernel):
+class RouteGradient(Pass):
     """`dense` is the logits and their normalizer where the experts that were not chosen get a gradient too."""
 
     name = "the gradient of a router"
@@ -29,7 +29,7 @@ class RouteGradient(Kernel):
     normalize: bool = True
     scale: float = 1.0
 
-    def twin(self, chosen: Array, indices: Array, dweights: Array, dense: tuple[Array, Array] | None) -> Array:
+    def fallback(self, chosen: Array, indices: Array, dweights: Array, dense: tuple[Array, Array] | None) -> Array:
         wide = accumulator(chosen.dtype)
         chosen, terms = chosen.astype(wide), dweights.astype(wide) * self.scale
         if self.normalize:

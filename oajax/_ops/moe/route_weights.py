@@ -13,8 +13,8 @@ from oajax._ops.moe.route_gradient import RESIDUAL_NAME, RouteGradient, launch_o
 from oajax._runtime import (
     Buffer,
     Implementation,
-    Kernel,
     LaunchPlan,
+    Pass,
     Target,
     align,
     call,
@@ -52,11 +52,11 @@ def moe_route_weights(
 
 
 @dataclasses.dataclass(frozen=True)
-class Forward(Kernel):
+class Forward(Pass):
     name = "moe_route_weights"
     saves_chosen: bool
 
-    def twin(self, probabilities: Array, indices: Array) -> tuple[Array, Array | None]:
+    def fallback(self, probabilities: Array, indices: Array) -> tuple[Array, Array | None]:
         chosen = chosen_probabilities(probabilities, indices)
         return renormalize(chosen), chosen if self.saves_chosen else None
 

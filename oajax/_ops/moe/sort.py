@@ -14,7 +14,7 @@ from oajax import reference
 from oajax._ops import checks
 from oajax._ops.moe.route_gradient import RESIDUAL_NAME
 from oajax._ops.sizes import round_up
-from oajax._runtime import Buffer, Implementation, Kernel, LaunchPlan, call, ceil_div
+from oajax._runtime import Buffer, Implementation, LaunchPlan, Pass, call, ceil_div
 from oajax.reference._arrays import clip_to_int32
 
 MAX_EXPERTS = 16384  # A warp keeps a counter for each in shared memory.
@@ -47,14 +47,14 @@ def moe_plan(expert_indices: ArrayLike, num_experts: int, *, implementation: Imp
 
 
 @dataclasses.dataclass(frozen=True)
-class Sort(Kernel):
+class Sort(Pass):
     """Gives the plan, and if it `inverts` the route of each row."""
 
     name = "moe_plan"
     experts: int
     inverts: bool = False
 
-    def twin(self, indices: Array) -> tuple[reference.Plan, Array | None]:
+    def fallback(self, indices: Array) -> tuple[reference.Plan, Array | None]:
         plan = reference.moe_plan(indices, self.experts)
         return plan, jnp.argsort(plan.rows.ravel()).astype(jnp.int32) if self.inverts else None
 

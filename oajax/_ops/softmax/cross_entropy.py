@@ -14,8 +14,8 @@ from oajax._ops.softmax.plans import FINISH, FORWARD, RESIDUAL_NAME, WHOLE, Line
 from oajax._runtime import (
     Buffer,
     Implementation,
-    Kernel,
     LaunchPlan,
+    Pass,
     Target,
     align,
     call,
@@ -80,7 +80,7 @@ class LossOptions:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Pass(Kernel):
+class _Pass(Pass):
     options: LossOptions
     padding: int = 0  # A line ends in this many logits of -inf, which are no classes. No label points at them.
 
@@ -99,7 +99,7 @@ class Forward(_Pass):
 
     name = "softmax_cross_entropy"
 
-    def twin(self, logits: Array, label: Array) -> tuple[Array, Array]:
+    def fallback(self, logits: Array, label: Array) -> tuple[Array, Array]:
         logits = logits[: len(logits) - self.padding]
         _, shift, total = shifted_exponentials(capped(logits, self.options.softcap))
         return reference.softmax_cross_entropy(logits, label, **vars(self.options)), jnp.concatenate([shift, total])
@@ -128,7 +128,7 @@ class Backward(_Pass):
     name = "softmax_cross_entropy's gradient"
     overwrites_logits: bool = False
 
-    def twin(self, logits: Array, label: Array, summary: Array, dloss: Array) -> Array:
+    def fallback(self, logits: Array, label: Array, summary: Array, dloss: Array) -> Array:
         (shift, total), classes = summary, len(logits) - self.padding
         softcap, z_loss, smoothing = dataclasses.astuple(self.options)
         wide, smoothing = capped(logits, softcap), rounded_like(smoothing, logits.dtype)
@@ -160,10 +160,10 @@ class ForwardAndBackward(_Pass):
     def _passes(self) -> tuple[Forward, Backward]:
         return Forward(self.options, self.padding), Backward(self.options, self.padding, overwrites_logits=True)
 
-    def twin(self, logits: Array, label: Array, dloss: Array) -> tuple[Array, Array]:
+    def fallback(self, logits: Array, label: Array, dloss: Array) -> tuple[Array, Array]:
         forward, backward = self._passes
-        loss, summary = forward.twin(logits, label)
-        return loss, backward.twin(logits, label, summary, dloss)
+        loss, summary = forward.fallback(logits, label)
+        return loss, backward.fallback(logits, label, summary, dloss)
 
     def plan(
         self, plan: LaunchPlan, results: tuple[Buffer, Buffer], logits: Buffer, labels: Buffer, dloss: Buffer

@@ -16,8 +16,8 @@ from oajax._ops.sums import sum_to
 from oajax._runtime import (
     Buffer,
     Implementation,
-    Kernel,
     LaunchPlan,
+    Pass,
     Target,
     align,
     call,
@@ -63,14 +63,14 @@ def masked_softmax(
 
 
 @dataclasses.dataclass(frozen=True)
-class Forward(Kernel):
+class Forward(Pass):
     """Along the last of two core axes."""
 
     name = "masked_softmax"
     scale: float
     is_causal: bool
 
-    def twin(self, scores: Array, mask: Array | None) -> Array:
+    def fallback(self, scores: Array, mask: Array | None) -> Array:
         return reference.masked_softmax(scores, mask, scale=self.scale, is_causal=self.is_causal)
 
     def split_axes(self, *_: Any) -> list[Any]:
@@ -97,13 +97,13 @@ class Forward(Kernel):
 
 
 @dataclasses.dataclass(frozen=True)
-class Backward(Kernel):
+class Backward(Pass):
     name = "masked_softmax's gradient"
     scale: float
     is_causal: bool
     with_dots: bool
 
-    def twin(self, y: Array, dy: Array) -> tuple[Array, Array | None]:
+    def fallback(self, y: Array, dy: Array) -> tuple[Array, Array | None]:
         dlogits, dots = logit_gradient(y, dy, (1,), zero_is_hidden=True)
         return (self.scale * dlogits).astype(y.dtype), dots if self.with_dots else None
 
@@ -135,7 +135,7 @@ def _backward(kernel: Forward, target: Target, saved: Any, dy: Array) -> tuple[A
     if scores is None:
         dlogits = jnp.where(y == 0, 0, y.astype(dots.dtype) * (dy.astype(dots.dtype) - dots))
     else:
-        precise = kernel.twin(scores.astype(accumulator(scores.dtype)), mask)
+        precise = kernel.fallback(scores.astype(accumulator(scores.dtype)), mask)
         dlogits = logit_gradient(precise, dy, (y.ndim - 1,), zero_is_hidden=True)[0]
     return dscores, sum_to(dlogits, mask)
 

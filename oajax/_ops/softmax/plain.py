@@ -17,8 +17,8 @@ from oajax._ops.softmax.plans import BACKWARD, FORWARD, RESIDUAL_NAME, LinePlan
 from oajax._runtime import (
     Buffer,
     Implementation,
-    Kernel,
     LaunchPlan,
+    Pass,
     Target,
     align,
     call,
@@ -104,7 +104,7 @@ def _whole_or_shared(where: Array, shape: tuple[int, ...], first: int, end: int)
 
 
 @dataclasses.dataclass(frozen=True)
-class _AlongAxes(Kernel):
+class _AlongAxes(Pass):
     """Along the first `axes` core axes."""
 
     axes: int
@@ -140,7 +140,7 @@ class Forward(_AlongAxes):
     log: bool
     saves: bool = False
 
-    def twin(self, x: Array, where: Array | None) -> tuple[Array, Array | None]:
+    def fallback(self, x: Array, where: Array | None) -> tuple[Array, Array | None]:
         y = (reference.log_softmax if self.log else reference.softmax)(x, tuple(range(self.axes)), where)
         if not self.saves:
             return y, None
@@ -158,7 +158,7 @@ class Backward(_AlongAxes):
     name = "softmax's gradient"
     zero_is_hidden: bool
 
-    def twin(self, y: Array, dy: Array) -> Array:
+    def fallback(self, y: Array, dy: Array) -> Array:
         return logit_gradient(y, dy, tuple(range(self.axes)), self.zero_is_hidden)[0].astype(y.dtype)
 
     def plan(self, plan: LaunchPlan, dx: Buffer, y: Buffer, dy: Buffer) -> None:
@@ -169,7 +169,7 @@ class Backward(_AlongAxes):
 class LogBackward(_AlongAxes):
     name = "log_softmax's gradient"
 
-    def twin(self, x: Array, where: Array | None, saved: Array, dy: Array) -> Array:
+    def fallback(self, x: Array, where: Array | None, saved: Array, dy: Array) -> Array:
         shift, total = (jax.lax.broadcast_to_rank(column, x.ndim) for column in jnp.unstack(saved, axis=-1))
         logits, cotangents = x.astype(saved.dtype), dy.astype(saved.dtype)
         if where is not None:

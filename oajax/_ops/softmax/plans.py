@@ -110,5 +110,5 @@ class LinePlan:
             arguments | {"shape": shape},
             blocks=ceil_div(self.plan.batch * self.lines, chosen.lines_per_block) * self.parts,
             cluster=chosen.cluster,
-            blocks_per_processor=(3 if chosen.along * chosen.across <= 256 else 2) if chosen.staged else 1,
+            blocks_per_sm=(3 if chosen.along * chosen.across <= 256 else 2) if chosen.staged else 1,
         )

@@ -12,7 +12,7 @@ from oajax import reference
 from oajax._ops import checks
 from oajax._ops.softmax.plans import LinePlan
 from oajax._ops.sums import sum_to
-from oajax._runtime import Buffer, Implementation, Kernel, LaunchPlan, Target, align, call, differentiable
+from oajax._runtime import Buffer, Implementation, LaunchPlan, Pass, Target, align, call, differentiable
 from oajax.reference._arrays import accumulator
 from oajax.reference.layers import inverse_rms, times_weight
 
@@ -48,13 +48,13 @@ def rms_norm(
 
 
 @dataclasses.dataclass(frozen=True)
-class Forward(Kernel):
+class Forward(Pass):
     """It also gives the factor that the row was multiplied by."""
 
     name = "rms_norm"
     eps: float
 
-    def twin(self, x: Array, weight: Array | None) -> tuple[Array, Array]:
+    def fallback(self, x: Array, weight: Array | None) -> tuple[Array, Array]:
         return reference.rms_norm(x, weight, eps=self.eps), inverse_rms(x.astype(accumulator(x.dtype)), self.eps)
 
     def plan(self, plan: LaunchPlan, results: tuple[Buffer, Buffer], x: Buffer, weight: Buffer | None) -> None:
@@ -64,10 +64,10 @@ class Forward(Kernel):
 
 
 @dataclasses.dataclass(frozen=True)
-class Backward(Kernel):
+class Backward(Pass):
     name = "rms_norm's gradient"
 
-    def twin(self, x: Array, weight: Array | None, factor: Array, dy: Array) -> Array:
+    def fallback(self, x: Array, weight: Array | None, factor: Array, dy: Array) -> Array:
         normalized, weighted = x.astype(factor.dtype) * factor, times_weight(dy.astype(factor.dtype), weight)
         return (factor * (weighted - normalized * (weighted * normalized).mean())).astype(x.dtype)
 

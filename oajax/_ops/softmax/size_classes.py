@@ -14,12 +14,12 @@ _THREADS = 256
 _MAX_THREADS, _MAX_VALUES = 512, 32
 _MAX_CLUSTER = 16
 PORTABLE_CLUSTER = 8  # A device with clusters may refuse larger ones.
-# Shared memory for a block. With three on a processor, some load while others reduce or store. It is a little over
+# Shared memory for a block. With three on an SM, some load while others reduce or store. It is a little over
 # 64 KiB, so that a ragged line of 64 KiB fits. Blocks that need not hold a whole line take half.
 _STAGED_BYTES = 72 * 1024
 _PART_BYTES = _STAGED_BYTES // 2
 _FEW_BYTES = 8 << 20
-_HALF_A_PROCESSOR = 112 << 10
+_HALF_AN_SM = 112 << 10
 _MOST_PICKED = 64  # single values for a thread, or twice as many where that saves reading a line twice
 _SECTOR = 32
 _LONGEST_PACKED, _PACKED_VALUES = 256, 24  # In shorter lines, too many vectors are cut by an end.
@@ -152,7 +152,7 @@ def _interleaved(lines: Lines) -> SizeClass | None:
     across = next_power_of_two(lines.inner) if lines.inner <= _THREADS else round_up(lines.inner, 32)
     position_bytes = row_bytes * lines.arrays
     few, many = max(_THREADS // across, 1), _MAX_THREADS // across
-    for along, room in ((few, _PART_BYTES), (many, min(_HALF_A_PROCESSOR, lines.shared_bytes - 8192))):
+    for along, room in ((few, _PART_BYTES), (many, min(_HALF_AN_SM, lines.shared_bytes - 8192))):
         if lines.length * position_bytes <= room and lines.length <= 2 * _MOST_PICKED * along:
             return SizeClass(
                 True, 1, ceil_div(lines.length, along), along, across, staged=lines.arrays, width=lines.inner
@@ -165,7 +165,7 @@ def _staged_side_by_side(lines: Lines) -> SizeClass | None:
     """In registers, 16-bit values take the room of floats, and a block would hold too few bytes of each position."""
     if not lines.can_stage or lines.itemsize != 2 or lines.inner % 16 or lines.length <= 256:
         return None
-    # Runs of 64 bytes matter more than a second block on the processor.
+    # Runs of 64 bytes matter more than a second block on the SM.
     for across, room in (
         (8, _STAGED_BYTES),
         (4, min(2 * _STAGED_BYTES, lines.shared_bytes - 8192)),

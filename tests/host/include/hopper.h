@@ -35,7 +35,7 @@ struct MatrixStore {
 };
 void store_matrices(void* const* lanes);
 
-struct Product {
+struct Gemm {
   Format format;
   int columns;
   float* c;
@@ -44,7 +44,7 @@ struct Product {
   bool transpose_a, transpose_b, accumulate;
 };
 void begin_products();
-void start_product(const Product& product);
+void start_product(const Gemm& product);
 void commit_products();
 void finish_products(int pending);
 

@@ -24,7 +24,7 @@ _COORDINATES = ("b", "n", "i", "j")
 
 
 @dataclasses.dataclass(frozen=True)
-class Pairs:
+class PairDomain:
     """What a function is called on."""
 
     query: Array

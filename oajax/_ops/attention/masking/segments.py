@@ -6,7 +6,7 @@ from jax import Array
 from oajax._ops.attention.operands import Inputs
 from oajax._runtime import ceil_div
 
-_GROUP = 32  # `kIdGroup` of kernels/attention/visibility.cuh
+_GROUP = 32  # `kIdGroup` of kernels/attention/masking/visibility.cuh
 _ONE_TILE = 64  # Up to here there is too little to skip to pay for finding it.
 
 

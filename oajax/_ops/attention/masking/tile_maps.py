@@ -1,4 +1,4 @@
-"""Finds the tiles that a mask hides. kernels/attention/tile_map.cuh describes the result.
+"""Finds the tiles that a mask hides. kernels/attention/masking/tile_map.cuh describes the result.
 
 Each map is a call of its own, along only the axes that its mask varies with. XLA then shares it between passes, and
 between layers that have the same mask.
@@ -15,12 +15,12 @@ from oajax._ops.attention.masking.functions import run_on_pairs
 from oajax._ops.attention.masking.generated import mask_struct
 from oajax._ops.attention.operands import PAIRS, Inputs, Options, PairFunction, TileMap
 from oajax._ops.attention.planning.members import array_members
-from oajax._runtime import Kernel, LaunchPlan, Target, call, ceil_div
+from oajax._runtime import LaunchPlan, Pass, Target, call, ceil_div
 
 _BLOCK, _CELL = 128, 32
 
 
-class Source(NamedTuple):
+class MaskOperands(NamedTuple):
     mask: Annotated[Any, PAIRS]  # a single True beside a function, since a call needs an operand
     mask_fn: Any = None  # a `Captured`
 
@@ -32,20 +32,20 @@ def find_tile_maps(
     dense = computed = None
     if inputs.mask is not None:
         record = FindTiles(None, inputs.mask.shape[-2], inputs.mask.shape[-1], by_key=for_gradient)
-        dense = call(record, target, inputs.nbatch, Source(inputs.mask))
+        dense = call(record, target, inputs.nbatch, MaskOperands(inputs.mask))
     if options.mask_fn is not None:
         sides, program = inputs.mask_fn.sides, options.mask_fn.program
         queries = (
             inputs.query.shape[-3] if program.reads("i", "distance") or any(x.shape[-2] != 1 for x in sides) else 1
         )
         keys = keys if program.reads("j", "distance") or any(x.shape[-1] != 1 for x in sides) else 1
-        source = Source(jnp.ones((1,) * (inputs.nbatch + 3), bool), inputs.mask_fn)
+        source = MaskOperands(jnp.ones((1,) * (inputs.nbatch + 3), bool), inputs.mask_fn)
         computed = call(FindTiles(options.mask_fn, queries, keys), target, inputs.nbatch, source)
     return dense, computed
 
 
 @dataclasses.dataclass(frozen=True)
-class FindTiles(Kernel):
+class FindTiles(Pass):
     """Of a dense mask, or of `function`. A side of 1 stands for all queries or keys."""
 
     name = "dot_product_attention's tile map"
@@ -54,7 +54,7 @@ class FindTiles(Kernel):
     keys: int
     by_key: bool = False  # Only backward passes read those bits, which take most of the time.
 
-    def twin(self, source: Source) -> TileMap:
+    def fallback(self, source: MaskOperands) -> TileMap:
         visible = source.mask
         if self.function is not None:
             visible &= run_on_pairs(self.function, source.mask_fn, (1, self.queries, self.keys))[0]
@@ -63,20 +63,20 @@ class FindTiles(Kernel):
             _blocks(visible), None if self.function else _bits(visible), _bits(visible.mT) if self.by_key else None
         )
 
-    def extents(self, source: Source) -> tuple[int, ...]:
+    def extents(self, source: MaskOperands) -> tuple[int, ...]:
         return self.queries, self.keys
 
-    def obstacle(self, _source: Source) -> str | None:
+    def obstacle(self, _source: MaskOperands) -> str | None:
         is_concrete = isinstance(self.queries, int) and isinstance(self.keys, int)
         return None if is_concrete else f"the kernels need concrete shapes, not {(self.queries, self.keys)}"
 
-    def split_axes(self, _source: Source) -> list[Any]:
+    def split_axes(self, _source: MaskOperands) -> list[Any]:
         return [("N",)]
 
-    def plan(self, plan: LaunchPlan, tiles: TileMap, source: Source) -> None:
+    def plan(self, plan: LaunchPlan, tiles: TileMap, source: MaskOperands) -> None:
         heads = tiles.blocks.dims[-3]
         plan.launch(
-            "attention/find_tiles.cu:AttentionFindTiles",
+            "attention/masking/find_tiles.cu:AttentionFindTiles",
             {
                 "MaskFn": mask_struct(self.function, source.mask_fn),
                 "kHasVectors": self.keys % 16 == 0,

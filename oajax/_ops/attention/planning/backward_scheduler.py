@@ -1,4 +1,4 @@
-"""Cuts a backward pass into more blocks where heads are few. kernels/attention/backward_order.cuh has the terms."""
+"""Cuts a backward pass into more blocks where heads are few. kernels/attention/schedule/backward_scheduler.cuh has the terms."""
 
 import contextlib
 import dataclasses
@@ -51,8 +51,8 @@ def _steps_in_reach(problem: Problem, steps: int, step: int) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class Order:
-    """As `BackwardOrder` in the kernels, for tiles of `rows` rows of `packed` heads by `keys` keys."""
+class BackwardScheduler:
+    """As `BackwardScheduler` in the kernels, for tiles of `rows` rows of `packed` heads by `keys` keys."""
 
     problem: Problem
     rows: int
@@ -63,7 +63,7 @@ class Order:
     least_wave: int = 1
 
     @classmethod
-    def without_chains(cls, problem: Problem, rows: int, keys: int, packed: int, resident: int) -> "Order":
+    def without_chains(cls, problem: Problem, rows: int, keys: int, packed: int, resident: int) -> "BackwardScheduler":
         """For a kernel that leaves dq to another, so that its blocks wait for nothing."""
         order = cls(problem, rows, keys, packed)
         part_bytes = order._global_packs * problem.keys * (problem.dim + problem.value_dim) * problem.dtype.itemsize
@@ -72,7 +72,7 @@ class Order:
         return dataclasses.replace(order, row_shares=shares)
 
     @classmethod
-    def with_chains(cls, problem: Problem, rows: int, keys: int, packed: int, resident: int) -> "Order":
+    def with_chains(cls, problem: Problem, rows: int, keys: int, packed: int, resident: int) -> "BackwardScheduler":
         """A key tile runs `_LAG_STEPS` behind its predecessor, so only a few of a chain can be at work at once."""
         order = cls.without_chains(problem, rows, keys, packed, resident)
         chains, steps = order._global_packs * order.row_shares, order._rows_of_share + _OPENING_STEPS

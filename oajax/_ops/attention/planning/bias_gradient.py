@@ -40,7 +40,7 @@ def plan_bias_gradient(problem: Problem, dbias: Buffer, terms: Buffer, dout: Buf
     parts = dbias if count == 1 else plan.scratch((*dbias.core_dims[:-3], count, *dbias.dims[-3:]), jnp.float32)
     tiles.launch(
         problem,
-        "backward_bias.cu:AttentionBackwardBias",
+        "portable/backward_bias.cu:AttentionBackwardBias",
         {"Out": parts.dtype},
         {
             "dout": problem.batched(dout),

@@ -7,16 +7,21 @@ import jax.numpy as jnp
 
 from oajax._ops.attention.operands import Cotangents, Gradients
 from oajax._ops.attention.planning import hopper
-from oajax._ops.attention.planning.backward_scheduler import Order, count_shares, parts_of_keys, parts_of_queries
-from oajax._ops.attention.planning.preprocess import counters_of, plan_row_terms
+from oajax._ops.attention.planning.backward_scheduler import (
+    BackwardScheduler,
+    count_shares,
+    parts_of_keys,
+    parts_of_queries,
+)
+from oajax._ops.attention.planning.preprocess import counters_of, plan_preprocess
 from oajax._ops.attention.planning.problem import BackwardAlgorithm, Problem
 from oajax._ops.sizes import round_up
-from oajax._ops.tensor_cores import GROUP_ROWS, PANEL, boxed
+from oajax._ops.tensor_cores import ATOM_COLUMNS, WARPGROUP_ROWS, tensor_map
 from oajax._runtime import HOPPER, Buffer, ceil_div
-from oajax._runtime.expression import PROCESSORS, minimum
+from oajax._runtime.expression import SMS, minimum
 from oajax._runtime.plan import TensorMap
 
-_OWNED = 2 * GROUP_ROWS  # the keys of a block, or its rows
+_OWNED = 2 * WARPGROUP_ROWS  # the keys of a block, or its rows
 _WIDEST_FUSED = 128  # Wider heads leave no registers for scores beside the accumulators of all three gradients.
 _WIDEST_PAIR = 320  # the H + Hv up to which the registers hold both dk and dv
 
@@ -27,7 +32,7 @@ class HopperFusedBackward(BackwardAlgorithm):
 
     tier = HOPPER
     dim: int
-    order: Order
+    order: BackwardScheduler
     dq_columns: int  # of one warpgroup's accumulators
     producer_registers: int
 
@@ -38,26 +43,28 @@ class HopperFusedBackward(BackwardAlgorithm):
 
     @classmethod
     def configure(cls, problem: Problem) -> Self:
-        dim = round_up(problem.widest_dim, PANEL)
+        dim = round_up(problem.widest_dim, ATOM_COLUMNS)
         skips_tiles = problem.inputs.query_ids is not None or problem.has_tile_map
         return cls(
             dim,
-            Order.with_chains(problem, 2 * GROUP_ROWS * PANEL // dim, _OWNED, 1, problem.tuning.sms),
-            dq_columns=32 if dim == PANEL and problem.dim <= 32 else PANEL,
+            BackwardScheduler.with_chains(
+                problem, 2 * WARPGROUP_ROWS * ATOM_COLUMNS // dim, _OWNED, 1, problem.tuning.sms
+            ),
+            dq_columns=32 if dim == ATOM_COLUMNS and problem.dim <= 32 else ATOM_COLUMNS,
             # The consumers of narrow heads need all that they can get, unless the producer has tiles to skip.
-            producer_registers=40 if dim == PANEL and not skips_tiles else 56,
+            producer_registers=40 if dim == ATOM_COLUMNS and not skips_tiles else 56,
         )
 
     def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents) -> None:
         plan, order, rows = problem.plan, self.order, self.order.rows
         counters, to_clear = counters_of(order)
         sums = {
-            "query_sums": plan.scratch((*order.sums, 2, GROUP_ROWS * (self.dq_columns + 1)), jnp.float32),
+            "dq_accumulator": plan.scratch((*order.sums, 2, WARPGROUP_ROWS * (self.dq_columns + 1)), jnp.float32),
             **counters,
         }
         terms = plan.scratch((problem.heads, order.row_tiles, 3, rows), jnp.float32)
         terms_sizes, tile_bytes = (rows, 3, order.row_tiles, plan.batch * problem.heads), 12 * rows
-        plan_row_terms(problem, gradients, cotangents, rows, column_terms=problem.batched(terms), **to_clear)
+        plan_preprocess(problem, gradients, cotangents, rows, column_terms=problem.batched(terms), **to_clear)
         config = {
             "kPaddedDim": self.dim,
             "kRows": rows,
@@ -71,7 +78,7 @@ class HopperFusedBackward(BackwardAlgorithm):
             parts_of_queries(problem, gradients.dquery, order.key_shares) as dquery,
         ):
             arguments = {
-                **_boxed_factors(problem, cotangents, rows, _OWNED),
+                **_tma_factors(problem, cotangents, rows, _OWNED),
                 **sums,
                 "column_terms": TensorMap(
                     terms, terms_sizes, (4 * rows, tile_bytes, tile_bytes * order.row_tiles), (rows, 3, 1, 1)
@@ -79,14 +86,14 @@ class HopperFusedBackward(BackwardAlgorithm):
                 "order": order.members(has_chains=True),
                 "dkey": dkey,
                 "dvalue": dvalue,
-                "finisher": {
+                "postprocess": {
                     **sums,
                     "dquery": dquery,
                     "row_terms": problem.batched(gradients.row_terms),
                     "centring": problem.centring(cotangents),
                 },
             }
-            blocks = minimum(PROCESSORS, order.tickets)
+            blocks = minimum(SMS, order.tickets)
             problem.launch("hopper/backward.cu:AttentionHopperBackward", config, arguments, blocks=blocks)
 
 
@@ -96,7 +103,7 @@ class _KeyValueLaunch:
     gives_dvalue: bool
     packs_weights_first: bool
     streamed: int
-    order: Order
+    order: BackwardScheduler
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +129,7 @@ class HopperWideBackward(BackwardAlgorithm):
 
         def launch(rows: int, dkey: bool = True, dvalue: bool = True, packs_first: bool = False) -> _KeyValueLaunch:
             # A step takes the same queries of each head of the group, one head after the other.
-            order = Order.without_chains(problem, rows * problem.group, _OWNED, problem.group, sms)
+            order = BackwardScheduler.without_chains(problem, rows * problem.group, _OWNED, problem.group, sms)
             return _KeyValueLaunch(dkey, dvalue, packs_first, rows, order)
 
         if round_up(problem.dim, 32) + round_up(problem.value_dim, 32) > _WIDEST_PAIR:
@@ -134,12 +141,12 @@ class HopperWideBackward(BackwardAlgorithm):
         return cls(streamed, shares, (launch(64 if packs_first else 32, packs_first=packs_first),))
 
     def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents) -> None:
-        plan_row_terms(problem, gradients, cotangents)
+        plan_preprocess(problem, gradients, cotangents)
         tiles = ceil_div(problem.queries, _OWNED)
         schedule = problem.schedule(tiles, problem.keys, problem.group)
         with parts_of_queries(problem, gradients.dquery, self.key_shares) as dquery:
             arguments = {
-                **_boxed_factors(problem, cotangents, _OWNED, self.streamed_keys),
+                **_tma_factors(problem, cotangents, _OWNED, self.streamed_keys),
                 "schedule": schedule,
                 "key_shares": self.key_shares if self.key_shares > 1 else None,
                 "row_terms": problem.batched(gradients.row_terms),
@@ -165,18 +172,18 @@ def _emit_key_value(problem: Problem, launch: _KeyValueLaunch, gradients: Gradie
         parts_of_keys(problem, gradients.dvalue if launch.gives_dvalue else None, order.key_parts) as dvalue,
     ):
         arguments = {
-            **_boxed_factors(problem, cotangents, launch.streamed, _OWNED),
+            **_tma_factors(problem, cotangents, launch.streamed, _OWNED),
             "dkey": dkey,
             "dvalue": dvalue,
             "order": order.members(has_chains=False),
-            "boxed_terms": _boxed_terms(problem, gradients.row_terms, launch.streamed),
+            "tma_terms": _tma_terms(problem, gradients.row_terms, launch.streamed),
         }
         kernel = "hopper/backward_wide_key_value.cu:AttentionHopperBackwardWideKeyValue"
         problem.launch(kernel, config, arguments, blocks=order.tickets)
 
 
 def _padded_dims(problem: Problem) -> tuple[int, int]:
-    return round_up(problem.dim, PANEL), round_up(problem.value_dim, PANEL)
+    return round_up(problem.dim, ATOM_COLUMNS), round_up(problem.value_dim, ATOM_COLUMNS)
 
 
 def _wide_config(problem: Problem, streamed: int) -> dict[str, Any]:
@@ -185,16 +192,16 @@ def _wide_config(problem: Problem, streamed: int) -> dict[str, Any]:
     return {"kPaddedDim": dim, "kPaddedValueDim": value_dim, "kStreamed": streamed, "kStages": stages}
 
 
-def _boxed_factors(problem: Problem, cotangents: Cotangents, rows: int, keys: int) -> dict[str, Any]:
+def _tma_factors(problem: Problem, cotangents: Cotangents, rows: int, keys: int) -> dict[str, Any]:
     plan, inputs = problem.plan, problem.inputs
     return {
-        "query": boxed(plan, inputs.query, rows),
-        "key": boxed(plan, inputs.key, keys),
-        "value": boxed(plan, inputs.value, keys),
-        "dout": boxed(plan, cotangents.dout, rows),
+        "query": tensor_map(plan, inputs.query, rows),
+        "key": tensor_map(plan, inputs.key, keys),
+        "value": tensor_map(plan, inputs.value, keys),
+        "dout": tensor_map(plan, cotangents.dout, rows),
     }
 
 
-def _boxed_terms(problem: Problem, terms: Buffer, rows: int) -> TensorMap:
+def _tma_terms(problem: Problem, terms: Buffer, rows: int) -> TensorMap:
     sizes = (4, problem.group, problem.queries, problem.plan.batch * problem.key_heads)
     return TensorMap(terms, sizes, (16, 16 * problem.group, 16 * problem.rows), (4, 1, rows, 1))

@@ -11,9 +11,9 @@ from oajax._ops.attention.planning.hopper import can_stage_bias
 from oajax._ops.attention.planning.problem import WIDEST_SUMS, ForwardAlgorithm, Problem
 from oajax._ops.attention.planning.split_kv import Splits, choose_splits, merged, most_splits
 from oajax._ops.sizes import round_up
-from oajax._ops.tensor_cores import GROUP_ROWS, PANEL, boxed
+from oajax._ops.tensor_cores import ATOM_COLUMNS, WARPGROUP_ROWS, tensor_map
 from oajax._runtime import HOPPER, Buffer, ceil_div
-from oajax._runtime.expression import PROCESSORS, Integer, minimum
+from oajax._runtime.expression import SMS, Integer, minimum
 
 _SWIZZLE_ROWS = 8
 _TILE_BYTES = 224 << 10
@@ -35,7 +35,7 @@ STAGES = {128: Stages(128, 3, 2), 256: Stages(128, 2, 2), 512: Stages(64, 2, 1),
 
 @dataclasses.dataclass(frozen=True)
 class RowTiles:
-    """As in kernels/attention/hopper/work.cuh."""
+    """As in kernels/attention/hopper/tile_scheduler.cuh."""
 
     problem: Problem
     rows: int
@@ -98,17 +98,17 @@ class HopperForward(ForwardAlgorithm):
         (dim, value_dim), is_latent = _padded_dims(problem), _is_wide(problem)
         kernel = "forward_latent.cu:AttentionHopperForwardLatent" if is_latent else "forward.cu:AttentionHopperForward"
 
-        def boxed_keys(buffer: Buffer) -> dict[str, Any]:
+        def tma_keys(buffer: Buffer) -> dict[str, Any]:
             *slots, heads, columns = buffer.core_dims
-            return boxed(plan, buffer, self.box_keys, (math.prod(slots), heads, columns))
+            return tensor_map(plan, buffer, self.box_keys, (math.prod(slots), heads, columns))
 
         shape = {"kRows": tiles.rows, "kPacked": tiles.packed, "kKeys": pipeline.keys}
         work, blocks = self._emit_scheduler(problem, shape)
         feed = {
             "work": work,
-            "query": boxed(plan, inputs.query, tiles.queries, box_heads=tiles.packed),
-            "key": boxed_keys(inputs.key),
-            "value": None if is_latent else boxed_keys(inputs.value),
+            "query": tensor_map(plan, inputs.query, tiles.queries, box_heads=tiles.packed),
+            "key": tma_keys(inputs.key),
+            "value": None if is_latent else tma_keys(inputs.value),
         }
         config = shape | {
             "kPaddedDim": dim,
@@ -136,10 +136,10 @@ class HopperForward(ForwardAlgorithm):
         if self.sorts_work:
             work["order"] = plan.scratch((1 + items,), jnp.uint32)
             config = shape | {"kThreads": _ORDER_THREADS}
-            problem.launch("hopper/order_work.cu:AttentionOrderWork", config, {"work": work}, blocks=1)
+            problem.launch("hopper/sort_tiles.cu:AttentionSortTiles", config, {"work": work}, blocks=1)
         else:
             plan.zero(work["tickets"])
-        return work, minimum(PROCESSORS, plan.batch * items)
+        return work, minimum(SMS, plan.batch * items)
 
 
 def _is_wide(problem: Problem) -> bool:
@@ -148,14 +148,16 @@ def _is_wide(problem: Problem) -> bool:
 
 def _padded_dims(problem: Problem) -> tuple[int, int]:
     if not _is_wide(problem):
-        return round_up(problem.dim, PANEL), round_up(problem.value_dim, PANEL)
-    value_dim = round_up(problem.value_dim, 2 * PANEL)
-    return max(round_up(problem.dim, PANEL), value_dim), value_dim
+        return round_up(problem.dim, ATOM_COLUMNS), round_up(problem.value_dim, ATOM_COLUMNS)
+    value_dim = round_up(problem.value_dim, 2 * ATOM_COLUMNS)
+    return max(round_up(problem.dim, ATOM_COLUMNS), value_dim), value_dim
 
 
 def usual_pipeline(problem: Problem) -> Stages:
     dim, value_dim = _padded_dims(problem)
-    if dim == 3 * PANEL and value_dim <= 2 * PANEL:  # Narrow values leave the registers for twice the keys.
+    if (
+        dim == 3 * ATOM_COLUMNS and value_dim <= 2 * ATOM_COLUMNS
+    ):  # Narrow values leave the registers for twice the keys.
         return Stages(128, 2, 1)
     return next(stages for limit, stages in STAGES.items() if dim + max(dim, value_dim) <= limit)
 
@@ -165,29 +167,29 @@ def _stages_out(tiles: RowTiles, splits: Splits) -> bool:
 
     With few rows or with pages, a tile of keys takes longer to arrive, and that room goes to more stages of them.
     """
-    return tiles.rows > GROUP_ROWS and splits.most == 1 and not tiles.problem.page_size
+    return tiles.rows > WARPGROUP_ROWS and splits.most == 1 and not tiles.problem.page_size
 
 
 def _choose_stages(tiles: RowTiles, splits: Splits) -> Stages:
     problem = tiles.problem
     stages, (dim, value_dim) = usual_pipeline(problem), _padded_dims(problem)
-    if tiles.packed == 1 and can_stage_bias(problem) and max(dim, value_dim) <= 2 * PANEL:
-        if max(dim, value_dim) == PANEL:
+    if tiles.packed == 1 and can_stage_bias(problem) and max(dim, value_dim) <= 2 * ATOM_COLUMNS:
+        if max(dim, value_dim) == ATOM_COLUMNS:
             return dataclasses.replace(stages, stages_bias=True)
         keys = 256 // problem.inputs.bias.dtype.itemsize  # The bias takes the place of the second stage of queries.
         if problem.fixed_step in (None, keys):
             return Stages(keys, stages.stages, query_stages=1, stages_bias=True)
     if not (_stages_out(tiles, splits) or _is_wide(problem)):
-        query_stages = stages.query_stages if tiles.rows == GROUP_ROWS else 1
+        query_stages = stages.query_stages if tiles.rows == WARPGROUP_ROWS else 1
         left = _TILE_BYTES - 2 * query_stages * tiles.rows * dim
         stages = Stages(stages.keys, left // (2 * stages.keys * (dim + value_dim)), query_stages)
     return stages
 
 
 def _choose_row_tiles(problem: Problem) -> RowTiles:
-    rows = GROUP_ROWS if problem.rows <= GROUP_ROWS or _is_wide(problem) else 2 * GROUP_ROWS
+    rows = WARPGROUP_ROWS if problem.rows <= WARPGROUP_ROWS or _is_wide(problem) else 2 * WARPGROUP_ROWS
     choices = [RowTiles(problem, rows, packed) for packed in range(1, rows + 1) if problem.group % packed == 0]
-    if can_stage_bias(problem) and problem.queries > GROUP_ROWS:
+    if can_stage_bias(problem) and problem.queries > WARPGROUP_ROWS:
         return choices[0]
     fewest = min(tiles.count for tiles in choices)
     good = [tiles for tiles in choices if tiles.count <= 1.1 * fewest]
@@ -200,7 +202,7 @@ def _choose_splits(tiles: RowTiles) -> Splits:
     # A training pass has large results to merge, so it splits only if it would leave half of the GPU idle.
     shortest = max(tile_keys, problem.queries if 2 * tiles.count > sms else min(problem.queries, 256))
     wanted = sms // tiles.count
-    if problem.rows > GROUP_ROWS:  # The products then take longer than the loads, so idle processors are lost time.
+    if problem.rows > WARPGROUP_ROWS:  # The products then take longer than the loads, so idle SMs are lost time.
         steps = ceil_div(problem.keys_in_reach, tile_keys)
 
         def time_in_steps(splits: int) -> float:
@@ -209,7 +211,7 @@ def _choose_splits(tiles: RowTiles) -> Splits:
             return waves * (steps / splits + 1) + (splits > 1) * (3 + 2 * tiles.count * splits / sms)
 
         wanted = min(range(1, min(most_splits(problem, shortest), sms) + 1), key=time_in_steps)
-    # Half of the processors draw all that the memory can give.
+    # Half of the SMs draw all that the memory can give.
     alone = sms // 2 // tiles.per_sequence
     longest = _longest_split(tiles, wanted)
     return choose_splits(problem, wanted=wanted, alone=alone, shortest=shortest, longest=longest)

@@ -6,8 +6,8 @@ from typing import Any, Self
 import jax.numpy as jnp
 
 from oajax._ops.attention.operands import Cotangents, Gradients
-from oajax._ops.attention.planning.backward_scheduler import Order, parts_of_keys, parts_of_queries
-from oajax._ops.attention.planning.preprocess import counters_of, plan_row_terms
+from oajax._ops.attention.planning.backward_scheduler import BackwardScheduler, parts_of_keys, parts_of_queries
+from oajax._ops.attention.planning.preprocess import counters_of, plan_preprocess
 from oajax._ops.attention.planning.problem import BackwardAlgorithm, Problem
 from oajax._ops.attention.planning.tiles import ALL_THREE, KEY_VALUE, QUERY, Tiles, choose
 from oajax._ops.sizes import next_power_of_two, round_up
@@ -26,7 +26,7 @@ MOST_PACKED_QUERIES = 512
 @dataclasses.dataclass(frozen=True)
 class _KeyValueLaunch:
     tiles: Tiles
-    order: Order
+    order: BackwardScheduler
     gives_dkey: bool
     gives_dvalue: bool
 
@@ -42,7 +42,7 @@ class _KeyValueLaunch:
         ):
             arguments = for_dq | problem.each_batched(dout=cotangents.dout, row_terms=gradients.row_terms)
             arguments |= {"order": order.members(has_chains=bool(for_dq)), "dkey": dkey, "dvalue": dvalue}
-            kernel = "backward_key_value.cu:AttentionBackwardKeyValue"
+            kernel = "portable/backward_key_value.cu:AttentionBackwardKeyValue"
             self.tiles.launch(problem, kernel, config, arguments, blocks=order.tickets)
 
 
@@ -50,7 +50,7 @@ def _key_value_launches(problem: Problem) -> tuple[_KeyValueLaunch, ...]:
     """One for both dk and dv, or one for each. They leave dq to another kernel."""
     tiles = choose(problem, KEY_VALUE, owns_keys=True)
     resident = problem.tuning.resident_warps // tiles.warps
-    order = Order.without_chains(problem, tiles.streamed, tiles.owned, problem.group, resident)
+    order = BackwardScheduler.without_chains(problem, tiles.streamed, tiles.owned, problem.group, resident)
     if problem.dim + problem.value_dim <= _WIDEST_PAIR:
         return (_KeyValueLaunch(tiles, order, True, True),)
     return _KeyValueLaunch(tiles, order, True, False), _KeyValueLaunch(tiles, order, False, True)
@@ -73,7 +73,7 @@ class FusedBackward(BackwardAlgorithm):
         tiles = choose(problem, ALL_THREE, owns_keys=True, swapped=1)
         packed = problem.group if problem.queries <= MOST_PACKED_QUERIES else 1
         resident = problem.tuning.resident_warps // tiles.warps
-        order = Order.with_chains(problem, tiles.streamed, tiles.owned, packed, resident)
+        order = BackwardScheduler.with_chains(problem, tiles.streamed, tiles.owned, packed, resident)
         others = _key_value_launches(problem)[1:]
         return cls(
             _KeyValueLaunch(tiles, order, True, not others), _warps_across(tiles, round_up(problem.dim, 16)), others
@@ -86,11 +86,11 @@ class FusedBackward(BackwardAlgorithm):
             (*order.sums, tiles.streamed * (round_up(problem.dim, 16) + self.warps_across)), jnp.float32
         )
         config = {"kPacked": order.packed, "kWarpsAcross": self.warps_across}
-        plan_row_terms(problem, gradients, cotangents, **to_clear)
-        self.main.emit(gradients, cotangents, config, query_sums=sums, **counters)
+        plan_preprocess(problem, gradients, cotangents, **to_clear)
+        self.main.emit(gradients, cotangents, config, dq_accumulator=sums, **counters)
         with parts_of_queries(problem, gradients.dquery, order.key_shares) as dquery:
             arguments = {
-                "query_sums": sums,
+                "dq_accumulator": sums,
                 "flags": counters["flags"],
                 "key_shares": order.key_shares if order.key_shares > 1 else None,
                 "row_terms": problem.batched(gradients.row_terms),
@@ -98,7 +98,9 @@ class FusedBackward(BackwardAlgorithm):
                 "dquery": dquery,
             }
             blocks = plan.batch * product(order.sums)
-            tiles.launch(problem, "finish_query.cu:AttentionFinishQuery", config, arguments, blocks=blocks)
+            tiles.launch(
+                problem, "portable/postprocess.cu:AttentionBackwardPostprocess", config, arguments, blocks=blocks
+            )
         for launch in self.others:
             launch.emit(gradients, cotangents)
 
@@ -116,7 +118,9 @@ class TwoKernelBackward(BackwardAlgorithm):
 
     def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents) -> None:
         reads = problem.delta_sources(cotangents)
-        _emit_by_rows(problem, self.tiles, "backward_query.cu:AttentionBackwardQuery", {}, reads, gradients, cotangents)
+        _emit_by_rows(
+            problem, self.tiles, "portable/backward_query.cu:AttentionBackwardQuery", {}, reads, gradients, cotangents
+        )
         for launch in self.launches:
             launch.emit(gradients, cotangents)
 
@@ -150,7 +154,7 @@ class OneTileBackward(BackwardAlgorithm):
         ):
             members = problem.each_batched(statistics=problem.outputs.statistics, **cotangents._asdict())
             members |= {"dkey": dkey, "dvalue": dvalue}
-            kernel = "backward_one_tile.cu:AttentionBackwardOneTile"
+            kernel = "portable/backward_one_tile.cu:AttentionBackwardOneTile"
             _emit_by_rows(problem, self.tiles, kernel, {"kGivesAll": gives_all}, members, gradients, cotangents)
         for launch in self.launches:
             launch.emit(gradients, cotangents)

@@ -41,4 +41,4 @@ class PortableForward(ForwardAlgorithm):
         blocks = problem.plan.batch * (problem.key_heads * (self.row_tiles * self.splits.most * self.column_tiles))
         with merged(problem, self.splits) as (config, results):
             arguments = {"schedule": schedule, "splits": self.splits.members, "results": results}
-            self.tiles.launch(problem, "forward.cu:AttentionForward", config, arguments, blocks=blocks)
+            self.tiles.launch(problem, "portable/forward.cu:AttentionForward", config, arguments, blocks=blocks)

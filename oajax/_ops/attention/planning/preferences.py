@@ -9,7 +9,7 @@ from oajax._ops.attention.planning.portable_backward import FusedBackward, OneTi
 from oajax._ops.attention.planning.portable_forward import PortableForward
 from oajax._ops.attention.planning.problem import BackwardAlgorithm, ForwardAlgorithm, Problem
 from oajax._ops.attention.planning.two_pass import TwoPassForward
-from oajax._ops.tensor_cores import GROUP_ROWS, PANEL
+from oajax._ops.tensor_cores import ATOM_COLUMNS, WARPGROUP_ROWS
 from oajax._runtime import HOPPER, ceil_div
 from oajax._runtime.algorithm import Preferences, choose
 
@@ -17,12 +17,14 @@ FEW_KEYS = 256
 
 
 def _few_keys(problem: Problem) -> str | None:
-    return f"it needs more than {GROUP_ROWS} keys, got S = {problem.keys}" if problem.keys <= GROUP_ROWS else None
+    return (
+        f"it needs more than {WARPGROUP_ROWS} keys, got S = {problem.keys}" if problem.keys <= WARPGROUP_ROWS else None
+    )
 
 
 def _few_queries(problem: Problem) -> str | None:
-    reason = f"its backward pass needs more than {GROUP_ROWS} queries, got T = {problem.queries}"
-    return reason if problem.queries <= GROUP_ROWS else None
+    reason = f"its backward pass needs more than {WARPGROUP_ROWS} queries, got T = {problem.queries}"
+    return reason if problem.queries <= WARPGROUP_ROWS else None
 
 
 def _small_call(problem: Problem) -> str | None:
@@ -31,22 +33,22 @@ def _small_call(problem: Problem) -> str | None:
 
 def _many_tiny_heads(problem: Problem) -> str | None:
     """A tile of Hopper's takes some microseconds, however few keys it has."""
-    is_tiny = problem.rows <= 16 and problem.widest_dim <= PANEL and not problem.page_size
+    is_tiny = problem.rows <= 16 and problem.widest_dim <= ATOM_COLUMNS and not problem.page_size
     are_many = problem.global_key_heads_in_batch >= 2 * problem.tuning.resident_warps
     return "a warp for each key head is faster with so many narrow heads" if is_tiny and are_many else None
 
 
 def _unaligned_stream(problem: Problem) -> str | None:
     """Few rows take as long as their copies do, and TMA is slow where a key ends inside a sector of 32 bytes."""
-    is_unaligned = problem.dim % 16 != 0 and problem.widest_dim < PANEL and not problem.page_size
+    is_unaligned = problem.dim % 16 != 0 and problem.widest_dim < ATOM_COLUMNS and not problem.page_size
     warps = problem.global_key_heads_in_batch * ceil_div(problem.rows, 16)
-    is_stream = problem.rows <= GROUP_ROWS and warps * problem.keys_in_reach >= problem.tuning.long_stream_keys
+    is_stream = problem.rows <= WARPGROUP_ROWS and warps * problem.keys_in_reach >= problem.tuning.long_stream_keys
     return f"its copies are slow on so many keys of {problem.dim} channels" if is_unaligned and is_stream else None
 
 
 def _narrow_heads_with_a_bias(problem: Problem) -> str | None:
     """Hopper's kernel pads them to twice their width."""
-    is_such = problem.inputs.bias is not None and problem.widest_dim <= PANEL // 2
+    is_such = problem.inputs.bias is not None and problem.widest_dim <= ATOM_COLUMNS // 2
     return "with a bias, the portable kernel is faster on heads of up to 32 channels" if is_such else None
 
 

@@ -1,11 +1,11 @@
-"""The launch that starts most backward passes: kernels/attention/row_terms.cu."""
+"""The launch that starts most backward passes: kernels/attention/softmax/preprocess.cu."""
 
 from typing import Any
 
 import jax.numpy as jnp
 
 from oajax._ops.attention.operands import Cotangents, Gradients
-from oajax._ops.attention.planning.backward_scheduler import Order
+from oajax._ops.attention.planning.backward_scheduler import BackwardScheduler
 from oajax._ops.attention.planning.problem import Problem
 from oajax._runtime import ceil_div
 from oajax._runtime.expression import product
@@ -13,17 +13,17 @@ from oajax._runtime.expression import product
 _THREADS = 256
 
 
-def plan_row_terms(
+def plan_preprocess(
     problem: Problem, gradients: Gradients, cotangents: Cotangents, tile_rows: int = 8, **others: Any
 ) -> None:
     config = {"kThreads": _THREADS, "kLanes": 4 if problem.value_dim <= 64 else 8, "kRows": tile_rows}
     arguments = problem.delta_sources(cotangents) | {"row_terms": problem.batched(gradients.row_terms)}
     rows = ceil_div(problem.queries, tile_rows) * tile_rows * problem.heads
     blocks = problem.plan.batch * ceil_div(rows, _THREADS // config["kLanes"])
-    problem.launch("row_terms.cu:AttentionRowTerms", config, arguments | others, blocks=blocks)
+    problem.launch("softmax/preprocess.cu:AttentionBackwardPreprocess", config, arguments | others, blocks=blocks)
 
 
-def counters_of(order: Order) -> tuple[dict[str, Any], dict[str, Any]]:
+def counters_of(order: BackwardScheduler) -> tuple[dict[str, Any], dict[str, Any]]:
     """The flags and tickets by which blocks take turns, and the members with which the launch above clears them."""
     plan = order.problem.plan
     counters = {"flags": plan.scratch(order.sums, jnp.int32), "tickets": plan.scratch((2,), jnp.uint32)}

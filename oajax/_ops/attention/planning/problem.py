@@ -13,7 +13,7 @@ from oajax._ops.sizes import vector_width
 from oajax._ops.tensor_cores import math_type
 from oajax._runtime import Buffer, LaunchPlan
 from oajax._runtime.algorithm import Algorithm
-from oajax.reference.attention import has_garbage
+from oajax.reference.attention import has_padding
 from oajax.reference.dropout import scale_of
 
 WIDEST_SUMS = 256
@@ -157,7 +157,7 @@ class Problem:
             "keys": self.keys,
             "key_heads": self.key_heads,
             "pages": inputs.key.shape[-4] if self.page_size else None,
-            "has_garbage": has_garbage(self.queries, self.keys, inputs.lengths, options.band(inputs)),
+            "has_padding": has_padding(self.queries, self.keys, inputs.lengths, options.band(inputs)),
             "static_scale": options.scale,
             "softcap": options.softcap,
             "has_softcap": options.softcap is not None,

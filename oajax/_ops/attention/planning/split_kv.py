@@ -1,4 +1,4 @@
-"""Shares out the keys of a row between blocks, and joins their results. kernels/attention/splits.cuh does the rest."""
+"""Shares out the keys of a row between blocks, and joins their results. kernels/attention/schedule/split_kv.cuh does the rest."""
 
 import contextlib
 import dataclasses
@@ -60,7 +60,7 @@ def merged(problem: Problem, splits: Splits) -> Iterator[tuple[dict[str, Any], d
         return
     at_once = min(next_power_of_two(splits.most), _MERGED_AT_ONCE)
     problem.launch(
-        "merge_splits.cu:AttentionMergeSplits",
+        "softmax/merge_splits.cu:AttentionMergeSplits",
         {
             **config,
             "Out": outputs.out.dtype,

@@ -17,7 +17,7 @@ class Tiles:
     warps: int
     per_warp: int
     streamed: int
-    blocks_per_processor: int = 1  # caps the registers, so that this many blocks are resident
+    blocks_per_sm: int = 1  # caps the registers, so that this many blocks are resident
     stages: int = 1  # of the streamed rows, where a block owns keys
     owns_keys: bool = False
 
@@ -37,7 +37,7 @@ class Tiles:
         self, problem: Problem, kernel: str, config: dict[str, Any], arguments: dict[str, Any], *, blocks: Integer
     ) -> None:
         config = {"kWarps": self.warps, "kRows": self.rows, "kKeys": self.keys} | config
-        problem.launch(kernel, config, arguments, blocks=blocks, blocks_per_processor=self.blocks_per_processor)
+        problem.launch(kernel, config, arguments, blocks=blocks, blocks_per_sm=self.blocks_per_sm)
 
     def smaller(self, keeps_streamed: bool) -> "Tiles":
         steps = (("stages", 1), ("per_warp", 16), ("streamed", 32), ("warps", 2), ("streamed", 16), ("warps", 1))
@@ -116,7 +116,7 @@ def choose(
     """`streamed` fixes that side of the tiles. The warps pass `swapped` tiles of scores through shared memory."""
     to_own, to_stream = (problem.keys, problem.rows) if owns_keys else (problem.rows, problem.keys)
     usual = _usual(problem, table, owns_keys)
-    warps, per_warp, blocks = usual.warps, usual.per_warp, usual.blocks_per_processor
+    warps, per_warp, blocks = usual.warps, usual.per_warp, usual.blocks_per_sm
     if to_own <= usual.owned // 2:  # A short side gets a smaller tile, so that many tiny problems fill the GPU.
         warps, per_warp, blocks = min(next_power_of_two(ceil_div(to_own, 16)), warps), 16, 1
     step = streamed or _step(problem, usual, warps, to_stream)
@@ -136,8 +136,8 @@ def _usual(problem: Problem, table: Table, owns_keys: bool) -> Tiles:
     if problem.is_small:  # Ids leave more of a narrow tile of keys to skip.
         return Tiles(2, 16, 32 if problem.inputs.query_ids is not None and not owns_keys else 64, stages=tiles.stages)
     if owns_keys and problem.rows <= 16 and problem.dtype.itemsize == 2:
-        # After its one step a block only writes. Its neighbours on the processor keep the memory busy meanwhile.
-        return Tiles(4, 16, 16, blocks_per_processor=3 if problem.dim + problem.value_dim <= 256 else 1)
+        # After its one step a block only writes. Its neighbours on the SM keep the memory busy meanwhile.
+        return Tiles(4, 16, 16, blocks_per_sm=3 if problem.dim + problem.value_dim <= 256 else 1)
     return tiles
 
 

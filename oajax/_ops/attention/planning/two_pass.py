@@ -1,4 +1,4 @@
-"""Decoding of a few long sequences inside `batch_invariant`. kernels/attention/forward_in_two.cu explains it."""
+"""Decoding of a few long sequences inside `batch_invariant`. kernels/attention/portable/forward_two_pass.cu explains it."""
 
 import dataclasses
 from typing import Self
@@ -47,13 +47,13 @@ class TwoPassForward(ForwardAlgorithm):
         logits = plan.scratch((problem.key_heads, problem.rows, round_up(problem.keys, self.step)), jnp.float32)
         config = {"kWarps": 1, "kRows": WARP_ROWS, "kKeys": self.keys, "kStep": self.step}
         problem.launch(
-            "forward_in_two.cu:AttentionLogits",
+            "portable/forward_two_pass.cu:AttentionLogits",
             config,
             {"logits": logits, "splits": self.splits, "heads": heads},
             blocks=heads * (self.step // self.keys * self.splits),
         )
         problem.launch(
-            "forward_in_two.cu:AttentionSumsInOrder",
+            "portable/forward_two_pass.cu:AttentionSumsInOrder",
             config
             | {"Out": outputs.out.dtype, "kUsedRows": problem.rows, "kColumns": self.columns, "kRunners": RUNNERS},
             {"logits": logits, "results": problem.each_batched(**outputs._asdict())},

@@ -1,0 +1,155 @@
+// The portable backward pass, with five products for each tile. problem.cuh has the shapes.
+//
+// A block owns kKeys keys and streams over the rows that see them (backward_scheduler.cuh). Each warp keeps the dk and
+// dv of its own keys in registers. Scores are computed transposed, which leaves them there as the left factor of both:
+//
+//   pᵀ from k qᵀ      dlogitsᵀ = pᵀ (v doutᵀ - delta)      dv += pᵀ dout      dk += dlogitsᵀ q
+//
+// With kForQueries, the warps then swap dlogits through shared memory, and add dlogits k to the sums of dq
+// (dq_accumulator.cuh) when it is their block's turn. Wide heads do not have the registers for both dk and dv. They
+// take one launch with kForKeys, and one with kForValues.
+#include "attention/portable/dq_accumulator.cuh"
+#include "attention/portable/tiles.cuh"
+#include "attention/schedule/backward_scheduler.cuh"
+#include "attention/softmax/drifts.cuh"
+#include "attention/softmax/softmax_gradient.cuh"
+
+namespace oajax {
+
+template <typename C>
+struct AttentionBackwardKeyValue {
+  using Math = typename C::Math;
+  using T = Storage<Math>;
+  using Tile = Tiles<C>;
+  static constexpr int kThreads = Tile::kThreads, kWarpKeys = C::kKeys / C::kWarps, kPacked = C::kPacked;
+  // Adding to dq keeps a warp waiting for memory, so half of the warps multiply for dk in that time.
+  static constexpr bool kStaggers = C::kForQueries && C::kStages == 2;
+  using Scores = WarpTile<kWarpKeys, C::kRows>;
+  using Sums = FragmentSums<C>;
+  using Drift = Drifts<C::kWarps, C::kRows>;
+  using Walk = RowWalk<C, C::kRows, C::kKeys, kPacked>;
+
+  struct Stage {
+    typename Tile::Query query;
+    typename Tile::Output dout;
+    typename Tile::Bias bias;
+    RowTerms terms[C::kRows];
+  };
+
+  struct Shared {
+    typename Tile::Key key;
+    typename Tile::Value value;
+    Stage stages[C::kStages];
+    Select<C::kForQueries, SharedTile<T, C::kKeys, C::kRows>, Nothing> dlogits;
+    Select<C::kForQueries, Drift, Nothing> drifts;
+    uint32 ticket;
+  };
+
+  Problem<C> problem;
+  BackwardScheduler order;
+  Batched<const T> dout;
+  Batched<const float> row_terms;
+  Batched<T> dkey, dvalue;  // in the parts of backward_scheduler.cuh
+  float* dq_accumulator;
+  int* flags;
+  uint32* tickets;
+
+  DEVICE void run(Shared& shared) const {
+    const KeyTile keys = order.locate(take_ticket(shared));
+    const auto head = KeyHead<C>::template for_pack<kPacked>(problem, keys.flat_head);
+    const int first_key = keys.index * C::kKeys, first = warp_index() * kWarpKeys;
+    if (first_key >= head.keys()) return;
+    const uint32 first_sums = keys.flat_share * ceil_div(head.queries() * kPacked, C::kRows);
+
+    Walk walk(head, keys.index, keys.chain);
+    Tile::load_key(shared.key, head, first_key);
+    if constexpr (C::kForKeys) Tile::load_value(shared.value, head, first_key);
+    load(shared.stages[0], head, walk);
+
+    WarpTile<kWarpKeys, Tile::kDim> key_sums{};
+    WarpTile<kWarpKeys, Tile::kValueDim> value_sums{};
+    int added = -1;  // the row tile of the step before
+    auto await_and_publish = [&] {
+      await_tiles();
+      if (C::kForQueries && added >= 0 && threadIdx.x == 0) publish(flags + first_sums + added, keys.index + 1);
+    };
+    for (uint32 use = 0; !walk.done(); ++use) {
+      const Stage& stage = shared.stages[use % C::kStages];
+      const auto rows = walk.rows();
+      const int tile = walk.tile, predecessor = C::kForQueries ? walk.predecessor() : -1;
+      walk.advance();
+      await_and_publish();
+      if constexpr (C::kStages == 2) load(shared.stages[(use + 1) % 2], head, walk);
+
+      const auto pairs = Tile::template pairs<Scores, true>(head, rows, first_key, first);
+      const auto softmax = softmax_gradient<Scores>(head, [&](Place place) { return stage.terms[place.column()]; });
+      Scores weights = dot_rows<Math, kWarpKeys, true>(shared.key, first, stage.query), dlogits{};
+      auto compute_dp = [&] {
+        if constexpr (C::kForKeys) dlogits = dot_rows<Math, kWarpKeys, true>(shared.value, first, stage.dout);
+      };
+      typename Drift::OfLane drift{};
+      auto add_drift = [&](Place place, float term) { drift[Drift::index_of(place)] += term; };
+      const auto bias = Tile::template bias_of<true>(stage.bias, first);
+      softmax.differentiate(pairs, weights, dlogits, bias, [](Scores&) {}, compute_dp, add_drift);
+      if constexpr (C::kForQueries) {
+        dlogits.store(shared.dlogits, first);
+        if (problem.has_slopes()) shared.drifts.store(drift);
+      }
+      // The other warps have a product to do while one waits for memory.
+      if (predecessor >= 0 && threadIdx.x == kThreads - 1) wait_until_equal(flags + first_sums + tile, predecessor + 1);
+      auto add_to_key_sums = [&] { add_product<Math>(key_sums, dlogits, stage.query); };
+      if constexpr (C::kForValues) add_product<Math>(value_sums, weights, stage.dout);
+      if constexpr (C::kForKeys && !kStaggers) add_to_key_sums();
+
+      if constexpr (C::kForQueries || C::kStages == 1) __syncthreads();
+      if constexpr (C::kStages == 1) load(shared.stages[0], head, walk);
+      if constexpr (C::kForQueries) {
+        const bool takes_keys_first = warp_index() < C::kWarps / 2;
+        Sums& sums = (&view_as<Sums>(dq_accumulator))[first_sums + tile];
+        if (kStaggers && takes_keys_first) add_to_key_sums();
+        sums.add(shared.dlogits, shared.key, problem.has_slopes() ? &shared.drifts : nullptr, predecessor < 0);
+        if (kStaggers && !takes_keys_first) add_to_key_sums();
+      }
+      added = tile;
+    }
+    await_and_publish();
+
+    const int packs = problem.key_heads * (C::kGroup / kPacked), pack = head.visibility.heads.first / kPacked;
+    const int stored_keys = head.keys() - first_key, row_tile = keys.chain.row_tiles.first;
+    if constexpr (C::kForKeys) {
+      key_sums.scale(head.gradient_scale());
+      const auto memory = order.part_of_keys<C::kHeadDim>(dkey[head.batch], packs, pack, row_tile, first_key);
+      Tile::template write<C::kHeadDim>(shared.key, key_sums, stored_keys, memory);
+    }
+    if constexpr (C::kForValues) {
+      value_sums.scale(problem.dropout_scale);
+      const auto memory = order.part_of_keys<C::kValueDim>(dvalue[head.batch], packs, pack, row_tile, first_key);
+      Tile::template write<C::kValueDim>(shared.value, value_sums, stored_keys, memory);
+    }
+  }
+
+  // Nothing promises that blocks start in the order of their indices, so those that wait for others count themselves.
+  DEVICE uint32 take_ticket(Shared& shared) const {
+    if constexpr (!C::kForQueries) return blockIdx.x;
+    if (threadIdx.x == 0) shared.ticket = atomicAdd(tickets, 1u);
+    __syncthreads();
+    return __shfl_sync(kAllLanes, shared.ticket, 0);  // What follows from it can then stay in uniform registers.
+  }
+
+  // Rows past the length get terms of zero: with a q and dout of zeros, they add nothing.
+  DEVICE void load(Stage& stage, const KeyHead<C>& head, const Walk& walk) const {
+    if (walk.done()) return;
+    const auto rows = walk.rows();
+    Tile::load_query(stage.query, head, rows);
+    Tile::load_output(stage.dout, head, rows, dout);
+    Tile::load_bias(stage.bias, head, rows, walk.key_tile * C::kKeys);
+    UNROLL for (int round = 0; round < C::kRows; round += kThreads) {
+      if (const int row = round + threadIdx.x; row < C::kRows) {
+        const float* terms = row_terms[head.batch] + 4 * head.row_index(rows.query(row), rows.head(row));
+        copy_async<sizeof(RowTerms)>(stage.terms + row, terms, row < rows.count_before(head.visibility.queries));
+      }
+    }
+  }
+};
+
+}  // namespace oajax

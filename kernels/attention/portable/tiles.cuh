@@ -1,0 +1,118 @@
+// The portable tier's tiles: kRows rows by kKeys keys, with head dims padded to 16.
+//
+// Rows past a length, and keys that are not in use, are loaded as zeros: a weight of 0 would not hide a NaN there.
+#pragma once
+
+#include "attention/pairs.cuh"
+#include "attention/schedule/walks.cuh"
+
+namespace oajax {
+
+// A warp has registers for this many columns of sums. Wider values are shared out between blocks.
+constexpr int kWidestSums = 256;
+
+template <typename C>
+struct Tiles {
+  using T = Storage<typename C::Math>;
+  using Head = KeyHead<C>;
+  static constexpr int kThreads = C::kWarps * kWarpSize, kRows = C::kRows, kKeys = C::kKeys;
+  static constexpr int kDim = round_up(C::kHeadDim, 16), kValueDim = lesser(round_up(C::kValueDim, 16), kWidestSums);
+
+  using Query = SharedTile<T, kRows, kDim>;
+  using Output = SharedTile<T, kRows, kValueDim>;
+  using Key = SharedTile<T, kKeys, kDim>;
+  using Value = SharedTile<T, kKeys, kValueDim>;
+  using Bias = Select<C::kHasBias, SharedTile<typename C::Bias, kRows, kKeys>, Nothing>;
+
+  struct OneOfEach {
+    Query query;
+    Output dout;
+    Key key;
+    Value value;
+    Bias bias;
+  };
+
+  template <int kPacked>
+  static DEVICE void load_query(Query& tile, const Head& head, Rows<kPacked> rows) {
+    load_rows<kThreads, C::kHeadDim>(tile, rows.count_before(head.visibility.queries),
+                                     head.template query_rows<C::kHeadDim>(head.problem.query[head.batch], rows));
+  }
+
+  template <int kPacked>
+  static DEVICE void load_output(Output& tile, const Head& head, Rows<kPacked> rows, const Batched<const T>& array) {
+    load_rows<kThreads, C::kValueDim>(tile, rows.count_before(head.visibility.queries),
+                                      head.template query_rows<C::kValueDim>(array[head.batch], rows));
+  }
+
+  static DEVICE void load_key(Key& tile, const Head& head, int first) {
+    load_keys_in_use<C::kHeadDim>(tile, head, head.problem.key, first);
+  }
+
+  template <typename Tile>
+  static DEVICE void load_value(Tile& tile, const Head& head, int first, int first_column = 0) {
+    load_keys_in_use<C::kStoredValueDim>(tile, head, head.problem.value, first, first_column);
+  }
+
+  template <int kWidth, typename Tile>
+  static DEVICE void load_keys_in_use(Tile& tile, const Head& head, const Batched<const T>& array, int first,
+                                      int first_column = 0) {
+    const Span used = head.visibility.keys_in_use();
+    auto fill = [&](auto rows) {
+      fill_tile<kThreads, kRunOf<T, kWidth>, decltype(rows)::kPeriod>(tile, used.end - first, kWidth - first_column,
+                                                                      rows, used.first ? used.first - first : 0);
+    };
+    if constexpr (C::kPageSize % Tile::kRows == 0) {
+      fill(head.template key_rows<kWidth>(array[head.batch] + first_column, head.slot_of(first)));
+    } else {
+      fill(RowsInPages<kWidth>{head, array[head.batch] + first_column, first});
+    }
+  }
+
+  // Keys from `first` on, in a tile that crosses the ends of pages.
+  template <int kWidth>
+  struct RowsInPages {
+    static constexpr int kPeriod = 1 << 20;  // longer than any tile: each row has a lookup of its own
+    const Head& head;
+    const T* pool;
+    int first;
+
+    DEVICE const T* operator()(int row, int column) const {
+      return head.template key_rows<kWidth>(pool, head.slot_of(first + row))(0, column);
+    }
+  };
+
+  template <int kPacked>
+  static DEVICE void load_bias(Bias& tile, const Head& head, Rows<kPacked> rows, int first_key) {
+    if constexpr (C::kHasBias) {
+      fill_tile<kThreads, C::kBiasRun, kPacked>(
+          tile, rows.count_before(head.visibility.queries), head.keys() - first_key, [&](int row, int column) {
+            return head.problem.bias[head.batch].at(rows.head(row), rows.query(row), first_key + column);
+          });
+    }
+  }
+
+  // For a warp that holds rows, or with kByKey keys, from `first` on within the block's tile.
+  template <typename Scores, bool kByKey, int kPacked>
+  static DEVICE auto pairs(const Head& head, Rows<kPacked> rows, int first_key, int first) {
+    const bool is_masked = head.template is_masked<kRows, kKeys, kByKey>(rows, first_key);
+    return pairs_of<Scores, kByKey>(head, rows, first_key, first, is_masked);
+  }
+
+  template <bool kByKey>
+  static DEVICE auto bias_of(const Bias& tile, int first) {
+    return [&tile, first](int m, int n) {
+      if constexpr (C::kHasBias) return load_fragment<kByKey>(tile, first + 16 * m, 16 * n);
+    };
+  }
+
+  // Writes the warps' tiles through shared memory, so that stores are whole vectors.
+  template <int kWidth, typename Staging, typename Tile, typename Memory>
+  static DEVICE void write(Staging& staging, const Tile& tile, int rows, Memory memory) {
+    await_tiles();
+    tile.store(staging, warp_index() * Tile::kDown * 16);
+    __syncthreads();
+    store_rows<kThreads, kWidth>(staging, rows, memory);
+  }
+};
+
+}  // namespace oajax

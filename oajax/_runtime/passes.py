@@ -1,0 +1,49 @@
+"""The record that an operation hands to the primitive."""
+
+import abc
+from typing import Any, ClassVar
+
+from oajax._runtime.plan import LaunchPlan
+
+
+class Pass(abc.ABC):
+    """One pass of one operation. A subclass is a frozen dataclass of the pass's static options.
+
+    Operands and results are pytrees whose leaves share their leading batch axes. An operand may have
+    size 1 on any of those.
+    """
+
+    name: ClassVar[str]
+    first_stays_in_place: ClassVar[bool] = False
+    """Whether the first operand is too large to copy or reshard, as a cache is. The others then follow its sharding."""
+
+    @abc.abstractmethod
+    def fallback(self, *operands: Any, **kwargs: Any) -> Any:
+        """The results for one batch element, in jnp.
+
+        This gives the results' shapes, runs where the kernel cannot, and is what higher derivatives see.
+        """
+
+    @abc.abstractmethod
+    def plan(self, plan: LaunchPlan, results: Any, *operands: Any, **kwargs: Any) -> None:
+        """Adds the steps that fill `results`. Every leaf is a `Buffer`, or None for an empty array."""
+
+    def extents(self, *operands: Any, **kwargs: Any) -> tuple[int, ...]:
+        """The sizes that the kernels work along, given the operands' core shapes. By default they are the first's.
+
+        If one is 0, the results are empty or constant, and the fallback gives them.
+        """
+        return operands[0].shape
+
+    def obstacle(self, *operands: Any, **kwargs: Any) -> str | None:
+        """The size limit that these operands pass, if any."""
+        return None
+
+    def split_axes(self, *operands: Any, **kwargs: Any) -> list[int | tuple[str, ...]]:
+        """The core axes, such as heads, along which devices may share the work, given the operands' core shapes.
+
+        Each is a place that it has in every array, or the letters that it has in their declarations (declarations.py).
+        An operand without it, or of size 1 there, is shared, and such a result is summed. A plan takes these sizes
+        from `dims`.
+        """
+        return []
