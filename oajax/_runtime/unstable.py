@@ -1,4 +1,7 @@
-"""Every interface of JAX that we use and that it does not promise to keep. tests/runtime/test_unstable.py checks each."""
+"""Every interface of JAX that we use and that it does not promise to keep.
+
+tests/runtime/test_unstable.py checks each.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from jax import P
 from jax.sharding import AxisType
+from manual import EXAMPLES
 from meshes import each_kind, make_mesh, run_sharded
 from operations import assert_close
 from paged_cases import paged_attention, random_call
-from test_docs import EXAMPLES
 
 from oajax import reference
 

@@ -10,8 +10,8 @@ import pytest
 from accuracy import assert_accurate
 from attention_cases import attention
 from huggingface_hub import hf_hub_download
+from manual import EXAMPLES
 from safetensors.numpy import load_file
-from test_docs import EXAMPLES
 from tokenizers import Tokenizer
 
 import oajax

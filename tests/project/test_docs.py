@@ -11,16 +11,10 @@ import numpy as np
 import pytest
 from flax import nnx
 from folders import ROOT
+from manual import EXAMPLES, PAGES
 from operations import assert_close
 
 import oajax.flax
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLES = {
-    page.name: examples
-    for page in PAGES
-    if (examples := re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
-}
 
 
 @pytest.mark.parametrize("page", EXAMPLES)

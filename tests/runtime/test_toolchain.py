@@ -1,4 +1,7 @@
-"""What oajax says about each stack of JAX, CuPy, NVRTC and driver. tests/support/installs.sh tries real installations."""
+"""What oajax says about each stack of JAX, CuPy, NVRTC and driver.
+
+tests/support/installs.sh tries real installations.
+"""
 
 import dataclasses
 import pathlib

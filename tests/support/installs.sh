@@ -2,7 +2,7 @@
 # Installs oajax as newcomers do, and uses it from outside the checkout. The argument is a wheel.
 set -euo pipefail
 wheel=$(realpath "$1")
-checkout=$(realpath "$(dirname "$0")/..")
+checkout=$(realpath "$(dirname "$0")/../..")
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 cd "$folder"

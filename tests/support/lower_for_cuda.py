@@ -1,4 +1,7 @@
-"""Checks what an installed oajax does on a CPU, and what it lowers to for an H100. tests/support/installs.sh runs it."""
+"""Checks what an installed oajax does on a CPU, and what it lowers to for an H100.
+
+tests/support/installs.sh runs it.
+"""
 
 import sys
 import warnings

@@ -1,4 +1,7 @@
-"""The gradients of the arrays that `score_fn` reads. kernels/attention/portable/backward_captured.cu explains the sums."""
+"""The gradients of the arrays that `score_fn` reads.
+
+kernels/attention/portable/backward_captured.cu explains the sums.
+"""
 
 import math
 from typing import Any

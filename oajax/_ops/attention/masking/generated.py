@@ -1,4 +1,7 @@
-"""The C++ structs of `mask_fn` and `score_fn`. kernels/attention/masking/pair_arrays.cuh has the types that they use."""
+"""The C++ structs of `mask_fn` and `score_fn`.
+
+kernels/attention/masking/pair_arrays.cuh has the types that they use.
+"""
 
 from oajax._ops.attention.operands import Captured, PairFunction
 from oajax._ops.scalar import cuda

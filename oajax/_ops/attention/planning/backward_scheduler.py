@@ -1,4 +1,7 @@
-"""Cuts a backward pass into more blocks where heads are few. kernels/attention/schedule/backward_scheduler.cuh has the terms."""
+"""Cuts a backward pass into more blocks where heads are few.
+
+kernels/attention/schedule/backward_scheduler.cuh has the terms.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,7 @@
-"""Shares out the keys of a row between blocks, and joins their results. kernels/attention/schedule/split_kv.cuh does the rest."""
+"""Shares out the keys of a row between blocks, and joins their results.
+
+kernels/attention/schedule/split_kv.cuh does the rest.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,7 @@
-"""Decoding of a few long sequences inside `batch_invariant`. kernels/attention/portable/forward_two_pass.cu explains it."""
+"""Decoding of a few long sequences inside `batch_invariant`.
+
+kernels/attention/portable/forward_two_pass.cu explains it.
+"""
 
 import dataclasses
 from typing import Self
