@@ -52,7 +52,7 @@ struct Pairs {
   Shown shown;
   Dropout dropout;
 
-  // It loads the mask and the ids, so make it before waiting for a product.
+  // It loads the mask and the ids, so make it before waiting for a GEMM.
   DEVICE Pairs(const KeyHead<C>& head, Rows<kPacked> rows, int first_key, int first, bool is_masked, bool may_mix_ids)
       : head(head), rows(rows), first_key(first_key), first(first), is_masked(is_masked) {
     dropout = {head.problem.dropout_seeds[head.batch], head.problem.dropout_threshold};
@@ -175,7 +175,7 @@ struct Pairs {
     return dropout.keeps(dropout.hash(corner), is_later_query, is_later_key);
   }
 
-  // The kept weights are not scaled here: their sums are.
+  // The kept weights are not scaled here: the accumulator is.
   DEVICE void drop(Tile& weights) const {
     Tile::for_each_place([&](Place place) { weights[place] = keeps(place) ? weights[place] : 0; });
   }

@@ -14,14 +14,14 @@
 
 namespace oajax {
 
-// Rows from `first` on, where each query has kGroup heads from `first_head` on.
-template <int kGroup>
+// Rows from `first` on, where each query has kPacked heads from `first_head` on.
+template <int kPacked>
 struct Rows {
   int first, first_head;
 
-  DEVICE int query(int row) const { return uint32(first + row) / kGroup; }
-  DEVICE int head(int row) const { return first_head + uint32(first + row) % kGroup; }
-  DEVICE int count_before(int query) const { return query * kGroup - first; }
+  DEVICE int query(int row) const { return uint32(first + row) / kPacked; }
+  DEVICE int head(int row) const { return first_head + uint32(first + row) % kPacked; }
+  DEVICE int count_before(int query) const { return query * kPacked - first; }
   DEVICE Span queries(int rows, int limit) const { return {query(0), lesser(query(rows - 1) + 1, limit)}; }
 };
 
@@ -64,8 +64,7 @@ struct Problem : Masking<C> {
 
 template <typename C>
 struct KeyHead {
-  using T = Storage<typename C::Math>;
-  static constexpr int kGroup = C::kGroup, kDim = C::kHeadDim, kValueDim = C::kValueDim;
+  static constexpr int kGroup = C::kGroup;
 
   const Problem<C>& problem;
   int64 batch;
@@ -133,11 +132,11 @@ struct KeyHead {
   DEVICE int64 row_index(int row) const { return int64(index) * (queries() * kGroup) + row; }
   DEVICE int64 row_index(int query, uint32 head) const { return row_index(query * kGroup + head % kGroup); }
 
-  // Some rows of an array [parts, T, N, kWidth].
+  // Some rows of an array [splits, T, N, kWidth].
   template <int kWidth, typename Element, int kPacked>
-  DEVICE RowsInMemory<Element, kWidth, kPacked> query_rows(Element* array, Rows<kPacked> rows, int part = 0) const {
+  DEVICE RowsInMemory<Element, kWidth, kPacked> query_rows(Element* array, Rows<kPacked> rows, int split = 0) const {
     const int stride = problem.key_heads * kGroup * kWidth;
-    array += int64(part) * queries() * stride;
+    array += int64(split) * queries() * stride;
     return {array + rows.first_head * kWidth + int64(rows.query(0)) * stride, stride, uint32(rows.first) % kPacked};
   }
 

@@ -113,7 +113,7 @@ class TestAttention:
 
     def test_the_results_are_right(self):
         call = random_call([700, 0, 129], 2, page=5, dim=40, value_dim=72)
-        assert "sums_in_order" in oajax.explain(paged_attention, *call)[0].kernels[-1]
+        assert "two_pass_output" in oajax.explain(paged_attention, *call)[0].kernels[-1]
         check_paged(call, sinks=normal(4, (4,)), mask_fn=lambda b, n, i, j: j // 150 != 1)
         check_attention(random_qkv(3, 600, 2, 1, 64), dropout_rate=0.5, dropout_rng=jax.random.key(0))
 

@@ -47,10 +47,10 @@ def test_the_step_over_keys_follows_no_batch_and_no_length(arithmetic):
 
     def step(dim, batch, queries, keys):
         query = jax.ShapeDtypeStruct((batch, queries, 1, dim), dtype)
-        pool, value_dim = jax.ShapeDtypeStruct((1, 16, 1, dim), dtype), min(dim, 2 * problem.WIDEST_SUMS)
+        pool, value_dim = jax.ShapeDtypeStruct((1, 16, 1, dim), dtype), min(dim, 2 * problem.WIDEST_ACCUMULATOR)
 
         def attend(query, pool, table):
-            values = None if dim > problem.WIDEST_SUMS else pool
+            values = None if dim > problem.WIDEST_ACCUMULATOR else pool
             return paged_attention(query, pool, values, table, table[:, 0], value_dim=value_dim, precision=precision)
 
         launches = planned_launches(attend, query, pool, jax.ShapeDtypeStruct((batch, keys // 16), "int32"))
@@ -80,17 +80,17 @@ def test_decoding_on_both_sides_of_each_threshold_has_the_bits_of_the_training_p
         (len(ends), two_pass.WARP_ROWS + 1, length, False),
         (len(ends), WARPGROUP_ROWS + 1, length, False),
     ]
-    for batch, queries, capacity, is_in_two in calls:
+    for batch, queries, capacity, has_two_passes in calls:
         lengths = np.random.default_rng(0).permutation(np.resize(np.maximum(ends, queries), batch))
         places = lengths[:, None] + np.arange(-queries, 0)
         inputs = (q[places], *pools, np.arange(capacity // page), lengths)
-        assert is_in_two == ("SumsInOrder" in planned_launches(paged_attention, *inputs)[-1].struct)
+        assert has_two_passes == ("TwoPassOutput" in planned_launches(paged_attention, *inputs)[-1].struct)
         np.testing.assert_array_equal(paged_attention(*inputs), expected[places], f"{batch, queries, capacity}")
 
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("each_tier")
-@pytest.mark.parametrize("dim", [min(dim, problem.WIDEST_SUMS) for dim in tiles.FORWARD["long tf32"]])
+@pytest.mark.parametrize("dim", [min(dim, problem.WIDEST_ACCUMULATOR) for dim in tiles.FORWARD["long tf32"]])
 def test_a_long_float32_call_has_the_bits_of_a_short_one(dim):
     qkv = rising_sequence(TUNING.long_call_keys, dim, "float32")
     copies = (jnp.repeat(x[None], TUNING.long_call_rows // len(x), 0) for x in qkv)

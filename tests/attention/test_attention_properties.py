@@ -17,7 +17,7 @@ from oajax._ops.tensor_cores import ATOM_COLUMNS, WARPGROUP_ROWS
 
 TABLES = [tiles.FORWARD, tiles.QUERY, tiles.KEY_VALUE, tiles.ALL_THREE, tiles.BIAS]
 ENTRIES = [entry for table in TABLES for by_dim in table.values() for entry in by_dim.items()]
-DIMS = sorted({dim for dim, _ in ENTRIES if dim < problem.WIDEST_SUMS})
+DIMS = sorted({dim for dim, _ in ENTRIES if dim < problem.WIDEST_ACCUMULATOR})
 EDGES = sorted({side for _, tile in ENTRIES for side in (tile.owned, tile.streamed)})
 QUERIES = [*EDGES, portable_backward.MOST_PACKED_QUERIES]
 KEYS = [*EDGES, portable_backward.NARROWEST_TILE, portable_backward.ONE_TILE, preferences.FEW_KEYS]
@@ -28,7 +28,10 @@ def check_draw(queries, keys, dim, dtype, group, feature):
     ids = tuple(np.arange(length) * 3 // length for length in (queries, keys))
     options = {
         "causal": {"is_causal": True, "query_offset": keys - queries},
-        "window": {"local_window_size": (segments._GROUP, segments._GROUP + 1), "query_offset": (keys - queries) // 2},
+        "window": {
+            "local_window_size": (segments._IDS_PER_RANGE, segments._IDS_PER_RANGE + 1),
+            "query_offset": (keys - queries) // 2,
+        },
         "segments": {"segment_ids": ids},
     }
     bias = {"bias": normal(3, (queries, keys), dtype)} if feature == "bias" else {}
@@ -122,7 +125,7 @@ def test_a_mask_at_the_edges_of_its_cells_and_blocks(draw):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("each_tier")
-@pytest.mark.parametrize("dim", [min(dim, problem.WIDEST_SUMS) for dim in tiles.FORWARD["long tf32"]])
+@pytest.mark.parametrize("dim", [min(dim, problem.WIDEST_ACCUMULATOR) for dim in tiles.FORWARD["long tf32"]])
 def test_the_tiles_of_long_float32_calls(dim):
     """One sequence is judged. Copies of it make the call long."""
     length = TUNING.long_call_keys + 1

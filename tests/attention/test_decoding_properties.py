@@ -85,7 +85,7 @@ def test_pages_that_are_shorter_or_longer_than_a_tile(queries, tiles_in_a_page):
         *across(TUNING.sms),
         *(
             pytest.param(count, marks=pytest.mark.gpu)
-            for count in across(hopper_forward._ORDER_THREADS, hopper_forward._MOST_ORDERED_TILES)
+            for count in across(hopper_forward._SORT_THREADS, hopper_forward._MOST_SORTED_TILES)
         ),
     ],
 )

@@ -122,14 +122,14 @@ class Evaluate(Pass):
 
 def run_both_ways(translation, outputs, arguments):
     """As a kernel, and in jnp."""
-    evaluate, record = evaluator({}), Evaluate(Program.of(outputs))
+    evaluate, evaluation = evaluator({}), Evaluate(Program.of(outputs))
     words = np.stack([x.view(np.int32) for x in arguments.values()], 1)
     operands = (
         words,
         [evaluate(x)[index] for x, index in translation.sides],
         [evaluate(x).ravel() for x in translation.tables],
     )
-    for results in call(record, current_target("cuda"), 0, *operands), on_cpu(record.fallback, *operands):
+    for results in call(evaluation, current_target("cuda"), 0, *operands), on_cpu(evaluation.fallback, *operands):
         yield [column.view(output.dtype) for column, output in zip(np.asarray(results).T.copy(), outputs, strict=True)]
 
 

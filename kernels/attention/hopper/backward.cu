@@ -1,4 +1,4 @@
-// dq, dk and dv on Hopper, with five products per tile and the same bits on every run. problem.cuh has the shapes.
+// dq, dk and dv on Hopper, with five GEMMs per tile and the same bits on every run. problem.cuh has the shapes.
 //
 // Blocks are persistent, and take tiles of 128 keys by ticket (backward_scheduler.cuh). A producer warp streams
 // the rows that see them. Two consumer warpgroups own 64 keys each, and keep their dk and dv in registers:
@@ -6,8 +6,8 @@
 //   pᵀ from k qᵀ      dlogitsᵀ = pᵀ (v doutᵀ - delta)      dv += pᵀ dout      dk += dlogitsᵀ q
 //
 // They swap dlogits through shared memory, and each computes half of the tile's dlogits k. Two adder warps
-// take turns to add that to the sums of dq (dq_accumulator.cuh), so waiting for another block never stops the tensor
-// cores. One more warp rounds the sums that are complete (postprocess.cuh), and the consumers help it at the end.
+// take turns to add that to dq's accumulator (dq_accumulator.cuh), so waiting for another block never stops the tensor
+// cores. One more warp rounds the tiles that are complete (postprocess.cuh), and the consumers help it at the end.
 //
 // Each query head gets its own dk and dv, which the plan then sums over the group. If a block took the whole
 // group, blocks would drift so far apart that a tile of rows left L2 between its uses.
@@ -23,9 +23,9 @@ namespace oajax {
 template <typename C>
 struct AttentionHopperBackward {
   using T = typename C::Math;
-  using Sums = QuerySums<C>;
+  using Dq = DqAccumulatorHalf<C>;
   using Block = WarpSpecialized<C::kProducerRegisters>;
-  static constexpr int kThreads = Block::kThreads, kStages = 2, kAdders = 2, kPartBuffers = 3;
+  static constexpr int kThreads = Block::kThreads, kStages = 2, kAdders = 2, kDqStages = 3;
   static constexpr int kRows = C::kRows, kKeys = 2 * kWarpgroupRows, kDim = C::kPaddedDim;
   using Scores = WarpTile<16, kRows>;
   using KeyGradient = WarpTile<16, round_up(C::kHeadDim, 32)>;
@@ -35,12 +35,12 @@ struct AttentionHopperBackward {
   using Drift = Drifts<Block::kWarps, kRows>;
 
   struct Addition {
-    int tile;  // of the sums; or kNoTile, or kStop
+    int tile;  // of dq's accumulator; or kNoTile, or kStop
     int key_tile, predecessor;
   };
   static constexpr int kNoTile = -1, kStop = -2;
 
-  // The products keep shared memory so busy that a load takes hundreds of cycles. So a step's flags are one word, which
+  // The GEMMs keep shared memory so busy that a load takes hundreds of cycles. So a step's flags are one word, which
   // is loaded a step ahead, and its Addition goes straight from the producer to the adders.
   enum Flag { kOpens = 1, kCloses = 2, kMasked = 4, kMixesIds = 8, kStops = 16 };
   struct alignas(16) Step {
@@ -53,7 +53,7 @@ struct AttentionHopperBackward {
     SwizzledTile<T, kRows, kDim> query[kStages], dout[kStages];
     SwizzledTile<T, kKeys, kRows> dlogits[2];
     Ones<T> ones;
-    Sums dquery[kPartBuffers];
+    Dq dquery[kDqStages];
     ColumnTerms<kRows> terms[kStages];
     Drift drifts[2];
     Corrections corrections;
@@ -62,15 +62,15 @@ struct AttentionHopperBackward {
     Addition addition[kAdditions];
     Pipeline<1> keys;
     Pipeline<kStages> rows;
-    Pipeline<kPartBuffers> additions;
+    Pipeline<kDqStages> additions;
     Barrier swapped[2], landed;
   };
 
   Problem<C> problem;
-  BackwardScheduler order;
+  BackwardScheduler scheduler;
   TmaArray query, key, value, dout;
   const TensorMap* column_terms;  // [batch N, row tiles, 3, kRows]
-  Batched<T> dkey, dvalue;        // in the parts of backward_scheduler.cuh
+  Batched<T> dkey, dvalue;        // in partials (backward_scheduler.cuh)
   float* dq_accumulator;
   int* flags;
   uint32* tickets;
@@ -86,30 +86,30 @@ struct AttentionHopperBackward {
       for (Barrier& swapped : shared.swapped) swapped.initialize(Block::kConsumers);
       shared.landed.initialize(1);
     });
-    auto producer = [&](int warp) INLINED {
+    auto run_producer = [&](int warp) INLINED {
       if (warp == kAdders) {
         produce(shared);
       } else if (warp > kAdders) {
-        postprocess.template run_beside_the_products<kKeys>(problem, order, shared.corrections);
+        postprocess.run_beside_the_gemms(problem, scheduler, shared.corrections);
       } else if (lane_index() == 0) {
         add_in_order(shared, warp);
       }
     };
-    Block::take_roles(producer, [&](int group) INLINED {
-      consume(shared, group);
-      postprocess.template run_to_the_end<kKeys>(problem, order, (&view_as<Corrections>(shared.dlogits))[warp_index()]);
+    Block::take_roles(run_producer, [&](int warpgroup) INLINED {
+      consume(shared, warpgroup);
+      postprocess.run_to_the_end(problem, scheduler, (&view_as<Corrections>(shared.dlogits))[warp_index()]);
     });
   }
 
   DEVICE void produce(Shared& shared) const {
     TileLoader loader{shared.landed, problem.has_padding};
-    uint32 use = 0;
-    for (uint32 ticket, tile_use = 0; (ticket = take_ticket(tickets)) < order.tickets();) {
-      const KeyTile keys = order.locate(ticket);
-      if (order.key_shares > 1 && keys.index * kKeys >= problem.keys) continue;
+    uint32 state = 0;
+    for (uint32 ticket, key_state = 0; (ticket = take_ticket(tickets)) < scheduler.tickets();) {
+      const KeyTile keys = scheduler.locate(ticket);
+      if (scheduler.key_splits > 1 && keys.index * kKeys >= problem.keys) continue;
       const auto head = KeyHead<C>::template for_pack<1>(problem, keys.flat_head);
       const int batch = head.batch, query_head = head.visibility.heads.first, first_key = keys.index * kKeys;
-      const int first_sums = keys.flat_share * ceil_div(head.queries(), kRows);
+      const int first_dq_tile = keys.flat_split * ceil_div(head.queries(), kRows);
       RowWalk<C, kRows, kKeys> walk(head, keys.index, keys.chain);
 
       // The keys have one buffer, which is free only after the last tile's last step. Until then they can get to L2.
@@ -120,24 +120,24 @@ struct AttentionHopperBackward {
       }
 
       // Keys that no row sees take one step too, in which everything is masked.
-      for (bool opens = true; opens || !walk.done(); opens = false, ++use) {
-        const int first = greater(walk.tile, keys.chain.row_tiles.first) * kRows, stage = shared.rows.stage(use);
+      for (bool opens = true; opens || !walk.done(); opens = false, ++state) {
+        const int first = greater(walk.tile, keys.chain.row_tiles.first) * kRows, stage = shared.rows.stage(state);
         const bool masked = head.template is_masked<kRows, kKeys, true>(Rows<1>{first, query_head}, first_key);
         prefetch_bias<kRows, kKeys>(head, Rows<1>{first, query_head}, first_key);
         const bool mixes_ids =
             masked && head.visibility.prefetch_ids_if_mixed({first, first + kRows}, {first_key, first_key + kKeys});
         Addition addition{kNoTile, keys.index};
         if (!walk.done()) {
-          addition = {first_sums + walk.tile, keys.index, walk.predecessor()};
+          addition = {first_dq_tile + walk.tile, keys.index, walk.predecessor()};
           walk.advance();
         }
 
         Barrier& full = shared.rows.full[stage];
-        shared.rows.wait_free(use);
+        shared.rows.wait_free(state);
         if (lane_index() == 0) {
           shared.step[stage] = {batch, query_head, first, first_key};
           shared.flags[stage] = opens * kOpens | walk.done() * kCloses | masked * kMasked | mixes_ids * kMixesIds;
-          shared.addition[use % kAdditions] = addition;
+          shared.addition[state % kAdditions] = addition;
           full.arrive_expecting(sizeof(shared.terms[0]));
           load_box(&shared.terms[stage], column_terms, 0, 0, first / kRows, keys.flat_head, full);
         }
@@ -145,94 +145,94 @@ struct AttentionHopperBackward {
         loader.load(shared.query[stage], query, rows, full);
         loader.load(shared.dout[stage], dout, rows, full);
         if (opens) {
-          shared.keys.wait_free(tile_use++);
+          shared.keys.wait_free(key_state++);
           loader.load(shared.key, key, own, shared.keys.full[0]);
           loader.load(shared.value, value, own, shared.keys.full[0]);
         }
       }
     }
     if (lane_index() == 0) {
-      shared.rows.wait_free(use);
-      shared.flags[shared.rows.stage(use)] = kStops;
-      for (int adder = 0; adder < kAdders; ++adder) shared.addition[(use + adder) % kAdditions].tile = kStop;
-      for (int arrival = 0; arrival < 3; ++arrival) shared.rows.full[shared.rows.stage(use)].arrive();
+      shared.rows.wait_free(state);
+      shared.flags[shared.rows.stage(state)] = kStops;
+      for (int adder = 0; adder < kAdders; ++adder) shared.addition[(state + adder) % kAdditions].tile = kStop;
+      for (int arrival = 0; arrival < 3; ++arrival) shared.rows.full[shared.rows.stage(state)].arrive();
     }
   }
 
-  DEVICE void consume(Shared& shared, int group) const {
-    const PingPong ping_pong(group);
-    KeyGradient key_sums{};
-    ValueGradient value_sums{};
-    uint32 use = 0;
-    auto await_flags = [&](uint32 use) {
-      shared.rows.wait_full(use);
-      return shared.flags[shared.rows.stage(use)];
+  DEVICE void consume(Shared& shared, int warpgroup) const {
+    const PingPong ping_pong(warpgroup);
+    KeyGradient dk_acc{};
+    ValueGradient dv_acc{};
+    uint32 state = 0;
+    auto await_flags = [&](uint32 state) {
+      shared.rows.wait_full(state);
+      return shared.flags[shared.rows.stage(state)];
     };
-    auto publish_part = [&](uint32 use) {
-      signal(shared.additions.full[shared.additions.stage(Sums::kParts * use + group)]);
+    auto publish_half = [&](uint32 state) {
+      signal(shared.additions.full[shared.additions.stage(Dq::kHalves * state + warpgroup)]);
     };
-    for (uint32 tile_use = 0, flags = await_flags(0); !(flags & kStops); ++use) {
-      const int stage = shared.rows.stage(use);
+    for (uint32 key_state = 0, flags = await_flags(0); !(flags & kStops); ++state) {
+      const int stage = shared.rows.stage(state);
       const Step& step = shared.step[stage];
-      if (flags & kOpens) shared.keys.wait_full(tile_use);
+      if (flags & kOpens) shared.keys.wait_full(key_state);
 
-      const Bias bias = bias_of(step, shared.dlogits[use % 2]);
+      const Bias bias = bias_of(step, shared.dlogits[state % 2]);
       if constexpr (C::kStagesBias) bias.start();
       const auto subtracted = shared.terms[stage].load_subtracted();
       Scores weights, dlogits;
-      start_dot_rows<C::kHeadDim>(weights, shared.key, group * kWarpgroupRows, shared.query[stage]);
-      start_dot_rows<C::kValueDim>(dlogits, shared.value, group * kWarpgroupRows, shared.dout[stage]);
-      if (!(flags & kOpens)) publish_part(use - 1);  // Its fence costs nothing while the products run.
-      differentiate(weights, dlogits, bias, step, flags, shared.terms[stage], subtracted, shared.drifts[use % 2]);
+      start_dot_rows<C::kHeadDim>(weights, shared.key, warpgroup * kWarpgroupRows, shared.query[stage]);
+      start_dot_rows<C::kValueDim>(dlogits, shared.value, warpgroup * kWarpgroupRows, shared.dout[stage]);
+      if (!(flags & kOpens)) publish_half(state - 1);  // Its fence costs nothing while the GEMMs run.
+      differentiate(weights, dlogits, bias, step, flags, shared.terms[stage], subtracted, shared.drifts[state % 2]);
 
       PackedTile<T, kRows> packed_weights, packed_dlogits;
       packed_weights.pack(weights);
       packed_dlogits.pack(dlogits);
       if constexpr (C::kStagesBias) __syncwarp();
-      packed_dlogits.store(shared.dlogits[use % 2], 16 * warp_index());
-      signal(shared.swapped[use % 2]);
+      packed_dlogits.store(shared.dlogits[state % 2], 16 * warp_index());
+      signal(shared.swapped[state % 2]);
 
       AtomAndSums dquery;
       ping_pong.take();
-      start_add_product(value_sums, packed_weights, shared.dout[stage]);
-      start_add_product(key_sums, packed_dlogits, shared.query[stage]);
-      shared.swapped[use % 2].wait(use / 2 % 2);
-      // Under a cap, dq needs the registers of the weights. The product for dk keeps the tensor cores busy meanwhile.
-      if (problem.has_softcap && kDim > kAtomColumns) finish_products<1>(value_sums, packed_weights);
-      start_dot_columns(dquery, shared.dlogits[use % 2], Sums::row_atom(group), shared.key, Sums::column_atom(group),
-                        shared.ones);
+      start_add_product(dv_acc, packed_weights, shared.dout[stage]);
+      start_add_product(dk_acc, packed_dlogits, shared.query[stage]);
+      shared.swapped[state % 2].wait(state / 2 % 2);
+      // Under a cap, dq needs the registers of the weights. The GEMM for dk keeps the tensor cores busy meanwhile.
+      if (problem.has_softcap && kDim > kAtomColumns) finish_products<1>(dv_acc, packed_weights);
+      start_dot_columns(dquery, shared.dlogits[state % 2], Dq::row_atom(warpgroup), shared.key,
+                        Dq::column_atom(warpgroup), shared.ones);
       ping_pong.pass();
 
       const Step kept = step;
       const bool closes = flags & kCloses;
-      finish_products<1>(value_sums, key_sums, packed_weights, packed_dlogits);
-      shared.rows.release(use);
-      if (!closes) flags = await_flags(use + 1);
+      finish_products<1>(dv_acc, dk_acc, packed_weights, packed_dlogits);
+      shared.rows.release(state);
+      if (!closes) flags = await_flags(state + 1);
       finish_products<0>(dquery);
-      if (closes) shared.keys.release(tile_use++);
+      if (closes) shared.keys.release(key_state++);
       UNROLL for (int slot = 0; slot < 2 && problem.has_slopes(); ++slot) {
-        const int row = Sums::row_atom(group) * kWarpgroupRows + first_row_of_warp() + Scores::row_of(slot);
-        dquery.sums[2 * slot] -= shared.drifts[use % 2].total(row);
+        const int row = Dq::row_atom(warpgroup) * kWarpgroupRows + first_row_of_warp() + Scores::row_of(slot);
+        dquery.sums[2 * slot] -= shared.drifts[state % 2].total(row);
       }
-      const uint32 part = Sums::kParts * use + group;  // Both warpgroups' parts pass through one pipeline.
-      shared.additions.wait_free(part);
-      shared.dquery[shared.additions.stage(part)].store(dquery);
+      const uint32 half = Dq::kHalves * state + warpgroup;  // Both warpgroups' halves pass through one pipeline.
+      shared.additions.wait_free(half);
+      shared.dquery[shared.additions.stage(half)].store(dquery);
 
       if (closes) {
-        publish_part(use);
+        publish_half(state);
         // Both warpgroups have finished with the other buffer of dlogits.
-        auto& staging = view_as<WarpStaging<T>>(shared.dlogits[(use + 1) % 2].atoms[0][16 * warp_index()]);
-        write(staging, key_sums, value_sums, kept);
-        key_sums = {};
-        value_sums = {};
-        flags = await_flags(use + 1);
+        auto& staging = view_as<WarpStaging<T>>(shared.dlogits[(state + 1) % 2].atoms[0][16 * warp_index()]);
+        write(staging, dk_acc, dv_acc, kept);
+        dk_acc = {};
+        dv_acc = {};
+        flags = await_flags(state + 1);
       }
     }
     ping_pong.end();
-    named_barrier_sync(3, Block::kConsumers);  // The stops come after both warpgroups' last parts.
-    for (int adder = 0; adder < kAdders && group == 0; ++adder) {
-      shared.additions.wait_free(Sums::kParts * (use + adder));
-      publish_part(use + adder);
+    named_barrier_sync(3, Block::kConsumers);  // The stops come after both warpgroups' last halves.
+    for (int adder = 0; adder < kAdders && warpgroup == 0; ++adder) {
+      shared.additions.wait_free(Dq::kHalves * (state + adder));
+      publish_half(state + adder);
     }
   }
 
@@ -243,7 +243,7 @@ struct AttentionHopperBackward {
     return {&view_as<char>(buffer.atoms[0][first]), problem.bias[step.batch], corner};
   }
 
-  // From the two products in flight to pᵀ and dlogitsᵀ. The exponentials, or the soft cap, overlap the second.
+  // From the two GEMMs in flight to pᵀ and dlogitsᵀ. The exponentials, or the soft cap, overlap the second.
   DEVICE void differentiate(Scores& weights, Scores& dlogits, const Bias& bias, const Step& step, uint32 flags,
                             const ColumnTerms<kRows>& terms, const typename ColumnTerms<kRows>::OfLane& subtracted,
                             Drift& drifts) const {
@@ -279,21 +279,21 @@ struct AttentionHopperBackward {
   }
 
   DEVICE void add_in_order(Shared& shared, int adder) const {
-    for (uint32 first = Sums::kParts * adder;; first += Sums::kParts * kAdders) {
+    for (uint32 first = Dq::kHalves * adder;; first += Dq::kHalves * kAdders) {
       shared.additions.wait_full(first);
-      const Addition addition = shared.addition[first / Sums::kParts % kAdditions];
+      const Addition addition = shared.addition[first / Dq::kHalves % kAdditions];
       if (addition.tile == kStop) return;
       const bool has_tile = addition.tile != kNoTile, adds = addition.predecessor >= 0;
       if (has_tile && adds) wait_until_equal(flags + addition.tile, addition.predecessor + 1);
       fence_async_global();
-      for (int part = 0; part < Sums::kParts; ++part) {
-        shared.additions.wait_full(first + part);
+      for (int half = 0; half < Dq::kHalves; ++half) {
+        shared.additions.wait_full(first + half);
         if (has_tile) {
-          float* sums = dq_accumulator + (int64(addition.tile) * Sums::kParts + part) * (sizeof(Sums) / sizeof(float));
-          store_bulk(sums, &shared.dquery[shared.additions.stage(first + part)], sizeof(Sums), adds);
+          float* to = dq_accumulator + (int64(addition.tile) * Dq::kHalves + half) * (sizeof(Dq) / sizeof(float));
+          store_bulk(to, &shared.dquery[shared.additions.stage(first + half)], sizeof(Dq), adds);
           wait_bulk_read();
         }
-        shared.additions.release(first + part);
+        shared.additions.release(first + half);
       }
       wait_bulk_written();
       fence_async_global();
@@ -301,16 +301,16 @@ struct AttentionHopperBackward {
     }
   }
 
-  DEVICE void write(WarpStaging<T>& staging, KeyGradient& key_sums, ValueGradient& value_sums, const Step& step) const {
+  DEVICE void write(WarpStaging<T>& staging, KeyGradient& dk_acc, ValueGradient& dv_acc, const Step& step) const {
     const KeyHead<C> head(problem, step.batch, uint32(step.head) / C::kGroup);
     const int first = step.first_key + 16 * warp_index(), row_tile = step.first_query / kRows;
     const int heads = problem.key_heads * C::kGroup;
-    const auto keys = order.part_of_keys<C::kHeadDim>(dkey[step.batch], heads, step.head, row_tile, first);
-    const auto values = order.part_of_keys<C::kValueDim>(dvalue[step.batch], heads, step.head, row_tile, first);
-    key_sums.scale(head.gradient_scale());
-    value_sums.scale(problem.dropout_scale);
-    write_rows(staging, key_sums, keys, head.keys() - first, C::kHeadDim);
-    write_rows(staging, value_sums, values, head.keys() - first, C::kValueDim);
+    const auto keys = scheduler.partial_keys<C::kHeadDim>(dkey[step.batch], heads, step.head, row_tile, first);
+    const auto values = scheduler.partial_keys<C::kValueDim>(dvalue[step.batch], heads, step.head, row_tile, first);
+    dk_acc.scale(head.gradient_scale());
+    dv_acc.scale(problem.dropout_scale);
+    write_rows(staging, dk_acc, keys, head.keys() - first, C::kHeadDim);
+    write_rows(staging, dv_acc, values, head.keys() - first, C::kValueDim);
   }
 };
 

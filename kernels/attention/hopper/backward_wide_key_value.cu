@@ -1,7 +1,7 @@
 // dk = scale Σ_rows dlogitsᵀ q and dv = Σ_rows pᵀ dout on Hopper, for wide heads. A block owns keys
 // (backward_wide.cuh). Where the registers hold only one of the two, one launch has kForKeys and another kForValues.
 //
-// Beside both there are registers for two tiles of scores of 32 rows, whose products wait for shared memory. With
+// Beside both there are registers for two tiles of scores of 32 rows, whose GEMMs wait for shared memory. With
 // kPacksWeightsFirst, a tile has 64 rows, and the weights are rounded before dout vᵀ takes their registers.
 #include "attention/hopper/backward_wide.cuh"
 #include "attention/schedule/backward_scheduler.cuh"
@@ -17,14 +17,14 @@ struct AttentionHopperBackwardWideKeyValue : BackwardWide<C> {
   static constexpr int kThreads = Block::kThreads, kRows = C::kStreamed, kKeys = Base::kOwned;
 
   struct Shared {
-    typename Base::template Factors<kKeys, C::kForKeys ? kKeys : 8> owned;
-    typename Base::template Factors<kRows> streamed[C::kStages];
+    typename Base::template Operands<kKeys, C::kForKeys ? kKeys : 8> owned;
+    typename Base::template Operands<kRows> streamed[C::kStages];
     RowTerms terms[C::kStages][kRows];
     Pipeline<C::kStages> stream;
     Barrier owned_full, landed;
   };
 
-  BackwardScheduler order;
+  BackwardScheduler scheduler;
   const TensorMap* tma_terms;  // [batch K, T, G, 4]
   Batched<T> dkey, dvalue;
 
@@ -34,12 +34,12 @@ struct AttentionHopperBackwardWideKeyValue : BackwardWide<C> {
       shared.owned_full.initialize(1 + C::kForKeys);
       shared.landed.initialize(1);
     });
-    const KeyTile keys = order.locate(blockIdx.x);
+    const KeyTile keys = scheduler.locate(blockIdx.x);
     const KeyHead<C> head(this->problem, keys.flat_head);
-    auto producer = [&](int warp) INLINED {
+    auto run_producer = [&](int warp) INLINED {
       if (warp == 0) produce(shared, head, keys);
     };
-    Block::take_roles(producer, [&](int group) INLINED { consume(shared, head, keys, group); });
+    Block::take_roles(run_producer, [&](int warpgroup) INLINED { consume(shared, head, keys, warpgroup); });
   }
 
   // Calls visit(rows, member) for each step, where the rows are of that member of the group.
@@ -55,12 +55,12 @@ struct AttentionHopperBackwardWideKeyValue : BackwardWide<C> {
   DEVICE void produce(Shared& shared, const KeyHead<C>& head, const KeyTile& keys) const {
     TileLoader loader{shared.landed, this->problem.has_padding};
     this->load_keys(loader, shared.owned, head, keys.index * kKeys, shared.owned_full, C::kForKeys);
-    uint32 use = 0;
+    uint32 state = 0;
     for_each_step(head, keys, [&](Rows<1> rows, int member) INLINED {
-      const int stage = shared.stream.stage(use);
+      const int stage = shared.stream.stage(state);
       Barrier& full = shared.stream.full[stage];
       prefetch_bias<kRows, kKeys>(head, rows, keys.index * kKeys);
-      shared.stream.wait_free(use++);
+      shared.stream.wait_free(state++);
       if (lane_index() == 0) {
         full.arrive_expecting(sizeof(shared.terms[0]));
         load_box(shared.terms[stage], tma_terms, 0, member, rows.first, keys.flat_head, full);
@@ -69,25 +69,25 @@ struct AttentionHopperBackwardWideKeyValue : BackwardWide<C> {
     });
   }
 
-  DEVICE void consume(Shared& shared, const KeyHead<C>& head, const KeyTile& keys, int group) const {
-    const PingPong ping_pong(group);
+  DEVICE void consume(Shared& shared, const KeyHead<C>& head, const KeyTile& keys, int warpgroup) const {
+    const PingPong ping_pong(warpgroup);
     const int first = 16 * warp_index(), first_key = keys.index * kKeys;
-    WarpTile<16, round_up(C::kHeadDim, 32)> key_sums{};
-    WarpTile<16, round_up(C::kValueDim, 32)> value_sums{};
-    uint32 use = 0;
+    WarpTile<16, round_up(C::kHeadDim, 32)> dk_acc{};
+    WarpTile<16, round_up(C::kValueDim, 32)> dv_acc{};
+    uint32 state = 0;
     const auto softmax = softmax_gradient<Scores>(
-        head, [&](Place place) { return shared.terms[shared.stream.stage(use)][place.column()]; });
+        head, [&](Place place) { return shared.terms[shared.stream.stage(state)][place.column()]; });
     shared.owned_full.wait(0);
     for_each_step(head, keys, [&](Rows<1> rows, int) INLINED {
-      const auto& streamed = shared.streamed[shared.stream.stage(use)];
+      const auto& streamed = shared.streamed[shared.stream.stage(state)];
       Scores weights, dlogits{};
       auto start_dp = [&] {
-        start_dot_rows<C::kValueDim>(dlogits, shared.owned.outer, group * kWarpgroupRows, streamed.outer);
+        start_dot_rows<C::kValueDim>(dlogits, shared.owned.of_dp, warpgroup * kWarpgroupRows, streamed.of_dp);
       };
       constexpr bool kStartsBoth = C::kForKeys && !C::kPacksWeightsFirst;
-      shared.stream.wait_full(use);
+      shared.stream.wait_full(state);
       ping_pong.take();
-      start_dot_rows<C::kHeadDim>(weights, shared.owned.logit, group * kWarpgroupRows, streamed.logit);
+      start_dot_rows<C::kHeadDim>(weights, shared.owned.of_logits, warpgroup * kWarpgroupRows, streamed.of_logits);
       if constexpr (kStartsBoth) start_dp();
       ping_pong.pass();
       const bool is_masked = head.template is_masked<kRows, kKeys, true>(rows, first_key);
@@ -95,14 +95,14 @@ struct AttentionHopperBackwardWideKeyValue : BackwardWide<C> {
       finish_products<kStartsBoth>(weights);
 
       PackedTile<T, kRows> packed, packed_weights;
-      auto start_value_sums = [&] { start_add_product(value_sums, packed_weights, streamed.outer); };
+      auto start_dv = [&] { start_add_product(dv_acc, packed_weights, streamed.of_dp); };
       if constexpr (C::kPacksWeightsFirst) {
         pairs.to_logits(weights, load_bias(pairs));
         softmax.to_weights(weights);
         packed_weights.pack(weights);
         pin(packed_weights);
         start_dp();
-        start_value_sums();
+        start_dv();
         finish_products<1>(dlogits);
         softmax.subtract_delta(dlogits, pairs);
         Scores::for_each_place([&](Place place) { dlogits[place] *= packed_weights[place]; });
@@ -115,27 +115,26 @@ struct AttentionHopperBackwardWideKeyValue : BackwardWide<C> {
         packed_weights.pack(weights);
       }
       packed.pack(dlogits);
-      if constexpr (C::kForKeys) start_add_product(key_sums, packed, streamed.logit);
-      if constexpr (C::kForValues && !C::kPacksWeightsFirst) start_value_sums();
-      if constexpr (C::kForKeys) finish_products<0>(key_sums, packed);
-      if constexpr (C::kForValues) finish_products<0>(value_sums, packed_weights);
-      shared.stream.release(use++);
+      if constexpr (C::kForKeys) start_add_product(dk_acc, packed, streamed.of_logits);
+      if constexpr (C::kForValues && !C::kPacksWeightsFirst) start_dv();
+      if constexpr (C::kForKeys) finish_products<0>(dk_acc, packed);
+      if constexpr (C::kForValues) finish_products<0>(dv_acc, packed_weights);
+      shared.stream.release(state++);
     });
     ping_pong.end();
 
-    if constexpr (C::kForKeys) write<C::kHeadDim>(shared, key_sums, head.gradient_scale(), dkey, head, keys);
-    if constexpr (C::kForValues)
-      write<C::kValueDim>(shared, value_sums, head.problem.dropout_scale, dvalue, head, keys);
+    if constexpr (C::kForKeys) write<C::kHeadDim>(shared, dk_acc, head.gradient_scale(), dkey, head, keys);
+    if constexpr (C::kForValues) write<C::kValueDim>(shared, dv_acc, head.problem.dropout_scale, dvalue, head, keys);
   }
 
-  template <int kWidth, typename Sums>
-  DEVICE void write(Shared& shared, Sums& sums, float scale, const Batched<T>& gradient, const KeyHead<C>& head,
+  template <int kWidth, typename Accumulator>
+  DEVICE void write(Shared& shared, Accumulator& acc, float scale, const Batched<T>& gradient, const KeyHead<C>& head,
                     const KeyTile& keys) const {
     const int first_key = keys.index * kKeys + 16 * warp_index();
-    const auto memory = order.part_of_keys<kWidth>(gradient[head.batch], head.problem.key_heads, head.index,
-                                                   keys.chain.row_tiles.first, first_key);
-    sums.scale(scale);
-    write_rows(this->staging_in(shared.owned), sums, memory, head.keys() - first_key, kWidth);
+    const auto memory = scheduler.partial_keys<kWidth>(gradient[head.batch], head.problem.key_heads, head.index,
+                                                       keys.chain.row_tiles.first, first_key);
+    acc.scale(scale);
+    write_rows(this->staging_in(shared.owned), acc, memory, head.keys() - first_key, kWidth);
   }
 };
 

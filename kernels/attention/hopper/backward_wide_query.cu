@@ -15,14 +15,14 @@ struct AttentionHopperBackwardWideQuery : BackwardWide<C> {
   using Walk = KeyWalk<C, kRows, kKeys, 1>;
 
   struct Shared {
-    typename Base::template Factors<kRows> owned;
-    typename Base::template Factors<kKeys> streamed[C::kStages];
+    typename Base::template Operands<kRows> owned;
+    typename Base::template Operands<kKeys> streamed[C::kStages];
     Pipeline<C::kStages> stream;
     Barrier owned_full, landed;
   };
 
   Schedule schedule;
-  uint32 key_shares = 1;
+  uint32 key_splits = 1;
   Batched<const float> row_terms;
   Centring<C> centring;
   Batched<T> dquery;
@@ -34,32 +34,32 @@ struct AttentionHopperBackwardWideQuery : BackwardWide<C> {
       shared.landed.initialize(1);
     });
     uint32 block = blockIdx.x, flat_head, rank;
-    const int key_share = take_coordinate(block, key_shares);
+    const int key_split = take_coordinate(block, key_splits);
     schedule.locate(block, flat_head, rank);
     const int member = take_coordinate<uint32>(flat_head, C::kGroup);
-    const Rows<1> rows{int(schedule.tiles - 1 - rank) * kRows,
-                       this->first_head_of(flat_head) + member};  // longest first
+    // Later rows see more keys, so they go first.
+    const Rows<1> rows{int(schedule.tiles - 1 - rank) * kRows, this->first_head_of(flat_head) + member};
     const KeyHead<C> head(this->problem, flat_head);
-    auto producer = [&](int warp) INLINED {
-      if (warp == 0) produce(shared, head, rows, key_share);
+    auto run_producer = [&](int warp) INLINED {
+      if (warp == 0) produce(shared, head, rows, key_split);
     };
-    Block::take_roles(producer, [&](int group) INLINED { consume(shared, head, rows, key_share, group); });
+    Block::take_roles(run_producer, [&](int warpgroup) INLINED { consume(shared, head, rows, key_split, warpgroup); });
   }
 
-  DEVICE void produce(Shared& shared, const KeyHead<C>& head, Rows<1> rows, int key_share) const {
+  DEVICE void produce(Shared& shared, const KeyHead<C>& head, Rows<1> rows, int key_split) const {
     TileLoader loader{shared.landed, this->problem.has_padding};
     this->load_rows(loader, shared.owned, head, rows, shared.owned_full);
-    uint32 use = 0;
-    for (Walk walk(head, rows, key_share, key_shares); !walk.done(); walk.advance()) {
-      const int stage = shared.stream.stage(use);
+    uint32 state = 0;
+    for (Walk walk(head, rows, key_split, key_splits); !walk.done(); walk.advance()) {
+      const int stage = shared.stream.stage(state);
       prefetch_bias<kRows, kKeys>(head, rows, walk.first_key());
-      shared.stream.wait_free(use++);
+      shared.stream.wait_free(state++);
       this->load_keys(loader, shared.streamed[stage], head, walk.first_key(), shared.stream.full[stage]);
     }
   }
 
-  DEVICE void consume(Shared& shared, const KeyHead<C>& head, Rows<1> rows, int key_share, int group) const {
-    const PingPong ping_pong(group);
+  DEVICE void consume(Shared& shared, const KeyHead<C>& head, Rows<1> rows, int key_split, int warpgroup) const {
+    const PingPong ping_pong(warpgroup);
     const int first = 16 * warp_index();
     const RowTerms* all_terms = &view_as<const RowTerms>(row_terms[head.batch]);
     RowTerms terms[Scores::kSlots] = {};
@@ -69,17 +69,17 @@ struct AttentionHopperBackwardWideQuery : BackwardWide<C> {
     }
     const auto softmax = softmax_gradient<Scores>(head, [&](Place place) { return terms[place.slot()]; });
 
-    WarpTile<16, round_up(C::kHeadDim, 32)> sums{};
+    WarpTile<16, round_up(C::kHeadDim, 32)> dq_acc{};
     typename Scores::PerRow row_sums{};  // of centring.cuh, over this lane's columns
-    uint32 use = 0;
+    uint32 state = 0;
     shared.owned_full.wait(0);
-    for (Walk walk(head, rows, key_share, key_shares); !walk.done(); walk.advance()) {
-      const auto& streamed = shared.streamed[shared.stream.stage(use)];
+    for (Walk walk(head, rows, key_split, key_splits); !walk.done(); walk.advance()) {
+      const auto& streamed = shared.streamed[shared.stream.stage(state)];
       Scores weights, dlogits{};
-      shared.stream.wait_full(use);
+      shared.stream.wait_full(state);
       ping_pong.take();
-      start_dot_rows<C::kHeadDim>(weights, shared.owned.logit, group * kWarpgroupRows, streamed.logit);
-      start_dot_rows<C::kValueDim>(dlogits, shared.owned.outer, group * kWarpgroupRows, streamed.outer);
+      start_dot_rows<C::kHeadDim>(weights, shared.owned.of_logits, warpgroup * kWarpgroupRows, streamed.of_logits);
+      start_dot_rows<C::kValueDim>(dlogits, shared.owned.of_dp, warpgroup * kWarpgroupRows, streamed.of_dp);
       ping_pong.pass();
       const bool is_masked = head.template is_masked<kRows, kKeys, false>(rows, walk.first_key());
       const auto pairs = pairs_of<Scores, false>(head, rows, walk.first_key(), first, is_masked);
@@ -94,18 +94,18 @@ struct AttentionHopperBackwardWideQuery : BackwardWide<C> {
       PackedTile<T, kKeys> packed;
       packed.pack(dlogits);
       Scores::for_each_place([&](Place place) { row_sums[place.slot()] += packed[place]; });
-      start_add_product(sums, packed, streamed.logit);
-      finish_products<0>(sums, packed);
-      shared.stream.release(use++);
+      start_add_product(dq_acc, packed, streamed.of_logits);
+      finish_products<0>(dq_acc, packed);
+      shared.stream.release(state++);
     }
     ping_pong.end();
 
     UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) row_sums[slot] = reduce_quad<Sum>(row_sums[slot]);
-    centring.apply(sums, row_sums, head, all_terms, rows, first, key_share);
-    sums.scale(head.gradient_scale());
+    centring.apply(dq_acc, row_sums, head, all_terms, rows, first, key_split);
+    dq_acc.scale(head.gradient_scale());
     const Rows<1> own{rows.first + first, rows.first_head};
-    const auto memory = head.template query_rows<C::kHeadDim>(dquery[head.batch], own, key_share);
-    write_rows(this->staging_in(shared.owned), sums, memory, head.queries() - own.first, C::kHeadDim);
+    const auto memory = head.template query_rows<C::kHeadDim>(dquery[head.batch], own, key_split);
+    write_rows(this->staging_in(shared.owned), dq_acc, memory, head.queries() - own.first, C::kHeadDim);
   }
 };
 

@@ -1,9 +1,9 @@
-// Float sums of dq, to which many blocks add in a fixed order.
+// The float accumulator of dq in global memory, to which many blocks add in a fixed order.
 //
-// A tile of kRows x kPaddedDim is two parts, one for each consumer warpgroup. A part is 64 x kSumColumns values, thread
+// A tile of kRows x kPaddedDim is two halves, one for each consumer warpgroup. A half is 64 x kDqColumns values, thread
 // by thread as they were computed, and then its rows' sums of dlogits (centring.cuh). A tile's flag holds 1 + the last
-// key tile that added to it. The first to come stores instead of adding, so the sums need no clearing, and a flag of 0
-// means that the tile is 0.
+// key tile that added to it. The first to come stores instead of adding, so the accumulator needs no clearing, and a
+// flag of 0 means that the tile is 0.
 #pragma once
 
 #include "attention/problem.cuh"
@@ -12,29 +12,29 @@
 namespace oajax {
 
 template <typename C>
-struct alignas(128) QuerySums {
-  static constexpr int kParts = 2;
-  static_assert(C::kRows * C::kPaddedDim == kParts * kWarpgroupRows * kAtomColumns);
+struct alignas(128) DqAccumulatorHalf {
+  static constexpr int kHalves = 2;
+  static_assert(C::kRows * C::kPaddedDim == kHalves * kWarpgroupRows * kAtomColumns);
 
-  static constexpr int kRuns = C::kSumColumns / 8;  // of 8 columns
+  static constexpr int kRuns = C::kDqColumns / 8;  // of 8 columns
 
   float values[kWarpgroupThreads][kRuns][4];
   float row_sums[kWarpgroupRows];
 
   // The two warpgroups divide a tile by rows or by columns.
-  static DEVICE int row_atom(int group) { return C::kRows == kWarpgroupRows ? 0 : group; }
-  static DEVICE int column_atom(int group) { return C::kRows == kWarpgroupRows ? group : 0; }
+  static DEVICE int row_atom(int warpgroup) { return C::kRows == kWarpgroupRows ? 0 : warpgroup; }
+  static DEVICE int column_atom(int warpgroup) { return C::kRows == kWarpgroupRows ? warpgroup : 0; }
 
-  // Where a thread's share of a run lies, so that eight neighbouring threads meet no bank conflict.
+  // Where a thread's values of a run lie, so that eight neighbouring threads meet no bank conflict.
   static DEVICE int place_of(int run, int thread) { return run ^ thread % 8 / (8 / kRuns); }
 
-  DEVICE void store(const AtomAndSums& part) {
+  DEVICE void store(const AtomAndSums& half) {
     const int thread = threadIdx.x % kWarpgroupThreads;
     UNROLL for (int run = 0; run < kRuns; ++run) {
-      const float* four = &part.atom.fragment[0][run / 2].value[run % 2 * 4];
+      const float* four = &half.atom.fragment[0][run / 2].value[run % 2 * 4];
       store_vector<4>(values[thread][place_of(run, thread)], {four[0], four[1], four[2], four[3]});
     }
-    if (thread % 4 == 0) store_vector<2>(row_sums + thread / 4 * 2, {part.sum(0), part.sum(1)});
+    if (thread % 4 == 0) store_vector<2>(row_sums + thread / 4 * 2, {half.sum(0), half.sum(1)});
   }
 
   static DEVICE int row_of(int quad, int slot) { return quad / 8 * 16 + quad % 8 + 8 * slot; }

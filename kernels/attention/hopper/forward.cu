@@ -10,81 +10,81 @@ namespace oajax {
 template <typename C>
 struct AttentionHopperForward {
   using T = typename C::Math;
-  static constexpr int kGroups = C::kRows / kWarpgroupRows, kKeys = C::kKeys;
-  using Block = WarpSpecialized<56, kGroups>;
-  using Source = Feed<C, true>;
+  static constexpr int kWarpgroups = C::kRows / kWarpgroupRows, kKeys = C::kKeys;
+  using Block = WarpSpecialized<56, kWarpgroups>;
+  using Producer = ForwardProducer<C, true>;
   static constexpr int kThreads = Block::kThreads;
   using Scores = WarpTile<16, kKeys>;
-  using Sums = WarpTile<16, round_up(C::kValueDim, 32)>;
+  using Accumulator = WarpTile<16, round_up(C::kValueDim, 32)>;
   using Softmax = OnlineSoftmax<Scores, C::kFindsAnchors>;
   static constexpr int kBiasBytes = 16 * kKeys * sizeof(typename C::Bias);  // of a warp
   using Bias = StagedBias<C, false, kKeys / 16, kBiasBytes / 2048, 2048>;
-  // If it knows that the sums were cleared, ptxas serialises the products on an odd number of fragments, and spills
-  // beside the widest sums.
-  static constexpr bool kPinsZeros = ceil_div(C::kValueDim, 16) % 2 || (kGroups > 1 && C::kValueDim > 192);
+  // If it knows that the accumulator was cleared, ptxas serialises the GEMMs on an odd number of fragments, and spills
+  // beside the widest accumulator.
+  static constexpr bool kPinsZeros = ceil_div(C::kValueDim, 16) % 2 || (kWarpgroups > 1 && C::kValueDim > 192);
 
   struct Shared {
-    typename Source::Tiles tiles;
+    typename Producer::Tiles tiles;
     Select<C::kStagesOut, WarpStaging<T>, Nothing> staging[Block::kWarps];
     Select<C::kStagesBias, Words<kBiasBytes>, Nothing> bias[Block::kWarps];
-    typename Source::Stream stream;
+    typename Producer::Stream stream;
   };
 
   Problem<C> problem;
-  Source feed;
+  Producer producer;
   Results<C> results;
 
   DEVICE void run(Shared& shared) const {
     Block::set_up_barriers([&] { shared.stream.initialize(Block::kConsumers, Block::kConsumers); });
-    auto producer = [&](int warp) INLINED { feed.produce(warp, problem, shared.tiles, shared.stream); };
-    Block::take_roles(producer, [&](int group) INLINED { consume(shared, group); });
+    auto produce = [&](int warp) INLINED { producer.produce(warp, problem, shared.tiles, shared.stream); };
+    Block::take_roles(produce, [&](int warpgroup) INLINED { consume(shared, warpgroup); });
   }
 
-  DEVICE KeyHead<C> head_of(RowTile tile) const { return feed.work.head_of(problem, tile); }
-  DEVICE auto my_rows(RowTile tile) const { return feed.warp_rows(problem, tile, 16 * warp_index()); }
+  DEVICE KeyHead<C> head_of(RowTile tile) const { return producer.scheduler.head_of(problem, tile); }
+  DEVICE auto my_rows(RowTile tile) const { return producer.warp_rows(problem, tile, 16 * warp_index()); }
 
-  DEVICE void consume(Shared& shared, int group) const {
+  DEVICE void consume(Shared& shared, int warpgroup) const {
     auto& stream = shared.stream;
     Scores scores;
     PackedTile<T, kKeys> weights;
-    Sums sums{};
-    uint32 use = 0, tile_use = 0;
+    Accumulator acc{};
+    uint32 state = 0, query_state = 0;
 
-    auto queries = [&](uint32 use) -> auto& { return shared.tiles.query[stream.queries.stage(use)]; };
-    auto keys = [&](uint32 use) -> auto& { return shared.tiles.key[stream.keys.stage(use)]; };
-    auto values = [&](uint32 use) -> auto& { return shared.tiles.value[stream.values.stage(use)]; };
+    auto queries = [&](uint32 state) -> auto& { return shared.tiles.query[stream.queries.stage(state)]; };
+    auto keys = [&](uint32 state) -> auto& { return shared.tiles.key[stream.keys.stage(state)]; };
+    auto values = [&](uint32 state) -> auto& { return shared.tiles.value[stream.values.stage(state)]; };
     auto release_keys = [&](const Step& step) {
-      stream.keys.release(use);
-      if (step.is(Step::kCloses)) stream.queries.release(tile_use);
-      tile_use += step.is(Step::kCloses);
+      stream.keys.release(state);
+      if (step.is(Step::kCloses)) stream.queries.release(query_state);
+      query_state += step.is(Step::kCloses);
     };
-    auto await_step = [&](uint32 use) {
-      const Step step = stream.await(use);
+    auto await_step = [&](uint32 state) {
+      const Step step = stream.await(state);
       if (C::kStagesBias && !step.is(Step::kStop)) bias_of(shared, step).start();
       return step;
     };
 
     const Step first_step = await_step(0);
     if (first_step.is(Step::kStop)) return;
-    const PingPong<kGroups> ping_pong(group);
+    const PingPong<kWarpgroups> ping_pong(warpgroup);
     stream.queries.wait_full(0);
     RowTile tile = first_step.tile;
     Softmax softmax = open(tile);
     ping_pong.take();
-    start_dot_rows<C::kHeadDim>(scores, queries(tile_use), group * kWarpgroupRows, keys(use));
+    start_dot_rows<C::kHeadDim>(scores, queries(query_state), warpgroup * kWarpgroupRows, keys(state));
     ping_pong.pass();
     absorb<0>(shared, softmax, scores, first_step, release_keys);
     weights.pack(scores);
 
-    for (Step step = await_step(++use); !step.is(Step::kStop);) {
-      if (step.is(Step::kOpens)) stream.queries.wait_full(tile_use);
+    for (Step step = await_step(++state); !step.is(Step::kStop);) {
+      if (step.is(Step::kOpens)) stream.queries.wait_full(query_state);
       ping_pong.take();
-      start_dot_rows<C::kHeadDim>(scores, queries(tile_use), group * kWarpgroupRows, keys(use));
-      stream.values.wait_full(use - 1);
-      start_add_product(sums, weights, values(use - 1));
+      start_dot_rows<C::kHeadDim>(scores, queries(query_state), warpgroup * kWarpgroupRows, keys(state));
+      stream.values.wait_full(state - 1);
+      start_add_product(acc, weights, values(state - 1));
       ping_pong.pass();
 
-      typename Sums::PerRow normalizers{};
+      typename Accumulator::PerRow normalizers{};
       if (step.is(Step::kOpens)) {
         normalizers = close(softmax, tile);
         softmax = open(step.tile);
@@ -93,27 +93,27 @@ struct AttentionHopperForward {
       pin(scores);
 
       // This wait is a loop, which keeps ptxas from hoisting the next one above the exponentials.
-      const Step next = await_step(use + 1);
-      finish_products<0>(sums, weights);
-      stream.values.release(use - 1);
+      const Step next = await_step(state + 1);
+      finish_products<0>(acc, weights);
+      stream.values.release(state - 1);
       if (step.is(Step::kOpens)) {
-        write(shared, sums, normalizers, tile);
+        write(shared, acc, normalizers, tile);
         tile = step.tile;
-        sums = {};
-        if constexpr (kPinsZeros) pin(sums);
+        acc = {};
+        if constexpr (kPinsZeros) pin(acc);
       } else {
-        shrink.apply_to(sums);
+        shrink.apply_to(acc);
       }
       weights.pack(scores);
       step = next;
-      ++use;
+      ++state;
     }
 
-    stream.values.wait_full(use - 1);
-    start_add_product(sums, weights, values(use - 1));
+    stream.values.wait_full(state - 1);
+    start_add_product(acc, weights, values(state - 1));
     const auto normalizers = close(softmax, tile);
-    finish_products<0>(sums, weights);
-    write(shared, sums, normalizers, tile);
+    finish_products<0>(acc, weights);
+    write(shared, acc, normalizers, tile);
     ping_pong.end();
   }
 
@@ -130,31 +130,32 @@ struct AttentionHopperForward {
     return {&view_as<char>(&shared.bias[warp_index()]), problem.bias[tile.batch], corner};
   }
 
-  // Waits for the scores, which were started before kLater other products, and turns them into weights.
+  // Waits for the scores, which were started before kLater other GEMMs, and turns them into weights.
   template <int kLater, typename Release>
   DEVICE auto absorb(Shared& shared, Softmax& softmax, Scores& scores, const Step& step, Release release_keys) const {
     const KeyHead<C> head = head_of(step.tile);
-    const auto rows = feed.work.rows_of(step.tile);
+    const auto rows = producer.scheduler.rows_of(step.tile);
     const auto pairs = pairs_of<Scores, false>(head, rows, step.first_key(), 16 * warp_index(), step.is(Step::kMasked),
                                                step.is(Step::kMixesIds));
     finish_products<kLater>(scores);
     release_keys(step);
     pairs.to_logits(scores, staged_or_loaded<C>(bias_of(shared, step), pairs));
-    feed.hide_if_empty(step, scores);
+    producer.hide_if_empty(step, scores);
     const auto shrink = softmax.absorb(scores, step.first_key());
     pairs.drop(scores);
     return shrink;
   }
 
-  DEVICE void write(Shared& shared, Sums& sums, const typename Sums::PerRow& normalizers, RowTile tile) const {
+  DEVICE void write(Shared& shared, Accumulator& acc, const typename Accumulator::PerRow& normalizers,
+                    RowTile tile) const {
     const KeyHead<C> head = head_of(tile);
     const auto mine = my_rows(tile);
-    sums.scale_rows(normalizers);
-    results.write_remainders(head, sums, mine);
+    acc.scale_rows(normalizers);
+    results.write_remainders(head, acc, mine);
     if constexpr (C::kStagesOut) {
-      write_rows(shared.staging[warp_index()], sums, results.out_rows(head, mine.rows, 0), mine.count, C::kValueDim);
+      write_rows(shared.staging[warp_index()], acc, results.out_rows(head, mine.rows, 0), mine.count, C::kValueDim);
     } else {
-      results.write_columns(head, sums, mine, 0);
+      results.write_columns(head, acc, mine, 0);
     }
   }
 };

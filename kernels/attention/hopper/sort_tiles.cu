@@ -15,7 +15,7 @@ struct AttentionSortTiles {
   };
 
   Problem<C> problem;
-  Work<C> work;
+  TileScheduler<C> scheduler;
 
   DEVICE void run(Shared& shared) const {
     const bool has_class = threadIdx.x < kClasses;
@@ -23,29 +23,29 @@ struct AttentionSortTiles {
     __syncthreads();
     take_places(shared, [](uint32, uint32) {});
     __syncthreads();
-    const auto sums = shared.prefix_sum(has_class ? shared.places[threadIdx.x] : 0);
-    if (has_class) shared.places[threadIdx.x] = sums.before;
+    const auto counts = shared.prefix_sum(has_class ? shared.places[threadIdx.x] : 0);
+    if (has_class) shared.places[threadIdx.x] = counts.before;
     __syncthreads();
-    take_places(shared, [&](uint32 place, uint32 item) { work.order[1 + place] = item; });
+    take_places(shared, [&](uint32 place, uint32 item) { scheduler.sorted[1 + place] = item; });
     if (threadIdx.x == 0) {
-      work.order[0] = sums.total;
-      *work.tickets = 0;
+      scheduler.sorted[0] = counts.total;
+      *scheduler.tickets = 0;
     }
   }
 
   // Calls visit(place, item) for each item, with the next free place of its class.
   template <typename Visit>
   DEVICE void take_places(Shared& shared, Visit visit) const {
-    for (uint32 index = threadIdx.x; index < work.row_tiles(); index += kThreads) {
-      const RowTile tile = work.locate(problem, index);
-      const auto visibility = work.head_of(problem, tile).visibility;
+    for (uint32 index = threadIdx.x; index < scheduler.row_tiles(); index += kThreads) {
+      const RowTile tile = scheduler.locate(problem, index);
+      const auto visibility = scheduler.head_of(problem, tile).visibility;
       const Span tiles =
-          tiles_over<C::kKeys>(visibility.keys_seen_by({tile.first_query, tile.first_query + work.kQueries}));
-      const uint32 splits = work.splits.count(visibility);
+          tiles_over<C::kKeys>(visibility.keys_seen_by({tile.first_query, tile.first_query + scheduler.kQueries}));
+      const uint32 splits = scheduler.splits.count(visibility);
       const float steps = 1 + (tiles.end - tiles.first) / splits;
       const uint32 size_class = (__float_as_uint(steps) - __float_as_uint(1)) >> 22;
       const uint32 first = atomicAdd(&shared.places[kClasses - 1 - size_class], splits);
-      for (uint32 split = 0; split < splits; ++split) visit(first + split, split * work.row_tiles() + index);
+      for (uint32 split = 0; split < splits; ++split) visit(first + split, split * scheduler.row_tiles() + index);
     }
   }
 };

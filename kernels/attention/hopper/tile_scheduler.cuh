@@ -1,4 +1,4 @@
-// The items of work of Hopper's forward kernels, and the order in which persistent blocks take them.
+// The work items of Hopper's forward kernels, and the order in which persistent blocks take them.
 //
 // An item is one split of a row tile. A row tile holds kQueries queries of kPacked heads that share their keys: one
 // head where queries are many, and a whole group in decoding, which then reads the cache once.
@@ -15,20 +15,20 @@ struct RowTile {
 };
 
 template <typename C>
-struct Work {
+struct TileScheduler {
   static constexpr int kPacked = C::kPacked, kQueries = C::kRows / kPacked;
   static constexpr int kRows = kQueries * kPacked;  // The other rows of a tile hold padding, which goes nowhere.
 
   Schedule schedule;  // Its heads are packs of kPacked.
   Splits splits;
   uint32* tickets = nullptr;  // unless each item has a block
-  uint32* order = nullptr;    // from sort_tiles.cu: the number of items that have work, and then those items
+  uint32* sorted = nullptr;   // from sort_tiles.cu: the number of items that have work, and then those items
 
   DEVICE uint32 row_tiles() const { return schedule.heads * schedule.tiles; }
 
   // A block's first ticket is its index.
-  DEVICE uint32 ticket_count() const { return order ? order[0] : row_tiles() * splits.most; }
-  DEVICE uint32 item_of(uint32 ticket) const { return order ? order[1 + ticket] : ticket; }
+  DEVICE uint32 ticket_count() const { return sorted ? sorted[0] : row_tiles() * splits.most; }
+  DEVICE uint32 item_of(uint32 ticket) const { return sorted ? sorted[1 + ticket] : ticket; }
   DEVICE uint32 next_ticket() const { return tickets ? gridDim.x + take_ticket(tickets) : ~0u; }
 
   DEVICE RowTile locate(const Problem<C>& problem, uint32 item) const {

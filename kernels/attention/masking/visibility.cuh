@@ -14,9 +14,9 @@ struct IdRange {
   DEVICE bool is_one_id_with(IdRange other) const { return low == other.high && other.low == high; }
 };
 
-constexpr int kIdGroup = 32;
+constexpr int kIdsPerRange = 32;
 
-// What is stored for each kIdGroup tokens. Both members are minima, because XLA finds two of those in one launch.
+// What is stored for each kIdsPerRange tokens. Both members are minima, because XLA finds two of those in one launch.
 template <typename Id>
 struct LeastIds {
   Id id, complement;
@@ -25,12 +25,12 @@ struct LeastIds {
 // Covers at least `span`, which is not empty.
 template <typename Id>
 DEVICE IdRange<Id> range_of(const Id* ranges, Span span) {
-  const auto* groups = reinterpret_cast<const LeastIds<Id>*>(ranges);
-  const int first = uint32(span.first) / kIdGroup, last = uint32(span.end - 1) / kIdGroup;
-  LeastIds<Id> least = groups[last];
-  _Pragma("unroll 1") for (int group = first; group < last; group += 3) {
+  const auto* stored = reinterpret_cast<const LeastIds<Id>*>(ranges);
+  const int first = uint32(span.first) / kIdsPerRange, last = uint32(span.end - 1) / kIdsPerRange;
+  LeastIds<Id> least = stored[last];
+  _Pragma("unroll 1") for (int range = first; range < last; range += 3) {
     UNROLL for (int i = 0; i < 3; ++i) {  // A tile's loads are in flight together.
-      const LeastIds<Id> other = groups[lesser(group + i, last)];
+      const LeastIds<Id> other = stored[lesser(range + i, last)];
       least = {lesser(least.id, other.id), lesser(least.complement, other.complement)};
     }
   }

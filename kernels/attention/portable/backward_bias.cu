@@ -1,8 +1,8 @@
 // dbias = Σ dlogits, over the axes along which the bias is shared. problem.cuh has the shapes.
 //
 // A block owns one tile of the bias and visits, in a fixed order, every batch element, head and tile that
-// reads it. The gradient is thus never expanded. `splits` blocks share a long visit. The result is [own
-// batch, parts, own N, own T, own S], where the parts are the splits and the tile's extent along a shared T or S.
+// reads it. The gradient is thus never expanded. `splits` blocks divide a long visit. The result is [own batch,
+// partials, own N, own T, own S], with a partial for each split and each of the tile's places along a shared T or S.
 #include "attention/portable/tiles.cuh"
 #include "attention/softmax/softmax_gradient.cuh"
 
@@ -25,7 +25,7 @@ struct AttentionBackwardBias {
   Problem<C> problem;
   Batched<const T> dout;
   Batched<const float> row_terms;
-  typename C::Out* parts;
+  typename C::Out* partials;
   IndexMap to_batch;  // from own batch x shared_batches + shared batch
   uint64 shared_batches;
   uint32 splits;
@@ -39,7 +39,7 @@ struct AttentionBackwardBias {
     const int own_head = take_coordinate(own_batch, heads.own);
     const uint32 split = take_coordinate<uint64>(own_batch, splits);
 
-    Scores sums{};
+    Scores acc{};
     const uint64 visits = shared_batches * heads.shared * row_tiles.shared * key_tiles.shared;
     for (uint64 visit = split; visit < visits; visit += splits) {
       uint64 shared_batch = visit;
@@ -48,24 +48,24 @@ struct AttentionBackwardBias {
       const int query_head = own_head + take_coordinate(shared_batch, heads.shared);
       const auto head =
           KeyHead<C>::for_query_head(problem, to_batch(own_batch * shared_batches + shared_batch), query_head);
-      add_tile(sums, shared, head, {row_tile * C::kRows, query_head}, key_tile * C::kKeys);
+      add_tile(acc, shared, head, {row_tile * C::kRows, query_head}, key_tile * C::kKeys);
     }
 
     const int queries = shares_queries ? 1 : problem.queries, keys = shares_keys ? 1 : problem.keys;
-    sums.for_each([&](float sum, int slot, int column) {
+    acc.for_each([&](float sum, int slot, int column) {
       const int row = warp_index() * kWarpRows + Scores::row_of(slot);
-      int64 part = own_batch * splits + split;
-      if (shares_queries) part = part * C::kRows + row;
-      if (shares_keys) part = part * C::kKeys + column;
+      int64 partial = own_batch * splits + split;
+      if (shares_queries) partial = partial * C::kRows + row;
+      if (shares_keys) partial = partial * C::kKeys + column;
       const int query = shares_queries ? 0 : own_row_tile * C::kRows + row;
       const int key = shares_keys ? 0 : own_key_tile * C::kKeys + column;
       if (query < queries && key < keys) {
-        parts[((part * heads.own + own_head) * queries + query) * keys + key] = narrow<typename C::Out>(sum);
+        partials[((partial * heads.own + own_head) * queries + query) * keys + key] = narrow<typename C::Out>(sum);
       }
     });
   }
 
-  DEVICE void add_tile(Scores& sums, Shared& shared, const KeyHead<C>& head, Rows<1> rows, int first_key) const {
+  DEVICE void add_tile(Scores& acc, Shared& shared, const KeyHead<C>& head, Rows<1> rows, int first_key) const {
     const Span queries = rows.queries(C::kRows, head.queries()), keys{first_key, first_key + C::kKeys};
     const Span seen = head.visibility.keys_seen_by(queries);
     if (seen.first >= keys.end || seen.end <= keys.first) return;
@@ -99,7 +99,7 @@ struct AttentionBackwardBias {
     if constexpr (C::ScoreFn::kHasSlope) pairs.score_and_hide(scores, &dlogits);
     gradient.to_weights(scores);
     gradient.to_dlogits(dlogits, scores);
-    sums.zip(dlogits, [](float& sum, float term, int, int) { sum += term; });
+    acc.zip(dlogits, [](float& sum, float term, int, int) { sum += term; });
   }
 };
 

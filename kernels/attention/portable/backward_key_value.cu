@@ -1,11 +1,11 @@
-// The portable backward pass, with five products for each tile. problem.cuh has the shapes.
+// The portable backward pass, with five GEMMs for each tile. problem.cuh has the shapes.
 //
 // A block owns kKeys keys and streams over the rows that see them (backward_scheduler.cuh). Each warp keeps the dk and
-// dv of its own keys in registers. Scores are computed transposed, which leaves them there as the left factor of both:
+// dv of its own keys in registers. Scores are computed transposed, which leaves them there as the left operand of both:
 //
 //   pᵀ from k qᵀ      dlogitsᵀ = pᵀ (v doutᵀ - delta)      dv += pᵀ dout      dk += dlogitsᵀ q
 //
-// With kForQueries, the warps then swap dlogits through shared memory, and add dlogits k to the sums of dq
+// With kForQueries, the warps then swap dlogits through shared memory, and add dlogits k to the accumulator of dq
 // (dq_accumulator.cuh) when it is their block's turn. Wide heads do not have the registers for both dk and dv. They
 // take one launch with kForKeys, and one with kForValues.
 #include "attention/portable/dq_accumulator.cuh"
@@ -25,7 +25,7 @@ struct AttentionBackwardKeyValue {
   // Adding to dq keeps a warp waiting for memory, so half of the warps multiply for dk in that time.
   static constexpr bool kStaggers = C::kForQueries && C::kStages == 2;
   using Scores = WarpTile<kWarpKeys, C::kRows>;
-  using Sums = FragmentSums<C>;
+  using Dq = DqAccumulator<C>;
   using Drift = Drifts<C::kWarps, C::kRows>;
   using Walk = RowWalk<C, C::kRows, C::kKeys, kPacked>;
 
@@ -46,40 +46,40 @@ struct AttentionBackwardKeyValue {
   };
 
   Problem<C> problem;
-  BackwardScheduler order;
+  BackwardScheduler scheduler;
   Batched<const T> dout;
   Batched<const float> row_terms;
-  Batched<T> dkey, dvalue;  // in the parts of backward_scheduler.cuh
+  Batched<T> dkey, dvalue;  // in partials (backward_scheduler.cuh)
   float* dq_accumulator;
   int* flags;
   uint32* tickets;
 
   DEVICE void run(Shared& shared) const {
-    const KeyTile keys = order.locate(take_ticket(shared));
+    const KeyTile keys = scheduler.locate(take_ticket(shared));
     const auto head = KeyHead<C>::template for_pack<kPacked>(problem, keys.flat_head);
     const int first_key = keys.index * C::kKeys, first = warp_index() * kWarpKeys;
     if (first_key >= head.keys()) return;
-    const uint32 first_sums = keys.flat_share * ceil_div(head.queries() * kPacked, C::kRows);
+    const uint32 first_dq_tile = keys.flat_split * ceil_div(head.queries() * kPacked, C::kRows);
 
     Walk walk(head, keys.index, keys.chain);
     Tile::load_key(shared.key, head, first_key);
     if constexpr (C::kForKeys) Tile::load_value(shared.value, head, first_key);
     load(shared.stages[0], head, walk);
 
-    WarpTile<kWarpKeys, Tile::kDim> key_sums{};
-    WarpTile<kWarpKeys, Tile::kValueDim> value_sums{};
+    WarpTile<kWarpKeys, Tile::kDim> dk_acc{};
+    WarpTile<kWarpKeys, Tile::kValueDim> dv_acc{};
     int added = -1;  // the row tile of the step before
     auto await_and_publish = [&] {
       await_tiles();
-      if (C::kForQueries && added >= 0 && threadIdx.x == 0) publish(flags + first_sums + added, keys.index + 1);
+      if (C::kForQueries && added >= 0 && threadIdx.x == 0) publish(flags + first_dq_tile + added, keys.index + 1);
     };
-    for (uint32 use = 0; !walk.done(); ++use) {
-      const Stage& stage = shared.stages[use % C::kStages];
+    for (uint32 state = 0; !walk.done(); ++state) {
+      const Stage& stage = shared.stages[state % C::kStages];
       const auto rows = walk.rows();
       const int tile = walk.tile, predecessor = C::kForQueries ? walk.predecessor() : -1;
       walk.advance();
       await_and_publish();
-      if constexpr (C::kStages == 2) load(shared.stages[(use + 1) % 2], head, walk);
+      if constexpr (C::kStages == 2) load(shared.stages[(state + 1) % 2], head, walk);
 
       const auto pairs = Tile::template pairs<Scores, true>(head, rows, first_key, first);
       const auto softmax = softmax_gradient<Scores>(head, [&](Place place) { return stage.terms[place.column()]; });
@@ -95,20 +95,21 @@ struct AttentionBackwardKeyValue {
         dlogits.store(shared.dlogits, first);
         if (problem.has_slopes()) shared.drifts.store(drift);
       }
-      // The other warps have a product to do while one waits for memory.
-      if (predecessor >= 0 && threadIdx.x == kThreads - 1) wait_until_equal(flags + first_sums + tile, predecessor + 1);
-      auto add_to_key_sums = [&] { add_product<Math>(key_sums, dlogits, stage.query); };
-      if constexpr (C::kForValues) add_product<Math>(value_sums, weights, stage.dout);
-      if constexpr (C::kForKeys && !kStaggers) add_to_key_sums();
+      // The other warps have a GEMM to do while one waits for memory.
+      if (predecessor >= 0 && threadIdx.x == kThreads - 1)
+        wait_until_equal(flags + first_dq_tile + tile, predecessor + 1);
+      auto add_to_dk = [&] { add_product<Math>(dk_acc, dlogits, stage.query); };
+      if constexpr (C::kForValues) add_product<Math>(dv_acc, weights, stage.dout);
+      if constexpr (C::kForKeys && !kStaggers) add_to_dk();
 
       if constexpr (C::kForQueries || C::kStages == 1) __syncthreads();
       if constexpr (C::kStages == 1) load(shared.stages[0], head, walk);
       if constexpr (C::kForQueries) {
         const bool takes_keys_first = warp_index() < C::kWarps / 2;
-        Sums& sums = (&view_as<Sums>(dq_accumulator))[first_sums + tile];
-        if (kStaggers && takes_keys_first) add_to_key_sums();
-        sums.add(shared.dlogits, shared.key, problem.has_slopes() ? &shared.drifts : nullptr, predecessor < 0);
-        if (kStaggers && !takes_keys_first) add_to_key_sums();
+        Dq& dq_acc = (&view_as<Dq>(dq_accumulator))[first_dq_tile + tile];
+        if (kStaggers && takes_keys_first) add_to_dk();
+        dq_acc.add(shared.dlogits, shared.key, problem.has_slopes() ? &shared.drifts : nullptr, predecessor < 0);
+        if (kStaggers && !takes_keys_first) add_to_dk();
       }
       added = tile;
     }
@@ -117,14 +118,14 @@ struct AttentionBackwardKeyValue {
     const int packs = problem.key_heads * (C::kGroup / kPacked), pack = head.visibility.heads.first / kPacked;
     const int stored_keys = head.keys() - first_key, row_tile = keys.chain.row_tiles.first;
     if constexpr (C::kForKeys) {
-      key_sums.scale(head.gradient_scale());
-      const auto memory = order.part_of_keys<C::kHeadDim>(dkey[head.batch], packs, pack, row_tile, first_key);
-      Tile::template write<C::kHeadDim>(shared.key, key_sums, stored_keys, memory);
+      dk_acc.scale(head.gradient_scale());
+      const auto memory = scheduler.partial_keys<C::kHeadDim>(dkey[head.batch], packs, pack, row_tile, first_key);
+      Tile::template write<C::kHeadDim>(shared.key, dk_acc, stored_keys, memory);
     }
     if constexpr (C::kForValues) {
-      value_sums.scale(problem.dropout_scale);
-      const auto memory = order.part_of_keys<C::kValueDim>(dvalue[head.batch], packs, pack, row_tile, first_key);
-      Tile::template write<C::kValueDim>(shared.value, value_sums, stored_keys, memory);
+      dv_acc.scale(problem.dropout_scale);
+      const auto memory = scheduler.partial_keys<C::kValueDim>(dvalue[head.batch], packs, pack, row_tile, first_key);
+      Tile::template write<C::kValueDim>(shared.value, dv_acc, stored_keys, memory);
     }
   }
 

@@ -1,5 +1,5 @@
-// The backward pass where one tile holds all the keys. query_gradient.cuh gives dq, and that tile gives delta as Σ p
-// dp, so `out` is not read.
+// The backward pass where one tile holds all the keys. query_gradient.cuh gives dq, and that tile gives delta as
+// Σ p dp, so `out` is not read.
 //
 // With kGivesAll, the block also gives its rows' partials of dk and dv, and a later kernel adds those in order.
 #include "attention/portable/query_gradient.cuh"
@@ -25,16 +25,16 @@ struct AttentionBackwardOneTile : QueryGradient<C> {
     const KeyHead<C> head = this->locate(row_tile);
     const auto owned = this->own(head, row_tile);
     typename Base::Walk walk(head, owned.rows);
-    typename Base::Sums sums{};
-    this->start_loads(shared, sums, owned, walk);
-    this->write_terms(sums, owned);
+    typename Base::Accumulators acc{};
+    this->start_loads(shared, acc, owned, walk);
+    this->write_terms(acc, owned);
 
     auto find_delta = [&](const Scores& weights, auto dp_at) {
       typename Base::PerRow dots{};
       Scores::for_each_place([&](Place place) { dots[place.slot()] += weights[place] * dp_at(place); });
       UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
-        sums.delta[slot] += reduce_quad<Sum>(dots[slot]);
-        if (owned.reports(slot) && owned.is_live(slot)) owned.terms[owned.row(slot)].delta = sums.delta[slot];
+        acc.delta[slot] += reduce_quad<Sum>(dots[slot]);
+        if (owned.reports(slot) && owned.is_live(slot)) owned.terms[owned.row(slot)].delta = acc.delta[slot];
       }
     };
     auto swap = [&](const auto& pairs, Scores& weights, const Scores& dlogits) {
@@ -45,16 +45,16 @@ struct AttentionBackwardOneTile : QueryGradient<C> {
       }
     };
     const bool sees_keys = !walk.done();
-    if (sees_keys) this->add_tile(shared, sums, owned, walk, find_delta, swap);
+    if (sees_keys) this->add_tile(shared, acc, owned, walk, find_delta, swap);
     if constexpr (C::kGivesAll) {
       await_tiles();
       sum_over_rows(shared.key, shared.dlogits, shared.query, sees_keys, head.gradient_scale());
       sum_over_rows(shared.value, shared.weights, shared.dout, sees_keys, this->problem.dropout_scale);
     }
-    this->write_dq(shared, sums, owned);
+    this->write_dq(shared, acc, owned);
     if constexpr (C::kGivesAll) {
-      write_part<C::kHeadDim>(shared.key, dkey, head, row_tile);
-      write_part<C::kValueDim>(shared.value, dvalue, head, row_tile);
+      write_partial<C::kHeadDim>(shared.key, dkey, head, row_tile);
+      write_partial<C::kValueDim>(shared.value, dvalue, head, row_tile);
     }
   }
 
@@ -63,21 +63,22 @@ struct AttentionBackwardOneTile : QueryGradient<C> {
   static DEVICE void sum_over_rows(Result& result, const Swapped& left, const Right& right, bool is_filled,
                                    float scale) {
     for (int column = 16 * warp_index(); column < Right::kColumns; column += 16 * C::kWarps) {
-      WarpTile<C::kKeys, 16> sums{};
+      WarpTile<C::kKeys, 16> acc{};
       UNROLL for (int row = 0; row < C::kRows && is_filled; row += 16) {
         const auto columns = load_operand<Math, Side::kRight, true>(right, column, row);
-        UNROLL for (int m = 0; m < sums.kDown; ++m) {
-          multiply_add(sums.fragment[m][0], load_operand<Math, Side::kLeft, true>(left, 16 * m, row), columns);
+        UNROLL for (int m = 0; m < acc.kDown; ++m) {
+          multiply_add(acc.fragment[m][0], load_operand<Math, Side::kLeft, true>(left, 16 * m, row), columns);
         }
       }
-      sums.scale(scale);
-      UNROLL for (int m = 0; m < sums.kDown; ++m) store_fragment(result, 16 * m, column, sums.fragment[m][0]);
+      acc.scale(scale);
+      UNROLL for (int m = 0; m < acc.kDown; ++m) store_fragment(result, 16 * m, column, acc.fragment[m][0]);
     }
   }
 
   template <int kWidth, typename Result>
-  DEVICE void write_part(const Result& result, const Batched<T>& parts, const KeyHead<C>& head, int row_tile) const {
-    T* first = parts[head.batch] + (head.index * this->schedule.tiles + row_tile) * kWidth;
+  DEVICE void write_partial(const Result& result, const Batched<T>& partials, const KeyHead<C>& head,
+                            int row_tile) const {
+    T* first = partials[head.batch] + (head.index * this->schedule.tiles + row_tile) * kWidth;
     const int stride = this->problem.key_heads * this->schedule.tiles * kWidth;
     store_rows<Base::kThreads, kWidth>(result, head.keys(), RowsInMemory<T, kWidth>{first, stride});
   }

@@ -1,6 +1,6 @@
 // dq by itself, as query_gradient.cuh defines it, with delta = Σ dout out.
 //
-// This repeats two products of backward_key_value.cu, but sends no float sums through memory. It serves few keys, where
+// This repeats two GEMMs of backward_key_value.cu, but sends no accumulator through memory. It serves few keys, where
 // memory sets the time, and a traced scale, whose gradient needs whole rows.
 #include "attention/portable/query_gradient.cuh"
 #include "attention/softmax/remainders.cuh"
@@ -25,15 +25,15 @@ struct AttentionBackwardQuery : QueryGradient<C> {
     const KeyHead<C> head = this->locate(row_tile);
     const auto owned = this->own(head, row_tile);
     typename Base::Walk walk(head, owned.rows);
-    typename Base::Sums sums{};
-    this->start_loads(shared, sums, owned, walk);
-    sums.delta = dot_with_outputs(shared.dout, head, owned.rows, owned.first());
-    this->write_terms(sums, owned);
-    while (!walk.done()) this->add_tile(shared, sums, owned, walk, [](auto&&...) {}, [](auto&&...) {});
-    this->write_dq(shared, sums, owned);
+    typename Base::Accumulators acc{};
+    this->start_loads(shared, acc, owned, walk);
+    acc.delta = dot_with_outputs(shared.dout, head, owned.rows, owned.first());
+    this->write_terms(acc, owned);
+    while (!walk.done()) this->add_tile(shared, acc, owned, walk, [](auto&&...) {}, [](auto&&...) {});
+    this->write_dq(shared, acc, owned);
   }
 
-  // Σ dout out of each row, as the diagonal of a tensor-core product. It is then rounded exactly as dout vᵀ
+  // Σ dout out of each row, as the diagonal of a tensor-core GEMM. It is then rounded exactly as dout vᵀ
   // is, and a row that attends to a single key gets a gradient of exactly 0. What the tensor cores do not see of
   // `out` is added apart.
   DEVICE PerRow dot_with_outputs(const typename Tile::Output& douts, const KeyHead<C>& head, Rows<C::kGroup> rows,

@@ -1,9 +1,9 @@
 // out = softmax(logits(q kᵀ)) v, with the row statistics for the backward pass. problem.cuh has the shapes.
 //
-// A block owns kRows rows of one key head, and streams over the key tiles that they see. Each warp owns its
-// share of the rows. Values load while q kᵀ runs, and the next keys while p v runs.
+// A block owns kRows rows of one key head, and streams over the key tiles that they see. Each warp owns
+// some of the rows. Values load while q kᵀ runs, and the next keys while p v runs.
 //
-// Several blocks may share the keys (split_kv.cuh), or the columns of values that are too wide for one.
+// Several blocks may split the keys (split_kv.cuh), or the columns of values that are too wide for one.
 #include "attention/portable/tiles.cuh"
 #include "attention/schedule/split_kv.cuh"
 #include "attention/softmax/results.cuh"
@@ -15,7 +15,7 @@ struct AttentionForward {
   using Math = typename C::Math;
   using Tile = Tiles<C>;
   static constexpr int kThreads = Tile::kThreads, kWarpRows = C::kRows / C::kWarps;
-  static constexpr uint32 kColumnParts = ceil_div(C::kValueDim, kWidestSums);
+  static constexpr uint32 kColumnTiles = ceil_div(C::kValueDim, kWidestAccumulator);
   using Scores = WarpTile<kWarpRows, C::kKeys>;
 
   union Shared {
@@ -35,16 +35,16 @@ struct AttentionForward {
 
   DEVICE void run(Shared& shared) const {
     uint32 block = blockIdx.x, flat_head, rank;
-    const int first_column = take_coordinate(block, kColumnParts) * kWidestSums;
+    const int first_column = take_coordinate(block, kColumnTiles) * kWidestAccumulator;
     const int split = take_coordinate<uint32>(block, splits.most);
     schedule.locate(block, flat_head, rank);
     const KeyHead<C> head(problem, flat_head);
     const auto rows = head.rows_from((schedule.tiles - 1 - rank) * C::kRows);  // Later rows see more keys.
     const int first = warp_index() * kWarpRows;
-    const int sharers = splits.count(head.visibility);
-    if (split >= sharers) return;
+    const int split_count = splits.count(head.visibility);
+    if (split >= split_count) return;
 
-    KeyWalk<C, C::kRows, C::kKeys, C::kGroup> walk(head, rows, split, sharers);
+    KeyWalk<C, C::kRows, C::kKeys, C::kGroup> walk(head, rows, split, split_count);
     auto load_keys = [&] {
       if (walk.done()) return;
       Tile::load_key(shared.in.key, head, walk.first_key());
@@ -53,7 +53,7 @@ struct AttentionForward {
     Tile::load_query(shared.in.query, head, rows);
     load_keys();
 
-    WarpTile<kWarpRows, Tile::kValueDim> sums{};
+    WarpTile<kWarpRows, Tile::kValueDim> acc{};
     OnlineSoftmax<Scores, C::kFindsAnchors> softmax(head.rate());
     while (!walk.done()) {
       await_tiles();
@@ -65,19 +65,19 @@ struct AttentionForward {
       await_tiles();
       walk.advance();
       load_keys();
-      softmax.absorb(scores, first_key).apply_to(sums);
+      softmax.absorb(scores, first_key).apply_to(acc);
       pairs.drop(scores);
-      add_product<Math>(sums, scores, shared.in.value);
+      add_product<Math>(acc, scores, shared.in.value);
     }
 
     const int stored_rows = rows.count_before(head.queries());
     const WarpRows<C::kGroup> mine{head.rows_from(rows.first + first), stored_rows - first, split};
-    sums.scale_rows(results.close(head, softmax, mine, first_column == 0));
-    if constexpr (kColumnParts == 1) {
-      results.write_remainders(head, sums, mine);
-      Tile::template write<C::kValueDim>(shared.out, sums, stored_rows, results.out_rows(head, rows, split));
+    acc.scale_rows(results.close(head, softmax, mine, first_column == 0));
+    if constexpr (kColumnTiles == 1) {
+      results.write_remainders(head, acc, mine);
+      Tile::template write<C::kValueDim>(shared.out, acc, stored_rows, results.out_rows(head, rows, split));
     } else {
-      results.write_columns(head, sums, mine, first_column);
+      results.write_columns(head, acc, mine, first_column);
     }
   }
 };

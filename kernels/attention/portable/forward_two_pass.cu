@@ -1,7 +1,7 @@
 // The forward pass for a few rows on many keys, with the bits of one that does not split them (batch_invariant).
 //
 // Splits would change the order of a row's sums. But no logit depends on another, and no column of the output does.
-// So the first kernel shares out the keys and writes the logits, and the second shares out the columns and adds the
+// So the first kernel splits the keys and writes the logits, and the second splits the columns and adds the
 // keys in order. Both walk the same tiles of kStep keys.
 #include "attention/portable/tiles.cuh"
 #include "attention/softmax/results.cuh"
@@ -19,7 +19,7 @@ DEVICE auto logit_rows(const KeyHead<C>& head, float* logits, int first_key) {
 
 // A block is one warp. It owns kKeys keys of every `splits`-th step.
 template <typename C>
-struct AttentionLogits {
+struct AttentionTwoPassLogits {
   using Tile = Tiles<C>;
   using Scores = WarpTile<16, C::kKeys>;
   static constexpr int kThreads = kWarpSize;
@@ -55,12 +55,12 @@ struct AttentionLogits {
 };
 
 // A block owns kColumns columns, and its warps take the steps in turn. Each loads and exponentiates its own, side by
-// side. Only two things pass from step to step, as in a relay: the rows' peaks, and later their sums.
+// side. Only two things pass from step to step, as in a relay: the rows' peaks, and later their accumulators.
 template <typename C>
-struct AttentionSumsInOrder {
+struct AttentionTwoPassOutput {
   using Tile = Tiles<C>;
   using Scores = WarpTile<16, C::kStep>;
-  using Sums = WarpTile<16, C::kColumns>;
+  using Accumulator = WarpTile<16, C::kColumns>;
   using PerRow = typename Scores::PerRow;
   using Values = SharedTile<typename Tile::T, C::kStep, C::kColumns>;
   static constexpr int kRunners = C::kRunners, kThreads = kRunners * kWarpSize;
@@ -86,7 +86,7 @@ struct AttentionSumsInOrder {
   };
   struct Totals {
     PerRow of_weights;
-    Sums of_values;
+    Accumulator of_values;
   };
   struct Shared {
     Values values[kRunners][2];
@@ -104,7 +104,7 @@ struct AttentionSumsInOrder {
     const KeyHead<C> head(problem, block);
     KeyWalk<C, 16, C::kStep, C::kGroup> walk(head, head.rows_from(0));
     OnlineSoftmax<Scores, false> softmax(head.rate());
-    Sums sums{};
+    Accumulator acc{};
     Scores loaded{};
     auto start_loads = [&](int steps_ahead, int round) {
       for (int step = 0; step < steps_ahead; ++step) walk.advance();
@@ -130,15 +130,15 @@ struct AttentionSumsInOrder {
       const auto shrink = softmax.absorb(scores, 0);
       const Totals before = is_first ? Totals{} : shared.totals.take();
       softmax.count_again(before.of_weights, shrink, scores);
-      sums = before.of_values;
-      shrink.apply_to(sums);
-      add_product<typename C::Math>(sums, scores, shared.values[warp_index()][round % 2]);
-      if (!is_last) shared.totals.pass({softmax.total, sums});
+      acc = before.of_values;
+      shrink.apply_to(acc);
+      add_product<typename C::Math>(acc, scores, shared.values[warp_index()][round % 2]);
+      if (!is_last) shared.totals.pass({softmax.total, acc});
     }
     if (!is_last) return;
     const WarpRows<C::kGroup> mine{head.rows_from(0), C::kUsedRows, 0};
-    sums.scale_rows(results.close(head, softmax, mine, first_column == 0));
-    results.write_columns(head, sums, mine, first_column);
+    acc.scale_rows(results.close(head, softmax, mine, first_column == 0));
+    results.write_columns(head, acc, mine, first_column);
   }
 };
 

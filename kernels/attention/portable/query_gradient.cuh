@@ -42,11 +42,11 @@ struct QueryGradient {
     DEVICE bool reports(int slot) const { return row(slot) < stored() && lane_index() % 4 == 0; }
   };
 
-  struct Sums {
+  struct Accumulators {
     RowStatistics softmax[Scores::kSlots];
     PerRow delta, drift;
     Queries dq;
-    Fragment of_rounded[Scores::kDown];  // The tensor cores round for these as they do for the product with the keys.
+    Fragment of_rounded[Scores::kDown];  // The tensor cores round for these as they do for the GEMM with the keys.
   };
 
   DEVICE KeyHead<C> locate(int& row_tile) const {
@@ -61,37 +61,38 @@ struct QueryGradient {
     return {head, rows, &view_as<RowTerms>(row_terms[head.batch]) + head.row_index(rows.first)};
   }
 
-  DEVICE void start_loads(typename Tile::OneOfEach& shared, Sums& sums, const Owned& owned, const Walk& walk) const {
+  DEVICE void start_loads(typename Tile::OneOfEach& shared, Accumulators& acc, const Owned& owned,
+                          const Walk& walk) const {
     const auto& head = owned.head;
     Tile::load_query(shared.query, head, owned.rows);
     Tile::load_output(shared.dout, head, owned.rows, dout);
     if (!walk.done()) Tile::load_value(shared.value, head, walk.first_key());
     UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
-      sums.softmax[slot] = view_as<const RowStatistics>(statistics[head.batch] + 2 * owned.index(slot));
+      acc.softmax[slot] = view_as<const RowStatistics>(statistics[head.batch] + 2 * owned.index(slot));
       if (centring.anchors) prefetch(centring.anchors[head.batch] + owned.index(slot));
     }
   }
 
-  DEVICE void write_terms(Sums& sums, const Owned& owned) const {
+  DEVICE void write_terms(Accumulators& acc, const Owned& owned) const {
     UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
-      if (dlse && !sums.softmax[slot].is_empty()) sums.delta[slot] -= dlse[owned.head.batch][owned.index(slot)];
-      if (owned.reports(slot)) owned.terms[owned.row(slot)] = {sums.softmax[slot], sums.delta[slot], 0};
+      if (dlse && !acc.softmax[slot].is_empty()) acc.delta[slot] -= dlse[owned.head.batch][owned.index(slot)];
+      if (owned.reports(slot)) owned.terms[owned.row(slot)] = {acc.softmax[slot], acc.delta[slot], 0};
       if (!owned.is_live(slot)) {
-        sums.softmax[slot] = RowStatistics::empty();
-        sums.delta[slot] = 0;
+        acc.softmax[slot] = RowStatistics::empty();
+        acc.delta[slot] = 0;
       }
     }
   }
 
-  // One step of the walk. Keys load while dout vᵀ runs, and the next values during the other two products. It calls
+  // One step of the walk. Keys load while dout vᵀ runs, and the next values during the other two GEMMs. It calls
   // before(weights, dp_at) while delta may still change, and then after(pairs, weights, dlogits).
   template <typename Before, typename After>
-  DEVICE void add_tile(typename Tile::OneOfEach& shared, Sums& sums, const Owned& owned, Walk& walk, Before before,
-                       After after) const {
+  DEVICE void add_tile(typename Tile::OneOfEach& shared, Accumulators& acc, const Owned& owned, Walk& walk,
+                       Before before, After after) const {
     const auto& head = owned.head;
     const int first = owned.first(), first_key = walk.first_key();
     const auto gradient = softmax_gradient<Scores>(
-        head, [&](Place place) { return RowTerms{sums.softmax[place.slot()], sums.delta[place.slot()]}; });
+        head, [&](Place place) { return RowTerms{acc.softmax[place.slot()], acc.delta[place.slot()]}; });
     await_tiles();
     Tile::load_key(shared.key, head, first_key);
     Tile::load_bias(shared.bias, head, owned.rows, first_key);
@@ -108,38 +109,38 @@ struct QueryGradient {
     before(weights, [&](Place place) { return gradient.after_dropout(dlogits[place], pairs, place); });
     gradient.subtract_delta(dlogits, pairs);
     gradient.to_dlogits(dlogits, weights);
-    gradient.apply_slopes(dlogits, slopes, [&](Place place, float term) { sums.drift[place.slot()] += term; });
+    gradient.apply_slopes(dlogits, slopes, [&](Place place, float term) { acc.drift[place.slot()] += term; });
     auto rounded = [&](int m, int k) {
       const Operand<Math> operand(dlogits.fragment[m][k]);
-      multiply_add(sums.of_rounded[m], operand, Operand<Math>(Fragment{1, 1, 1, 1, 1, 1, 1, 1}));
+      multiply_add(acc.of_rounded[m], operand, Operand<Math>(Fragment{1, 1, 1, 1, 1, 1, 1, 1}));
       return operand;
     };
-    accumulate_product<Math, true, false>(sums.dq, rounded, shared.key);
+    accumulate_product<Math, true, false>(acc.dq, rounded, shared.key);
     after(pairs, weights, dlogits);
   }
 
-  DEVICE void write_dq(typename Tile::OneOfEach& shared, Sums& sums, const Owned& owned) const {
+  DEVICE void write_dq(typename Tile::OneOfEach& shared, Accumulators& acc, const Owned& owned) const {
     const auto& head = owned.head;
     PerRow row_sums;
     UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
-      row_sums[slot] = sums.of_rounded[slot / 2].value[Fragment::index(slot % 2, 0)];
-      if (problem.has_slopes()) row_sums[slot] -= reduce_quad<Sum>(sums.drift[slot]);
+      row_sums[slot] = acc.of_rounded[slot / 2].value[Fragment::index(slot % 2, 0)];
+      if (problem.has_slopes()) row_sums[slot] -= reduce_quad<Sum>(acc.drift[slot]);
     }
     __syncwarp();  // A row's other lanes read its terms.
-    centring.apply(sums.dq, row_sums, head, &view_as<RowTerms>(row_terms[head.batch]), owned.rows, owned.first());
+    centring.apply(acc.dq, row_sums, head, &view_as<RowTerms>(row_terms[head.batch]), owned.rows, owned.first());
 
     if (problem.scale) {
       Queries queries;
       PerRow dscale{};
       queries.load(shared.query, owned.first());
-      sums.dq.zip(queries, [&](float sum, float q, int slot, int) { dscale[slot] += sum * q; });
+      acc.dq.zip(queries, [&](float sum, float q, int slot, int) { dscale[slot] += sum * q; });
       UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
         const float total = reduce_quad<Sum>(dscale[slot]) / head.loss_scale();
         if (owned.reports(slot)) owned.terms[owned.row(slot)].dscale = total;
       }
     }
-    sums.dq.scale(head.gradient_scale());
-    Tile::template write<C::kHeadDim>(shared.query, sums.dq, owned.stored(),
+    acc.dq.scale(head.gradient_scale());
+    Tile::template write<C::kHeadDim>(shared.query, acc.dq, owned.stored(),
                                       head.template query_rows<C::kHeadDim>(dquery[head.batch], owned.rows));
   }
 };

@@ -8,15 +8,16 @@
 
 namespace oajax {
 
-// A warp has registers for this many columns of sums. Wider values are shared out between blocks.
-constexpr int kWidestSums = 256;
+// A warp has registers for an accumulator of this many columns. Wider values are split between blocks.
+constexpr int kWidestAccumulator = 256;
 
 template <typename C>
 struct Tiles {
   using T = Storage<typename C::Math>;
   using Head = KeyHead<C>;
   static constexpr int kThreads = C::kWarps * kWarpSize, kRows = C::kRows, kKeys = C::kKeys;
-  static constexpr int kDim = round_up(C::kHeadDim, 16), kValueDim = lesser(round_up(C::kValueDim, 16), kWidestSums);
+  static constexpr int kDim = round_up(C::kHeadDim, 16),
+                       kValueDim = lesser(round_up(C::kValueDim, 16), kWidestAccumulator);
 
   using Query = SharedTile<T, kRows, kDim>;
   using Output = SharedTile<T, kRows, kValueDim>;

@@ -1,8 +1,8 @@
 // The order of the backward pass: who takes which key tile, and in which order they add to a tile of dq.
 //
-// A chain is a run of key tiles that add to the same sums of dq, in the order of their tickets. A block thus waits only
-// for blocks that are already running, however few are resident. What is left to choose is an order in which it seldom
-// has to:
+// A chain is a run of key tiles that add to the same accumulator of dq, in the order of their tickets. A block thus
+// waits only for blocks that are already running, however few are resident. What is left to choose is an order in which
+// it seldom has to:
 //
 // - Falling: a chain's last key tile goes first, and each walks its rows downwards from the diagonal. A key tile
 //   reaches a row tile some steps after its predecessor, even if both start at once, and one head at a time
@@ -12,9 +12,9 @@
 //
 // Causal problems fall through all chains but the last wave, which rises.
 //
-// Usually a chain is a whole head. Where heads are few, each is cut into shares of its rows, which give more blocks
-// work, and shares of its keys, which make chains shorter. A share of rows gives a part of dk and dv, and a share of
-// keys a part of dq. A later launch adds the parts.
+// Usually a chain is a whole head. Where heads are few, each is split along its rows, which gives more blocks work, and
+// along its keys, which makes chains shorter. A split of rows gives a partial of dk and dv, and a split of keys a
+// partial of dq. A later launch adds the partials.
 #pragma once
 
 #include "attention/problem.cuh"
@@ -30,7 +30,7 @@ struct Chain {
 
 // A head here is a pack of the query heads whose rows share tiles. Packs are numbered through the whole batch.
 struct KeyTile {
-  uint32 flat_head, flat_share;  // flat_share = flat_head x key_shares + the share of keys
+  uint32 flat_head, flat_split;  // flat_split = flat_head x key_splits + the split of keys
   int index;
   Chain chain;
 };
@@ -38,38 +38,38 @@ struct KeyTile {
 struct BackwardScheduler {
   uint32 chains, tiles, wave;  // `tiles` of keys in each chain
   bool may_fall = false;
-  uint32 row_shares = 1, key_shares = 1;
-  int rows_of_share = kAllTiles;  // in tiles
+  uint32 row_splits = 1, key_splits = 1;
+  int rows_of_split = kAllTiles;  // in tiles
 
   DEVICE uint32 tickets() const { return chains * tiles; }
-  DEVICE uint32 flat_shares() const { return chains / row_shares; }
-  DEVICE int row_share_of(int row_tile) const { return row_shares == 1 ? 0 : row_tile / rows_of_share; }
+  DEVICE uint32 flat_splits() const { return chains / row_splits; }
+  DEVICE int row_split_of(int row_tile) const { return row_splits == 1 ? 0 : row_tile / rows_of_split; }
 
-  // The last share of keys may have tiles past the last key.
+  // The last split of keys may have tiles past the last key.
   DEVICE KeyTile locate(uint32 ticket) const {
     uint32 number = ticket / tiles, tile = tiles - 1 - ticket % tiles;
     if (const uint32 falling = falling_chains(); number >= falling) {
       Schedule{chains - falling, tiles, wave}.locate(ticket - falling * tiles, number, tile);
       number += falling;
     }
-    const int row_share = take_coordinate(number, row_shares);
-    const Chain own = chain(number, row_share);
-    return {number / key_shares, number, own.key_tiles.first + int(tile), own};
+    const int row_split = take_coordinate(number, row_splits);
+    const Chain own = chain(number, row_split);
+    return {number / key_splits, number, own.key_tiles.first + int(tile), own};
   }
 
-  DEVICE Chain chain(uint32 flat_share, int row_share) const {
-    Chain found{flat_share * row_shares + row_share < falling_chains() ? -1 : +1};
-    const int key_share = flat_share % key_shares;
-    if (row_shares > 1) found.row_tiles = {row_share * rows_of_share, (row_share + 1) * rows_of_share};
-    if (key_shares > 1) found.key_tiles = {key_share * int(tiles), (key_share + 1) * int(tiles)};
+  DEVICE Chain chain(uint32 flat_split, int row_split) const {
+    Chain found{flat_split * row_splits + row_split < falling_chains() ? -1 : +1};
+    const int key_split = flat_split % key_splits;
+    if (row_splits > 1) found.row_tiles = {row_split * rows_of_split, (row_split + 1) * rows_of_split};
+    if (key_splits > 1) found.key_tiles = {key_split * int(tiles), (key_split + 1) * int(tiles)};
     return found;
   }
 
-  // Some keys of one part of dk or dv, in an array [S, packs, row_shares, kWidth].
+  // Some keys of one partial of dk or dv, in an array [S, packs, row_splits, kWidth].
   template <int kWidth, typename T>
-  DEVICE RowsInMemory<T, kWidth> part_of_keys(T* array, int packs, int pack, int row_tile, int first_key) const {
-    const int stride = packs * row_shares * kWidth;
-    return {array + (pack * row_shares + row_share_of(row_tile)) * kWidth + int64(first_key) * stride, stride};
+  DEVICE RowsInMemory<T, kWidth> partial_keys(T* array, int packs, int pack, int row_tile, int first_key) const {
+    const int stride = packs * row_splits * kWidth;
+    return {array + (pack * row_splits + row_split_of(row_tile)) * kWidth + int64(first_key) * stride, stride};
   }
 
  private:

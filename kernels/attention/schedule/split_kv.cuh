@@ -1,4 +1,4 @@
-// How many blocks share the keys of a row when the rows alone cannot fill the GPU. They take the key tiles in turn,
+// How many blocks split the keys of a row when the rows alone cannot fill the GPU. They take the key tiles in turn,
 // each writes a float result of its own, and merge_splits.cu joins those.
 //
 // The count follows the keys that a sequence has filled, and not the capacity of its cache. It does not look at the
@@ -12,7 +12,7 @@ namespace oajax {
 struct Splits {
   int most = 1;                   // for which there is scratch
   int wanted = 1;                 // to fill the GPU
-  int shortest = 1, longest = 1;  // a split's share, in keys
+  int shortest = 1, longest = 1;  // of a split, in keys
 
   template <typename C>
   DEVICE int count(const Visibility<C>& visibility) const {

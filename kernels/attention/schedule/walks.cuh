@@ -21,7 +21,7 @@ struct KeyWalk {
   int window;           // the first of the 32 steps that have answers
   uint32 seen, masked;  // a bit for each
 
-  // Splits take the tiles in turn, so their shares are even wherever a mask leaves keys visible.
+  // Splits take the tiles in turn, so they are equally long wherever a mask leaves keys visible.
   DEVICE KeyWalk(const KeyHead<C>& head, Rows<kPacked> rows, int split = 0, int splits = 1) : head(head), rows(rows) {
     const Span all = tiles_over<kKeys>(head.visibility.keys_seen_by(queries()));
     tiles = {0, ceil_div(all.end - all.first - split, splits)};

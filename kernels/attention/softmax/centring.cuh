@@ -1,6 +1,6 @@
 // Keeps the part that all keys share out of dq. problem.cuh has the shapes.
 //
-// dq = Σ dlogit k, and a row's dlogits add up to 0, so the shared part cancels. But the dlogits that enter the product
+// dq = Σ dlogit k, and a row's dlogits add up to 0, so the shared part cancels. But the dlogits that enter the GEMM
 // are rounded, and add up to some excess instead. In trained models the shared part can be a hundred times the rest,
 // and the excess times that outweighs dq. So the kernels sum the rounded dlogits too, and compute
 //
@@ -23,7 +23,7 @@ struct Centring {
 
   Batched<const int> anchors;  // [K, T G]
   Batched<const float> dlse;
-  // [T, N, H], in place of the anchors when other launches add the share of other keys. This launch then subtracts
+  // [T, N, H], in place of the anchors when other launches add the terms of other keys. This launch then subtracts
   // its whole sum, and the sums of all launches add up to the excess.
   Batched<const T> centres;
 
@@ -34,16 +34,16 @@ struct Centring {
     bool applies;
 
     template <int kSize>
-    DEVICE void apply(float* sums, int first_column) const {
+    DEVICE void apply(float* acc, int first_column) const {
       const auto values = load_columns<kSize, C::kHeadDim>(centre, first_column);
-      UNROLL for (int i = 0; i < kSize; ++i) sums[i] = applies ? fmaf(-excess, values[i], sums[i]) : sums[i];
+      UNROLL for (int i = 0; i < kSize; ++i) acc[i] = applies ? fmaf(-excess, values[i], acc[i]) : acc[i];
     }
   };
 
-  // `row_sum` is of the rounded dlogits, less the drift. Where dq comes in parts, the first has the true sum.
+  // `row_sum` is of the rounded dlogits, less the drift. Where dq comes in partials, the first has the true sum.
   template <int kPacked>
   DEVICE Correction of_row(const KeyHead<C>& head, const RowTerms* terms, Rows<kPacked> rows, int row, float row_sum,
-                           int part) const {
+                           int split) const {
     const int query = rows.query(row);
     const int64 index = head.row_index(lesser(query, head.queries() - 1), rows.head(row));
     const int anchor = centres ? 0 : anchors[head.batch][index];
@@ -51,23 +51,23 @@ struct Centring {
     const T* centre = centres ? head.template query_rows<C::kHeadDim>(centres[head.batch], rows)(row)
                               : head.template key_rows<C::kHeadDim>(head.problem.key[head.batch], anchor)(0);
     float excess = row_sum;
-    if ((dlse || head.problem.sinks) && part == 0) {
+    if ((dlse || head.problem.sinks) && split == 0) {
       excess -= true_sum(head, terms[index], index, rows.head(row)) * head.peak_slope(terms[index].statistics.shift);
     }
     const T* any_memory = head.problem.key[head.batch];
     return {applies ? centre : any_memory, excess, applies};
   }
 
-  // `sums` holds rows from `first` on.
+  // `acc` holds rows from `first` on.
   template <typename Tile, int kPacked>
-  DEVICE void apply(Tile& sums, const typename Tile::PerRow& row_sums, const KeyHead<C>& head, const RowTerms* terms,
-                    Rows<kPacked> rows, int first, int part = 0) const {
+  DEVICE void apply(Tile& acc, const typename Tile::PerRow& row_sums, const KeyHead<C>& head, const RowTerms* terms,
+                    Rows<kPacked> rows, int first, int split = 0) const {
     UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
-      const Correction correction = of_row(head, terms, rows, first + Tile::row_of(slot), row_sums[slot], part);
+      const Correction correction = of_row(head, terms, rows, first + Tile::row_of(slot), row_sums[slot], split);
       UNROLL for (int n = 0; n < Tile::kAcross; ++n) {
         UNROLL for (int i = 0; i < 4; i += 2) {
           const int at = Fragment::index(slot % 2, i);
-          correction.template apply<2>(&sums.fragment[slot / 2][n].value[at], 16 * n + Fragment::column(at));
+          correction.template apply<2>(&acc.fragment[slot / 2][n].value[at], 16 * n + Fragment::column(at));
         }
       }
     }

@@ -38,8 +38,8 @@ struct AttentionMergeSplits {
     const uint32 member = take_coordinate<uint32>(index, C::kGroup), query = take_coordinate(index, queries);
     const uint32 key_head = take_coordinate(index, key_heads);
     const int64 batch = index, out_row = (int64(query) * key_heads + key_head) * C::kGroup + member;
-    const int64 first_part = batch * (splits.most - 1) * rows + blockIdx.x;
-    const RowStatistics* parts = &view_as<const RowStatistics>(split_statistics) + first_part;
+    const int64 first_partial = batch * (splits.most - 1) * rows + blockIdx.x;
+    const RowStatistics* partials = &view_as<const RowStatistics>(split_statistics) + first_partial;
     const float* outs = split_outs + (batch * splits.most * rows + out_row) * kWidth;
     const uint32 count = splits.count(Visibility<C>(problem, batch, {}));
 
@@ -55,11 +55,12 @@ struct AttentionMergeSplits {
       Floats<kPerLane> values[C::kAtOnce];
       UNROLL for (int i = 0; i < C::kAtOnce; ++i) {
         const uint32 split = lesser(first + i, count - 1);
-        loaded[i] = parts[split * rows];
+        loaded[i] = partials[split * rows];
         values[i] = load_columns<kPerLane, kWidth>(outs + split * rows * kWidth, lane_index() * kPerLane);
       }
       float highest = peak;
-      UNROLL for (RowStatistics part : loaded) highest = fmaxf(highest, part.is_empty() ? -kInfinity : part.shift);
+      UNROLL for (RowStatistics partial : loaded) highest =
+          fmaxf(highest, partial.is_empty() ? -kInfinity : partial.shift);
       raise_peak(highest);
       UNROLL for (int i = 0; i < C::kAtOnce; ++i) {
         const float exponent = fmaf(loaded[i].shift - peak, rate, loaded[i].log_total);
@@ -81,7 +82,7 @@ struct AttentionMergeSplits {
       view_as<RowStatistics>(statistics + 2 * int64(blockIdx.x)) =
           total == 0 ? RowStatistics::empty() : RowStatistics{peak, log2f(total)};
     }
-    if constexpr (C::kFindsAnchors) choose_anchor(shared, parts, split_anchors + first_part, count, rows);
+    if constexpr (C::kFindsAnchors) choose_anchor(shared, partials, split_anchors + first_partial, count, rows);
   }
 
   DEVICE void write(int64 row, const Floats<kPerLane>& sums) const {
@@ -95,15 +96,15 @@ struct AttentionMergeSplits {
   }
 
   // That of the split with the highest shift, among those that have one.
-  DEVICE void choose_anchor(Shared& shared, const RowStatistics* parts, const int* candidates, uint32 count,
+  DEVICE void choose_anchor(Shared& shared, const RowStatistics* partials, const int* candidates, uint32 count,
                             int64 stride) const {
     Floats<1> peak{-kInfinity}, chosen{0};
     for (uint32 split = threadIdx.x; split < count; split += kThreads) {
-      if (candidates[split * stride] >= 0) peak[0] = fmaxf(peak[0], parts[split * stride].shift);
+      if (candidates[split * stride] >= 0) peak[0] = fmaxf(peak[0], partials[split * stride].shift);
     }
     shared.anchored_peaks.template reduce<Max>(peak);
     for (uint32 split = threadIdx.x; split < count; split += kThreads) {
-      if (candidates[split * stride] >= 0 && parts[split * stride].shift == peak[0]) chosen[0] = split;
+      if (candidates[split * stride] >= 0 && partials[split * stride].shift == peak[0]) chosen[0] = split;
     }
     shared.anchored_splits.template reduce<Max>(chosen);
     if (threadIdx.x == 0) anchors[blockIdx.x] = candidates[int(chosen[0]) * stride];

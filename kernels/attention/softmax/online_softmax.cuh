@@ -32,8 +32,8 @@ struct Shrink {
   Floats<kSlots> factors;
 
   template <typename Tile>
-  DEVICE void apply_to(Tile& sums) const {
-    if (is_needed) sums.scale_rows(factors);
+  DEVICE void apply_to(Tile& acc) const {
+    if (is_needed) acc.scale_rows(factors);
   }
 };
 
@@ -44,7 +44,7 @@ struct FinishedRow {
 };
 
 // Any shift near a row's peak gives the same softmax. So it is raised only when a logit passes it by kSlack
-// powers of two, and most tiles need neither a reduction across lanes nor a rescaling of the sums.
+// powers of two, and most tiles need neither a reduction across lanes nor a rescaling of the accumulator.
 //
 // The key that raised it last is the row's anchor (centring.cuh), or -1 if there is none.
 template <typename Tile, bool kFindsAnchors>

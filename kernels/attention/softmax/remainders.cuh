@@ -39,7 +39,7 @@ struct Remainders {
     return kSame<T, f16> && rounded == 0 ? 0 : __uint_as_float(bits + difference);
   }
 
-  // This lane's share of one row of a tile.
+  // This lane's values of one row of a tile.
   template <typename Tile>
   static DEVICE void store(uint32* row, const Tile& tile, int slot) {
     UNROLL for (int first = 0; first < kFragments; first += kRun) {

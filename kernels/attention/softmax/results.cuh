@@ -22,7 +22,7 @@ struct Results {
   Batched<int> anchors;        // the same
   Batched<uint32> remainders;  // [T, N]
 
-  // Writes the rows' statistics, and returns the factors that turn their sums into outputs.
+  // Writes the rows' statistics, and returns the factors that turn their accumulators into outputs.
   template <typename Tile, bool kFindsAnchors, int kPacked>
   DEVICE auto close(const KeyHead<C>& head, const OnlineSoftmax<Tile, kFindsAnchors>& softmax, WarpRows<kPacked> mine,
                     bool writes = true) const {
@@ -32,7 +32,8 @@ struct Results {
       const FinishedRow finished = softmax.finish(slot, mine.split == 0 ? head.sink(query_head) : nullptr);
       normalizers[slot] = finished.normalizer * head.problem.dropout_scale;
       if (!writes || row >= mine.count || lane_index() % 4) continue;
-      const int64 index = rows_before(head, mine.split) + head.row_index(mine.rows.query(row), query_head);
+      const int64 rows_before = mine.split * (int64(head.problem.key_heads) * head.queries() * C::kGroup);
+      const int64 index = rows_before + head.row_index(mine.rows.query(row), query_head);
       view_as<RowStatistics>(statistics[head.batch] + 2 * index) = finished.statistics;
       if (anchors) anchors[head.batch][index] = finished.anchor;
     }
@@ -58,11 +59,6 @@ struct Results {
   template <typename Tile, int kPacked>
   DEVICE void write_columns(const KeyHead<C>& head, const Tile& outputs, WarpRows<kPacked> mine, int first) const {
     outputs.template store_columns<C::kValueDim>(out_rows(head, mine.rows, mine.split), mine.count, first);
-  }
-
- private:
-  static DEVICE int64 rows_before(const KeyHead<C>& head, int split) {
-    return split * (int64(head.problem.key_heads) * head.queries() * C::kGroup);
   }
 };
 

@@ -6,7 +6,8 @@
 
 namespace oajax {
 
-// Tells that a use of one of kStages buffers is ready. The buffers are used in turn, and uses count from 0.
+// Tells that one of kStages buffers is ready. The buffers are used in turn. A pipeline's state is the number of uses so
+// far, which gives both the stage and the phase of its barrier.
 template <int kStages>
 struct Signals {
   Barrier barriers[kStages];
@@ -15,8 +16,8 @@ struct Signals {
     for (Barrier& barrier : barriers) barrier.initialize(senders);
   }
   DEVICE Barrier& operator[](int stage) { return barriers[stage]; }
-  DEVICE void send(uint32 use) { barriers[use % kStages].arrive(); }
-  DEVICE void wait(uint32 use) { barriers[use % kStages].wait(use / kStages % 2); }
+  DEVICE void send(uint32 state) { barriers[state % kStages].arrive(); }
+  DEVICE void wait(uint32 state) { barriers[state % kStages].wait(state / kStages % 2); }
 };
 
 // Buffers that one side fills and the other frees.
@@ -24,22 +25,22 @@ template <int kStages>
 struct Pipeline {
   Signals<kStages> full, free;
 
-  static DEVICE int stage(uint32 use) { return use % kStages; }
+  static DEVICE int stage(uint32 state) { return state % kStages; }
 
   DEVICE void initialize(int fillers, int readers) {
     full.initialize(fillers);
     free.initialize(readers);
   }
-  DEVICE void wait_full(uint32 use) { full.wait(use); }
-  DEVICE void wait_free(uint32 use) { free[stage(use)].wait(use / kStages % 2 ^ 1); }
-  DEVICE void release(uint32 use) { free.send(use); }
+  DEVICE void wait_full(uint32 state) { full.wait(state); }
+  DEVICE void wait_free(uint32 state) { free[stage(state)].wait(state / kStages % 2 ^ 1); }
+  DEVICE void release(uint32 state) { free.send(state); }
 };
 
 // A block of consumer warpgroups and one that produces for them. With two consumers, the threads start with 168
 // registers each, and the producers give the consumers all but kProducerRegisters of theirs. One has enough as it is.
-template <int kProducerRegisters, int kGroups = 2>
+template <int kProducerRegisters, int kWarpgroups = 2>
 struct WarpSpecialized {
-  static constexpr int kWarps = 4 * kGroups;  // of consumers
+  static constexpr int kWarps = 4 * kWarpgroups;  // of consumers
   static constexpr int kConsumers = kWarps * kWarpSize;
   static constexpr int kThreads = kConsumers + kWarpgroupThreads;
 
@@ -56,33 +57,33 @@ struct WarpSpecialized {
   // Calls produce(warp) in the four producer warps, and consume(warpgroup) in the others. Both count from 0.
   template <typename Produce, typename Consume>
   static DEVICE void take_roles(Produce produce, Consume consume) {
-    if (const int group = warpgroup_index(); group == kGroups) {
-      if constexpr (kGroups > 1) give_up_registers<kProducerRegisters>();
+    if (const int warpgroup = warpgroup_index(); warpgroup == kWarpgroups) {
+      if constexpr (kWarpgroups > 1) give_up_registers<kProducerRegisters>();
       produce(warp_index() - kWarps);
     } else {
-      if constexpr (kGroups > 1) claim_registers<(3 * 168 - kProducerRegisters) / 2>();
-      consume(group);
+      if constexpr (kWarpgroups > 1) claim_registers<(3 * 168 - kProducerRegisters) / 2>();
+      consume(warpgroup);
     }
   }
 };
 
-// Makes two warpgroups start their products in turn, so that one computes exponentials while the tensor cores
+// Makes two warpgroups start their GEMMs in turn, so that one computes exponentials while the tensor cores
 // work for the other. Left alone, they fall into step and wait together.
-template <int kGroups = 2>
+template <int kWarpgroups = 2>
 struct PingPong {
-  int group;
+  int warpgroup;
 
-  DEVICE explicit PingPong(int group) : group(group) {
-    if (group == 1) pass();
+  DEVICE explicit PingPong(int warpgroup) : warpgroup(warpgroup) {
+    if (warpgroup == 1) pass();
   }
   DEVICE void take() const {
-    if (kGroups > 1) named_barrier_sync(1 + group, 2 * kWarpgroupThreads);
+    if (kWarpgroups > 1) named_barrier_sync(1 + warpgroup, 2 * kWarpgroupThreads);
   }
   DEVICE void pass() const {
-    if (kGroups > 1) named_barrier_arrive(2 - group, 2 * kWarpgroupThreads);
+    if (kWarpgroups > 1) named_barrier_arrive(2 - warpgroup, 2 * kWarpgroupThreads);
   }
   DEVICE void end() const {
-    if (group == 0) take();
+    if (warpgroup == 0) take();
   }
 };
 
@@ -144,14 +145,14 @@ struct TileLoader {
   template <typename Tile>
   DEVICE void load(Tile& tile, const TmaArray& array, RowBox box, Barrier& full) {
     // The hardware gives zeros only past the array's end, so a tile with padding is cleared before it is published.
-    const bool is_cut = has_padding && (box.valid.first > box.first || box.valid.end < box.first + Tile::kRows);
+    const bool must_clear = has_padding && (box.valid.first > box.first || box.valid.end < box.first + Tile::kRows);
     __syncwarp();
     if (lane_index() == 0) {
-      Barrier& barrier = is_cut ? landed : full;
+      Barrier& barrier = must_clear ? landed : full;
       barrier.arrive_expecting(sizeof(Tile));
       start_rows(tile, 0, array, box, barrier);
     }
-    if (!is_cut) return;
+    if (!must_clear) return;
     landed.wait(parity);
     parity ^= 1;
     clear_and_publish(tile, {box.valid.first - box.first, box.valid.end - box.first}, full);

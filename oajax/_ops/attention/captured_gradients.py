@@ -94,12 +94,9 @@ def _plan_sums(problem: Problem, members: dict[str, Any], by_key: bool) -> None:
     tiles = tile_tables.choose(problem, tile_tables.CAPTURED, owns_keys=by_key)
     count = ceil_div(problem.keys if by_key else problem.queries, tiles.owned)
     heads = product(problem.whole.dims[: problem.inputs.nbatch]) * problem.heads
+    kernel = "AttentionBackwardKeySides" if by_key else "AttentionBackwardCaptured"
     tiles.launch(
-        problem,
-        f"portable/backward_captured.cu:AttentionBackward{'KeySides' if by_key else 'Captured'}",
-        {},
-        members | {"tiles": count},
-        blocks=heads * count,
+        problem, f"portable/backward_captured.cu:{kernel}", {}, members | {"tiles": count}, blocks=heads * count
     )
 
 

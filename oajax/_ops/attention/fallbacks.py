@@ -61,17 +61,16 @@ def backward(options: Options, inputs: Inputs, outputs: Outputs, cotangents: Cot
     return Gradients(dquery=dquery, dkey=dkey, dvalue=dvalue, row_terms=row_terms)
 
 
-def cotangents_of_part(options: Options, part: Inputs, whole: Outputs, dout: Array) -> Cotangents:
+def cotangents_of_shard(options: Options, shard: Inputs, whole: Outputs, dout: Array) -> Cotangents:
     """Those of the output and the log-sum-exp on some of the keys, from the results on all of them."""
-    own = forward(options, part)
+    own = forward(options, shard)
     own_shift, own_log_total = jnp.unstack(own.statistics, axis=-1)
     shift, log_total = jnp.unstack(whole.statistics, axis=-1)
-    rate = (options.logit_unit(part) or 1) * math.log2(math.e)
-    log_share = (own_shift - shift) * rate + own_log_total - log_total
-    share = unpack_rows(jnp.exp2(jnp.where(own_log_total == EMPTY, -jnp.inf, log_share)))
-    weighted = share[..., None] * dout.astype(share.dtype)
-    excess = own.out.astype(share.dtype) - whole.out.astype(share.dtype)
-    return Cotangents(dout=weighted.astype(dout.dtype), dlse=pack_rows((weighted * excess).sum(-1), part))
+    log_weight = (own_shift - shift) * options.exp2_rate(shard) + own_log_total - log_total
+    weight = unpack_rows(jnp.exp2(jnp.where(own_log_total == EMPTY, -jnp.inf, log_weight)))
+    weighted = weight[..., None] * dout.astype(weight.dtype)
+    excess = own.out.astype(weight.dtype) - whole.out.astype(weight.dtype)
+    return Cotangents(dout=weighted.astype(dout.dtype), dlse=pack_rows((weighted * excess).sum(-1), shard))
 
 
 def pull_back(
@@ -80,10 +79,6 @@ def pull_back(
     """The gradients of `varied`, where the attention's inputs are `inputs_from(*varied)`."""
     (_, lse), pull = jax.vjp(lambda *arrays: plain_attention(options, inputs_from(*arrays)), *varied)
     return pull((cotangents.dout, jnp.zeros_like(lse) if cotangents.dlse is None else unpack_rows(cotangents.dlse)))
-
-
-def bias_gradient(options: Options, inputs: Inputs, cotangents: Cotangents) -> Array:
-    return pull_back(options, lambda bias: inputs._replace(bias=bias), (inputs.bias,), cotangents)[0]
 
 
 def log_sum_exp(options: Options, inputs: Inputs, statistics: Array) -> Array:

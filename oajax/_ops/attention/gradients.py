@@ -33,8 +33,8 @@ def _primal(options: Options, target: Target, lse_use: LseUse, inputs: Inputs) -
 def _forward(options: Options, target: Target, lse_use: LseUse, inputs: Inputs) -> tuple[Any, Any]:
     inputs = _with_summaries(options, target, inputs, for_gradient=True)
     keys = inputs.key.shape[-3]
-    kernel = Forward(options, with_anchors=True, with_remainders=isinstance(keys, int) and keys > ONE_TILE)
-    outputs = name_residuals(call(kernel, target, inputs.nbatch, inputs))
+    forward = Forward(options, with_anchors=True, with_remainders=isinstance(keys, int) and keys > ONE_TILE)
+    outputs = name_residuals(call(forward, target, inputs.nbatch, inputs))
     return _public(options, lse_use, inputs, outputs), (inputs, outputs)
 
 
@@ -140,8 +140,8 @@ def scale_gradient(found: Gradients) -> Array:
 
 def _sinks_gradient(sinks: Array, found: Gradients) -> Array:
     shift, log_total, delta = (fallbacks.unpack_rows(found.row_terms[..., column]) for column in range(3))
-    share = jnp.exp(sinks[..., None, :] - shift) * jnp.exp2(-log_total)
-    return -(share * delta).sum(-2)
+    weight = jnp.exp(sinks[..., None, :] - shift) * jnp.exp2(-log_total)
+    return -(weight * delta).sum(-2)
 
 
 attend = differentiable(_forward, _backward, static=3, primal=_primal)

@@ -5,6 +5,7 @@ checked, sharded and indexed. Every array also has the query's batch axes, or si
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
@@ -53,7 +54,7 @@ class Inputs(NamedTuple):
     highest_offset: Annotated[Any, ""] = None  # and to the second
     query_ids: Annotated[Any, "T"] = None
     key_ids: Annotated[Any, "S"] = None
-    query_ranges: Annotated[Any, "T / 32, 2"] = None  # of the ids: see segments.py
+    query_ranges: Annotated[Any, "T / 32, 2"] = None  # of the ids: see masking/segments.py
     key_ranges: Annotated[Any, "S / 32, 2"] = None
     loss_scales: Annotated[Any, "K"] = None  # in a float16 backward pass: see gradients.py
 
@@ -134,3 +135,7 @@ class Options:
         """The scale, if the kernels can leave logits as dot products and apply it in the exponent."""
         untouched = inputs.bias is None and inputs.sinks is None and self.softcap is None and inputs.score_fn is None
         return self.scale if untouched and self.scale is not None and 1e-20 < self.scale < 1e20 else None
+
+    def exp2_rate(self, inputs: Inputs) -> float:
+        """From the kernels' logits to powers of two."""
+        return (self.logit_unit(inputs) or 1) * math.log2(math.e)

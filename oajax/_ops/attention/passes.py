@@ -1,4 +1,4 @@
-"""The records of attention's passes."""
+"""Attention's passes."""
 
 import dataclasses
 from typing import Any
@@ -52,16 +52,16 @@ class Forward(AttentionPass):
 
 
 class Backward(AttentionPass):
-    """With `outputs.centres`, the outputs cover more keys than `inputs`, and this gives the share of these.
+    """With `outputs.centres`, the outputs cover more keys than `inputs`, and this gives the partials of these.
 
-    The kernels then move a multiple of the centres between the shares of dq, which leaves their sum as it is.
+    The kernels then move a multiple of the centres between the partials of dq, which leaves their sum as it is.
     """
 
     name = "dot_product_attention's gradient"
 
     def fallback(self, inputs: Inputs, outputs: Outputs, cotangents: Cotangents) -> Gradients:
         if outputs.centres is not None:
-            cotangents = fallbacks.cotangents_of_part(self.options, inputs, outputs, cotangents.dout)
+            cotangents = fallbacks.cotangents_of_shard(self.options, inputs, outputs, cotangents.dout)
         return fallbacks.backward(self.options, inputs, outputs, cotangents)
 
     def plan(
@@ -77,7 +77,8 @@ class BiasGradient(AttentionPass):
     name = "dot_product_attention's bias gradient"
 
     def fallback(self, inputs: Inputs, _earlier: Gradients, cotangents: Cotangents) -> Gradients:
-        return Gradients(dbias=fallbacks.bias_gradient(self.options, inputs, cotangents))
+        (dbias,) = fallbacks.pull_back(self.options, lambda x: inputs._replace(bias=x), (inputs.bias,), cotangents)
+        return Gradients(dbias=dbias)
 
     def plan(
         self, plan: LaunchPlan, gradients: Gradients, inputs: Inputs, earlier: Gradients, cotangents: Cotangents

@@ -1,7 +1,6 @@
 """Attention over a sequence that is sharded along a mesh axis. Keys and values go round the ring of devices."""
 
 import functools
-import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -100,12 +99,11 @@ def _forward(options: Options, target: Target, axis_name: Hashable, inputs: Inpu
     dtype = inputs.query.dtype
 
     def attend(shard: Inputs) -> Outputs:
-        part = call(Forward(options, with_anchors=True, with_remainders=True), target, inputs.nbatch, shard)
-        out = part.out if part.remainders is None else remainders.restore(part.out, part.remainders)
-        return Outputs(out, part.statistics, centres=_anchor_keys(shard.key, part.anchors))
+        partial = call(Forward(options, with_anchors=True, with_remainders=True), target, inputs.nbatch, shard)
+        out = partial.out if partial.remainders is None else remainders.restore(partial.out, partial.remainders)
+        return Outputs(out, partial.statistics, centres=_anchor_keys(shard.key, partial.anchors))
 
-    rate = (options.logit_unit(inputs) or 1) * math.log2(math.e)
-    whole = _go_round(axis_name, inputs, attend, functools.partial(_merge, rate))
+    whole = _go_round(axis_name, inputs, attend, functools.partial(_merge, options.exp2_rate(inputs)))
     if dtype.itemsize == 2:
         whole = whole._replace(out=whole.out.astype(dtype), remainders=remainders.encode(whole.out, dtype))
     whole = name_residuals(whole)
@@ -124,9 +122,9 @@ def _backward(options: Options, target: Target, axis_name: Hashable, saved: Any,
         dquery, dkey, dvalue = (x.astype(accumulator(x.dtype)) for x in (found.dquery, found.dkey, found.dvalue))
         return (dquery, None if inputs.scale is None else scale_gradient(found)), (dkey, dvalue)
 
-    def add(sums: Any, parts: Any) -> Any:
+    def add(totals: Any, partials: Any) -> Any:
         """The gradients of keys and values follow their shard, one step behind."""
-        return jax.tree.map(jnp.add, (sums[0], _pass_on(axis_name, sums[1])), parts)
+        return jax.tree.map(jnp.add, (totals[0], _pass_on(axis_name, totals[1])), partials)
 
     (dquery, dscale), travelled = _go_round(axis_name, inputs, differentiate, add)
     dkey, dvalue = _pass_on(axis_name, travelled)

@@ -66,7 +66,7 @@ ROUGH = FUNCTIONS | {"logistic": "sigmoid({0})", "div": "scalar::rough_div({inpu
 _KNOWN_PARAMETERS = {"accuracy", "y", "rounding_method", "new_dtype", "weak_type", "sharding", "out_sharding"}
 
 
-def obstacle(equation: Any) -> str | None:
+def unsupported(equation: Any) -> str | None:
     """What in an equation of a jaxpr the functions above do not reproduce, if anything."""
     name = equation.primitive.name
     if name not in FUNCTIONS:

@@ -42,7 +42,7 @@ def evaluator(ranges: Mapping[str, Array]) -> Callable[[Value], Array]:
             return _gather(on_all(), on_all(_find_places), *inputs)
         if value.depends_on == {CAPTURED} or value.equation.effects:
             return on_all()(*inputs)
-        return _product(on_all(), *inputs) if value.primitive == "dot_general" else on_all(_apply_sparingly)(*inputs)
+        return _matmul(on_all(), *inputs) if value.primitive == "dot_general" else on_all(_apply_sparingly)(*inputs)
 
     evaluate = Memoized(compute)
     return evaluate
@@ -73,7 +73,7 @@ def _gather(gather: Callable[..., Array], find_places: Callable[..., Array], sou
     return jnp.where(places < 0, outside, take_reproducibly(source.ravel(), jnp.maximum(places, 0)))
 
 
-def _product(multiply: Callable[..., Array], *factors: Array) -> Array:
+def _matmul(multiply: Callable[..., Array], *factors: Array) -> Array:
     """`_apply_sparingly` would hold a gradient of a whole matrix for each combination."""
     whole = multiply(*map(jax.lax.stop_gradient, factors))
     return jnp.where(jnp.isfinite(whole), multiply(*(jnp.where(jnp.isfinite(x), x, 0) for x in factors)), whole)

@@ -88,7 +88,7 @@ class Translation(Indexing):
         """Whether it is arithmetic on literals or on the kernel's arguments, which costs less than a load."""
         if value.equation is None:
             return not value.depends_on or value.argument in self._in_kernel
-        if value.type.shape or not (value.primitive in _IDENTITIES or cuda.obstacle(value.equation) is None):
+        if value.type.shape or not (value.primitive in _IDENTITIES or cuda.unsupported(value.equation) is None):
             return False
         if any(_dtype_of(x).name not in cuda.TYPES for x in value.inputs):
             return False
@@ -118,8 +118,8 @@ class Translation(Indexing):
         body = unstable.body_of_custom_jvp(value.equation)
         if body is not None and not any(x.type.shape for x in (value, *value.inputs)):
             return self._call_custom(value, body)
-        if obstacle := cuda.obstacle(value.equation):
-            raise UntranslatableError(obstacle)
+        if reason := cuda.unsupported(value.equation):
+            raise UntranslatableError(reason)
 
         inputs = [
             self.element(x, tuple(0 if size == 1 else at for size, at in zip(x.type.shape, index, strict=False)))
@@ -143,14 +143,8 @@ class Translation(Indexing):
         result = functools.reduce(functools.partial(self.apply, combine), terms)
         if combine is jax.lax.add or not result.is_float:
             return result
-        return self._with_derivative_of(
-            CustomCall(
-                functools.partial(_mean_of_ties, combine),
-                terms,
-                [jax.ShapeDtypeStruct((), x.dtype) for x in (result, *terms)],
-            ),
-            result,
-        )
+        types = [jax.ShapeDtypeStruct((), x.dtype) for x in (result, *terms)]
+        return self._with_derivative_of(CustomCall(functools.partial(_mean_of_ties, combine), terms, types), result)
 
     def _call_custom(self, value: Value, body: Any) -> Node:
         inputs = tuple(self.element(x, ()) for x in value.inputs)
@@ -160,9 +154,8 @@ class Translation(Indexing):
         def function(*scalars: Any) -> Any:
             return unstable.apply_equation(value.equation, scalars)[value.result]
 
-        return self._with_derivative_of(
-            CustomCall(function, inputs, [x.type for x in (value, *value.inputs)]), self._bodies[value]()
-        )
+        types = [x.type for x in (value, *value.inputs)]
+        return self._with_derivative_of(CustomCall(function, inputs, types), self._bodies[value]())
 
     def _with_derivative_of(self, custom: CustomCall, result: Node) -> Node:
         # A node of its own, because the same arithmetic elsewhere does not have this derivative.

@@ -147,12 +147,13 @@ void check_current() {
   }
 }
 
-// Two documents, with their border and the ends of the spans at every place around the groups of ids.
+// Two documents, with their border and the ends of the spans at every place around the ranges of ids.
 void check_segments() {
-  constexpr int kLength = 3 * kIdGroup - 5;
+  constexpr int kLength = 3 * kIdsPerRange - 5;
   current = {kLength, kLength, kLength, kLength, kUnbounded, kUnbounded};
   std::vector<Span> spans;
-  const int edges[] = {0, 1, kIdGroup - 1, kIdGroup, kIdGroup + 1, 2 * kIdGroup, 2 * kIdGroup + 1, kLength};
+  const int edges[] = {
+      0, 1, kIdsPerRange - 1, kIdsPerRange, kIdsPerRange + 1, 2 * kIdsPerRange, 2 * kIdsPerRange + 1, kLength};
   for (int first : edges) {
     for (int end : edges) {
       if (first < end) spans.push_back({first, end});
@@ -162,7 +163,7 @@ void check_segments() {
     int ids[kLength];
     IdRange<int> ranges[3];
     for (int i = 0; i < kLength; ++i) ids[i] = i >= border;
-    for (int i = 0; i < 3; ++i) ranges[i] = {ids[i * kIdGroup], ~ids[lesser((i + 1) * kIdGroup, kLength) - 1]};
+    for (int i = 0; i < 3; ++i) ranges[i] = {ids[i * kIdsPerRange], ~ids[lesser((i + 1) * kIdsPerRange, kLength) - 1]};
     Masking<Config<1>> masking{kLength, kLength};
     masking.query_ids = masking.key_ids = {ids, {}, true};
     masking.query_ranges = masking.key_ranges = {&ranges[0].low, {}, true};

@@ -1,4 +1,4 @@
-"""The lowest and highest segment id in each group of tokens, by which the kernels skip unrelated tiles."""
+"""The lowest and highest segment id in each run of 32 tokens, by which the kernels skip unrelated tiles."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -6,7 +6,7 @@ from jax import Array
 from oajax._ops.attention.operands import Inputs
 from oajax._runtime import ceil_div
 
-_GROUP = 32  # `kIdGroup` of kernels/attention/masking/visibility.cuh
+_IDS_PER_RANGE = 32  # `kIdsPerRange` of kernels/attention/masking/visibility.cuh
 _ONE_TILE = 64  # Up to here there is too little to skip to pay for finding it.
 
 
@@ -22,7 +22,8 @@ def with_id_ranges(inputs: Inputs) -> Inputs:
 
 def _ranges(ids: Array) -> Array:
     *batch, length = ids.shape
-    count = ceil_div(length, _GROUP)
+    count = ceil_div(length, _IDS_PER_RANGE)
     both = jnp.stack([ids, ~ids], -1)  # The least complement is that of the highest id.
-    padding = [(0, 0)] * len(batch) + [(0, count * _GROUP - length), (0, 0)]
-    return jnp.pad(both, padding, constant_values=jnp.iinfo(ids.dtype).max).reshape(*batch, count, _GROUP, 2).min(-2)
+    padding = [(0, 0)] * len(batch) + [(0, count * _IDS_PER_RANGE - length), (0, 0)]
+    padded = jnp.pad(both, padding, constant_values=jnp.iinfo(ids.dtype).max)
+    return padded.reshape(*batch, count, _IDS_PER_RANGE, 2).min(-2)

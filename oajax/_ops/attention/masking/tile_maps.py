@@ -31,13 +31,12 @@ def find_tile_maps(
     """Those of the dense mask and of `mask_fn`."""
     dense = computed = None
     if inputs.mask is not None:
-        record = FindTiles(None, inputs.mask.shape[-2], inputs.mask.shape[-1], by_key=for_gradient)
-        dense = call(record, target, inputs.nbatch, MaskOperands(inputs.mask))
+        find_tiles = FindTiles(None, inputs.mask.shape[-2], inputs.mask.shape[-1], by_key=for_gradient)
+        dense = call(find_tiles, target, inputs.nbatch, MaskOperands(inputs.mask))
     if options.mask_fn is not None:
         sides, program = inputs.mask_fn.sides, options.mask_fn.program
-        queries = (
-            inputs.query.shape[-3] if program.reads("i", "distance") or any(x.shape[-2] != 1 for x in sides) else 1
-        )
+        queries = inputs.query.shape[-3]
+        queries = queries if program.reads("i", "distance") or any(x.shape[-2] != 1 for x in sides) else 1
         keys = keys if program.reads("j", "distance") or any(x.shape[-1] != 1 for x in sides) else 1
         source = MaskOperands(jnp.ones((1,) * (inputs.nbatch + 3), bool), inputs.mask_fn)
         computed = call(FindTiles(options.mask_fn, queries, keys), target, inputs.nbatch, source)
@@ -59,9 +58,8 @@ class FindTiles(Pass):
         if self.function is not None:
             visible &= run_on_pairs(self.function, source.mask_fn, (1, self.queries, self.keys))[0]
         visible = jnp.broadcast_to(visible, (len(visible), self.queries, self.keys))
-        return TileMap(
-            _blocks(visible), None if self.function else _bits(visible), _bits(visible.mT) if self.by_key else None
-        )
+        by_query = None if self.function else _bits(visible)
+        return TileMap(_blocks(visible), by_query, _bits(visible.mT) if self.by_key else None)
 
     def extents(self, source: MaskOperands) -> tuple[int, ...]:
         return self.queries, self.keys
@@ -96,11 +94,8 @@ class FindTiles(Pass):
 def _padded(visible: Array, axis: int) -> Array:
     """To whole blocks, with copies of the last row or column."""
     size = visible.shape[axis]
-    return (
-        visible.take(jnp.minimum(jnp.arange(ceil_div(size, _BLOCK) * _BLOCK), size - 1), axis, mode="clip")
-        if size
-        else visible
-    )
+    places = jnp.minimum(jnp.arange(ceil_div(size, _BLOCK) * _BLOCK), size - 1)
+    return visible.take(places, axis, mode="clip") if size else visible
 
 
 def _pack(bits: Array) -> Array:

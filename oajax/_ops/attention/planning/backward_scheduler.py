@@ -1,4 +1,4 @@
-"""Cuts a backward pass into more blocks where heads are few.
+"""Splits a backward pass between more blocks where heads are few.
 
 kernels/attention/schedule/backward_scheduler.cuh has the terms.
 """
@@ -6,41 +6,45 @@ kernels/attention/schedule/backward_scheduler.cuh has the terms.
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
+from oajax._ops.attention.operands import Gradients
 from oajax._ops.attention.planning.problem import Problem
 from oajax._ops.sums import plan_sum
-from oajax._runtime import Buffer, ceil_div
+from oajax._runtime import ceil_div
 from oajax._runtime.expression import Integer
 
-_FEWEST_TILES = 2  # of a share
-# In steps: loading a block's own tile and writing its sums, and launching the sum of the parts.
+_FEWEST_TILES = 2  # of a split
+# In steps: loading a block's own tile and writing its accumulators, and launching the sum of the partials.
 _OPENING_STEPS, _SUM_STEPS = 2, 2
 _LAG_STEPS = 2
+_AXES_OF_A_PARTIAL = {"dquery": 3, "dkey": 1, "dvalue": 1}  # They follow the axis that counts the partials.
 
 
-def count_shares(problem: Problem, owners: int, steps: int, step: int, share_bytes: int, resident: int) -> int:
-    """How many blocks should share the work of each of `owners` tiles: `steps` steps of `step` tokens.
+def count_splits(problem: Problem, owners: int, steps: int, step: int, partial_bytes: int, resident: int) -> int:
+    """How many blocks should split the work of each of `owners` tiles: `steps` steps of `step` tokens.
 
     The GPU runs `resident` blocks at once.
     """
 
-    def time_in_steps(shares: int) -> float:
-        length, waves = min(ceil_div(steps, shares), _steps_in_reach(problem, steps, step)), owners * shares / resident
+    def time_in_steps(splits: int) -> float:
+        length, waves = min(ceil_div(steps, splits), _steps_in_reach(problem, steps, step)), owners * splits / resident
         if _is_triangular(problem):
-            products = max(waves * (length / 2 + _OPENING_STEPS) + length / 4, length + _OPENING_STEPS)
+            gemms = max(waves * (length / 2 + _OPENING_STEPS) + length / 4, length + _OPENING_STEPS)
         else:
-            products = ceil_div(owners * shares, resident) * (length + _OPENING_STEPS)
-        return products if shares == 1 else 1.1 * products + _SUM_STEPS + waves
+            gemms = ceil_div(owners * splits, resident) * (length + _OPENING_STEPS)
+        return gemms if splits == 1 else 1.1 * gemms + _SUM_STEPS + waves
 
-    most = min(steps // _FEWEST_TILES, problem.tuning.partial_gradient_bytes // share_bytes, 2 * resident // owners + 4)
-    shares = min(range(1, max(most, 1) + 1), key=time_in_steps)
-    return _without_empty(shares, steps)
+    most = min(
+        steps // _FEWEST_TILES, problem.tuning.partial_gradient_bytes // partial_bytes, 2 * resident // owners + 4
+    )
+    splits = min(range(1, max(most, 1) + 1), key=time_in_steps)
+    return _without_empty(splits, steps)
 
 
-def _without_empty(shares: int, tiles: int) -> int:
-    """All shares but the last are equally long, so fewer may cover the tiles."""
-    return ceil_div(tiles, ceil_div(tiles, shares))
+def _without_empty(splits: int, tiles: int) -> int:
+    """All splits but the last are equally long, so fewer may cover the tiles."""
+    return ceil_div(tiles, ceil_div(tiles, splits))
 
 
 def _is_triangular(problem: Problem) -> bool:
@@ -61,34 +65,37 @@ class BackwardScheduler:
     rows: int
     keys: int
     packed: int
-    row_shares: int = 1
-    key_shares: int = 1
+    row_splits: int = 1
+    key_splits: int = 1
+    has_chains: bool = False  # whether blocks add to dq in turn
     least_wave: int = 1
 
     @classmethod
-    def without_chains(cls, problem: Problem, rows: int, keys: int, packed: int, resident: int) -> "BackwardScheduler":
+    def without_chains(cls, problem: Problem, rows: int, keys: int, packed: int, resident: int) -> Self:
         """For a kernel that leaves dq to another, so that its blocks wait for nothing."""
-        order = cls(problem, rows, keys, packed)
-        part_bytes = order._global_packs * problem.keys * (problem.dim + problem.value_dim) * problem.dtype.itemsize
-        owners, tokens = order._global_packs * order.key_tiles, ceil_div(rows, packed)
-        shares = count_shares(problem, owners, order.row_tiles, tokens, part_bytes, resident)
-        return dataclasses.replace(order, row_shares=shares)
+        scheduler = cls(problem, rows, keys, packed)
+        partial_bytes = (
+            scheduler._global_packs * problem.keys * (problem.dim + problem.value_dim) * problem.dtype.itemsize
+        )
+        owners, tokens = scheduler._global_packs * scheduler.key_tiles, ceil_div(rows, packed)
+        splits = count_splits(problem, owners, scheduler.row_tiles, tokens, partial_bytes, resident)
+        return dataclasses.replace(scheduler, row_splits=splits)
 
     @classmethod
-    def with_chains(cls, problem: Problem, rows: int, keys: int, packed: int, resident: int) -> "BackwardScheduler":
+    def with_chains(cls, problem: Problem, rows: int, keys: int, packed: int, resident: int) -> Self:
         """A key tile runs `_LAG_STEPS` behind its predecessor, so only a few of a chain can be at work at once."""
-        order = cls.without_chains(problem, rows, keys, packed, resident)
-        chains, steps = order._global_packs * order.row_shares, order._rows_of_share + _OPENING_STEPS
-        tiles = chains * order.key_tiles
+        scheduler = cls.without_chains(problem, rows, keys, packed, resident)
+        chains, steps = scheduler._global_packs * scheduler.row_splits, scheduler._rows_of_split + _OPENING_STEPS
+        tiles = chains * scheduler.key_tiles
         # The last of those waits at the start, for up to half of the whole time.
         at_once = max(min(steps, steps * max(tiles, resident) // resident // 2) // _LAG_STEPS, 1)
         wanted = ceil_div(min(tiles, resident), at_once)
-        sums_bytes = 4 * order._global_packs * order.row_tiles * rows * problem.dim
-        most = min(problem.tuning.partial_gradient_bytes // sums_bytes, order.key_tiles // _FEWEST_TILES)
-        shares = max(min(ceil_div(wanted, chains), most), 1)
-        shares = _without_empty(shares, order.key_tiles)
-        wave = ceil_div(chains * shares, max(chains * shares // wanted, 1))  # so that the last is not short
-        return dataclasses.replace(order, key_shares=shares, least_wave=wave)
+        accumulator_bytes = 4 * scheduler._global_packs * scheduler.row_tiles * rows * problem.dim
+        most = min(problem.tuning.partial_gradient_bytes // accumulator_bytes, scheduler.key_tiles // _FEWEST_TILES)
+        splits = max(min(ceil_div(wanted, chains), most), 1)
+        splits = _without_empty(splits, scheduler.key_tiles)
+        wave = ceil_div(chains * splits, max(chains * splits // wanted, 1))  # so that the last is not short
+        return dataclasses.replace(scheduler, key_splits=splits, has_chains=True, least_wave=wave)
 
     @property
     def row_tiles(self) -> int:
@@ -99,32 +106,33 @@ class BackwardScheduler:
         return ceil_div(self.problem.keys, self.keys)
 
     @property
-    def sums(self) -> tuple[Integer, int, int, int]:
-        """The axes of a sequence's tiles of the sums of dq."""
-        return self.problem.key_heads, self._packs_of_group, self.key_shares, self.row_tiles
+    def dq_tiles(self) -> tuple[Integer, int, int, int]:
+        """The axes of a sequence's tiles of dq's accumulator."""
+        return self.problem.key_heads, self._packs_of_group, self.key_splits, self.row_tiles
 
     @property
     def tickets(self) -> Integer:
-        return self._chains * self._keys_of_share
-
-    def members(self, *, has_chains: bool) -> dict[str, Any]:
-        problem, tiles = self.problem, self._keys_of_share
-        is_causal = problem.options.diagonals[1] is not None or problem.has_tile_map
-        if has_chains:
-            wave = max(ceil_div(problem.tuning.wave_key_tiles // (1 if is_causal else 2), tiles), self.least_wave)
-        else:
-            wave = problem.schedule(tiles, self._rows_of_share * self.rows)["wave"]
-        # Falling relies on the diagonal to keep a chain's key tiles apart, so most of them must start on it.
-        may_fall = has_chains and is_causal and self.row_shares == 1 and problem.keys < 2 * problem.queries
-        members = {"chains": self._chains, "tiles": tiles, "wave": wave, "may_fall": may_fall}
-        if self.row_shares > 1:
-            members |= {"row_shares": self.row_shares, "rows_of_share": self._rows_of_share}
-        return members | ({"key_shares": self.key_shares} if self.key_shares > 1 else {})
+        return self._chains * self._keys_of_split
 
     @property
-    def key_parts(self) -> int:
+    def members(self) -> dict[str, Any]:
+        problem, tiles = self.problem, self._keys_of_split
+        is_causal = problem.options.diagonals[1] is not None or problem.has_tile_map
+        if self.has_chains:
+            wave = max(ceil_div(problem.tuning.wave_key_tiles // (1 if is_causal else 2), tiles), self.least_wave)
+        else:
+            wave = problem.schedule(tiles, self._rows_of_split * self.rows)["wave"]
+        # Falling relies on the diagonal to keep a chain's key tiles apart, so most of them must start on it.
+        may_fall = self.has_chains and is_causal and self.row_splits == 1 and problem.keys < 2 * problem.queries
+        members = {"chains": self._chains, "tiles": tiles, "wave": wave, "may_fall": may_fall}
+        if self.row_splits > 1:
+            members |= {"row_splits": self.row_splits, "rows_of_split": self._rows_of_split}
+        return members | ({"key_splits": self.key_splits} if self.key_splits > 1 else {})
+
+    @property
+    def key_partials(self) -> int:
         """Of dk and of dv."""
-        return self._packs_of_group * self.row_shares
+        return self._packs_of_group * self.row_splits
 
     @property
     def _packs_of_group(self) -> int:
@@ -137,35 +145,27 @@ class BackwardScheduler:
     @property
     def _chains(self) -> Integer:
         return self.problem.plan.batch * (
-            self.problem.key_heads * (self._packs_of_group * self.row_shares * self.key_shares)
+            self.problem.key_heads * (self._packs_of_group * self.row_splits * self.key_splits)
         )
 
     @property
-    def _rows_of_share(self) -> int:
-        return ceil_div(self.row_tiles, self.row_shares)
+    def _rows_of_split(self) -> int:
+        return ceil_div(self.row_tiles, self.row_splits)
 
     @property
-    def _keys_of_share(self) -> int:
-        return ceil_div(self.key_tiles, self.key_shares)
+    def _keys_of_split(self) -> int:
+        return ceil_div(self.key_tiles, self.key_splits)
 
 
 @contextlib.contextmanager
-def parts_of_keys(problem: Problem, gradient: Buffer | None, count: int) -> Iterator[dict[str, Any] | None]:
-    """Gives the member to which a kernel writes dk or dv in `count` parts. After that kernel, it adds them up."""
-    if gradient is None:
-        yield None
-        return
-    *others, width = gradient.core_dims
-    parts = gradient if count == 1 else problem.plan.scratch((*others, count, width), problem.dtype)
-    yield problem.batched(parts)
+def in_partials(problem: Problem, gradients: Gradients, count: int, *names: str) -> Iterator[dict[str, Any]]:
+    """Gives the members to which a kernel writes `count` partials of each named gradient, and then adds them up."""
+    written = {name: getattr(gradients, name) for name in names}
     if count > 1:
-        plan_sum(problem.plan, parts, gradient, inner_axes=1)
-
-
-@contextlib.contextmanager
-def parts_of_queries(problem: Problem, gradient: Buffer, count: int) -> Iterator[dict[str, Any] | None]:
-    """As `parts_of_keys`, for dq."""
-    parts = gradient if count == 1 else problem.plan.scratch((count, *gradient.core_dims), problem.dtype)
-    yield problem.batched(parts)
+        for name in names:
+            dims, inner = written[name].core_dims, _AXES_OF_A_PARTIAL[name]
+            written[name] = problem.plan.scratch((*dims[:-inner], count, *dims[-inner:]), problem.dtype)
+    yield problem.each_batched(**written)
     if count > 1:
-        plan_sum(problem.plan, parts, gradient, inner_axes=3)
+        for name in reversed(names):
+            plan_sum(problem.plan, written[name], getattr(gradients, name), _AXES_OF_A_PARTIAL[name])

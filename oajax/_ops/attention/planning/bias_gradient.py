@@ -33,19 +33,19 @@ def plan_bias_gradient(problem: Problem, dbias: Buffer, terms: Buffer, dout: Buf
 
     owners = (*dbias.dims[:-3], *(axis["own"] for axis in axes.values()))
     visits = math.prod(map(global_size, (*shared_batches, *(axis["shared"] for axis in axes.values()))))
-    # Four visits pay for writing a part, unless the GPU would then stand idle.
+    # Four visits pay for writing a partial, unless the GPU would then stand idle.
     warps, resident = math.prod(map(global_size, owners)) * tiles.warps, problem.tuning.resident_warps
     splits = max(min(4 * resident // warps, visits // 4), min(resident // warps, visits), 1)
     count = splits * (tiles.owned if shares_queries else 1) * (tiles.streamed if shares_keys else 1)
-    parts = dbias if count == 1 else plan.scratch((*dbias.core_dims[:-3], count, *dbias.dims[-3:]), jnp.float32)
+    partials = dbias if count == 1 else plan.scratch((*dbias.core_dims[:-3], count, *dbias.dims[-3:]), jnp.float32)
     tiles.launch(
         problem,
         "portable/backward_bias.cu:AttentionBackwardBias",
-        {"Out": parts.dtype},
+        {"Out": partials.dtype},
         {
             "dout": problem.batched(dout),
             "row_terms": problem.batched(terms),
-            "parts": parts,
+            "partials": partials,
             "to_batch": to_batch,
             "shared_batches": product(shared_batches),
             "splits": splits,
@@ -56,4 +56,4 @@ def plan_bias_gradient(problem: Problem, dbias: Buffer, terms: Buffer, dout: Buf
         blocks=product(owners) * splits,
     )
     if count > 1:
-        plan_sum(plan, parts, dbias, inner_axes=3)
+        plan_sum(plan, partials, dbias, inner_axes=3)

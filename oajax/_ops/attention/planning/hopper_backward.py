@@ -7,23 +7,17 @@ import jax.numpy as jnp
 
 from oajax._ops.attention.operands import Cotangents, Gradients
 from oajax._ops.attention.planning import hopper
-from oajax._ops.attention.planning.backward_scheduler import (
-    BackwardScheduler,
-    count_shares,
-    parts_of_keys,
-    parts_of_queries,
-)
+from oajax._ops.attention.planning.backward_scheduler import BackwardScheduler, count_splits, in_partials
 from oajax._ops.attention.planning.preprocess import counters_of, plan_preprocess
-from oajax._ops.attention.planning.problem import BackwardAlgorithm, Problem
+from oajax._ops.attention.planning.problem import WIDEST_PAIR, BackwardAlgorithm, Problem
 from oajax._ops.sizes import round_up
 from oajax._ops.tensor_cores import ATOM_COLUMNS, WARPGROUP_ROWS, tensor_map
-from oajax._runtime import HOPPER, Buffer, ceil_div
+from oajax._runtime import HOPPER, ceil_div
 from oajax._runtime.expression import SMS, minimum
 from oajax._runtime.plan import TensorMap
 
 _OWNED = 2 * WARPGROUP_ROWS  # the keys of a block, or its rows
 _WIDEST_FUSED = 128  # Wider heads leave no registers for scores beside the accumulators of all three gradients.
-_WIDEST_PAIR = 320  # the H + Hv up to which the registers hold both dk and dv
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +26,7 @@ class HopperFusedBackward(BackwardAlgorithm):
 
     tier = HOPPER
     dim: int
-    order: BackwardScheduler
+    scheduler: BackwardScheduler
     dq_columns: int  # of one warpgroup's accumulators
     producer_registers: int
 
@@ -45,65 +39,76 @@ class HopperFusedBackward(BackwardAlgorithm):
     def configure(cls, problem: Problem) -> Self:
         dim = round_up(problem.widest_dim, ATOM_COLUMNS)
         skips_tiles = problem.inputs.query_ids is not None or problem.has_tile_map
+        rows = 2 * WARPGROUP_ROWS * ATOM_COLUMNS // dim  # so that a tile of dq is one atom for each warpgroup
         return cls(
             dim,
-            BackwardScheduler.with_chains(
-                problem, 2 * WARPGROUP_ROWS * ATOM_COLUMNS // dim, _OWNED, 1, problem.tuning.sms
-            ),
+            BackwardScheduler.with_chains(problem, rows, _OWNED, packed=1, resident=problem.tuning.sms),
             dq_columns=32 if dim == ATOM_COLUMNS and problem.dim <= 32 else ATOM_COLUMNS,
             # The consumers of narrow heads need all that they can get, unless the producer has tiles to skip.
             producer_registers=40 if dim == ATOM_COLUMNS and not skips_tiles else 56,
         )
 
     def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents) -> None:
-        plan, order, rows = problem.plan, self.order, self.order.rows
-        counters, to_clear = counters_of(order)
-        sums = {
-            "dq_accumulator": plan.scratch((*order.sums, 2, WARPGROUP_ROWS * (self.dq_columns + 1)), jnp.float32),
-            **counters,
-        }
-        terms = plan.scratch((problem.heads, order.row_tiles, 3, rows), jnp.float32)
-        terms_sizes, tile_bytes = (rows, 3, order.row_tiles, plan.batch * problem.heads), 12 * rows
+        plan, scheduler, rows = problem.plan, self.scheduler, self.scheduler.rows
+        counters, to_clear = counters_of(scheduler)
+        accumulator = plan.scratch((*scheduler.dq_tiles, 2, WARPGROUP_ROWS * (self.dq_columns + 1)), jnp.float32)
+        for_dq = {"dq_accumulator": accumulator, **counters}
+        terms = plan.scratch((problem.heads, scheduler.row_tiles, 3, rows), jnp.float32)
+        sizes = (rows, 3, scheduler.row_tiles, plan.batch * problem.heads)
+        strides = (4 * rows, 12 * rows, 12 * rows * scheduler.row_tiles)
         plan_preprocess(problem, gradients, cotangents, rows, column_terms=problem.batched(terms), **to_clear)
         config = {
             "kPaddedDim": self.dim,
             "kRows": rows,
-            "kSumColumns": self.dq_columns,
+            "kDqColumns": self.dq_columns,
             "kProducerRegisters": self.producer_registers,
             "kStagesBias": hopper.can_stage_bias(problem),
         }
         with (
-            parts_of_keys(problem, gradients.dkey, order.key_parts) as dkey,
-            parts_of_keys(problem, gradients.dvalue, order.key_parts) as dvalue,
-            parts_of_queries(problem, gradients.dquery, order.key_shares) as dquery,
+            in_partials(problem, gradients, scheduler.key_partials, "dkey", "dvalue") as dkey_and_dvalue,
+            in_partials(problem, gradients, scheduler.key_splits, "dquery") as dquery,
         ):
             arguments = {
-                **_tma_factors(problem, cotangents, rows, _OWNED),
-                **sums,
-                "column_terms": TensorMap(
-                    terms, terms_sizes, (4 * rows, tile_bytes, tile_bytes * order.row_tiles), (rows, 3, 1, 1)
-                ),
-                "order": order.members(has_chains=True),
-                "dkey": dkey,
-                "dvalue": dvalue,
+                **_tensor_maps(problem, cotangents, rows, _OWNED),
+                **for_dq,
+                "column_terms": TensorMap(terms, sizes, strides, (rows, 3, 1, 1)),
+                "scheduler": scheduler.members,
+                **dkey_and_dvalue,
                 "postprocess": {
-                    **sums,
-                    "dquery": dquery,
+                    **for_dq,
+                    **dquery,
                     "row_terms": problem.batched(gradients.row_terms),
                     "centring": problem.centring(cotangents),
                 },
             }
-            blocks = minimum(SMS, order.tickets)
+            blocks = minimum(SMS, scheduler.tickets)
             problem.launch("hopper/backward.cu:AttentionHopperBackward", config, arguments, blocks=blocks)
 
 
 @dataclasses.dataclass(frozen=True)
 class _KeyValueLaunch:
-    gives_dkey: bool
-    gives_dvalue: bool
+    gives: tuple[str, ...]  # "dkey", "dvalue" or both
     packs_weights_first: bool
-    streamed: int
-    order: BackwardScheduler
+    rows: int
+    scheduler: BackwardScheduler
+
+    def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents) -> None:
+        config = _wide_config(problem, self.rows) | {
+            "kForKeys": "dkey" in self.gives,
+            "kForValues": "dvalue" in self.gives,
+            "kPacksWeightsFirst": self.packs_weights_first,
+        }
+        sizes = (4, problem.group, problem.queries, problem.plan.batch * problem.key_heads)
+        strides = (16, 16 * problem.group, 16 * problem.rows)
+        with in_partials(problem, gradients, self.scheduler.key_partials, *self.gives) as partials:
+            arguments = {
+                **_tensor_maps(problem, cotangents, self.rows, _OWNED),
+                **partials,
+                "scheduler": self.scheduler.members,
+                "tma_terms": TensorMap(gradients.row_terms, sizes, strides, (4, 1, self.rows, 1)),
+            }
+            kernel = "hopper/backward_wide_key_value.cu:AttentionHopperBackwardWideKeyValue"
+            problem.launch(kernel, config, arguments, blocks=self.scheduler.tickets)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +117,7 @@ class HopperWideBackward(BackwardAlgorithm):
 
     tier = HOPPER
     streamed_keys: int
-    key_shares: int
+    key_splits: int
     launches: tuple[_KeyValueLaunch, ...]
 
     @classmethod
@@ -121,65 +126,43 @@ class HopperWideBackward(BackwardAlgorithm):
 
     @classmethod
     def configure(cls, problem: Problem) -> Self:
-        options, sms, is_narrow = problem.options, problem.tuning.sms, sum(_padded_dims(problem)) <= _WIDEST_PAIR
+        options, sms, is_narrow = problem.options, problem.tuning.sms, sum(_padded_dims(problem)) <= WIDEST_PAIR
         streamed = 64 if is_narrow else 32
         heads, tiles = problem.plan.global_batch * problem.global_heads, ceil_div(problem.queries, _OWNED)
         dq_bytes = heads * problem.queries * problem.dim * problem.dtype.itemsize
-        shares = count_shares(problem, heads * tiles, ceil_div(problem.keys, streamed), streamed, dq_bytes, sms)
+        splits = count_splits(problem, heads * tiles, ceil_div(problem.keys, streamed), streamed, dq_bytes, sms)
 
-        def launch(rows: int, dkey: bool = True, dvalue: bool = True, packs_first: bool = False) -> _KeyValueLaunch:
+        def launch(rows: int, *gives: str, packs_first: bool = False) -> _KeyValueLaunch:
             # A step takes the same queries of each head of the group, one head after the other.
-            order = BackwardScheduler.without_chains(problem, rows * problem.group, _OWNED, problem.group, sms)
-            return _KeyValueLaunch(dkey, dvalue, packs_first, rows, order)
+            scheduler = BackwardScheduler.without_chains(problem, rows * problem.group, _OWNED, problem.group, sms)
+            return _KeyValueLaunch(gives, packs_first, rows, scheduler)
 
-        if round_up(problem.dim, 32) + round_up(problem.value_dim, 32) > _WIDEST_PAIR:
+        if round_up(problem.dim, 32) + round_up(problem.value_dim, 32) > WIDEST_PAIR:
             # The gradient of the values alone keeps only the keys, which leaves room for more rows.
-            return cls(streamed, shares, (launch(streamed, dvalue=False), launch(64, dkey=False)))
+            return cls(streamed, splits, (launch(streamed, "dkey"), launch(64, "dvalue")))
         # A slope or dropout needs the weights as they were.
         is_plain = options.logit_unit(problem.inputs) is not None and not options.dropout_threshold
         packs_first = is_plain and options.mask_fn is None and is_narrow
-        return cls(streamed, shares, (launch(64 if packs_first else 32, packs_first=packs_first),))
+        return cls(streamed, splits, (launch(64 if packs_first else 32, "dkey", "dvalue", packs_first=packs_first),))
 
     def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents) -> None:
         plan_preprocess(problem, gradients, cotangents)
         tiles = ceil_div(problem.queries, _OWNED)
         schedule = problem.schedule(tiles, problem.keys, problem.group)
-        with parts_of_queries(problem, gradients.dquery, self.key_shares) as dquery:
+        with in_partials(problem, gradients, self.key_splits, "dquery") as dquery:
             arguments = {
-                **_tma_factors(problem, cotangents, _OWNED, self.streamed_keys),
+                **_tensor_maps(problem, cotangents, _OWNED, self.streamed_keys),
                 "schedule": schedule,
-                "key_shares": self.key_shares if self.key_shares > 1 else None,
+                "key_splits": self.key_splits if self.key_splits > 1 else None,
                 "row_terms": problem.batched(gradients.row_terms),
                 "centring": problem.centring(cotangents),
-                "dquery": dquery,
+                **dquery,
             }
             kernel = "hopper/backward_wide_query.cu:AttentionHopperBackwardWideQuery"
             config = _wide_config(problem, self.streamed_keys)
-            problem.launch(kernel, config, arguments, blocks=schedule["heads"] * (tiles * self.key_shares))
+            problem.launch(kernel, config, arguments, blocks=schedule["heads"] * (tiles * self.key_splits))
         for launch in self.launches:
-            _emit_key_value(problem, launch, gradients, cotangents)
-
-
-def _emit_key_value(problem: Problem, launch: _KeyValueLaunch, gradients: Gradients, cotangents: Cotangents) -> None:
-    order = launch.order
-    config = _wide_config(problem, launch.streamed) | {
-        "kForKeys": launch.gives_dkey,
-        "kForValues": launch.gives_dvalue,
-        "kPacksWeightsFirst": launch.packs_weights_first,
-    }
-    with (
-        parts_of_keys(problem, gradients.dkey if launch.gives_dkey else None, order.key_parts) as dkey,
-        parts_of_keys(problem, gradients.dvalue if launch.gives_dvalue else None, order.key_parts) as dvalue,
-    ):
-        arguments = {
-            **_tma_factors(problem, cotangents, launch.streamed, _OWNED),
-            "dkey": dkey,
-            "dvalue": dvalue,
-            "order": order.members(has_chains=False),
-            "tma_terms": _tma_terms(problem, gradients.row_terms, launch.streamed),
-        }
-        kernel = "hopper/backward_wide_key_value.cu:AttentionHopperBackwardWideKeyValue"
-        problem.launch(kernel, config, arguments, blocks=order.tickets)
+            launch.emit(problem, gradients, cotangents)
 
 
 def _padded_dims(problem: Problem) -> tuple[int, int]:
@@ -188,11 +171,11 @@ def _padded_dims(problem: Problem) -> tuple[int, int]:
 
 def _wide_config(problem: Problem, streamed: int) -> dict[str, Any]:
     dim, value_dim = _padded_dims(problem)
-    stages = 3 if streamed * (dim + value_dim) <= 64 * _WIDEST_PAIR else 2
+    stages = 3 if streamed * (dim + value_dim) <= 64 * WIDEST_PAIR else 2
     return {"kPaddedDim": dim, "kPaddedValueDim": value_dim, "kStreamed": streamed, "kStages": stages}
 
 
-def _tma_factors(problem: Problem, cotangents: Cotangents, rows: int, keys: int) -> dict[str, Any]:
+def _tensor_maps(problem: Problem, cotangents: Cotangents, rows: int, keys: int) -> dict[str, Any]:
     plan, inputs = problem.plan, problem.inputs
     return {
         "query": tensor_map(plan, inputs.query, rows),
@@ -200,8 +183,3 @@ def _tma_factors(problem: Problem, cotangents: Cotangents, rows: int, keys: int)
         "value": tensor_map(plan, inputs.value, keys),
         "dout": tensor_map(plan, cotangents.dout, rows),
     }
-
-
-def _tma_terms(problem: Problem, terms: Buffer, rows: int) -> TensorMap:
-    sizes = (4, problem.group, problem.queries, problem.plan.batch * problem.key_heads)
-    return TensorMap(terms, sizes, (16, 16 * problem.group, 16 * problem.rows), (4, 1, rows, 1))

@@ -7,8 +7,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 
 from oajax._ops.attention.planning import hopper
-from oajax._ops.attention.planning.hopper import can_stage_bias
-from oajax._ops.attention.planning.problem import WIDEST_SUMS, ForwardAlgorithm, Problem
+from oajax._ops.attention.planning.problem import WIDEST_ACCUMULATOR, ForwardAlgorithm, Problem
 from oajax._ops.attention.planning.split_kv import Splits, choose_splits, merged, most_splits
 from oajax._ops.sizes import round_up
 from oajax._ops.tensor_cores import ATOM_COLUMNS, WARPGROUP_ROWS, tensor_map
@@ -18,19 +17,19 @@ from oajax._runtime.expression import SMS, Integer, minimum
 _SWIZZLE_ROWS = 8
 _TILE_BYTES = 224 << 10
 _DECODING_BOX = 32  # Smaller boxes read less past the end of a sequence.
-_ORDER_THREADS, _MOST_ORDERED_TILES = 512, 8192  # With more, the last item is a small share of the time.
+_SORT_THREADS, _MOST_SORTED_TILES = 512, 8192  # With more, the last item is a small fraction of the time.
 
 
 @dataclasses.dataclass(frozen=True)
-class Stages:
-    keys: int
+class Pipeline:
+    keys: int  # of a stage
     stages: int
     query_stages: int
     stages_bias: bool = False  # whether the bias passes through shared memory
 
 
 # By the padded H + max(H, Hv), which bounds the shared memory: the queries are as wide as the keys.
-STAGES = {128: Stages(128, 3, 2), 256: Stages(128, 2, 2), 512: Stages(64, 2, 1), 1152: Stages(64, 2, 1)}
+PIPELINES = {128: Pipeline(128, 3, 2), 256: Pipeline(128, 2, 2), 1152: Pipeline(64, 2, 1)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,24 +63,24 @@ class HopperForward(ForwardAlgorithm):
     tier = HOPPER
     tiles: RowTiles
     splits: Splits
-    pipeline: Stages
+    pipeline: Pipeline
     box_keys: int  # of one copy
     is_persistent: bool
-    sorts_work: bool
+    sorts_tiles: bool
 
     @classmethod
     def unsupported(cls, problem: Problem) -> str | None:
         if problem.page_size % _SWIZZLE_ROWS:
             return f"it needs pages of a multiple of {_SWIZZLE_ROWS} keys, got {problem.page_size}"
-        if _is_wide(problem) and problem.inputs.value is not problem.inputs.key:
-            return f"it takes head dims above {WIDEST_SUMS} only with value_pages=None"
+        if _is_latent(problem) and problem.inputs.value is not problem.inputs.key:
+            return f"it takes head dims above {WIDEST_ACCUMULATOR} only with value_pages=None"
         return hopper.unsupported(problem)
 
     @classmethod
     def configure(cls, problem: Problem) -> Self:
         tiles = _choose_row_tiles(problem)
         splits = _choose_splits(tiles)
-        pipeline = _choose_stages(tiles, splits)
+        pipeline = _choose_pipeline(tiles, splits)
         is_decoding = tiles.per_pack == 1 and problem.has_uneven_keys
         is_serving = problem.page_size > 0 or problem.queries < problem.keys // 2
         return cls(
@@ -90,12 +89,12 @@ class HopperForward(ForwardAlgorithm):
             pipeline,
             box_keys=math.gcd(problem.page_size, _DECODING_BOX if is_decoding else pipeline.keys),
             is_persistent=tiles.count * splits.most > problem.tuning.sms,
-            sorts_work=is_serving and problem.has_uneven_keys and tiles.count <= _MOST_ORDERED_TILES,
+            sorts_tiles=is_serving and problem.has_uneven_keys and tiles.count <= _MOST_SORTED_TILES,
         )
 
     def emit(self, problem: Problem) -> None:
         plan, inputs, tiles, pipeline = problem.plan, problem.inputs, self.tiles, self.pipeline
-        (dim, value_dim), is_latent = _padded_dims(problem), _is_wide(problem)
+        (dim, value_dim), is_latent = _padded_dims(problem), _is_latent(problem)
         kernel = "forward_latent.cu:AttentionHopperForwardLatent" if is_latent else "forward.cu:AttentionHopperForward"
 
         def tma_keys(buffer: Buffer) -> dict[str, Any]:
@@ -103,9 +102,9 @@ class HopperForward(ForwardAlgorithm):
             return tensor_map(plan, buffer, self.box_keys, (math.prod(slots), heads, columns))
 
         shape = {"kRows": tiles.rows, "kPacked": tiles.packed, "kKeys": pipeline.keys}
-        work, blocks = self._emit_scheduler(problem, shape)
-        feed = {
-            "work": work,
+        scheduler, blocks = self._emit_scheduler(problem, shape)
+        producer = {
+            "scheduler": scheduler,
             "query": tensor_map(plan, inputs.query, tiles.queries, box_heads=tiles.packed),
             "key": tma_keys(inputs.key),
             "value": None if is_latent else tma_keys(inputs.value),
@@ -120,46 +119,48 @@ class HopperForward(ForwardAlgorithm):
             "kStagesOut": _stages_out(tiles, self.splits),
         }
         with merged(problem, self.splits) as (of_results, results):
-            problem.launch(f"hopper/{kernel}", of_results | config, {"feed": feed, "results": results}, blocks=blocks)
+            problem.launch(
+                f"hopper/{kernel}", of_results | config, {"producer": producer, "results": results}, blocks=blocks
+            )
 
     def _emit_scheduler(self, problem: Problem, shape: dict[str, Any]) -> tuple[dict[str, Any], Integer]:
-        """The members of a `Work`, and the number of blocks."""
+        """The members of a `TileScheduler`, and the number of blocks."""
         plan, tiles, packs = problem.plan, self.tiles, problem.group // self.tiles.packed
-        work: dict[str, Any] = {
+        scheduler: dict[str, Any] = {
             "schedule": problem.schedule(tiles.per_pack, problem.keys, packs),
             "splits": self.splits.members,
         }
         items = problem.key_heads * (packs * tiles.per_pack * self.splits.most)  # of a sequence
         if not self.is_persistent:
-            return work, plan.batch * items
-        work["tickets"] = plan.scratch((1,), jnp.uint32)
-        if self.sorts_work:
-            work["order"] = plan.scratch((1 + items,), jnp.uint32)
-            config = shape | {"kThreads": _ORDER_THREADS}
-            problem.launch("hopper/sort_tiles.cu:AttentionSortTiles", config, {"work": work}, blocks=1)
+            return scheduler, plan.batch * items
+        scheduler["tickets"] = plan.scratch((1,), jnp.uint32)
+        if self.sorts_tiles:
+            scheduler["sorted"] = plan.scratch((1 + items,), jnp.uint32)
+            config = shape | {"kThreads": _SORT_THREADS}
+            problem.launch("hopper/sort_tiles.cu:AttentionSortTiles", config, {"scheduler": scheduler}, blocks=1)
         else:
-            plan.zero(work["tickets"])
-        return work, minimum(SMS, plan.batch * items)
+            plan.zero(scheduler["tickets"])
+        return scheduler, minimum(SMS, plan.batch * items)
 
 
-def _is_wide(problem: Problem) -> bool:
-    return problem.widest_dim > WIDEST_SUMS
+def _is_latent(problem: Problem) -> bool:
+    """Only the kernel for a latent cache takes heads that are too wide for one warpgroup."""
+    return problem.widest_dim > WIDEST_ACCUMULATOR
 
 
 def _padded_dims(problem: Problem) -> tuple[int, int]:
-    if not _is_wide(problem):
+    if not _is_latent(problem):
         return round_up(problem.dim, ATOM_COLUMNS), round_up(problem.value_dim, ATOM_COLUMNS)
     value_dim = round_up(problem.value_dim, 2 * ATOM_COLUMNS)
     return max(round_up(problem.dim, ATOM_COLUMNS), value_dim), value_dim
 
 
-def usual_pipeline(problem: Problem) -> Stages:
+def usual_pipeline(problem: Problem) -> Pipeline:
     dim, value_dim = _padded_dims(problem)
-    if (
-        dim == 3 * ATOM_COLUMNS and value_dim <= 2 * ATOM_COLUMNS
-    ):  # Narrow values leave the registers for twice the keys.
-        return Stages(128, 2, 1)
-    return next(stages for limit, stages in STAGES.items() if dim + max(dim, value_dim) <= limit)
+    # Narrow values leave the registers for twice the keys.
+    if dim == 3 * ATOM_COLUMNS and value_dim <= 2 * ATOM_COLUMNS:
+        return Pipeline(128, 2, 1)
+    return next(pipeline for limit, pipeline in PIPELINES.items() if dim + max(dim, value_dim) <= limit)
 
 
 def _stages_out(tiles: RowTiles, splits: Splits) -> bool:
@@ -170,26 +171,26 @@ def _stages_out(tiles: RowTiles, splits: Splits) -> bool:
     return tiles.rows > WARPGROUP_ROWS and splits.most == 1 and not tiles.problem.page_size
 
 
-def _choose_stages(tiles: RowTiles, splits: Splits) -> Stages:
+def _choose_pipeline(tiles: RowTiles, splits: Splits) -> Pipeline:
     problem = tiles.problem
-    stages, (dim, value_dim) = usual_pipeline(problem), _padded_dims(problem)
-    if tiles.packed == 1 and can_stage_bias(problem) and max(dim, value_dim) <= 2 * ATOM_COLUMNS:
+    usual, (dim, value_dim) = usual_pipeline(problem), _padded_dims(problem)
+    if tiles.packed == 1 and hopper.can_stage_bias(problem) and max(dim, value_dim) <= 2 * ATOM_COLUMNS:
         if max(dim, value_dim) == ATOM_COLUMNS:
-            return dataclasses.replace(stages, stages_bias=True)
+            return dataclasses.replace(usual, stages_bias=True)
         keys = 256 // problem.inputs.bias.dtype.itemsize  # The bias takes the place of the second stage of queries.
         if problem.fixed_step in (None, keys):
-            return Stages(keys, stages.stages, query_stages=1, stages_bias=True)
-    if not (_stages_out(tiles, splits) or _is_wide(problem)):
-        query_stages = stages.query_stages if tiles.rows == WARPGROUP_ROWS else 1
-        left = _TILE_BYTES - 2 * query_stages * tiles.rows * dim
-        stages = Stages(stages.keys, left // (2 * stages.keys * (dim + value_dim)), query_stages)
-    return stages
+            return Pipeline(keys, usual.stages, query_stages=1, stages_bias=True)
+    if _stages_out(tiles, splits) or _is_latent(problem):
+        return usual
+    query_stages = usual.query_stages if tiles.rows == WARPGROUP_ROWS else 1
+    bytes_left = _TILE_BYTES - 2 * query_stages * tiles.rows * dim
+    return Pipeline(usual.keys, bytes_left // (2 * usual.keys * (dim + value_dim)), query_stages)
 
 
 def _choose_row_tiles(problem: Problem) -> RowTiles:
-    rows = WARPGROUP_ROWS if problem.rows <= WARPGROUP_ROWS or _is_wide(problem) else 2 * WARPGROUP_ROWS
+    rows = WARPGROUP_ROWS if problem.rows <= WARPGROUP_ROWS or _is_latent(problem) else 2 * WARPGROUP_ROWS
     choices = [RowTiles(problem, rows, packed) for packed in range(1, rows + 1) if problem.group % packed == 0]
-    if can_stage_bias(problem) and problem.queries > WARPGROUP_ROWS:
+    if hopper.can_stage_bias(problem) and problem.queries > WARPGROUP_ROWS:
         return choices[0]
     fewest = min(tiles.count for tiles in choices)
     good = [tiles for tiles in choices if tiles.count <= 1.1 * fewest]
@@ -202,7 +203,7 @@ def _choose_splits(tiles: RowTiles) -> Splits:
     # A training pass has large results to merge, so it splits only if it would leave half of the GPU idle.
     shortest = max(tile_keys, problem.queries if 2 * tiles.count > sms else min(problem.queries, 256))
     wanted = sms // tiles.count
-    if problem.rows > WARPGROUP_ROWS:  # The products then take longer than the loads, so idle SMs are lost time.
+    if problem.rows > WARPGROUP_ROWS:  # The GEMMs then take longer than the loads, so idle SMs are lost time.
         steps = ceil_div(problem.keys_in_reach, tile_keys)
 
         def time_in_steps(splits: int) -> float:

@@ -1,4 +1,4 @@
-"""A kernel's members, from a group of buffers and the axes that it declares."""
+"""A kernel's members, from a named tuple of buffers and the axes that it declares."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ from oajax._runtime import Buffer
 from oajax._runtime.declarations import Axes, axes_of, may_be_shared
 
 
-def array_members(group: Any, batched: Callable[[Buffer | None], Any]) -> dict[str, Any]:
+def array_members(operands: Any, batched: Callable[[Buffer | None], Any]) -> dict[str, Any]:
     """Each is named as its field, with a number if that holds several."""
 
     def member(buffer: Buffer | None, axes: Axes) -> Any:
@@ -22,8 +22,8 @@ def array_members(group: Any, batched: Callable[[Buffer | None], Any]) -> dict[s
             "varies_with_key": columns > 1,
         }
 
-    members, declared = {}, axes_of(group.__class__)
-    for field, value in group._asdict().items():
+    members, declared = {}, axes_of(operands.__class__)
+    for field, value in operands._asdict().items():
         if field not in declared:
             members[field] = value and array_members(value, batched)
         elif isinstance(value, tuple):

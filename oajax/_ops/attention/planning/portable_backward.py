@@ -6,9 +6,9 @@ from typing import Any, Self
 import jax.numpy as jnp
 
 from oajax._ops.attention.operands import Cotangents, Gradients
-from oajax._ops.attention.planning.backward_scheduler import BackwardScheduler, parts_of_keys, parts_of_queries
+from oajax._ops.attention.planning.backward_scheduler import BackwardScheduler, in_partials
 from oajax._ops.attention.planning.preprocess import counters_of, plan_preprocess
-from oajax._ops.attention.planning.problem import BackwardAlgorithm, Problem
+from oajax._ops.attention.planning.problem import WIDEST_PAIR, BackwardAlgorithm, Problem
 from oajax._ops.attention.planning.tiles import ALL_THREE, KEY_VALUE, QUERY, Tiles, choose
 from oajax._ops.sizes import next_power_of_two, round_up
 from oajax._runtime import ceil_div
@@ -17,43 +17,39 @@ from oajax._runtime.expression import product
 NARROWEST_TILE = 16
 ONE_TILE = 64
 """Up to this many keys, the backward pass needs no remainders."""
-_MOST_PARTS = 64  # One thread adds all the parts of a value.
-_WIDEST_PAIR = 320  # the H + Hv up to which the registers hold both dk and dv
+_MOST_PARTIALS = 64  # One thread adds all the partials of a value.
 # With more queries, each head of a group gets its own blocks, whose rows then stay in L2 between their uses.
 MOST_PACKED_QUERIES = 512
+_BOTH = ("dkey", "dvalue")
 
 
 @dataclasses.dataclass(frozen=True)
 class _KeyValueLaunch:
     tiles: Tiles
-    order: BackwardScheduler
-    gives_dkey: bool
-    gives_dvalue: bool
+    scheduler: BackwardScheduler
+    gives: tuple[str, ...]  # "dkey", "dvalue" or both
 
     def emit(
         self, gradients: Gradients, cotangents: Cotangents, config: dict[str, Any] | None = None, **for_dq: Any
     ) -> None:
-        order, problem = self.order, self.order.problem
-        wanted = {"kForQueries": bool(for_dq), "kForKeys": self.gives_dkey, "kForValues": self.gives_dvalue}
-        config = (config or {}) | wanted | {"kPacked": order.packed, "kStages": self.tiles.stages}
-        with (
-            parts_of_keys(problem, gradients.dkey if self.gives_dkey else None, order.key_parts) as dkey,
-            parts_of_keys(problem, gradients.dvalue if self.gives_dvalue else None, order.key_parts) as dvalue,
-        ):
+        scheduler, problem, gives = self.scheduler, self.scheduler.problem, self.gives
+        wanted = {"kForQueries": scheduler.has_chains, "kForKeys": "dkey" in gives, "kForValues": "dvalue" in gives}
+        config = (config or {}) | wanted | {"kPacked": scheduler.packed, "kStages": self.tiles.stages}
+        with in_partials(problem, gradients, scheduler.key_partials, *gives) as partials:
             arguments = for_dq | problem.each_batched(dout=cotangents.dout, row_terms=gradients.row_terms)
-            arguments |= {"order": order.members(has_chains=bool(for_dq)), "dkey": dkey, "dvalue": dvalue}
+            arguments |= {"scheduler": scheduler.members, **partials}
             kernel = "portable/backward_key_value.cu:AttentionBackwardKeyValue"
-            self.tiles.launch(problem, kernel, config, arguments, blocks=order.tickets)
+            self.tiles.launch(problem, kernel, config, arguments, blocks=scheduler.tickets)
 
 
 def _key_value_launches(problem: Problem) -> tuple[_KeyValueLaunch, ...]:
     """One for both dk and dv, or one for each. They leave dq to another kernel."""
     tiles = choose(problem, KEY_VALUE, owns_keys=True)
     resident = problem.tuning.resident_warps // tiles.warps
-    order = BackwardScheduler.without_chains(problem, tiles.streamed, tiles.owned, problem.group, resident)
-    if problem.dim + problem.value_dim <= _WIDEST_PAIR:
-        return (_KeyValueLaunch(tiles, order, True, True),)
-    return _KeyValueLaunch(tiles, order, True, False), _KeyValueLaunch(tiles, order, False, True)
+    scheduler = BackwardScheduler.without_chains(problem, tiles.streamed, tiles.owned, problem.group, resident)
+    if problem.dim + problem.value_dim <= WIDEST_PAIR:
+        return (_KeyValueLaunch(tiles, scheduler, _BOTH),)
+    return tuple(_KeyValueLaunch(tiles, scheduler, (name,)) for name in _BOTH)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,34 +69,30 @@ class FusedBackward(BackwardAlgorithm):
         tiles = choose(problem, ALL_THREE, owns_keys=True, swapped=1)
         packed = problem.group if problem.queries <= MOST_PACKED_QUERIES else 1
         resident = problem.tuning.resident_warps // tiles.warps
-        order = BackwardScheduler.with_chains(problem, tiles.streamed, tiles.owned, packed, resident)
+        scheduler = BackwardScheduler.with_chains(problem, tiles.streamed, tiles.owned, packed, resident)
         others = _key_value_launches(problem)[1:]
-        return cls(
-            _KeyValueLaunch(tiles, order, True, not others), _warps_across(tiles, round_up(problem.dim, 16)), others
-        )
+        main = _KeyValueLaunch(tiles, scheduler, ("dkey",) if others else _BOTH)
+        return cls(main, _warps_across(tiles, round_up(problem.dim, 16)), others)
 
     def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents) -> None:
-        plan, tiles, order = problem.plan, self.main.tiles, self.main.order
-        counters, to_clear = counters_of(order)
-        sums = plan.scratch(
-            (*order.sums, tiles.streamed * (round_up(problem.dim, 16) + self.warps_across)), jnp.float32
-        )
-        config = {"kPacked": order.packed, "kWarpsAcross": self.warps_across}
+        plan, tiles, scheduler = problem.plan, self.main.tiles, self.main.scheduler
+        counters, to_clear = counters_of(scheduler)
+        tile_size = tiles.streamed * (round_up(problem.dim, 16) + self.warps_across)
+        accumulator = plan.scratch((*scheduler.dq_tiles, tile_size), jnp.float32)
+        config = {"kPacked": scheduler.packed, "kWarpsAcross": self.warps_across}
         plan_preprocess(problem, gradients, cotangents, **to_clear)
-        self.main.emit(gradients, cotangents, config, dq_accumulator=sums, **counters)
-        with parts_of_queries(problem, gradients.dquery, order.key_shares) as dquery:
+        self.main.emit(gradients, cotangents, config, dq_accumulator=accumulator, **counters)
+        with in_partials(problem, gradients, scheduler.key_splits, "dquery") as dquery:
             arguments = {
-                "dq_accumulator": sums,
+                "dq_accumulator": accumulator,
                 "flags": counters["flags"],
-                "key_shares": order.key_shares if order.key_shares > 1 else None,
+                "key_splits": scheduler.key_splits if scheduler.key_splits > 1 else None,
                 "row_terms": problem.batched(gradients.row_terms),
                 "centring": problem.centring(cotangents),
-                "dquery": dquery,
+                **dquery,
             }
-            blocks = plan.batch * product(order.sums)
-            tiles.launch(
-                problem, "portable/postprocess.cu:AttentionBackwardPostprocess", config, arguments, blocks=blocks
-            )
+            kernel = "portable/postprocess.cu:AttentionBackwardPostprocess"
+            tiles.launch(problem, kernel, config, arguments, blocks=plan.batch * product(scheduler.dq_tiles))
         for launch in self.others:
             launch.emit(gradients, cotangents)
 
@@ -117,10 +109,8 @@ class TwoKernelBackward(BackwardAlgorithm):
         return cls(choose(problem, QUERY), _key_value_launches(problem))
 
     def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents) -> None:
-        reads = problem.delta_sources(cotangents)
-        _emit_by_rows(
-            problem, self.tiles, "portable/backward_query.cu:AttentionBackwardQuery", {}, reads, gradients, cotangents
-        )
+        arguments = problem.delta_sources(cotangents) | _dq_members(problem, gradients, cotangents)
+        _launch_by_rows(problem, self.tiles, "portable/backward_query.cu:AttentionBackwardQuery", {}, arguments)
         for launch in self.launches:
             launch.emit(gradients, cotangents)
 
@@ -144,18 +134,15 @@ class OneTileBackward(BackwardAlgorithm):
     @classmethod
     def configure(cls, problem: Problem) -> Self:
         tiles = choose(problem, QUERY, streamed=_one_tile(problem), swapped=2)
-        return cls(tiles, _key_value_launches(problem) if problem.rows > _MOST_PARTS * tiles.owned else ())
+        return cls(tiles, _key_value_launches(problem) if problem.rows > _MOST_PARTIALS * tiles.owned else ())
 
     def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents) -> None:
         count, gives_all = ceil_div(problem.rows, self.tiles.owned), not self.launches
-        with (
-            parts_of_keys(problem, gradients.dkey if gives_all else None, count) as dkey,
-            parts_of_keys(problem, gradients.dvalue if gives_all else None, count) as dvalue,
-        ):
-            members = problem.each_batched(statistics=problem.outputs.statistics, **cotangents._asdict())
-            members |= {"dkey": dkey, "dvalue": dvalue}
+        with in_partials(problem, gradients, count, *(_BOTH if gives_all else ())) as partials:
+            arguments = problem.each_batched(statistics=problem.outputs.statistics, **cotangents._asdict())
+            arguments |= partials | _dq_members(problem, gradients, cotangents)
             kernel = "portable/backward_one_tile.cu:AttentionBackwardOneTile"
-            _emit_by_rows(problem, self.tiles, kernel, {"kGivesAll": gives_all}, members, gradients, cotangents)
+            _launch_by_rows(problem, self.tiles, kernel, {"kGivesAll": gives_all}, arguments)
         for launch in self.launches:
             launch.emit(gradients, cotangents)
 
@@ -164,23 +151,19 @@ def _one_tile(problem: Problem) -> int:
     return max(next_power_of_two(problem.keys), NARROWEST_TILE)
 
 
-def _emit_by_rows(
-    problem: Problem,
-    tiles: Tiles,
-    kernel: str,
-    config: dict[str, Any],
-    members: dict[str, Any],
-    gradients: Gradients,
-    cotangents: Cotangents,
-) -> None:
+def _dq_members(problem: Problem, gradients: Gradients, cotangents: Cotangents) -> dict[str, Any]:
+    written = problem.each_batched(dquery=gradients.dquery, row_terms=gradients.row_terms)
+    return written | {"centring": problem.centring(cotangents)}
+
+
+def _launch_by_rows(problem: Problem, tiles: Tiles, kernel: str, config: dict[str, Any], members: Any) -> None:
     count = ceil_div(problem.rows, tiles.owned)
-    arguments = members | problem.each_batched(dquery=gradients.dquery, row_terms=gradients.row_terms)
-    arguments |= {"centring": problem.centring(cotangents), "schedule": problem.schedule(count, problem.keys)}
+    arguments = members | {"schedule": problem.schedule(count, problem.keys)}
     tiles.launch(problem, kernel, config, arguments, blocks=problem.plan.batch * (problem.key_heads * count))
 
 
 def _warps_across(tiles: Tiles, dim: int) -> int:
-    """Of the grid that the warps form over a tile of dq. The squarer a warp's part, the fewer operands it loads."""
+    """Of the grid that the warps form over a tile of dq. The squarer a warp's own tile, the fewer operands it loads."""
 
     def cost(across: int) -> tuple[int, int]:
         high, wide = ceil_div(tiles.streamed // 16, tiles.warps // across), ceil_div(dim // 16, across)

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Self
 
-from oajax._ops.attention.planning.problem import WIDEST_SUMS, ForwardAlgorithm, Problem
+from oajax._ops.attention.planning.problem import WIDEST_ACCUMULATOR, ForwardAlgorithm, Problem
 from oajax._ops.attention.planning.split_kv import Splits, choose_splits, merged
 from oajax._ops.attention.planning.tiles import FORWARD, Tiles, choose
 from oajax._runtime import ceil_div
@@ -22,7 +22,7 @@ class PortableForward(ForwardAlgorithm):
     @classmethod
     def configure(cls, problem: Problem) -> Self:
         tiles = choose(problem, FORWARD, with_dout=False, streamed=problem.fixed_step)
-        row_tiles, column_tiles = ceil_div(problem.rows, tiles.owned), ceil_div(problem.value_dim, WIDEST_SUMS)
+        row_tiles, column_tiles = ceil_div(problem.rows, tiles.owned), ceil_div(problem.value_dim, WIDEST_ACCUMULATOR)
         warps = global_size(problem.key_heads) * row_tiles * column_tiles * tiles.warps  # of a sequence
         # A warp that streams narrow keys has few bytes in flight.
         is_narrow = row_tiles == 1 and problem.widest_dim * problem.dtype.itemsize < 128

@@ -17,9 +17,8 @@ FEW_KEYS = 256
 
 
 def _few_keys(problem: Problem) -> str | None:
-    return (
-        f"it needs more than {WARPGROUP_ROWS} keys, got S = {problem.keys}" if problem.keys <= WARPGROUP_ROWS else None
-    )
+    reason = f"it needs more than {WARPGROUP_ROWS} keys, got S = {problem.keys}"
+    return reason if problem.keys <= WARPGROUP_ROWS else None
 
 
 def _few_queries(problem: Problem) -> str | None:
@@ -58,7 +57,7 @@ def _many_or_short_sequences(problem: Problem) -> str | None:
     return "one block for each head is as fast" if is_such else None
 
 
-def _short_sums_for_dq(problem: Problem) -> str | None:
+def _few_key_tiles(problem: Problem) -> str | None:
     return "sending dq through memory costs more than two GEMMs" if problem.keys <= FEW_KEYS else None
 
 
@@ -71,7 +70,7 @@ BACKWARD: Preferences[BackwardAlgorithm] = {
     HopperFusedBackward: [_few_keys, _few_queries, _small_call],
     HopperWideBackward: [_few_keys, _few_queries, _small_call],
     OneTileBackward: [],
-    FusedBackward: [_short_sums_for_dq],
+    FusedBackward: [_few_key_tiles],
     TwoKernelBackward: [],
 }
 

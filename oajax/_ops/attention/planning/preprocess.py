@@ -23,8 +23,8 @@ def plan_preprocess(
     problem.launch("softmax/preprocess.cu:AttentionBackwardPreprocess", config, arguments | others, blocks=blocks)
 
 
-def counters_of(order: BackwardScheduler) -> tuple[dict[str, Any], dict[str, Any]]:
+def counters_of(scheduler: BackwardScheduler) -> tuple[dict[str, Any], dict[str, Any]]:
     """The flags and tickets by which blocks take turns, and the members with which the launch above clears them."""
-    plan = order.problem.plan
-    counters = {"flags": plan.scratch(order.sums, jnp.int32), "tickets": plan.scratch((2,), jnp.uint32)}
-    return counters, counters | {"flag_count": plan.batch * product(order.sums)}
+    plan = scheduler.problem.plan
+    counters = {"flags": plan.scratch(scheduler.dq_tiles, jnp.int32), "tickets": plan.scratch((2,), jnp.uint32)}
+    return counters, counters | {"flag_count": plan.batch * product(scheduler.dq_tiles)}

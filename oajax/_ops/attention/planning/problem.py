@@ -16,8 +16,10 @@ from oajax._runtime.algorithm import Algorithm
 from oajax.reference.attention import has_padding
 from oajax.reference.dropout import scale_of
 
-WIDEST_SUMS = 256
+WIDEST_ACCUMULATOR = 256
 """The columns of the output for which a warp has registers."""
+WIDEST_PAIR = 320
+"""The H + Hv up to which the registers hold both dk and dv."""
 _NO_OUTPUTS = Outputs(None, None)
 _FAR = 2**40  # beyond any position plus offset
 
@@ -31,7 +33,7 @@ class Problem:
     inputs: Inputs
     whole: Buffer  # any buffer that is shared along none of the batch axes
     outputs: Outputs = _NO_OUTPUTS  # that the forward pass writes, or that the backward pass reads
-    cut_value_dim: int | None = None  # if values are shorter than they are stored
+    latent_value_dim: int | None = None  # if a value is only the first columns of what is stored
     fixed_step: int | None = None  # inside `batch_invariant`: one block takes a row's keys, this many at a time
 
     def __post_init__(self) -> None:
@@ -39,7 +41,7 @@ class Problem:
         self.tuning = plan.tuning
         self.queries, self.global_heads, self.dim = inputs.query.shape[-3:]
         self.keys, global_key_heads, self.stored_value_dim = inputs.value.shape[-3:]
-        self.value_dim = self.cut_value_dim or self.stored_value_dim
+        self.value_dim = self.latent_value_dim or self.stored_value_dim
         self.widest_dim = max(self.dim, self.value_dim)
         self.global_key_heads_in_batch = plan.global_batch * global_key_heads
         self.page_size = 0
@@ -103,9 +105,8 @@ class Problem:
     @property
     def has_uneven_keys(self) -> bool:
         """Whether only the device knows how many keys a sequence sees."""
-        return any(
-            x is not None for x in (self.inputs.key_length, self.inputs.lowest_offset, self.inputs.highest_offset)
-        )
+        inputs = self.inputs
+        return any(x is not None for x in (inputs.key_length, inputs.lowest_offset, inputs.highest_offset))
 
     @property
     def sequences_may_differ(self) -> bool:
@@ -115,7 +116,7 @@ class Problem:
 
     @property
     def window_width(self) -> int | None:
-        """The most keys that a query sees, less one, if that is static. It only guides how work is shared out."""
+        """The most keys that a query sees, less one, if that is static. It only guides how work is split."""
         lowest, highest = self.options.diagonals
         if lowest is None or highest is None or lowest >= highest:  # A traced side has no static part.
             return None
@@ -125,10 +126,6 @@ class Problem:
     def keys_in_reach(self) -> int:
         """Of all the queries of a sequence."""
         return self.keys if self.window_width is None else min(self.keys, self.queries + self.window_width)
-
-    @property
-    def rate(self) -> float:
-        return (self.options.logit_unit(self.inputs) or 1) * math.log2(math.e)
 
     def _config(self) -> dict[str, Any]:
         bias, ids = self.inputs.bias, self.inputs.query_ids

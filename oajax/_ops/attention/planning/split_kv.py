@@ -1,4 +1,4 @@
-"""Shares out the keys of a row between blocks, and joins their results.
+"""Splits the keys of a row between blocks, and merges their results.
 
 kernels/attention/schedule/split_kv.cuh does the rest.
 """
@@ -49,7 +49,7 @@ def choose_splits(problem: Problem, *, wanted: int, alone: int, shortest: int, l
 
 @contextlib.contextmanager
 def merged(problem: Problem, splits: Splits) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-    """Gives the config and the members of a forward kernel's `Results`. After that kernel, it joins the splits."""
+    """Gives the config and the members of a forward kernel's `Results`. After that kernel, it merges the splits."""
     plan, outputs, written = problem.plan, problem.outputs, problem.outputs
     if splits.most > 1:
         written = Outputs(
@@ -77,7 +77,7 @@ def merged(problem: Problem, splits: Splits) -> Iterator[tuple[dict[str, Any], d
             "split_statistics": written.statistics,
             "split_anchors": written.anchors,
             **outputs._asdict(),
-            "rate": problem.rate,
+            "rate": problem.options.exp2_rate(problem.inputs),
         },
         blocks=plan.batch * (problem.key_heads * problem.rows),
     )

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import Any
 
-from oajax._ops.attention.planning.problem import WIDEST_SUMS, Problem
+from oajax._ops.attention.planning.problem import WIDEST_ACCUMULATOR, Problem
 from oajax._ops.sizes import next_power_of_two, round_up
 from oajax._ops.tensor_cores import tile_bytes
 from oajax._runtime.expression import Integer, ceil_div
@@ -156,7 +156,7 @@ def _fit(problem: Problem, tiles: Tiles, keeps_streamed: bool, with_dout: bool =
 
 
 def _padded_dims(problem: Problem) -> tuple[int, int]:
-    return round_up(problem.dim, 16), min(round_up(problem.value_dim, 16), WIDEST_SUMS)
+    return round_up(problem.dim, 16), min(round_up(problem.value_dim, 16), WIDEST_ACCUMULATOR)
 
 
 def _from_table(problem: Problem, table: Table) -> Tiles:
@@ -171,7 +171,7 @@ def shared_bytes(problem: Problem, tiles: Tiles, with_dout: bool, swapped: int) 
     rows, keys, size = tiles.rows, tiles.keys, functools.partial(tile_bytes, dtype=problem.dtype)
     of_rows = size(rows, dim) + size(rows * with_dout, value_dim) + 16 * rows
     of_rows += 0 if bias is None else tile_bytes(rows, keys, bias.dtype)
-    of_keys = (
-        size(keys, dim) + size(keys, value_dim) + swapped * (size(tiles.owned, tiles.streamed) + 4 * tiles.warps * rows)
-    )
-    return max(tiles.stages * of_rows + of_keys + 16, tile_bytes(rows, value_dim, "float32"))  # or a split's output
+    of_keys = size(keys, dim) + size(keys, value_dim)
+    of_scores = swapped * (size(tiles.owned, tiles.streamed) + 4 * tiles.warps * rows)
+    of_split_output = tile_bytes(rows, value_dim, "float32")  # It takes the place of all the others.
+    return max(tiles.stages * of_rows + of_keys + of_scores + 16, of_split_output)

@@ -21,7 +21,7 @@ _LOGIT_KEYS = 32
 class TwoPassForward(ForwardAlgorithm):
     step: int
     keys: int  # of a warp of the first pass
-    splits: int  # of the first pass, which has no sums
+    splits: int  # of the first pass, which adds nothing up
     columns: int  # of a block of the second
 
     @classmethod
@@ -50,15 +50,16 @@ class TwoPassForward(ForwardAlgorithm):
         logits = plan.scratch((problem.key_heads, problem.rows, round_up(problem.keys, self.step)), jnp.float32)
         config = {"kWarps": 1, "kRows": WARP_ROWS, "kKeys": self.keys, "kStep": self.step}
         problem.launch(
-            "portable/forward_two_pass.cu:AttentionLogits",
+            "portable/forward_two_pass.cu:AttentionTwoPassLogits",
             config,
             {"logits": logits, "splits": self.splits, "heads": heads},
             blocks=heads * (self.step // self.keys * self.splits),
         )
+        config = config | {"Out": outputs.out.dtype, "kUsedRows": problem.rows}
+        config |= {"kColumns": self.columns, "kRunners": RUNNERS}
         problem.launch(
-            "portable/forward_two_pass.cu:AttentionSumsInOrder",
-            config
-            | {"Out": outputs.out.dtype, "kUsedRows": problem.rows, "kColumns": self.columns, "kRunners": RUNNERS},
+            "portable/forward_two_pass.cu:AttentionTwoPassOutput",
+            config,
             {"logits": logits, "results": problem.each_batched(**outputs._asdict())},
             blocks=heads * ceil_div(problem.value_dim, self.columns),
         )

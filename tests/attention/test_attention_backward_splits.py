@@ -1,4 +1,4 @@
-"""The backward pass where blocks add to dq in turn, and where several share one head."""
+"""The backward pass where blocks add to dq in turn, and where several split one head."""
 
 import functools
 
@@ -22,7 +22,7 @@ def whole_heads(tune):
     tune(partial_gradient_bytes=0, wave_key_tiles=4)
 
 
-def sums_of_parts(qkv):
+def sums_of_partials(qkv):
     *_, backward = oajax.explain(with_gradients(attention), qkv, normal(0, (*qkv[0].shape[:-1], qkv[2].shape[-1])))
     return backward.kernels.count("oajax_sum_parts")
 
@@ -37,16 +37,16 @@ def sums_of_parts(qkv):
         (3, 1100, 24, 8, 1),
     ],
 )
-def test_the_long_side_is_shared_out(queries, keys, dim, value_dim, sums):
+def test_the_long_side_is_split(queries, keys, dim, value_dim, sums):
     qkv = with_shared_parts(*random_qkv(queries, keys, 1, 1, dim, value_dim, batch=()))
-    assert sums_of_parts(qkv) == sums
+    assert sums_of_partials(qkv) == sums
     check_attention(qkv, {"sinks": normal(4, (1,))}, with_lse=True)
 
 
 @pytest.mark.parametrize("dim", [32, 128])
-def test_both_sides_in_shares_that_masks_leave_empty(dim):
+def test_both_sides_in_splits_that_masks_leave_empty(dim):
     q, k, v = random_qkv(1030, 1100, 2, 1, dim, batch=())
-    assert sums_of_parts((q, k, v)) == 3
+    assert sums_of_partials((q, k, v)) == 3
     q[900:] = k[650:] = v[650:] = np.nan
     lengths = {"query_seq_lengths": np.array([900]), "key_value_seq_lengths": np.array([650])}
     ids = np.arange(1030) // 400, np.arange(1100) // 400
@@ -54,9 +54,9 @@ def test_both_sides_in_shares_that_masks_leave_empty(dim):
 
 
 @pytest.mark.usefixtures("host_executor")
-def test_shares_of_sharded_heads():
+def test_splits_of_sharded_heads():
     qkv, mesh = random_qkv(520, 520, 4, 2, batch=(1,)), make_mesh(AxisType.Auto, AxisType.Auto)
-    assert sums_of_parts(qkv) == 3
+    assert sums_of_partials(qkv) == 3
     run, heads = with_gradients(attention), P(None, None, "model")
     sharded, _, collectives = run_sharded(run, (qkv, qkv[0]), mesh, (heads, heads))
     jax.tree.map(np.testing.assert_array_equal, sharded, on_cpu(run, qkv, qkv[0]))
