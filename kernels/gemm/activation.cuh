@@ -1,4 +1,4 @@
-// The epilogues of moe_experts, for the products of gemm.cuh on both tiers. For the row of a route with weight w:
+// The epilogues of moe_experts, for the GEMMs of gemm.cuh on both tiers. For the row of a route with weight w:
 //
 //   Activate           pre = x[token] up[e] + bias[e]     out = activation(pre)
 //   ActivateBackward   g = dout[token] down[e]ᵀ           out = w activation(pre), for the gradient of `down`
@@ -22,24 +22,26 @@ struct Activated {
 template <typename Activation>
 DEVICE auto activate(const Fragment* inputs, int index) {
   Floats<Activation::kInputs> values;
-  UNROLL for (int part = 0; part < Activation::kInputs; ++part) values[part] = inputs[part].value[index];
+  UNROLL for (int section = 0; section < Activation::kInputs; ++section) values[section] = inputs[section].value[index];
   return Activation::of(values);
 }
 
 template <typename C>
 struct Activate : GroupedGemm<C> {
   using T = typename C::Out;
-  static constexpr int kInputs = C::kParts, kResults = kInputs + 1;
+  static constexpr int kInputs = C::kSections, kResults = kInputs + 1;
 
   Batched<T> pre;
 
-  DEVICE Part<T> result(int index) const { return index < kInputs ? Part<T>{pre, index, kInputs} : Part<T>{this->out}; }
+  DEVICE Section<T> result(int index) const {
+    return index < kInputs ? Section<T>{pre, index, kInputs} : Section<T>{this->out};
+  }
 
-  DEVICE auto finish(const OutputTile& tile, int, const Fragment* sums, const Fragment*, Nothing) const {
+  DEVICE auto finish(const OutputTile& tile, int, const Fragment* acc, const Fragment*, Nothing) const {
     Array<Fragment, kResults> results{};
-    UNROLL for (int part = 0; part < kInputs; ++part) results[part] = sums[part];
+    UNROLL for (int section = 0; section < kInputs; ++section) results[section] = acc[section];
     if (tile.group == this->groups) return results;
-    UNROLL for (int i = 0; i < 8; ++i) { results[kInputs].value[i] = activate<typename C::Activation>(sums, i).value; }
+    UNROLL for (int i = 0; i < 8; ++i) { results[kInputs].value[i] = activate<typename C::Activation>(acc, i).value; }
     return results;
   }
 };
@@ -62,9 +64,9 @@ struct ActivateBackward : GroupedGemm<C> {
   };
   using Rows = Array<Row, 2>;
 
-  DEVICE Part<const T> saved(int index) const { return {pre, index, kInputs}; }
-  DEVICE Part<T> result(int index) const {
-    return index < kInputs ? Part<T>{dpre, index, kInputs} : Part<T>{this->out};
+  DEVICE Section<const T> saved(int index) const { return {pre, index, kInputs}; }
+  DEVICE Section<T> result(int index) const {
+    return index < kInputs ? Section<T>{dpre, index, kInputs} : Section<T>{this->out};
   }
 
   DEVICE Rows begin_rows(const OutputTile& tile, int down) const {
@@ -77,16 +79,16 @@ struct ActivateBackward : GroupedGemm<C> {
     return rows;
   }
 
-  DEVICE auto finish(const OutputTile& tile, int right, const Fragment* sums, const Fragment* inputs,
-                     Rows& rows) const {
+  DEVICE auto finish(const OutputTile& tile, int right, const Fragment* acc, const Fragment* inputs, Rows& rows) const {
     Array<Fragment, kResults> results{};
     if (tile.group == this->groups) return results;
     UNROLL for (int i = 0; i < 8; ++i) {
       Row& row = rows[Fragment::half(i)];
-      const float g = sums[0].value[i];
+      const float g = acc[0].value[i];
       const auto [value, slopes] = activate<typename C::Activation>(inputs, i);
       if (tile.column + right + Fragment::column(i) < this->width) row.dweight += g * value;
-      UNROLL for (int part = 0; part < kInputs; ++part) results[part].value[i] = row.weight * g * slopes[part];
+      UNROLL for (int section = 0; section < kInputs; ++section) results[section].value[i] =
+          row.weight * g * slopes[section];
       results[kInputs].value[i] = row.weight * value;
     }
     return results;

@@ -1,15 +1,15 @@
-// The products of ragged_dot, whose rows come in E consecutive groups. Each is out = a b:
+// The GEMMs of ragged_dot, linear and moe_experts, whose rows come in E consecutive groups. Each is out = a b:
 //
-//                 a        b         out        the groups cut
+//                 a        b         out        the groups divide
 //   forward       lhs      rhs[e]    [M, F]     the rows
 //   dlhs          dout     rhs[e]ᵀ   [M, D]     the rows          kTransposeB
-//   drhs[e]       lhsᵀ     dout      [D, F]     the sum           kTransposeA
+//   drhs[e]       lhsᵀ     dout      [D, F]     K                 kTransposeA: the weight gradient
 //
-// One block owns a tile of `out` and its whole sum. schedule_groups.cu turns the sizes into tiles, on the device.
-// A small product saves that launch by scanning the sizes for each tile, and `linear` has only one group.
+// One block owns a tile of `out` and all of its K. schedule_groups.cu turns the sizes into tiles, on the device.
+// A small GEMM saves that launch by scanning the sizes for each tile, and `linear` has only one group.
 //
 // For moe_experts, the rows of an operand may be gathered from the tokens as they are loaded (kGatherA, kGatherB), the
-// sums may start from a bias, and an epilogue of activation.cuh may take the place of the plain store.
+// accumulator may start from a bias, and an epilogue of activation.cuh may take the place of the plain store.
 #pragma once
 
 #include "common/batched.cuh"
@@ -18,58 +18,62 @@
 namespace oajax {
 
 // Rows [first, end) of a group. Group E is the rows past all groups.
-struct alignas(16) Cut {
+struct alignas(16) RowRange {
   int group, first, end, unused;
 };
 
 struct alignas(16) OutputTile {
   int batch, group, row, column;
-  int rows;           // 0 if there is no such tile
-  int first, length;  // of its sum
+  int rows;  // 0 if there is no such tile
+  int k_first, k_length;
 };
 
-// One of the `parts` that lie side by side in each row of an array. Each is as wide as the product's result.
+// One of the `sections` that lie side by side in each row of an array. Each is as wide as the GEMM's result.
 template <typename T>
-struct Part {
+struct Section {
   const Batched<T>& array;
-  int part = 0, parts = 1;
+  int section = 0, sections = 1;
 };
 
 template <typename C>
 struct GroupedGemm {
-  // A tile takes the same columns of each of b's kParts parts, which are the gate and the linear half.
-  static constexpr int kParts = C::kParts, kTileWidth = C::kColumns / kParts;
+  // A tile takes the same columns of each of b's sections, which are the gate and the linear half.
+  static constexpr int kSections = C::kSections, kTileWidth = C::kColumns / kSections;
 
-  const int* cuts = nullptr;  // a Cut for each row tile, or with kTransposeA for each group
-  Batched<const int> sizes;   // in place of the cuts
+  const int* ranges = nullptr;  // a RowRange for each row tile, or with kTransposeA for each group
+  Batched<const int> sizes;     // in place of the ranges
   Batched<typename C::Out> out;
-  Batched<const float> bias;  // [E, kParts, width]
+  Batched<const float> bias;  // [E, kSections, width]
   Batched<const int> routes;  // of each row
-  int groups, cuts_per_batch, slots;
-  uint32 row_tiles, band = 1;
-  int height, width, depth;  // out is [height, width], or E of those; `depth` is the whole length of the summed axis
+  int groups, ranges_per_batch, slots;
+  uint32 row_tiles, raster_rows = 1;
+  int height, width, size_k;  // out is [height, width], or E of those; `size_k` is K over all groups
 
-  // A band of row tiles goes through the columns together, so that neighbours share both operands in L2.
-  // A whole warp calls this.
+  // The tile scheduler's rasterisation: `raster_rows` row tiles go through the columns together, so that neighbours
+  // share both operands in L2. A whole warp calls this.
   DEVICE OutputTile locate(uint32 index) const {
-    const uint32 band_start = index / (band * ceil_div(width, kTileWidth)) * band;
-    index -= band_start * ceil_div(width, kTileWidth);
-    uint32 down = band_start + (band == 1 ? 0 : take_coordinate(index, lesser(band, row_tiles - band_start)));
+    const uint32 raster_start = index / (raster_rows * ceil_div(width, kTileWidth)) * raster_rows;
+    index -= raster_start * ceil_div(width, kTileWidth);
+    uint32 down =
+        raster_start + (raster_rows == 1 ? 0 : take_coordinate(index, lesser(raster_rows, row_tiles - raster_start)));
     const int column = index * kTileWidth;
     const int row = C::kTransposeA ? take_coordinate<uint32>(down, ceil_div(height, C::kRows)) * C::kRows : 0;
-    const int batch = down / cuts_per_batch, tile = down % cuts_per_batch;
-    const Cut cut = cuts ? view_as<const Cut>(cuts + 4 * int64(down)) : sizes ? scan(batch, tile) : of_one_group(tile);
-    const int size = cut.end - cut.first;
-    if (C::kTransposeA) return {batch, cut.group, row, column, lesser(height - row, C::kRows), cut.first, size};
-    return {batch, cut.group, cut.first, column, size, 0, cut.group < groups ? depth : 0};
+    const int batch = down / ranges_per_batch, tile = down % ranges_per_batch;
+    const RowRange range = ranges  ? view_as<const RowRange>(ranges + 4 * int64(down))
+                           : sizes ? scan(batch, tile)
+                                   : of_one_group(tile);
+    const int size = range.end - range.first;
+    if (C::kTransposeA) return {batch, range.group, row, column, lesser(height - row, C::kRows), range.first, size};
+    return {batch, range.group, range.first, column, size, 0, range.group < groups ? size_k : 0};
   }
 
-  DEVICE Cut of_one_group(int tile) const {
-    return C::kTransposeA ? Cut{0, 0, depth} : Cut{0, tile * C::kRows, lesser((tile + 1) * C::kRows, height)};
+  DEVICE RowRange of_one_group(int tile) const {
+    return C::kTransposeA ? RowRange{0, 0, size_k}
+                          : RowRange{0, tile * C::kRows, lesser((tile + 1) * C::kRows, height)};
   }
 
   // What schedule_groups.cu would write for a tile of rows. A lane takes a run of groups.
-  DEVICE Cut scan(int batch, int tile) const {
+  DEVICE RowRange scan(int batch, int tile) const {
     constexpr int kRun = ceil_div(C::kScannedGroups + 1, kWarpSize);
     const int first_group = lane_index() * kRun;
     int bounds[kRun + 1] = {};
@@ -82,7 +86,7 @@ struct GroupedGemm {
     UNROLL for (int i = 0; i < kRun; ++i) tiles += ceil_div(bounds[i + 1] - bounds[i], C::kRows);
     tile -= sum_up_to_my_lane(tiles) - tiles;
 
-    Cut found{};
+    RowRange found{};
     UNROLL for (int i = 0; i < kRun; ++i) {
       const int first = bounds[i] + tile * C::kRows;
       if (tile >= 0 && first < bounds[i + 1]) found = {first_group + i, first, lesser(first + C::kRows, bounds[i + 1])};
@@ -95,41 +99,41 @@ struct GroupedGemm {
 
   DEVICE int token_of(int batch, int row) const { return uint32(routes[batch][row]) / uint32(slots); }
 
-  // Of b, for a column of the tile. Past a part's end it is that part's last run, whose products go nowhere.
+  // Of b, for a column of the tile. Past a section's end it is that section's last run, whose products go nowhere.
   DEVICE int column_of(const OutputTile& tile, int column, int run) const {
     return column / kTileWidth * width + lesser(tile.column + column % kTileWidth, width - run);
   }
 
-  // A branch around these loads would make the compiler serialise Hopper's products.
-  template <typename Sums>
-  DEVICE void load_bias(Sums& sums, const OutputTile& tile) const {
-    const float* mine = bias[tile.batch] + int64(lesser(tile.group, groups - 1)) * kParts * width;
-    sums.for_each([&](float& sum, int, int column) {
+  // A branch around these loads would make the compiler serialise Hopper's wgmma.
+  template <typename Accumulator>
+  DEVICE void load_bias(Accumulator& acc, const OutputTile& tile) const {
+    const float* mine = bias[tile.batch] + int64(lesser(tile.group, groups - 1)) * kSections * width;
+    acc.for_each([&](float& start, int, int column) {
       const float value = mine[column_of(tile, column, 1)];
-      sum = tile.group < groups ? value : 0;
+      start = tile.group < groups ? value : 0;
     });
   }
 
   template <typename T>
-  DEVICE T* corner(const Part<T>& of, const OutputTile& tile, int down, int right) const {
+  DEVICE T* corner(const Section<T>& of, const OutputTile& tile, int down, int right) const {
     const int64 row = int64(C::kTransposeA ? tile.group : 0) * height + tile.row + down;
-    return of.array[tile.batch] + (row * of.parts + of.part) * width + tile.column + right;
+    return of.array[tile.batch] + (row * of.sections + of.section) * width + tile.column + right;
   }
 
-  // The rest is the plain epilogue. For each fragment of the tile, an epilogue turns the sums of kParts parts, and what
-  // it reads from kSaved more, into kResults fragments.
+  // The rest is the plain epilogue. For each fragment of the tile, an epilogue turns the accumulators of kSections
+  // sections, and what it reads from kSaved more, into kResults fragments.
   static constexpr int kSaved = 0, kResults = 1;
-  using Rounded = Select<sizeof(typename C::Out) == 2, Operand<typename C::Out>, Fragment>;  // as it takes the sums
+  using Rounded = Select<sizeof(typename C::Out) == 2, Operand<typename C::Out>, Fragment>;  // as it takes them
 
-  DEVICE Part<typename C::Out> result(int) const { return {out}; }
+  DEVICE Section<typename C::Out> result(int) const { return {out}; }
 
   // What it keeps for a lane's two rows, of the 16 from `down` on.
   using Rows = Nothing;
   DEVICE Rows begin_rows(const OutputTile&, int) const { return {}; }
   DEVICE void end_rows(const OutputTile&, Nothing) const {}
 
-  DEVICE Array<Fragment, 1> finish(const OutputTile&, int, const Fragment* sums, const Fragment*, Nothing) const {
-    return {sums[0]};
+  DEVICE Array<Fragment, 1> finish(const OutputTile&, int, const Fragment* acc, const Fragment*, Nothing) const {
+    return {acc[0]};
   }
 };
 

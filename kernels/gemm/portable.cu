@@ -1,4 +1,4 @@
-// The products of gemm.cuh on the portable tier.
+// The GEMMs of gemm.cuh on the portable tier.
 //
 // A block owns one tile, and each warp 32 of its rows. The next step's operands load while this one's multiply.
 #include "gemm/activation.cuh"
@@ -7,15 +7,15 @@
 namespace oajax {
 
 template <typename C, typename Base = GroupedGemm<C>>
-struct RaggedDot : Base {
+struct Gemm : Base {
   using Math = typename C::Math;
   using T = Storage<Math>;
-  static constexpr int kWarpRows = 32, kThreads = C::kRows / kWarpRows * kWarpSize, kDepth = C::kDepth;
+  static constexpr int kWarpRows = 32, kThreads = C::kRows / kWarpRows * kWarpSize, kTileK = C::kTileK;
 
   // Each tile lies as its operand does in memory.
   struct Operands {
-    Select<C::kTransposeA, SharedTile<T, kDepth, C::kRows>, SharedTile<T, C::kRows, kDepth>> a;
-    Select<C::kTransposeB, SharedTile<T, C::kColumns, kDepth>, SharedTile<T, kDepth, C::kColumns>> b;
+    Select<C::kTransposeA, SharedTile<T, kTileK, C::kRows>, SharedTile<T, C::kRows, kTileK>> a;
+    Select<C::kTransposeB, SharedTile<T, C::kColumns, kTileK>, SharedTile<T, kTileK, C::kColumns>> b;
   };
   using Shared = Array<Operands, 2>;
 
@@ -24,38 +24,38 @@ struct RaggedDot : Base {
   DEVICE void run(Shared& shared) const {
     const OutputTile tile = this->locate(blockIdx.x);
     if (tile.rows == 0) return;
-    const int down = warp_index() * kWarpRows, steps = ceil_div(tile.length, kDepth);
-    WarpTile<kWarpRows, C::kColumns> sums{};
-    if constexpr (C::kHasBias) this->load_bias(sums, tile);
+    const int down = warp_index() * kWarpRows, steps = ceil_div(tile.k_length, kTileK);
+    WarpTile<kWarpRows, C::kColumns> acc{};
+    if constexpr (C::kHasBias) this->load_bias(acc, tile);
     if (steps) load(shared[0], tile, 0);
     for (int step = 0; step < steps; ++step) {
       await_tiles();
-      if (step + 1 < steps) load(shared[(step + 1) % 2], tile, (step + 1) * kDepth);
+      if (step + 1 < steps) load(shared[(step + 1) % 2], tile, (step + 1) * kTileK);
       if (down >= tile.rows) continue;
       const Operands& now = shared[step % 2];
       auto left = [&](int m, int k) {
         return load_operand<Math, Side::kLeft, C::kTransposeA>(now.a, down + 16 * m, 16 * k);
       };
-      accumulate_product<Math, !C::kTransposeB, false>(sums, left, now.b);
+      accumulate_product<Math, !C::kTransposeB, false>(acc, left, now.b);
     }
-    DirectEpilogue<C, Base>{*this, tile}.run(sums, down);
+    DirectEpilogue<C, Base>{*this, tile}.run(acc, down);
   }
 
   DEVICE void load(Operands& operands, const OutputTile& tile, int done) const {
-    const int first = tile.first + done, left = tile.length - done, columns = this->width - tile.column;
-    const T* matrix = b[tile.batch] + (C::kTransposeA ? 0 : int64(tile.group) * this->depth * this->width);
+    const int first = tile.k_first + done, left = tile.k_length - done, columns = this->width - tile.column;
+    const T* matrix = b[tile.batch] + (C::kTransposeA ? 0 : int64(tile.group) * this->size_k * this->width);
     if constexpr (C::kTransposeA) {
       fill<C::kGatherA>(operands.a, tile, a[tile.batch], this->height, first, left, tile.row, tile.rows);
     } else {
-      fill<C::kGatherA>(operands.a, tile, a[tile.batch], this->depth, tile.row, tile.rows, first, left);
+      fill<C::kGatherA>(operands.a, tile, a[tile.batch], this->size_k, tile.row, tile.rows, first, left);
     }
     if constexpr (C::kTransposeB) {
-      fill<false>(operands.b, tile, matrix, this->depth, tile.column, columns, first, left);
-    } else if constexpr (C::kParts == 1) {
+      fill<false>(operands.b, tile, matrix, this->size_k, tile.column, columns, first, left);
+    } else if constexpr (C::kSections == 1) {
       fill<C::kGatherB>(operands.b, tile, matrix, this->width, first, left, tile.column, columns);
     } else {
-      const int stride = C::kParts * this->width;
-      const T* top = b[tile.batch] + (int64(tile.group) * this->depth + first) * stride;
+      const int stride = C::kSections * this->width;
+      const T* top = b[tile.batch] + (int64(tile.group) * this->size_k + first) * stride;
       fill_tile<kThreads, C::kRun, 1>(operands.b, left, C::kColumns, [&](int down, int right) {
         return top + int64(down) * stride + this->column_of(tile, right, C::kRun);
       });
@@ -79,8 +79,8 @@ struct RaggedDot : Base {
 };
 
 template <typename C>
-using ExpertsUp = RaggedDot<C, Activate<C>>;
+using ExpertsUp = Gemm<C, Activate<C>>;
 template <typename C>
-using ExpertsBackward = RaggedDot<C, ActivateBackward<C>>;
+using ExpertsBackward = Gemm<C, ActivateBackward<C>>;
 
 }  // namespace oajax

@@ -1,4 +1,4 @@
-"""The dense product: the grouped one with a single group."""
+"""The dense GEMM: the grouped one with a single group."""
 
 import dataclasses
 import math
@@ -14,7 +14,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from oajax import reference
 from oajax._ops import checks
-from oajax._ops.gemm import Gemm, check_factors, for_gradients, plan_gemm, size_obstacle
+from oajax._ops.gemm.algorithms import plan_gemm
+from oajax._ops.gemm.factors import check_factors, for_gradients, size_obstacle
+from oajax._ops.gemm.problem import Gemm
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime import Buffer, Implementation, LaunchPlan, Pass, Target, align, call, differentiable
 from oajax.reference._arrays import accumulator
@@ -61,7 +63,7 @@ def linear_on(target: Target, x: Array, weight: Array, precision: Precision, dty
 
 
 class Factors(NamedTuple):
-    """The three sides of the product. All have the leading axes of x, on which the weight has size 1."""
+    """The three sides of the GEMM. All have the leading axes of x, on which the weight has size 1."""
 
     x: Annotated[Any, "D"] = None
     out: Annotated[Any, "F"] = None
@@ -81,9 +83,8 @@ class Linear(Pass):
 
         def contract(spec: str, left: Array, right: Array) -> Array:
             wide = accumulator(left.dtype)
-            return jnp.einsum(spec, left, right, precision=self.precision, preferred_element_type=wide).astype(
-                self.dtype
-            )
+            acc = jnp.einsum(spec, left, right, precision=self.precision, preferred_element_type=wide)
+            return acc.astype(self.dtype)
 
         if weight is None:
             rows = math.prod(x.shape[:-1])
@@ -107,13 +108,13 @@ class Linear(Pass):
 
     def plan(self, plan: LaunchPlan, found: Factors, given: Factors) -> None:
         if given.weight is None:
-            plan_gemm(Gemm(plan, self.precision, found.weight, given.x, given.out, outer=True))
+            plan_gemm(Gemm(plan, self.precision, found.weight, given.x, given.out, is_weight_gradient=True))
             return
         buffers: list[Buffer] = [found.out or found.x, given.x or given.out, given.weight]
         if math.prod(given.weight.shape[:-2]) == 1:  # What `vmap` adds is only more rows.
             buffers = [dataclasses.replace(buffer, nbatch=0) for buffer in buffers]
         out, rows, weight = buffers
-        plan_gemm(Gemm(plan, self.precision, out, rows, weight, transposed=given.x is None))
+        plan_gemm(Gemm(plan, self.precision, out, rows, weight, transposes_b=given.x is None))
 
 
 def _forward(target: Target, dtype: np.dtype, precision: Precision, given: Factors) -> tuple[Array, Factors]:
@@ -121,10 +122,10 @@ def _forward(target: Target, dtype: np.dtype, precision: Precision, given: Facto
 
 
 def _backward(target: Target, _dtype: np.dtype, precision: Precision, given: Factors, dout: Array) -> tuple[Factors]:
-    kernel = Linear(given.x.dtype, precision)
+    gradient = Linear(given.x.dtype, precision)
     x, weight, dout = for_gradients(given.x, given.weight, dout)
-    dx = call(kernel, target, 0, Factors(weight=weight, out=dout)).x
-    return (Factors(x=dx, weight=call(kernel, target, 0, Factors(x=x, out=dout)).weight),)
+    dx = call(gradient, target, 0, Factors(weight=weight, out=dout)).x
+    return (Factors(x=dx, weight=call(gradient, target, 0, Factors(x=x, out=dout)).weight),)
 
 
 _linear = differentiable(_forward, _backward, static=3)

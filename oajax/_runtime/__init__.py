@@ -1,4 +1,4 @@
-"""Turns a kernel record into a JAX call: the primitive, launch plans, the compiler and the launcher."""
+"""Turns a pass into a JAX call: the primitive, launch plans, the compiler and the launcher."""
 
 from oajax._runtime.architecture import CLUSTERED, HOPPER, PORTABLE
 from oajax._runtime.explicit import align, over_tokens

@@ -1,4 +1,4 @@
-"""The axes along which a call can be cut: its batch axes, and the core axes that its record names."""
+"""The axes along which a call can be sharded: its batch axes, and the core axes that its pass names."""
 
 import dataclasses
 import math
@@ -15,30 +15,30 @@ from oajax._runtime.passes import Pass
 class SplitAxis:
     """`places` has an entry for each operand and then each result. It is None where one lacks the axis or has size 1.
 
-    Such an operand is shared by all pieces, and such a result is their sum.
+    Such an operand is shared by all shards, and such a result is their sum.
     """
 
     places: tuple[int | None, ...]
-    size: int  # the most pieces into which every array divides
+    size: int  # the most shards into which every array divides
     fixed: int = 0  # the number of leading arrays that must stay in place
 
     @property
-    def cuts_fixed(self) -> bool:
+    def shards_fixed(self) -> bool:
         return any(place is not None for place in self.places[: self.fixed])
 
 
-def split_axes(pass_: Pass | None, nbatch: int, operands: Any, results: Any = None) -> list[SplitAxis]:
+def split_axes(op_pass: Pass | None, nbatch: int, operands: Any, results: Any = None) -> list[SplitAxis]:
     """`operands` and `results` are pytrees of anything with a shape."""
     shapes = [x.shape for x in jax.tree.leaves((operands, results))]
     candidates: list[Sequence[int | None]] = [[axis] * len(shapes) for axis in range(nbatch)]
-    if pass_ is not None:
+    if op_pass is not None:
         cores = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[nbatch:], x.dtype), operands)
-        for axis in pass_.split_axes(*cores):
+        for axis in op_pass.split_axes(*cores):
             candidates.append(
                 [nbatch + axis] * len(shapes) if isinstance(axis, int) else find_axis(axis, (operands, results))
             )
 
-    fixed = len(jax.tree.leaves(operands[0])) if pass_ is not None and pass_.first_stays_in_place else 0
+    fixed = len(jax.tree.leaves(operands[0])) if op_pass is not None and op_pass.first_stays_in_place else 0
     axes = []
     for candidate in candidates:
         sizes = [1 if place is None else shape[place] for place, shape in zip(candidate, shapes, strict=True)]

@@ -11,7 +11,7 @@ from typing import Any
 
 from oajax._runtime import cache, toolchain
 from oajax._runtime.architecture import Architecture
-from oajax._runtime.source import Source
+from oajax._runtime.source import KernelSource
 
 _OPTIONS = ("-std=c++20", "-default-device", "--ptxas-options=-v")
 # Without it, a cubin's inner names change with every compile, and JAX's compilation cache then misses.
@@ -32,7 +32,7 @@ class Binary:
 
 
 @functools.cache
-def compile_kernel(source: Source, architecture: Architecture) -> Binary:
+def compile_kernel(source: KernelSource, architecture: Architecture) -> Binary:
     nvrtc = _found_nvrtc()
     identity = (source.text, source.headers, _options(architecture), nvrtc.version, nvrtc.file_bytes)
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
@@ -46,7 +46,7 @@ def compile_kernel(source: Source, architecture: Architecture) -> Binary:
     return Binary(source.name, name.decode(), image, threads, shared_bytes)
 
 
-def run_nvrtc(source: Source, architecture: Architecture) -> tuple[str, bytes, str]:
+def run_nvrtc(source: KernelSource, architecture: Architecture) -> tuple[str, bytes, str]:
     """The entry's symbol, the cubin, and the log with ptxas's report of registers and spills."""
     with toolchain.LOADING:
         nvrtc = _load_nvrtc()

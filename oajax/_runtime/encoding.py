@@ -9,7 +9,7 @@ import numpy as np
 
 from oajax._runtime.compiler import Binary
 from oajax._runtime.expression import Constant, Integer, words
-from oajax._runtime.plan import Buffer, Launch, LaunchPlan, Step, TensorMap, Zero
+from oajax._runtime.plan import Buffer, Launch, LaunchPlan, PlanStep, TensorMap, Zero
 
 FORMAT = 2
 """Part of the custom call's name, so that a stored program never meets a launcher that would misread it."""
@@ -41,7 +41,7 @@ def _aliases(plan: LaunchPlan) -> Iterator[int]:
         yield from (operand, result.index)
 
 
-def _steps(steps: Sequence[Step], kernels: Iterator[int]) -> Iterator[int]:
+def _steps(steps: Sequence[PlanStep], kernels: Iterator[int]) -> Iterator[int]:
     for step in steps:
         if isinstance(step, Zero):
             yield from (_ZERO, step.buffer.index)

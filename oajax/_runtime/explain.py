@@ -98,17 +98,17 @@ def _explain_call(call: Call, operands: Sequence[Any]) -> Iterator[ExplainedCall
     shown = tuple(f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in operands[:3])
     call = dataclasses.replace(call, target=call.target.on(jax.local_devices()))
     if not call.has_work(operands):
-        yield ExplainedCall(call.pass_.name, shown, "jnp", (), {"kernels": "there is nothing to compute"})
+        yield ExplainedCall(call.op_pass.name, shown, "jnp", (), {"kernels": "there is nothing to compute"})
     elif cause := _obstacle(call, operands):
         is_for_gpu = call.target.requested or is_nvidia(jax.local_devices()[0])
         tier = "error" if call.target.implementation == "cuda" or (is_for_gpu and call.target.is_invariant) else "jnp"
-        yield ExplainedCall(call.pass_.name, shown, tier, (), {"kernels": cause})
+        yield ExplainedCall(call.op_pass.name, shown, tier, (), {"kernels": cause})
     else:
         plan = planning.plan_call(call, operands, jax.tree.leaves(call.result_shapes(operands)))
         first_choices = [step.launch if isinstance(step, IfItFits) else step for step in plan.steps]
         kernels = tuple(entry_name(step) for step in first_choices if isinstance(step, Launch))
         passed_over = {tier.name: reason for tier, reason in plan.passed_over.items()}
-        yield ExplainedCall(call.pass_.name, shown, plan.tier.name, kernels, passed_over)
+        yield ExplainedCall(call.op_pass.name, shown, plan.tier.name, kernels, passed_over)
 
 
 def _obstacle(call: Call, operands: Sequence[Any]) -> str | None:

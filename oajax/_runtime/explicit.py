@@ -12,8 +12,8 @@ from oajax._runtime.passes import Pass
 from oajax._runtime.unstable import is_traced, varying_axes
 
 
-def align(nbatch: int, operands: Any, pass_: Pass | None = None) -> Any:
-    """Gives all operands one sharding and one set of varying mesh axes. What `pass_` needs whole is gathered.
+def align(nbatch: int, operands: Any, op_pass: Pass | None = None) -> Any:
+    """Gives all operands one sharding and one set of varying mesh axes. What the pass needs whole is gathered.
 
     Call it outside a `custom_vjp` too: its transpose is what sums a shared weight's gradient over devices.
     """
@@ -23,7 +23,7 @@ def align(nbatch: int, operands: Any, pass_: Pass | None = None) -> Any:
     leaves = [jax.lax.pcast(x, axes, to="varying") if axes else x for x, axes in zip(leaves, missing, strict=True)]
     types = list(map(jax.typeof, leaves))
     if (mesh := mesh_of(types)) is not None:
-        specs = choose_specs(split_axes(pass_, nbatch, operands), types, [x.ndim for x in types])
+        specs = choose_specs(split_axes(op_pass, nbatch, operands), types, [x.ndim for x in types])
         # In an eager call, an operand that is on no mesh yet needs the devices, which only the others can name.
         placed = (x.sharding.mesh for x, t in zip(leaves, types, strict=True) if mesh_of([t]) and not is_traced(x))
         devices = next(placed, None)
@@ -48,8 +48,8 @@ def choose_specs(axes: Sequence[SplitAxis], operands: Sequence[Any], ranks: Sequ
     """
     specs: list[list[Any]] = [[None] * rank for rank in ranks]
     taken: set[str] = set()
-    for axis in sorted(axes, key=lambda axis: not axis.cuts_fixed):
-        for operand, place in zip(operands[: axis.fixed] if axis.cuts_fixed else operands, axis.places, strict=False):
+    for axis in sorted(axes, key=lambda axis: not axis.shards_fixed):
+        for operand, place in zip(operands[: axis.fixed] if axis.shards_fixed else operands, axis.places, strict=False):
             entry = None if place is None else operand.sharding.spec[place]
             names = _names([entry])
             if names and not names & taken and axis.size % math.prod(map(operand.sharding.mesh.shape.get, names)) == 0:

@@ -1,7 +1,7 @@
 """Integers that are known only at launch.
 
 XLA partitions a program after lowering, so a plan cannot hold the sizes that a device will see.
-It holds expressions over the number of pieces that a device got of each split axis, which the launcher evaluates.
+It holds expressions over the number of shards that a device got of each split axis, which the launcher evaluates.
 """
 
 from __future__ import annotations
@@ -52,15 +52,15 @@ SMS = Expression((Node.SMS,))
 
 @dataclasses.dataclass(frozen=True)
 class Extent(Expression):
-    """A device's share of an axis that is cut into pieces."""
+    """A device's share of a sharded axis."""
 
     size: int  # on all devices together
-    cut: int  # which of the call's cuts
+    axis: int  # which of the call's sharded axes
 
     @classmethod
-    def of(cls, size: int, cut: int, pieces: int) -> Extent:
-        # The numbers of pieces lead the dimensions of every buffer.
-        return cls((Expression((Node.DIMENSION, 0, cut)) * (size // pieces)).words, size, cut)
+    def of(cls, size: int, axis: int, shards: int) -> Extent:
+        # The numbers of shards lead the dimensions of every buffer.
+        return cls((Expression((Node.DIMENSION, 0, axis)) * (size // shards)).words, size, axis)
 
 
 @dataclasses.dataclass(frozen=True)

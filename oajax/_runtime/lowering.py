@@ -17,7 +17,7 @@ from oajax._runtime.explicit import mesh_of
 from oajax._runtime.partitioning import View
 from oajax._runtime.plan import Buffer, LaunchPlan, launches_in
 from oajax._runtime.primitive import Call, call_p
-from oajax._runtime.source import Source, generate
+from oajax._runtime.source import KernelSource, generate
 from oajax._runtime.target import Target
 from oajax._runtime.unstable import LoweringContext
 
@@ -31,7 +31,7 @@ class Backend:
     """What runs a plan: a custom call's name, and the compiler for its kernels."""
 
     target_name: str
-    compile: Callable[[Source, Architecture], compiler.Binary]
+    compile: Callable[[KernelSource, Architecture], compiler.Binary]
 
 
 CUDA = Backend(launcher.TARGET, compiler.compile_kernel)
@@ -52,15 +52,15 @@ def lower_to_kernels(backend: Backend, context: LoweringContext, *operands: Any,
         plan = planning.plan_call(call, context.operands, context.results, context.automatic_devices)
         return _lower_plan(backend, context, operands, plan, _compile(backend, plan, call.target.compiled))
     if call.target.insistence:
-        raise ValueError(f"{call.pass_.name} cannot run {call.target.insistence}: {cause}")
-    warnings.warn(f"{call.pass_.name} runs as jnp: {cause}", FallbackWarning, stacklevel=1)
+        raise ValueError(f"{call.op_pass.name} cannot run {call.target.insistence}: {cause}")
+    warnings.warn(f"{call.op_pass.name} runs as jnp: {cause}", FallbackWarning, stacklevel=1)
     return context.emit(call.fallback, operands)
 
 
 def lower_without_gpu(context: LoweringContext, *operands: Any, call: Call) -> list[Any]:
     if call.target.implementation == "cuda":
         raise ValueError(
-            f'{call.pass_.name} cannot run with implementation="cuda": it needs an NVIDIA GPU, '
+            f'{call.op_pass.name} cannot run with implementation="cuda": it needs an NVIDIA GPU, '
             f"and the platform is {', '.join(context.platforms)}"
         )
     return context.emit(call.fallback, operands)
@@ -75,7 +75,7 @@ def _lower_plan(
 ) -> list[Any]:
     """The custom call sees no empty array, and sees the others through their views."""
     count = sum(not buffer.writable for buffer in plan.buffers)
-    views = [View.of(buffer, plan.pieces) for buffer in plan.buffers]
+    views = [View.of(buffer, plan.shards) for buffer in plan.buffers]
     seen = [jax.ShapeDtypeStruct(view.seen_shape, x.dtype) for view, x in zip(views, plan.buffers, strict=True)]
     layouts = [view.memory_order[::-1] for view in views]
 
@@ -91,7 +91,7 @@ def _lower_plan(
     partitioning = {}
     if context.automatic_devices > 1:
         shapes = [view.seen_shape for view in views]
-        partitioning = unstable.partitioning_attributes(shapes[:count], shapes[count:], len(plan.pieces))
+        partitioning = unstable.partitioning_attributes(shapes[:count], shapes[count:], len(plan.shards))
     values = context.between(context.operands, seen[:count]).emit(enter, operands)
     values = context.between(seen[:count], seen[count:]).emit_custom_call(
         backend.target_name,

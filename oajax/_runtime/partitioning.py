@@ -1,8 +1,8 @@
 """Automatic partitioning, where XLA chooses the shards after lowering.
 
-XLA can cut a custom call only along leading axes that all its arrays have. So each split axis of size n is viewed as
-`[pieces, n / pieces]`, and the axes of pieces are moved to the front, with layouts that leave memory as it was. An
-array without that axis gets a copy for each piece, of which kernels use the first on their device.
+XLA can shard a custom call only along leading axes that all its arrays have. So each split axis of size n is viewed as
+`[shards, n / shards]`, and the axes of shards are moved to the front, with layouts that leave memory as it was. An
+array without that axis gets a copy for each shard, of which kernels use the first on their device.
 """
 
 import dataclasses
@@ -19,15 +19,15 @@ from oajax._runtime.expression import Extent
 from oajax._runtime.plan import Buffer
 
 
-def choose_pieces(axes: Sequence[SplitAxis], arrays: Sequence[Any], operands: int, devices: int) -> list[int]:
+def choose_shards(axes: Sequence[SplitAxis], arrays: Sequence[Any], operands: int, devices: int) -> list[int]:
     """For each axis; 1 keeps it whole.
 
-    Copies are free along an axis that XLA does cut, and wasted along one that it does not. The first axis is taken to
-    be cut, as in data parallelism. Along the others, an array is copied only while it stays the smaller one.
+    Copies are free along an axis that XLA does shard, and wasted along one that it does not. The first axis is taken to
+    be sharded, as in data parallelism. Along the others, an array is copied only while it stays the smaller one.
     One that must stay in place is never copied.
     """
     sizes = [math.prod(x.shape) for x in arrays]
-    limit, pieces = max(sizes), []
+    limit, shards = max(sizes), []
     for index, axis in enumerate(axes):
         sharers = [array for array, place in enumerate(axis.places) if place is None]
         count = math.gcd(axis.size, devices) if sharers else axis.size
@@ -40,38 +40,38 @@ def choose_pieces(axes: Sequence[SplitAxis], arrays: Sequence[Any], operands: in
             fitting = (n for n in range(1, count + 1) if all(sizes[array] * n <= limit for array in sharers))
             count = max(n for n in fitting if count % n == 0) if sharers else count
             sizes = [size * count if array in sharers else size for array, size in enumerate(sizes)]
-        pieces.append(count)
-    return pieces
+        shards.append(count)
+    return shards
 
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """An array of `shape` as XLA sees it. `places` says where in it the axes lie that are cut into `pieces`."""
+    """An array of `shape` as XLA sees it. `places` says which of its axes have these numbers of `shards`."""
 
     shape: tuple[int, ...]
     places: tuple[int | None, ...]
-    pieces: tuple[int, ...]
+    shards: tuple[int, ...]
 
     @classmethod
-    def of(cls, buffer: Buffer, pieces: tuple[int, ...]) -> "View":
-        places = {size.cut: axis for axis, size in enumerate(buffer.dims) if isinstance(size, Extent)}
-        return cls(buffer.shape, tuple(map(places.get, range(len(pieces)))), pieces)
+    def of(cls, buffer: Buffer, shards: tuple[int, ...]) -> "View":
+        places = {size.axis: axis for axis, size in enumerate(buffer.dims) if isinstance(size, Extent)}
+        return cls(buffer.shape, tuple(map(places.get, range(len(shards)))), shards)
 
     @property
     def copies(self) -> tuple[int, ...]:
-        return tuple(count for count, place in zip(self.pieces, self.places, strict=True) if place is None)
+        return tuple(count for count, place in zip(self.shards, self.places, strict=True) if place is None)
 
     @property
     def seen_shape(self) -> tuple[int, ...]:
-        cut = dict(zip(self.places, self.pieces, strict=True))
-        return (*self.pieces, *(size // cut.get(axis, 1) for axis, size in enumerate(self.shape)))
+        shards_at = dict(zip(self.places, self.shards, strict=True))
+        return (*self.shards, *(size // shards_at.get(axis, 1) for axis, size in enumerate(self.shape)))
 
     @property
     def memory_order(self) -> list[int]:
         """The axes of `seen_shape`, slowest first."""
-        order = [cut for cut, place in enumerate(self.places) if place is None]
+        order = [index for index, place in enumerate(self.places) if place is None]
         for axis in range(len(self.shape)):
-            order += [*(cut for cut, place in enumerate(self.places) if place == axis), len(self.pieces) + axis]
+            order += [*(index for index, place in enumerate(self.places) if place == axis), len(self.shards) + axis]
         return order
 
     def enter(self, x: Array) -> Array:

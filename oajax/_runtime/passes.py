@@ -1,4 +1,4 @@
-"""The record that an operation hands to the primitive."""
+"""What an operation hands to the primitive."""
 
 import abc
 from typing import Any, ClassVar

@@ -87,13 +87,13 @@ class IfItFits:
     """A launch whose clusters a device may refuse, and what that device runs in its place."""
 
     launch: Launch
-    otherwise: tuple["Step", ...]
+    otherwise: tuple["PlanStep", ...]
 
 
-Step = Launch | Zero | IfItFits
+PlanStep = Launch | Zero | IfItFits
 
 
-def launches_in(steps: Sequence[Step]) -> Iterator[Launch]:
+def launches_in(steps: Sequence[PlanStep]) -> Iterator[Launch]:
     for step in steps:
         if isinstance(step, IfItFits):
             yield from launches_in((step.launch, *step.otherwise))
@@ -102,15 +102,15 @@ def launches_in(steps: Sequence[Step]) -> Iterator[Launch]:
 
 
 class LaunchPlan:
-    """Collects the steps of one call. XLA may cut its split axes into `pieces`."""
+    """Collects the steps of one call. XLA may divide its split axes into these numbers of `shards`."""
 
-    def __init__(self, target: Target, buffers: Sequence[Buffer], pieces: tuple[int, ...]) -> None:
+    def __init__(self, target: Target, buffers: Sequence[Buffer], shards: tuple[int, ...]) -> None:
         self.architecture = target.planned
         self.tuning = target.tuning
         self.is_invariant = target.is_invariant
         self.buffers = list(buffers)
-        self.pieces = pieces
-        self.steps: list[Step] = []
+        self.shards = shards
+        self.steps: list[PlanStep] = []
         self.aliases: dict[int, Buffer] = {}
         self.tier = PORTABLE
         self.passed_over: dict[Tier, str] = {}

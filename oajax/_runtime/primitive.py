@@ -25,13 +25,13 @@ call_p.multiple_results = True
 class Call:
     """The primitive's static parameter."""
 
-    pass_: Pass
+    op_pass: Pass
     target: Target
     operands: Any  # their tree structure
     nbatch: int
 
     def __repr__(self) -> str:
-        return f"{self.pass_!r}, nbatch={self.nbatch}"
+        return f"{self.op_pass!r}, nbatch={self.nbatch}"
 
     def cores(self, operands: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
         """The types of one batch element's operands."""
@@ -39,18 +39,18 @@ class Call:
 
     def results(self, operands: Sequence[Any]) -> Any:
         """The types of one batch element's results, as a pytree."""
-        return _result_types(self.pass_, self.operands, self.cores(operands))
+        return _result_types(self.op_pass, self.operands, self.cores(operands))
 
     def has_work(self, operands: Sequence[Any]) -> bool:
         has_results = any(0 not in x.shape for x in jax.tree.leaves(self.result_shapes(operands)))
-        return has_results and 0 not in self.pass_.extents(*self.operands.unflatten(self.cores(operands)))
+        return has_results and 0 not in self.op_pass.extents(*self.operands.unflatten(self.cores(operands)))
 
     def result_shapes(self, operands: Sequence[Any]) -> Any:
         batch = jnp.broadcast_shapes(*(x.shape[: self.nbatch] for x in operands))
         return jax.tree.map(lambda core: jax.ShapeDtypeStruct(batch + core.shape, core.dtype), self.results(operands))
 
     def split_axes(self, operands: Sequence[Any]) -> list[SplitAxis]:
-        return split_axes(self.pass_, self.nbatch, self.operands.unflatten(operands), self.result_shapes(operands))
+        return split_axes(self.op_pass, self.nbatch, self.operands.unflatten(operands), self.result_shapes(operands))
 
     def result_specs(self, operands: Sequence[Any]) -> list[jax.P]:
         ranks = [x.ndim for x in (*operands, *jax.tree.leaves(self.result_shapes(operands)))]
@@ -59,18 +59,16 @@ class Call:
     def on_each_shard(self, function: Callable[..., Any], *operands: Array) -> list[Array]:
         """Under an Explicit mesh the shards are known, so `function` never sees one."""
         types = list(map(jax.typeof, operands))
-        return (
-            function(*operands)
-            if mesh_of(types) is None
-            else on_each_shard(function, operands, self.result_specs(types))
-        )
+        if mesh_of(types) is None:
+            return function(*operands)
+        return on_each_shard(function, operands, self.result_specs(types))
 
     def bind_on_each_shard(self, *operands: Array) -> list[Array]:
         return self.on_each_shard(functools.partial(call_p.bind, call=self), *operands)
 
     def fallback(self, *operands: Array) -> list[Array]:
         def element(*leaves: Array) -> list[Array]:
-            return jax.tree.leaves(self.pass_.fallback(*self.operands.unflatten(leaves)))
+            return jax.tree.leaves(self.op_pass.fallback(*self.operands.unflatten(leaves)))
 
         function: Callable[..., list[Array]] = element
         for _ in range(self.nbatch):
@@ -78,14 +76,14 @@ class Call:
         return self.on_each_shard(function, *operands)
 
 
-def call(pass_: Pass, target: Target, nbatch: int, *operands: Any) -> Any:
-    """Runs `pass_` on every element of the operands' first `nbatch` axes."""
-    return _apply(pass_, target, nbatch, operands, lambda record, *leaves: call_p.bind(*leaves, call=record))
+def call(op_pass: Pass, target: Target, nbatch: int, *operands: Any) -> Any:
+    """Runs the pass on every element of the operands' first `nbatch` axes."""
+    return _apply(op_pass, target, nbatch, operands, lambda call, *leaves: call_p.bind(*leaves, call=call))
 
 
-def call_fallback(pass_: Pass, nbatch: int, *operands: Any) -> Any:
+def call_fallback(op_pass: Pass, nbatch: int, *operands: Any) -> Any:
     """The same results in jnp, under ordinary autodiff."""
-    return _apply(pass_, Target("xla", None), nbatch, operands, Call.fallback)
+    return _apply(op_pass, Target("xla", None), nbatch, operands, Call.fallback)
 
 
 def differentiable(
@@ -104,10 +102,10 @@ def differentiable(
     return jax.jit(rule, static_argnums=range(static), inline=True)
 
 
-def _apply(pass_: Pass, target: Target, nbatch: int, operands: Any, run: Callable[..., Any]) -> Any:
-    leaves, structure = jax.tree.flatten(align(nbatch, operands, pass_))
-    record = Call(pass_, target, structure, nbatch)
-    return jax.tree.unflatten(jax.tree.structure(record.results(leaves)), run(record, *leaves))
+def _apply(op_pass: Pass, target: Target, nbatch: int, operands: Any, run: Callable[..., Any]) -> Any:
+    leaves, structure = jax.tree.flatten(align(nbatch, operands, op_pass))
+    call = Call(op_pass, target, structure, nbatch)
+    return jax.tree.unflatten(jax.tree.structure(call.results(leaves)), run(call, *leaves))
 
 
 def _map_sharing(function: Callable[..., list[Array]], *operands: Array) -> list[Array]:
@@ -118,9 +116,9 @@ def _map_sharing(function: Callable[..., list[Array]], *operands: Array) -> list
 
 
 @functools.lru_cache(maxsize=1024)
-def _result_types(pass_: Pass, structure: Any, cores: tuple[jax.ShapeDtypeStruct, ...]) -> Any:
+def _result_types(op_pass: Pass, structure: Any, cores: tuple[jax.ShapeDtypeStruct, ...]) -> Any:
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return jax.eval_shape(pass_.fallback, *structure.unflatten(cores))
+        return jax.eval_shape(op_pass.fallback, *structure.unflatten(cores))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -135,7 +133,7 @@ def _run_eagerly(*operands: Array, call: Call) -> Any:
         results = _jitted(call)(*operands)
     for kind, switch, is_invalid in (("nan", jax.debug_nans, jnp.isnan), ("inf", jax.debug_infs, jnp.isinf)):
         if switch.value and any(is_invalid(x).any() for x in results):
-            raise FloatingPointError(f"invalid value ({kind}) encountered in oajax's {call.pass_.name}")
+            raise FloatingPointError(f"invalid value ({kind}) encountered in oajax's {call.op_pass.name}")
     return results
 
 
@@ -153,7 +151,7 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, call: Call)
         return results, [None] * len(results)
     moved = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
     call = dataclasses.replace(call, nbatch=call.nbatch + 1)
-    results = call_p.bind(*jax.tree.leaves(align(call.nbatch, call.operands.unflatten(moved), call.pass_)), call=call)
+    results = call_p.bind(*jax.tree.leaves(align(call.nbatch, call.operands.unflatten(moved), call.op_pass)), call=call)
     return results, [0] * len(results)
 
 

@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kThreads, {blocks_per_sm}) {name}({parameters}
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class KernelSource:
     name: str
     file: str
     text: str
@@ -63,7 +63,7 @@ def entry_name(launch: Launch) -> str:
     return "oajax" + re.sub("[A-Z]", lambda capital: "_" + capital[0].lower(), launch.struct)
 
 
-def generate(launch: Launch) -> Source:
+def generate(launch: Launch) -> KernelSource:
     name = entry_name(launch)
     parameters: list[str] = []
     assignments = []
@@ -83,7 +83,7 @@ def generate(launch: Launch) -> Source:
         parameters=", ".join(parameters),
         assignments="\n".join(assignments),
     )
-    return Source(name, launch.file, text)
+    return KernelSource(name, launch.file, text)
 
 
 def _parameter_type(value: Argument) -> str:

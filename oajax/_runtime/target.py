@@ -117,7 +117,7 @@ def plan_for(architecture: str) -> Setting:
 def batch_invariant(enabled: bool = True) -> Setting:
     """Within this context, a token's forward bits depend only on the values and positions that it sees.
 
-    They do not depend on the batch, on a cache's capacity or pages, or on how a sequence is cut into calls. So
+    They do not depend on the batch, on a cache's capacity or pages, or on how a sequence is divided into calls. So
     decoding gives the bits of the training pass. On a GPU, a call that no kernel serves is then an error.
 
     It is read when an op is traced, and is part of `jit`'s cache key. `OAJAX_BATCH_INVARIANT=1` makes it the default,

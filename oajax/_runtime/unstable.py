@@ -105,7 +105,7 @@ class LoweringContext:
 def partitioning_attributes(
     operands: Sequence[tuple[int, ...]], results: Sequence[tuple[int, ...]], leading: int
 ) -> dict[str, Any]:
-    """Tells XLA and Shardy that a custom call may be cut along the `leading` axes of these shapes, and no others."""
+    """Tells XLA and Shardy that a custom call may be sharded along the `leading` axes of these shapes alone."""
     sizes = list(results[0][:leading])
 
     def factors(shape: tuple[int, ...]) -> str:

@@ -41,7 +41,7 @@ def test_a_second_eager_call_enters_no_record(operation, monkeypatch):
     function, inputs = operation.on("cuda"), operation.inputs(2)
     first = function(*inputs)
     entered, bind = [], call_p.bind
-    monkeypatch.setattr(call_p, "bind", lambda *xs, call: entered.append(call.pass_.name) or bind(*xs, call=call))
+    monkeypatch.setattr(call_p, "bind", lambda *xs, call: entered.append(call.op_pass.name) or bind(*xs, call=call))
     np.testing.assert_array_equal(function(*inputs), first)
     assert set(entered) <= {"moe_plan"}  # It has no gradient, and so no rule to trace.
 

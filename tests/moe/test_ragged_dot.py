@@ -77,7 +77,7 @@ def test_a_few_small_matrices_split_the_sums_of_their_gradients(tune):
 def test_large_products_of_odd_widths_get_hoppers_kernel(depth, width, tune):
     tune(aligned_copy_size=32)
     inputs, sizes = operands(151, 3, depth, width), np.array([9, 135, 3])
-    assert kernels_of(inputs, sizes) == {"oajax_schedule_groups", "oajax_widen_rows", "oajax_hopper_ragged_dot"}
+    assert kernels_of(inputs, sizes) == {"oajax_schedule_groups", "oajax_widen_rows", "oajax_hopper_gemm"}
     check(inputs, sizes)
 
 

@@ -83,7 +83,7 @@ def test_the_model_has_kernels_for_all_five_operations_in_both_passes():
         "oajax_schedule_groups": 2,
         "oajax_experts_up": 1,
         "oajax_experts_backward": 1,
-        "oajax_ragged_dot": 2,
+        "oajax_gemm": 2,
     }
 
 

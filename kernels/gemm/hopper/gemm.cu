@@ -1,4 +1,4 @@
-// The products of ../gemm.cuh on Hopper.
+// The GEMMs of ../gemm.cuh on Hopper.
 //
 // Blocks are persistent, and take tiles by ticket, or in turn if they are few and equal. One thread loads their
 // operands, running ahead into the next tile. Two more warps load a gathered operand. Each consumer warpgroup owns 64
@@ -12,30 +12,30 @@
 namespace oajax {
 
 template <typename C, typename Base = GroupedGemm<C>>
-struct HopperRaggedDot : Base {
+struct HopperGemm : Base {
   using T = typename C::Math;
   static constexpr bool kGathers = C::kGatherA || C::kGatherB;
-  static constexpr int kGroups = C::kRows / kWarpgroupRows;
-  using Block = WarpSpecialized<40, kGroups>;
-  static constexpr int kThreads = Block::kThreads, kDepth = C::kDepth, kColumns = C::kColumns;
-  static_assert(kDepth == kWarpgroupRows || !C::kTransposeA);
-  using Sums = WarpTile<16, kColumns>;
+  static constexpr int kWarpgroups = C::kRows / kWarpgroupRows;
+  using Block = WarpSpecialized<40, kWarpgroups>;
+  static constexpr int kThreads = Block::kThreads, kTileK = C::kTileK, kColumns = C::kColumns;
+  static_assert(kTileK == kWarpgroupRows || !C::kTransposeA);
+  using Accumulator = WarpTile<16, kColumns>;
   using Deferred = DeferredEpilogue<C, Base>;
   static constexpr bool kDefers = kSame<typename C::Out, T> && C::kWholeVectors;
 
-  // Each tile lies as its operand does in memory. A warpgroup's part of a is square where it is transposed.
+  // Each tile lies as its operand does in memory. A warpgroup's rows of a are square where it is transposed.
   struct Operands {
-    SwizzledTile<T, kWarpgroupRows, kDepth> a[kGroups];
-    Select<C::kTransposeB, SwizzledTile<T, kColumns, kDepth>, SwizzledTile<T, kDepth, kColumns>> b;
+    SwizzledTile<T, kWarpgroupRows, kTileK> a[kWarpgroups];
+    Select<C::kTransposeB, SwizzledTile<T, kColumns, kTileK>, SwizzledTile<T, kTileK, kColumns>> b;
   };
 
   struct Shared {
     Operands operands[C::kStages];
     typename Deferred::Staging staging[Block::kWarps];
     OutputTile tiles[2];
-    Pipeline<C::kStages> steps;
+    Pipeline<C::kStages> k_pipeline;
     Signals<C::kStages> gathered;
-    Pipeline<2> orders;
+    Pipeline<2> tile_pipeline;
   };
 
   TmaArray a, b;
@@ -45,9 +45,9 @@ struct HopperRaggedDot : Base {
 
   DEVICE void run(Shared& shared) const {
     Block::set_up_barriers([&] {
-      shared.steps.initialize(1 + kGathers, Block::kWarps);
+      shared.k_pipeline.initialize(1 + kGathers, Block::kWarps);
       if (kGathers) shared.gathered.initialize(kGatherThreads);
-      shared.orders.initialize(1, Block::kConsumers + kGathers * (kGatherThreads + kWarpSize));
+      shared.tile_pipeline.initialize(1, Block::kConsumers + kGathers * (kGatherThreads + kWarpSize));
     });
     auto producer = [&](int warp) INLINED {
       if (warp == 0) produce(shared);
@@ -56,25 +56,25 @@ struct HopperRaggedDot : Base {
         if (warp >= 2) gather(shared);
       }
     };
-    Block::take_roles(producer, [&](int group) INLINED { consume(shared, group); });
+    Block::take_roles(producer, [&](int warpgroup) INLINED { consume(shared, warpgroup); });
   }
 
-  static DEVICE OutputTile take_order(Shared& shared, uint32 order) {
-    shared.orders.wait_full(order);
-    const OutputTile mine = shared.tiles[shared.orders.stage(order)];
-    shared.orders.release(order);
+  static DEVICE OutputTile take_tile(Shared& shared, uint32 tile_state) {
+    shared.tile_pipeline.wait_full(tile_state);
+    const OutputTile mine = shared.tiles[shared.tile_pipeline.stage(tile_state)];
+    shared.tile_pipeline.release(tile_state);
     // Values that the compiler knows to be uniform stay out of the threads' own registers.
     auto uniform = [](int x) { return __shfl_sync(kAllLanes, x, 0); };
-    return {uniform(mine.batch), uniform(mine.group), uniform(mine.row),   uniform(mine.column),
-            uniform(mine.rows),  uniform(mine.first), uniform(mine.length)};
+    return {uniform(mine.batch), uniform(mine.group),   uniform(mine.row),     uniform(mine.column),
+            uniform(mine.rows),  uniform(mine.k_first), uniform(mine.k_length)};
   }
 
   DEVICE void produce(Shared& shared) const {
-    uint32 use = 0, order = 0;
+    uint32 k_state = 0, tile_state = 0;
     auto announce = [&](const OutputTile& tile) {
-      shared.orders.wait_free(order);
-      shared.tiles[shared.orders.stage(order)] = tile;
-      shared.orders.full.send(order);
+      shared.tile_pipeline.wait_free(tile_state);
+      shared.tiles[shared.tile_pipeline.stage(tile_state)] = tile;
+      shared.tile_pipeline.full.send(tile_state);
     };
     for (uint32 ticket = blockIdx.x; ticket < tiles; ticket = __shfl_sync(kAllLanes, ticket, 0)) {
       const OutputTile tile = this->locate(ticket);
@@ -82,78 +82,81 @@ struct HopperRaggedDot : Base {
       if (tile.rows == 0) continue;
       if (elect_one()) {
         announce(tile);
-        for (uint32 done = 0, step = use; done < tile.length; done += kDepth, ++step) {
-          shared.steps.wait_free(step);
-          load(shared.operands[shared.steps.stage(step)], tile, done, shared.steps.full[shared.steps.stage(step)]);
+        for (uint32 done = 0, next = k_state; done < tile.k_length; done += kTileK, ++next) {
+          shared.k_pipeline.wait_free(next);
+          load(shared.operands[shared.k_pipeline.stage(next)], tile, done,
+               shared.k_pipeline.full[shared.k_pipeline.stage(next)]);
         }
       }
-      use += ceil_div(tile.length, kDepth);
-      ++order;
+      k_state += ceil_div(tile.k_length, kTileK);
+      ++tile_state;
     }
     if (elect_one()) announce({});
   }
 
-  // In the gradient of the matrices, a group's last step must not read the next group's rows: 0 times a NaN there
+  // In a weight gradient, a group's last step must not read the next group's rows: 0 times a NaN there
   // would be NaN. TMA fills in zeros only outside an axis, so those tensor maps have an extra axis, a window of 64 rows
   // that starts at any row. A step of n rows starts 64 - n rows before its window, and gets zeros for those.
-  static DEVICE int place_in_window(const OutputTile& tile, int done) { return lesser(tile.length - done - kDepth, 0); }
+  static DEVICE int place_in_window(const OutputTile& tile, int done) {
+    return lesser(tile.k_length - done - kTileK, 0);
+  }
 
   DEVICE void load(Operands& operands, const OutputTile& tile, int done, Barrier& full) const {
     const int halves = C::kGatherA ? 0 : ceil_div(tile.rows, kWarpgroupRows), in_window = place_in_window(tile, done);
-    full.arrive_expecting(halves * C::kBoxRows * kDepth * sizeof(T) + (C::kGatherB ? 0 : sizeof(operands.b)));
+    full.arrive_expecting(halves * C::kBoxRows * kTileK * sizeof(T) + (C::kGatherB ? 0 : sizeof(operands.b)));
     for (int half = 0; half < halves; ++half) {
       const int row = tile.row + half * kWarpgroupRows;
       if constexpr (C::kTransposeA) {
-        start_tile(operands.a[half], a, tile.batch, tile.first + done, in_window, full, row);
+        start_tile(operands.a[half], a, tile.batch, tile.k_first + done, in_window, full, row);
       } else {
         start_tile(operands.a[half], a, tile.batch, 0, row, full, done);
       }
     }
     if constexpr (C::kTransposeA) {
-      if (!C::kGatherB) start_tile(operands.b, b, tile.batch, tile.first + done, in_window, full, tile.column);
+      if (!C::kGatherB) start_tile(operands.b, b, tile.batch, tile.k_first + done, in_window, full, tile.column);
     } else if constexpr (C::kTransposeB) {
       start_tile(operands.b, b, tile.batch, tile.group, tile.column, full, done);
     } else {
-      auto* parts = &view_as<SwizzledTile<T, kDepth, Base::kTileWidth>>(&operands.b);
-      UNROLL for (int part = 0; part < Base::kParts; ++part) {
-        start_tile(parts[part], b, tile.batch, tile.group, done, full, part * this->width + tile.column);
+      auto* sections = &view_as<SwizzledTile<T, kTileK, Base::kTileWidth>>(&operands.b);
+      UNROLL for (int section = 0; section < Base::kSections; ++section) {
+        start_tile(sections[section], b, tile.batch, tile.group, done, full, section * this->width + tile.column);
       }
     }
   }
 
   DEVICE void gather(Shared& shared) const {
-    for (uint32 use = 0, order = 0;; ++order) {
-      const OutputTile tile = take_order(shared, order);
+    for (uint32 k_state = 0, tile_state = 0;; ++tile_state) {
+      const OutputTile tile = take_tile(shared, tile_state);
       if (tile.rows == 0) return wait_copies();
       const int* routes = this->routes[tile.batch];
       const Span rows =
-          C::kTransposeA ? Span{tile.first, tile.first + tile.length} : Span{tile.row, tile.row + tile.rows};
-      if (tile.length == 0) continue;
+          C::kTransposeA ? Span{tile.k_first, tile.k_first + tile.k_length} : Span{tile.row, tile.row + tile.rows};
+      if (tile.k_length == 0) continue;
 
-      // Where the sum runs over the rows, each step has others, which are looked up one step ahead. The other operand
+      // Where K runs over the rows, each step has others, which are looked up one step ahead. The other operand
       // has zeros where a step has no rows.
       auto look_up = [&](int offset) { return RowSources::look_up(routes, rows.first + offset, rows); };
       auto of_step = [&](int done) { return look_up(done + place_in_window(tile, done)); };
       RowSources sources[2] = {C::kTransposeA ? of_step(0) : look_up(0), look_up(kWarpgroupRows)};
-      for (int done = 0; done < tile.length; done += kDepth, ++use) {
-        const RowSources next = C::kTransposeA ? of_step(done + kDepth) : sources[0];
-        shared.steps.wait_free(use);
-        start_gathering(shared.operands[shared.steps.stage(use)], sources, tile, done);
+      for (int done = 0; done < tile.k_length; done += kTileK, ++k_state) {
+        const RowSources next = C::kTransposeA ? of_step(done + kTileK) : sources[0];
+        shared.k_pipeline.wait_free(k_state);
+        start_gathering(shared.operands[shared.k_pipeline.stage(k_state)], sources, tile, done);
         sources[0] = next;
-        shared.gathered[shared.steps.stage(use)].arrive_after_copies();
+        shared.gathered[shared.k_pipeline.stage(k_state)].arrive_after_copies();
       }
     }
   }
 
   // The tensor cores see gathered rows only after a proxy fence. In any other warp, that would wait for other accesses.
   DEVICE void publish_gathered(Shared& shared) const {
-    for (uint32 use = 0, order = 0;; ++order) {
-      const OutputTile tile = take_order(shared, order);
+    for (uint32 k_state = 0, tile_state = 0;; ++tile_state) {
+      const OutputTile tile = take_tile(shared, tile_state);
       if (tile.rows == 0) return;
-      for (int done = 0; done < tile.length; done += kDepth, ++use) {
-        shared.gathered.wait(use);
+      for (int done = 0; done < tile.k_length; done += kTileK, ++k_state) {
+        shared.gathered.wait(k_state);
         fence_async_shared();
-        if (elect_one()) shared.steps.full.send(use);
+        if (elect_one()) shared.k_pipeline.full.send(k_state);
       }
     }
   }
@@ -163,38 +166,38 @@ struct HopperRaggedDot : Base {
     if constexpr (C::kGatherB) {
       sources[0].start_copies(operands.b, matrix, this->slots, this->width, tile.column);
     } else if constexpr (C::kTransposeA) {
-      auto& both = view_as<SwizzledTile<T, kDepth, C::kRows>>(operands.a);
+      auto& both = view_as<SwizzledTile<T, kTileK, C::kRows>>(operands.a);
       sources[0].start_copies(both, matrix, this->slots, this->height, tile.row);
     } else {
-      UNROLL for (int half = 0; half < kGroups; ++half) {
-        sources[half].start_copies(operands.a[half], matrix, this->slots, this->depth, done);
+      UNROLL for (int half = 0; half < kWarpgroups; ++half) {
+        sources[half].start_copies(operands.a[half], matrix, this->slots, this->size_k, done);
       }
     }
   }
 
-  DEVICE void consume(Shared& shared, int group) const {
-    auto release = [&](uint32 use) {
-      if (lane_index() == 0) shared.steps.release(use);
+  DEVICE void consume(Shared& shared, int warpgroup) const {
+    auto release = [&](uint32 k_state) {
+      if (lane_index() == 0) shared.k_pipeline.release(k_state);
     };
     const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
     Deferred epilogue{*this, shared.staging[warp], 16 * warp};
-    for (uint32 use = 0, order = 0;; ++order) {
-      const OutputTile tile = take_order(shared, order);
-      const uint32 start = use, end = use + ceil_div(tile.length, kDepth);
-      const bool has_rows = tile.rows > group * kWarpgroupRows;
-      for (; !has_rows && use != end; ++use) {  // The other warpgroup gets the tensor cores to itself.
-        shared.steps.wait_full(use);
+    for (uint32 k_state = 0, tile_state = 0;; ++tile_state) {
+      const OutputTile tile = take_tile(shared, tile_state);
+      const uint32 start = k_state, end = k_state + ceil_div(tile.k_length, kTileK);
+      const bool has_rows = tile.rows > warpgroup * kWarpgroupRows;
+      for (; !has_rows && k_state != end; ++k_state) {  // The other warpgroup gets the tensor cores to itself.
+        shared.k_pipeline.wait_full(k_state);
         __syncwarp();
-        release(use);
+        release(k_state);
       }
 
-      Sums sums{};
-      if constexpr (C::kHasBias) this->load_bias(sums, tile);
-      for (; use != end; ++use) {
-        shared.steps.wait_full(use);
-        start_step(sums, shared.operands[shared.steps.stage(use)], group);
+      Accumulator acc{};
+      if constexpr (C::kHasBias) this->load_bias(acc, tile);
+      for (; k_state != end; ++k_state) {
+        shared.k_pipeline.wait_full(k_state);
+        start_step(acc, shared.operands[shared.k_pipeline.stage(k_state)], warpgroup);
         wgmma_wait<1>();
-        if (use != start) release(use - 1);
+        if (k_state != start) release(k_state - 1);
         if constexpr (kDefers) {
           if (epilogue.is_pending()) epilogue.advance();
         }
@@ -202,32 +205,33 @@ struct HopperRaggedDot : Base {
       if constexpr (kDefers) {
         while (epilogue.is_pending()) epilogue.advance();
       }
-      finish_products<0>(sums);
+      finish_products<0>(acc);
       if (tile.rows == 0) return;
-      if (has_rows && use != start) release(use - 1);
+      if (has_rows && k_state != start) release(k_state - 1);
       if constexpr (kDefers) {
-        epilogue.hold(sums, tile);
+        epilogue.hold(acc, tile);
       } else {
-        DirectEpilogue<C, Base>{*this, tile}.run(sums, 16 * warp);
+        DirectEpilogue<C, Base>{*this, tile}.run(acc, 16 * warp);
       }
     }
   }
 
-  static DEVICE void start_step(Sums& sums, const Operands& operands, int group) {
-    pin(sums);
+  static DEVICE void start_step(Accumulator& acc, const Operands& operands, int warpgroup) {
+    pin(acc);
     wgmma_fence();
-    UNROLL for (int k = 0; k < kDepth; k += 16) {
-      const uint64 left = C::kTransposeA ? operands.a[group].descriptor(k, 0) : operands.a[group].descriptor(0, k);
+    UNROLL for (int k = 0; k < kTileK; k += 16) {
+      const uint64 left =
+          C::kTransposeA ? operands.a[warpgroup].descriptor(k, 0) : operands.a[warpgroup].descriptor(0, k);
       const uint64 right = C::kTransposeB ? operands.b.descriptor(0, k) : operands.b.descriptor(k, 0);
-      wgmma<T, kColumns, C::kTransposeA, !C::kTransposeB>(sums.fragment[0][0].value.items, left, right, true);
+      wgmma<T, kColumns, C::kTransposeA, !C::kTransposeB>(acc.fragment[0][0].value.items, left, right, true);
     }
     wgmma_commit();
   }
 };
 
 template <typename C>
-using HopperExpertsUp = HopperRaggedDot<C, Activate<C>>;
+using HopperExpertsUp = HopperGemm<C, Activate<C>>;
 template <typename C>
-using HopperExpertsBackward = HopperRaggedDot<C, ActivateBackward<C>>;
+using HopperExpertsBackward = HopperGemm<C, ActivateBackward<C>>;
 
 }  // namespace oajax

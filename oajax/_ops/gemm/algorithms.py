@@ -1,4 +1,4 @@
-"""The launches of one product, on either tier."""
+"""The launches of one GEMM, on either tier."""
 
 import abc
 import dataclasses
@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 
-from oajax._ops.gemm.problem import Epilogue, Gemm
-from oajax._ops.gemm.tiles import Tile
+from oajax._ops.gemm.problem import Gemm
+from oajax._ops.gemm.tiles import Tile, busy_tiles, hopper_tile, portable_tile
 from oajax._ops.sizes import round_up, vector_width
 from oajax._ops.sums import plan_sum
 from oajax._ops.tensor_cores import ATOM_COLUMNS, WARPGROUP_ROWS, math_type, tensor_map
@@ -17,11 +17,12 @@ from oajax._runtime.algorithm import Algorithm, Preferences, choose
 from oajax._runtime.expression import SMS, Constant, Integer, minimum
 
 _STAGE_BYTES = 208 << 10
-_WIDEST_BAND = 16
+_MOST_RASTER_ROWS = 16
 _VECTOR = 8  # TMA needs strides of 16 bytes.
 _WIDEN_THREADS = 256
-# Up to here, a launch that cuts the groups takes longer than a scan of their sizes for each tile.
+# Up to here, a launch that finds the row ranges takes longer than a scan of their sizes for each tile.
 _MOST_SCANNED_GROUPS, _MOST_SCANNED_ROWS = 384, 512
+_Members = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,35 +30,35 @@ class GemmAlgorithm(Algorithm):
     tile: Tile
     scans_sizes: bool
     has_tickets: bool
-    band: int  # row tiles that go through the columns together, so that b stays in L2
+    raster_rows: int  # row tiles that go through the columns together, so that b stays in L2
 
     @classmethod
     def with_tile(cls, gemm: Gemm, tile: Tile) -> Self:
         tuning, is_grouped = gemm.plan.tuning, gemm.sizes is not None
-        is_small = gemm.shape.busy_tiles(tile) <= 2 * tuning.sms
-        may_scan = is_grouped and not gemm.outer and gemm.groups <= _MOST_SCANNED_GROUPS
+        is_small = busy_tiles(gemm, tile) <= 2 * tuning.sms
+        may_scan = is_grouped and not gemm.is_weight_gradient and gemm.groups <= _MOST_SCANNED_GROUPS
         scans = may_scan and (is_small or gemm.global_rows <= _MOST_SCANNED_ROWS)
-        band = min(ceil_div(gemm.out.shape[-1], tile.columns) // tuning.column_tiles_in_l2, _WIDEST_BAND)
+        raster_rows = min(ceil_div(gemm.out.shape[-1], tile.columns) // tuning.column_tiles_in_l2, _MOST_RASTER_ROWS)
         has_tickets = cls.tier is HOPPER and not scans and (is_grouped or not is_small)
-        return cls(tile, scans, has_tickets, 1 if is_grouped else band)
+        return cls(tile, scans, has_tickets, 1 if is_grouped else raster_rows)
 
     @abc.abstractmethod
-    def _launch(self, gemm: Gemm, kernel: str, config: Any, arguments: Any, tiles: Integer) -> None: ...
+    def _launch(self, gemm: Gemm, kernel: str, config: _Members, arguments: _Members, tiles: Integer) -> None: ...
 
     def emit(self, gemm: Gemm) -> None:
         plan, out, tile = gemm.plan, gemm.out, self.tile
         if tile.splits > 1:
             out = plan.scratch((gemm.groups, tile.splits, *out.dims[-2:]), jnp.float32)
-        cuts = self._cuts(gemm, gemm.rows)
-        row_tiles = gemm.batch * cuts * (ceil_div(gemm.height, tile.rows) if gemm.outer else 1)
-        config = {
+        ranges = self._count_ranges(gemm)
+        row_tiles = gemm.batch * ranges * (ceil_div(gemm.height, tile.rows) if gemm.is_weight_gradient else 1)
+        config: _Members = {
             "Math": math_type(gemm.a.dtype, gemm.precision),
             "Out": out.dtype,
             "kRows": tile.rows,
             "kColumns": tile.columns,
-            "kParts": gemm.parts,
-            "kTransposeA": gemm.outer,
-            "kTransposeB": gemm.transposed,
+            "kSections": gemm.sections,
+            "kTransposeA": gemm.is_weight_gradient,
+            "kTransposeB": gemm.transposes_b,
             "kGatherA": gemm.is_gathered("a"),
             "kGatherB": gemm.is_gathered("b"),
             "kScannedGroups": gemm.groups * self.scans_sizes,
@@ -65,13 +66,13 @@ class GemmAlgorithm(Algorithm):
             "kEvenWidth": gemm.alignment(out) % 2 == 0,
         }
         arguments = {
-            **self._emit_cuts(gemm, cuts),
+            **self._emit_scheduler(gemm, ranges),
             "out": gemm.batched(out),
             "bias": gemm.batched(gemm.bias),
             "height": gemm.height,
             "width": gemm.width,
-            "depth": gemm.rows if gemm.outer else gemm.a.dims[-1],
-            "band": self.band if self.band > 1 else None,
+            "size_k": gemm.rows if gemm.is_weight_gradient else gemm.a.dims[-1],
+            "raster_rows": self.raster_rows if self.raster_rows > 1 else None,
             "row_tiles": row_tiles,
         }
         if gemm.gather:
@@ -79,31 +80,32 @@ class GemmAlgorithm(Algorithm):
         if gemm.epilogue:
             config["Activation"] = gemm.epilogue.activation
             arguments |= gemm.epilogue.members
-        tiles = row_tiles * ceil_div(gemm.width, tile.columns // gemm.parts)
-        self._launch(gemm, gemm.epilogue.kernel if gemm.epilogue else "RaggedDot", config, arguments, tiles)
+        tiles = row_tiles * ceil_div(gemm.width, tile.columns // gemm.sections)
+        self._launch(gemm, gemm.epilogue.kernel if gemm.epilogue else "Gemm", config, arguments, tiles)
         if tile.splits > 1:
             plan_sum(plan, out, gemm.out, inner_axes=2)
 
-    def _cuts(self, gemm: Gemm, rows: Any) -> Any:
-        if gemm.outer:
+    def _count_ranges(self, gemm: Gemm) -> Integer:
+        """Of one batch element's `RowRange`s."""
+        if gemm.is_weight_gradient:
             return gemm.groups * self.tile.splits
         if gemm.sizes is None:
-            return ceil_div(rows, self.tile.rows)
+            return ceil_div(gemm.rows, self.tile.rows)
         # Every group, and the rows past them, may end in a tile that is not full.
-        return min(rows // self.tile.rows + gemm.groups + 1, rows)
+        return min(gemm.global_rows // self.tile.rows + gemm.groups + 1, gemm.global_rows)
 
-    def _emit_cuts(self, gemm: Gemm, count: Integer) -> dict[str, Any]:
+    def _emit_scheduler(self, gemm: Gemm, count: Integer) -> _Members:
         plan, tile = gemm.plan, self.tile
-        members: dict[str, Any] = {"cuts_per_batch": count, "groups": gemm.groups}
+        members: _Members = {"ranges_per_batch": count, "groups": gemm.groups}
         members["tickets"] = plan.scratch((1,), jnp.uint32) if self.has_tickets else None
         if self.scans_sizes:
             members["sizes"] = plan.batched(gemm.sizes)
         elif gemm.sizes is not None:
-            members["cuts"] = plan.scratch((count, 4), jnp.int32)
+            members["ranges"] = plan.scratch((count, 4), jnp.int32)
             splits = Constant(tile.splits) if tile.splits > 1 else None
             plan.launch(
                 "gemm/schedule_groups.cu:ScheduleGroups",
-                {"kRows": tile.rows, "kWholeGroups": gemm.outer},
+                {"kRows": tile.rows, "kWholeGroups": gemm.is_weight_gradient},
                 members | {"sizes": plan.batched(gemm.sizes), "rows": gemm.rows, "splits": splits},
                 blocks=plan.batch,
             )
@@ -115,12 +117,12 @@ class GemmAlgorithm(Algorithm):
 class PortableGemm(GemmAlgorithm):
     @classmethod
     def configure(cls, gemm: Gemm) -> Self:
-        return cls.with_tile(gemm, gemm.shape.tile_for_any_card())
+        return cls.with_tile(gemm, portable_tile(gemm))
 
-    def _launch(self, gemm: Gemm, kernel: str, config: Any, arguments: Any, tiles: Integer) -> None:
+    def _launch(self, gemm: Gemm, kernel: str, config: _Members, arguments: _Members, tiles: Integer) -> None:
         a, b = gemm.a, gemm.b
-        run = min(vector_width(gemm.alignment(x), a.dtype.itemsize) for x in (a, gemm.out if gemm.parts > 1 else b))
-        config |= {"kDepth": 128 // a.dtype.itemsize, "kRun": run}
+        run = min(vector_width(gemm.alignment(x), a.dtype.itemsize) for x in (a, gemm.out if gemm.sections > 1 else b))
+        config |= {"kTileK": 128 // a.dtype.itemsize, "kRun": run}
         arguments |= {"a": gemm.batched(a), "b": gemm.batched(b)}
         gemm.plan.launch(f"gemm/portable.cu:{kernel}", config, arguments, blocks=tiles)
 
@@ -133,20 +135,20 @@ class HopperGemm(GemmAlgorithm):
         if gemm.a.dtype.itemsize != 2:
             return f"it takes bfloat16 and float16, not {gemm.a.dtype.name}"
         # Scratch follows the result's batch and shards, which a shared operand does not.
-        can_copy = not (gemm.plan.pieces or gemm.plan.global_batch > 1 or gemm.gather)
+        can_copy = not (gemm.plan.shards or gemm.plan.global_batch > 1 or gemm.gather)
         return None if can_copy else _unaligned(gemm)
 
     @classmethod
     def configure(cls, gemm: Gemm) -> Self:
-        return cls.with_tile(gemm, gemm.shape.tile_for_hopper((gemm.epilogue or Epilogue).widest_tile))
+        return cls.with_tile(gemm, hopper_tile(gemm))
 
-    def _launch(self, gemm: Gemm, kernel: str, config: Any, arguments: Any, tiles: Integer) -> None:
+    def _launch(self, gemm: Gemm, kernel: str, config: _Members, arguments: _Members, tiles: Integer) -> None:
         plan, tile = gemm.plan, self.tile
         # Of one copy from a. The other rows of a tile keep padding, which goes nowhere.
-        box_rows = WARPGROUP_ROWS if gemm.outer else min(round_up(gemm.global_rows, 8), WARPGROUP_ROWS)
+        box_rows = WARPGROUP_ROWS if gemm.is_weight_gradient else min(round_up(gemm.global_rows, 8), WARPGROUP_ROWS)
         config |= {
-            "kDepth": tile.depth,
-            "kStages": _STAGE_BYTES // (2 * tile.depth * (tile.rows + tile.columns)),
+            "kTileK": tile.k,
+            "kStages": _STAGE_BYTES // (2 * tile.k * (tile.rows + tile.columns)),
             "kBoxRows": box_rows,
             "kWholeVectors": gemm.alignment(gemm.out) % _VECTOR == 0,
         }
@@ -156,12 +158,12 @@ class HopperGemm(GemmAlgorithm):
                 continue
             matrix = _aligned(gemm, operand)
             columns = matrix.dims[-1]
-            if gemm.outer:  # the overlapping windows of hopper/gemm.cu
+            if gemm.is_weight_gradient:  # the overlapping windows of hopper/gemm.cu
                 arguments[name] = tensor_map(plan, matrix, ATOM_COLUMNS, (ATOM_COLUMNS, gemm.rows, columns), (1, 1))
             elif name == "a":
                 arguments[name] = tensor_map(plan, matrix, box_rows, (gemm.rows, 1, columns))
             else:
-                rows, copied = matrix.dims[-2], tile.columns if gemm.transposed else tile.depth
+                rows, copied = matrix.dims[-2], tile.columns if gemm.transposes_b else tile.k
                 arguments[name] = tensor_map(plan, matrix, copied, (rows, gemm.groups, columns), (1, rows))
         arguments["tiles"] = tiles
         plan.launch(f"gemm/hopper/gemm.cu:Hopper{kernel}", config, arguments, blocks=minimum(SMS, tiles))

@@ -1,4 +1,4 @@
-"""The dtypes and sizes that a product's factors may have."""
+"""The dtypes and sizes that a GEMM's factors may have."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The description of one product."""
+"""The description of one GEMM."""
 
 import dataclasses
 import math
@@ -6,7 +6,6 @@ from typing import Any
 
 from jax.lax import Precision
 
-from oajax._ops.gemm.tiles import GemmShape
 from oajax._runtime import Buffer, LaunchPlan
 from oajax._runtime.expression import Extent, Integer, global_size, product
 from oajax._runtime.plan import Struct
@@ -14,7 +13,7 @@ from oajax._runtime.plan import Struct
 
 @dataclasses.dataclass(frozen=True)
 class Gather:
-    """Operand "a" or "b" holds tokens, and the product's row r is token `routes[r] // slots`."""
+    """Operand "a" or "b" holds tokens, and the GEMM's row r is token `routes[r] // slots`."""
 
     operand: str
     routes: Buffer
@@ -28,13 +27,12 @@ class Epilogue:
     kernel: str
     activation: Struct
     members: dict[str, Any]
-    parts: int = 1  # that lie side by side in b, each as wide as the result
-    widest_tile: int = 256
+    sections: int = 1  # that lie side by side in b, each as wide as the result
 
 
 @dataclasses.dataclass(frozen=True)
 class Gemm:
-    """`out = a b`, with a transposed if it is `outer`, and b if it is `transposed`. Without `sizes` there is one group.
+    """`out = a b`, or `aᵀ b` for each group in a weight gradient. Without `sizes` there is one group.
 
     A buffer's core is a matrix, or several, whose rows may span several axes.
     """
@@ -45,21 +43,12 @@ class Gemm:
     a: Buffer
     b: Buffer
     sizes: Buffer | None = None
-    outer: bool = False
-    transposed: bool = False
+    is_weight_gradient: bool = False
+    transposes_b: bool = False
     bias: Buffer | None = None
     gather: Gather | None = None
     epilogue: Epilogue | None = None
-
-    @property
-    def shape(self) -> GemmShape:
-        out, rows = self.out, self.global_rows
-        may_split = self.outer and self.sizes is not None
-        height = out.shape[-2] if self.outer else None
-        batch = math.prod(out.shape[: out.nbatch])
-        return GemmShape(
-            batch, self.groups, rows, height, self.parts * out.shape[-1], self.parts, may_split, self.plan.tuning
-        )
+    widest_tile: int = 256  # on Hopper
 
     @property
     def batch(self) -> Integer:
@@ -70,12 +59,12 @@ class Gemm:
         return 1 if self.sizes is None else self.sizes.core[0]
 
     @property
-    def parts(self) -> int:
-        return self.epilogue.parts if self.epilogue else 1
+    def sections(self) -> int:
+        return self.epilogue.sections if self.epilogue else 1
 
     @property
     def rows(self) -> Integer:
-        """Of a, which are what the groups cut."""
+        """Of a, which are what the groups divide."""
         return self.gather.routes.dims[-1] if self.gather else product(self.a.core_dims[:-1])
 
     @property
@@ -84,11 +73,16 @@ class Gemm:
 
     @property
     def height(self) -> Integer:
-        return self.out.dims[-2] if self.outer else self.rows
+        return self.out.dims[-2] if self.is_weight_gradient else self.rows
 
     @property
     def width(self) -> Integer:
         return self.out.dims[-1]
+
+    @property
+    def global_columns(self) -> int:
+        """Of b, in all its sections."""
+        return self.sections * self.out.shape[-1]
 
     def is_gathered(self, operand: str) -> bool:
         return self.gather is not None and self.gather.operand == operand
@@ -99,4 +93,4 @@ class Gemm:
     def alignment(self, buffer: Buffer) -> int:
         """A divisor of the width that any device gets."""
         width = buffer.dims[-1]
-        return global_size(width) // (self.plan.pieces[width.cut] if isinstance(width, Extent) else 1)
+        return global_size(width) // (self.plan.shards[width.axis] if isinstance(width, Extent) else 1)

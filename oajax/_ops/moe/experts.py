@@ -16,7 +16,7 @@ from oajax import reference
 from oajax._ops import checks
 from oajax._ops.linear import Factors, Linear
 from oajax._ops.moe import activation as activations
-from oajax._ops.moe.expert_steps import ActivationGradient, Down, MatrixGradient, Routes, Up
+from oajax._ops.moe.expert_passes import ActivationGradient, Down, Routes, Up, WeightGradient
 from oajax._ops.moe.grouped import GroupedGemm, GroupedWeightGradient
 from oajax._ops.moe.permute import Combine
 from oajax._ops.moe.route_gradient import RESIDUAL_NAME
@@ -153,17 +153,17 @@ class Layer:
         dpre, weighted, dweights = call(through_activation, target, 0, routes, dout, experts.down, pre, weights)
         dpre = jax.lax.collapse(dpre, 1)
         drows = call(GroupedGemm(dtype, precision, transposed=True), target, 0, dpre, experts.up, sizes)
-        dup = call(MatrixGradient(precision, "a", dtype), target, 0, routes, x, dpre)
-        ddown = call(MatrixGradient(precision, "b", dtype), target, 0, routes, weighted, dout)
+        dup = call(WeightGradient(precision, "a", dtype), target, 0, routes, x, dpre)
+        ddown = call(WeightGradient(precision, "b", dtype), target, 0, routes, weighted, dout)
 
-        # A bias is a matrix whose input is a column of ones, so a product sums its gradient, in a fixed order.
+        # A bias is a matrix whose input is a column of ones, so a GEMM sums its gradient, in a fixed order.
         dup_bias = ddown_bias = None
         if experts.up_bias is not None:
             ones = jnp.ones_like(dpre, shape=(len(dpre), _COLUMN_COPIES))
             dup_bias = call(GroupedWeightGradient(wide, Precision.HIGHEST), target, 0, ones, dpre, sizes)[:, 0]
         if experts.down_bias is not None:
             column = to_rows(weights[..., None], routes.plan).astype(dtype).repeat(_COLUMN_COPIES, 1)
-            ddown_bias = call(MatrixGradient(Precision.HIGHEST, "b", wide), target, 0, routes, column, dout)[:, 0]
+            ddown_bias = call(WeightGradient(Precision.HIGHEST, "b", wide), target, 0, routes, column, dout)[:, 0]
             factors = Factors(out=dout, weight=experts.down_bias.astype(dtype)[None])
             dweights += chosen_probabilities(call(Linear(wide, Precision.HIGHEST), target, 0, factors).x, indices)
         return self._combine(drows, routes, None), dweights, None, Experts(dup, ddown, dup_bias, ddown_bias)

@@ -1,4 +1,4 @@
-"""The records of the grouped products. kernels/gemm/gemm.cuh explains them."""
+"""The passes of the grouped GEMMs. kernels/gemm/gemm.cuh explains them."""
 
 import dataclasses
 from typing import Any
@@ -9,13 +9,15 @@ import numpy as np
 from jax import Array
 from jax.lax import Precision
 
-from oajax._ops.gemm import Gemm, plan_gemm, size_obstacle
-from oajax._ops.moe.padded import padded_product
+from oajax._ops.gemm.algorithms import plan_gemm
+from oajax._ops.gemm.factors import size_obstacle
+from oajax._ops.gemm.problem import Gemm
+from oajax._ops.moe.padded import padded_gemm
 from oajax._runtime import Buffer, LaunchPlan, Pass
 
 
 @dataclasses.dataclass(frozen=True)
-class _Product(Pass):
+class _GroupedPass(Pass):
     dtype: np.dtype
     precision: Precision
 
@@ -27,30 +29,29 @@ class _Product(Pass):
 
 
 @dataclasses.dataclass(frozen=True)
-class GroupedGemm(_Product):
+class GroupedGemm(_GroupedPass):
     """Each group's rows times its matrix, or with `transposed` times that matrix's transpose."""
 
     name = "ragged_dot"
     transposed: bool = False
 
     def fallback(self, rows: Array, matrices: Array, sizes: Array) -> Array:
-        return padded_product(rows, matrices.mT if self.transposed else matrices, sizes, self.precision).astype(
-            self.dtype
-        )
+        right = matrices.mT if self.transposed else matrices
+        return padded_gemm(rows, right, sizes, self.precision).astype(self.dtype)
 
     def plan(self, plan: LaunchPlan, out: Buffer, rows: Buffer, matrices: Buffer, sizes: Buffer) -> None:
-        plan_gemm(Gemm(plan, self.precision, out, rows, matrices, sizes, transposed=self.transposed))
+        plan_gemm(Gemm(plan, self.precision, out, rows, matrices, sizes, transposes_b=self.transposed))
 
 
-class GroupedWeightGradient(_Product):
+class GroupedWeightGradient(_GroupedPass):
     """For each group, the sum of the outer products of its rows."""
 
     name = "ragged_dot's gradient"
 
     def fallback(self, left: Array, right: Array, sizes: Array) -> Array:
         matrices = jnp.zeros_like(left, shape=(len(sizes), left.shape[1], right.shape[1]))
-        out, pull = jax.vjp(lambda matrices: padded_product(left, matrices, sizes, self.precision), matrices)
+        out, pull = jax.vjp(lambda matrices: padded_gemm(left, matrices, sizes, self.precision), matrices)
         return pull(right.astype(out.dtype))[0].astype(self.dtype)
 
     def plan(self, plan: LaunchPlan, out: Buffer, left: Buffer, right: Buffer, sizes: Buffer) -> None:
-        plan_gemm(Gemm(plan, self.precision, out, left, right, sizes, outer=True))
+        plan_gemm(Gemm(plan, self.precision, out, left, right, sizes, is_weight_gradient=True))

@@ -1,4 +1,4 @@
-"""The grouped product in jnp, as one batched product over groups padded to whole tiles."""
+"""The grouped GEMM in jnp, as one batched GEMM over groups padded to whole tiles."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,7 +9,7 @@ from oajax.reference._arrays import accumulator
 from oajax.reference.experts import group_bounds
 
 
-def padded_product(lhs: Array, rhs: Array, sizes: Array, precision: Precision) -> Array:
+def padded_gemm(lhs: Array, rhs: Array, sizes: Array, precision: Precision) -> Array:
     """In at least float32. A tile holds a mean group, so work and memory at most double, whatever the sizes."""
     rows, groups, wide = len(lhs), len(rhs), accumulator(lhs.dtype)
     if rows == 0 or groups == 0:

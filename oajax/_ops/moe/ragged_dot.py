@@ -1,4 +1,4 @@
-"""The grouped product: its public function and its `custom_vjp`."""
+"""The grouped GEMM: its public function and its `custom_vjp`."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from jax.lax import Precision, PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from oajax._ops import checks
-from oajax._ops.gemm import check_factors, for_gradients
+from oajax._ops.gemm.factors import check_factors, for_gradients
 from oajax._ops.moe.grouped import GroupedGemm, GroupedWeightGradient
 from oajax._ops.moe.route_gradient import RESIDUAL_NAME
 from oajax._ops.tensor_cores import resolve_precision

@@ -211,8 +211,8 @@ def _forward(options: Options, target: Target, experts: int, dtype: np.dtype, lo
 
 def _backward(options: Options, target: Target, experts: int, dtype: np.dtype, saved: Any, cotangent: Routing) -> Any:
     chosen, indices, dense = saved
-    kernel = RouteGradient(experts, dtype, options.score, options.normalize, options.scale)
-    return call(kernel, target, chosen.ndim - 1, chosen, indices, cotangent.weights, dense), None
+    gradient = RouteGradient(experts, dtype, options.score, options.normalize, options.scale)
+    return call(gradient, target, chosen.ndim - 1, chosen, indices, cotangent.weights, dense), None
 
 
 _route = differentiable(_forward, _backward, static=4, primal=_primal)

@@ -1,6 +1,6 @@
-"""The records of `moe_experts`. Each is a grouped product, with the work before and after it fused in.
+"""The passes of `moe_experts`. Each is a grouped GEMM, with the work before and after it fused in.
 
-Each fallback says how its record follows from those of the five steps.
+Each fallback says how its pass follows from those of the five steps.
 """
 
 import dataclasses
@@ -11,7 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import Precision
 
-from oajax._ops.gemm import Epilogue, Gather, Gemm, choose_gemm, plan_gemm, size_obstacle
+from oajax._ops.gemm.algorithms import choose_gemm, plan_gemm
+from oajax._ops.gemm.factors import size_obstacle
+from oajax._ops.gemm.problem import Epilogue, Gather, Gemm
 from oajax._ops.moe.activation import Activation
 from oajax._ops.moe.grouped import GroupedGemm, GroupedWeightGradient
 from oajax._ops.moe.padded import group_of_each
@@ -64,13 +66,13 @@ class Up(ExpertPass):
 
     def plan(self, plan: LaunchPlan, results: Any, routes: Routes, x: Buffer, up: Buffer, bias: Buffer | None) -> None:
         (hidden, pre), struct = results, self.activation.struct(self.activation.value, x.dtype)
-        epilogue = Epilogue("ExpertsUp", struct, plan.each_batched(pre=pre), parts=self.inputs)
+        epilogue = Epilogue("ExpertsUp", struct, plan.each_batched(pre=pre), sections=self.inputs)
         sizes, gather = routes.plan.group_sizes, routes.gather("a")
         plan_gemm(Gemm(plan, self.precision, hidden, x, up, sizes, bias=bias, gather=gather, epilogue=epilogue))
 
 
 class Down(ExpertPass):
-    """The grouped product with a bias."""
+    """The grouped GEMM with a bias."""
 
     name = "moe_experts"
 
@@ -82,9 +84,9 @@ class Down(ExpertPass):
         # This gives the bias any axis that `vmap` adds to the routes, without which JAX cannot shard the lookup.
         bias = jnp.where(sizes[:, None] > 0, bias, 0)
         of_row = bias[group_of_each(len(rows), jnp.cumsum(sizes))]
-        sums = out.astype(bias.dtype) + _in_groups(of_row, routes.plan)
+        acc = out.astype(bias.dtype) + _in_groups(of_row, routes.plan)
         # XLA may skip a cast when it fuses the activation, and the bits would then depend on what is saved.
-        return jax.lax.reduce_precision(sums, jnp.finfo(sums.dtype).nexp, jnp.finfo(out.dtype).nmant).astype(out.dtype)
+        return jax.lax.reduce_precision(acc, jnp.finfo(acc.dtype).nexp, jnp.finfo(out.dtype).nmant).astype(out.dtype)
 
     def plan(self, plan: LaunchPlan, out: Buffer, routes: Routes, rows: Buffer, matrices: Buffer, bias: Any) -> None:
         plan_gemm(Gemm(plan, self.precision, out, rows, matrices, routes.plan.group_sizes, bias=bias))
@@ -100,8 +102,8 @@ class ActivationGradient(ExpertPass):
     def fallback(self, routes: Routes, dout: Array, down: Array, pre: Array, weights: Array) -> Any:
         plan, dtype = routes.plan, dout.dtype
         # Before it has its weight, a gradient may pass float16's range.
-        product = GroupedGemm(weights.dtype if dtype == jnp.float16 else dtype, self.precision, transposed=True)
-        dhidden = product.fallback(moe_dispatch(dout, plan), down, plan.group_sizes).astype(weights.dtype)
+        gemm = GroupedGemm(weights.dtype if dtype == jnp.float16 else dtype, self.precision, transposed=True)
+        dhidden = gemm.fallback(moe_dispatch(dout, plan), down, plan.group_sizes).astype(weights.dtype)
         outputs = self.activation.run(self.activation.with_slopes, _inputs_from(pre, plan))
         hidden, *slopes = (_in_groups(x, plan) for x in outputs)
         of_row = to_rows(weights[..., None], plan)
@@ -114,22 +116,20 @@ class ActivationGradient(ExpertPass):
     ) -> None:
         (dpre, weighted, dweights), struct = results, self.activation.struct(self.activation.with_slopes, dout.dtype)
         sizes, gather = routes.plan.group_sizes, routes.gather("a")
-        # float16's sums wait for the epilogue unrounded, which takes twice the registers.
-        epilogue = Epilogue("ExpertsBackward", struct, {}, widest_tile=128 if dout.dtype == jnp.float16 else 256)
-        product = Gemm(
-            plan, self.precision, weighted, dout, down, sizes, transposed=True, gather=gather, epilogue=epilogue
-        )
-        algorithm = choose_gemm(product)
-        tiles = ceil_div(product.shape.columns, algorithm.tile.columns)
-        parts = dweights if tiles == 1 else plan.scratch((tiles, *dweights.core), jnp.float32)
-        epilogue.members.update(plan.each_batched(pre=pre, dpre=dpre, weights=weights, dweights=parts))
-        algorithm.emit(product)
+        gemm = Gemm(plan, self.precision, weighted, dout, down, sizes, transposes_b=True, gather=gather)
+        if dout.dtype == jnp.float16:  # Its accumulator waits for the epilogue unrounded, in twice the registers.
+            gemm = dataclasses.replace(gemm, widest_tile=128)
+        algorithm = choose_gemm(gemm)
+        tiles = ceil_div(gemm.global_columns, algorithm.tile.columns)
+        partials = dweights if tiles == 1 else plan.scratch((tiles, *dweights.core), jnp.float32)
+        members = plan.each_batched(pre=pre, dpre=dpre, weights=weights, dweights=partials)
+        algorithm.emit(dataclasses.replace(gemm, epilogue=Epilogue("ExpertsBackward", struct, members)))
         if tiles > 1:
-            plan_sum(plan, parts, dweights, inner_axes=2)
+            plan_sum(plan, partials, dweights, inner_axes=2)
 
 
 @dataclasses.dataclass(frozen=True)
-class MatrixGradient(ExpertPass):
+class WeightGradient(ExpertPass):
     """For each expert, the sum of the outer products of its rows. Factor "a" or "b" is given as `tokens`."""
 
     name = "moe_experts's gradient"
@@ -142,7 +142,7 @@ class MatrixGradient(ExpertPass):
 
     def plan(self, plan: LaunchPlan, out: Buffer, routes: Routes, a: Buffer, b: Buffer) -> None:
         sizes, gather = routes.plan.group_sizes, routes.gather(self.tokens)
-        plan_gemm(Gemm(plan, self.precision, out, a, b, sizes, outer=True, gather=gather))
+        plan_gemm(Gemm(plan, self.precision, out, a, b, sizes, is_weight_gradient=True, gather=gather))
 
 
 def _inputs_from(pre: Array, plan: Plan) -> list[Array]:
