@@ -8,20 +8,19 @@ from oajax._ops.attention import (
     paged_attention,
     ring_attention,
 )
-from oajax._ops.head import linear_cross_entropy
+from oajax._ops.head.api import linear_cross_entropy
 from oajax._ops.linear import linear
 from oajax._ops.mamba3 import mamba3_mimo, mamba3_step
-from oajax._ops.moe import (
-    moe_balance_loss,
-    moe_combine,
-    moe_dispatch,
-    moe_experts,
-    moe_plan,
-    moe_route,
-    moe_route_weights,
-    ragged_dot,
-)
-from oajax._ops.softmax import log_softmax, masked_softmax, rms_norm, softmax, softmax_cross_entropy
+from oajax._ops.moe.experts import moe_experts
+from oajax._ops.moe.permute import moe_combine, moe_dispatch
+from oajax._ops.moe.ragged_dot import ragged_dot
+from oajax._ops.moe.route import moe_balance_loss, moe_route
+from oajax._ops.moe.route_weights import moe_route_weights
+from oajax._ops.moe.sort import moe_plan
+from oajax._ops.softmax.cross_entropy import softmax_cross_entropy
+from oajax._ops.softmax.masked import masked_softmax
+from oajax._ops.softmax.plain import log_softmax, softmax
+from oajax._ops.softmax.rms_norm import rms_norm
 from oajax._runtime.compiler import CompileError
 from oajax._runtime.explain import ExplainedCall, Explanation, explain
 from oajax._runtime.launcher import export_checks

@@ -123,7 +123,7 @@ struct GroupedGemm {
   // The rest is the plain epilogue. For each fragment of the tile, an epilogue turns the accumulators of kSections
   // sections, and what it reads from kSaved more, into kResults fragments.
   static constexpr int kSaved = 0, kResults = 1;
-  using Rounded = Select<sizeof(typename C::Out) == 2, Operand<typename C::Out>, Fragment>;  // as it takes them
+  using Rounded = Select<sizeof(typename C::Out) == 2, Operand<typename C::Out>, Fragment>;  // the accumulator
 
   DEVICE Section<typename C::Out> result(int) const { return {out}; }
 

@@ -49,7 +49,7 @@ struct alignas(128) Argument {
   char bytes[128];
 };
 
-enum Step { kZero, kLaunch, kAliases, kIfItFits };
+enum PlanStep { kZero, kLaunch, kAliases, kIfItFits };
 
 // Returns the plan's steps, if the buffers overlap only as it declares.
 inline Words CheckedSteps(Words plan, Kernels kernels, const std::vector<Buffer>& buffers, size_t operands) {

@@ -46,7 +46,7 @@ struct SoftmaxBackward {
           [&](int i, int line) { gradient[i] = times(scale * of_y[i], gradient[i] - lines[line].total); });
       return gradient;
     });
-    if (dots && slice.leads && slice.part == 0) dots[slice.batch][slice.line] = lines[0].total;
+    if (dots && slice.leads && slice.split == 0) dots[slice.batch][slice.line] = lines[0].total;
   }
 };
 

@@ -196,7 +196,7 @@ struct CrossEntropyAndGradient : LabelledLogits<C> {
     logits.settle(slice, -kInfinity);
     __syncwarp();  // With the reduction's barriers, it keeps the gradient off the label's logit until that is read.
     const LineMeasures measures = line.measure(shared.reductions, slice, logits, LossOptions::pivot(logit));
-    if (slice.leads && slice.part == 0) loss[slice.batch] = line.loss(measures, logit);
+    if (slice.leads && slice.split == 0) loss[slice.batch] = line.loss(measures, logit);
     line.write_gradient(slice, logits, measures.exponentials, cotangent, dx);
   }
 };

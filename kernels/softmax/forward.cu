@@ -43,7 +43,7 @@ struct SoftmaxForward {
       const float total = lines[line].total;
       normalizer[line] = C::kLog ? logf(total) : is_masked_softmax && total == 0 ? 0 : fast_reciprocal(total);
       has_nan |= !(total > 0);
-      if (!saved || !slice.is_first || slice.part > 0) continue;
+      if (!saved || !slice.is_first || slice.split > 0) continue;
       if (Summary* to = summary_in(saved, slice, line)) *to = {lines[line].shift(), total};
     }
     logits.write(slice, y, [&](int step) {

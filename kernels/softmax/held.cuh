@@ -160,7 +160,7 @@ struct Packed {
 };
 
 // A few lines side by side on an inner axis, whose positions are no whole number of sectors apart. A block copies its
-// part of all of them as one run of memory, and each thread picks its values from there whenever it needs them.
+// split of all of them as one run of memory, and each thread picks its values from there whenever it needs them.
 template <typename C>
 struct Interleaved {
   using Mine = Slice<C>;
@@ -179,7 +179,7 @@ struct Interleaved {
 
   DEVICE Interleaved(Shared& shared, const Mine& slice, const Batched<const T>& array)
       : shared(shared), stored(slice.stored) {
-    const int64 position = int64(slice.part) * kPositions;
+    const int64 position = int64(slice.split) * kPositions;
     const int early = (array.offset(slice.batch) + position * C::kWidth) % kRun;
     first = position * C::kWidth - early;
     run = {early, early + int(lesser<int64>(slice.shape.length - position, kPositions)) * C::kWidth};

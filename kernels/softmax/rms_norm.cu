@@ -48,7 +48,7 @@ struct RmsNormForward {
       Mine::for_each_value([&](int i, int) { values[i] *= factor; });
       return times_weight(values, weight, slice, step);
     });
-    if (slice.leads && slice.part == 0) *factors[slice.batch] = factor;
+    if (slice.leads && slice.split == 0) *factors[slice.batch] = factor;
   }
 };
 

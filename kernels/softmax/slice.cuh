@@ -1,9 +1,9 @@
 // Divides lines along the softmax axis among threads, so that each value is read once and held on chip.
 //
 // A batch element is [lines, length] when the axis is last, and [length, lines] when it is an inner one.
-// kAlong threads share a line, each with kSteps vectors; kAcross such groups make a block. Vectors always run along
+// kAlong threads share a line, each with kSteps vectors; kAcross such sets make a block. Vectors always run along
 // memory: on an inner axis, a thread therefore takes part in kVector neighbouring lines. A line that is too long
-// for one block is cut into `parts`.
+// for one block is divided into `splits`.
 //
 // With kRagged, lines start and end anywhere within a vector, and a line's first vector starts before it. With
 // kPacked, lines are short and pass through shared memory (held.cuh), which lets them be read as on an inner axis.
@@ -15,14 +15,14 @@
 
 namespace oajax {
 
-// A line's parts meet within one launch if they form a cluster. Otherwise kMeasure reduces each part,
+// A line's splits meet within one launch if they form a cluster. Otherwise kMeasure reduces each split,
 // merge.cu joins them, and kFinish reads them again and writes.
 enum Phase { kWhole, kMeasure, kFinish };
 
 struct LineShape {
   uint64 batches, lines = 1;
   int64 length;
-  uint32 parts = 1;
+  uint32 splits = 1;
   bool causal = false;  // line i ends after position i
 };
 
@@ -36,7 +36,7 @@ struct Slice {
 
   LineShape shape;
   int64 batch, line, flat_line, position, offset, stride;
-  int part;
+  int split;
   int early;            // positions from `position` on that lie before the line
   int stored, visible;  // positions from `position` on that exist, and that matter
   bool is_first;        // among the threads that share its lines in this block
@@ -47,14 +47,14 @@ struct Slice {
     const uint32 across = C::kInner ? threadIdx.x % C::kAcross : threadIdx.x / C::kAlong;
     // What was measured last is still in the cache.
     uint32 block = C::kPhase == kFinish ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-    part = take_coordinate(block, C::kCluster > 1 ? uint32(C::kCluster) : shape.parts);
+    split = take_coordinate(block, C::kCluster > 1 ? uint32(C::kCluster) : shape.splits);
     uint64 index = flat_line = (uint64(block) * C::kAcross + across) * kLines;
     is_first = along == 0;
     exists = index < shape.batches * shape.lines && (!C::kWidth || across < C::kWidth);
     leads = exists && is_first;
     line = take_coordinate(index, shape.lines);
     batch = index;
-    position = int64(part) * kStep * kSteps + along * (kVector / kLines);
+    position = int64(split) * kStep * kSteps + along * (kVector / kLines);
     if (C::kRagged) position -= uint32(flat_line) * uint32(shape.length) % kVector;
     stride = C::kWidth ? C::kWidth : C::kInner ? shape.lines : 1;
     offset = position * stride + (C::kInner ? line : line * shape.length);

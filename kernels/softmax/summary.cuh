@@ -39,13 +39,13 @@ struct LineReduction {
   static_assert(C::kCluster == 1 || (C::kAcross == 1 && !C::kInner && C::kPhase == kWhole));
 
   ThreadReduction<Mine::kThreads, C::kAlong, C::kInner ? C::kAcross : 1, Mine::kLines> peaks, totals;
-  Summary of_parts[C::kCluster];
+  Summary partials[C::kCluster];
 
   static DEVICE void begin() {
     if constexpr (C::kCluster > 1) announce_block();
   }
 
-  // Of exp(values). `stored` holds each part's summary after kMeasure, and each line's before kFinish.
+  // Of exp(values). `stored` holds each split's summary after kMeasure, and each line's before kFinish.
   template <typename Values>
   DEVICE Summaries of_exponentials(const Mine& slice, float* stored, const Values& values) {
     if constexpr (C::kPhase == kFinish) return load(slice, stored);
@@ -84,10 +84,10 @@ struct LineReduction {
     UNROLL for (int line = 0; line < Mine::kLines; ++line) {
       lines[line] = {peak[line], total[line]};
       if (C::kPhase == kMeasure && slice.leads) {
-        view_as<Summary>(stored + 2 * ((slice.flat_line + line) * slice.shape.parts + slice.part)) = lines[line];
+        view_as<Summary>(stored + 2 * ((slice.flat_line + line) * slice.shape.splits + slice.split)) = lines[line];
       }
     }
-    if constexpr (C::kCluster > 1) lines[0] = join_cluster(slice.part, lines[0]);
+    if constexpr (C::kCluster > 1) lines[0] = join_cluster(slice.split, lines[0]);
     return lines;
   }
 
@@ -117,11 +117,11 @@ struct LineReduction {
   }
 
   // Each block sends its summary to all, so none is read after it has ended.
-  DEVICE Summary join_cluster(int part, Summary mine) {
+  DEVICE Summary join_cluster(int split, Summary mine) {
     await_blocks();
-    if (threadIdx.x < C::kCluster) store_in_block(threadIdx.x, &of_parts[part], __builtin_bit_cast(Words<8>, mine));
+    if (threadIdx.x < C::kCluster) store_in_block(threadIdx.x, &partials[split], __builtin_bit_cast(Words<8>, mine));
     cluster_sync();
-    return join_lanes(lane_index() < C::kCluster ? of_parts[lane_index()] : Summary{-kInfinity, 0});
+    return join_lanes(lane_index() < C::kCluster ? partials[lane_index()] : Summary{-kInfinity, 0});
   }
 };
 

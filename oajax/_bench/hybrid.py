@@ -25,7 +25,7 @@ class _CudnnAttention(Attention):
 
 
 def build(sizes: Sizes, stock: bool) -> Model:
-    """Stock JAX is cuDNN's attention and our jnp forms: chunked Mamba-3, and experts as padded batched products."""
+    """Stock JAX is cuDNN's attention and our jnp forms: chunked Mamba-3, and experts as padded batched GEMMs."""
     common = Common(
         dtype=jnp.bfloat16, implementation="xla" if stock else "cuda", rngs=nnx.Rngs(jax.random.key(0, impl="rbg"))
     )

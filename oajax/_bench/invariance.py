@@ -1,4 +1,4 @@
-"""Rows inside `batch_invariant`, beside the default mode and XLA's products and norms."""
+"""Rows inside `batch_invariant`, beside the default mode and XLA's GEMMs and norms."""
 
 import dataclasses
 from typing import Any
@@ -23,28 +23,24 @@ class Invariant:
 
     def build(self) -> Case:
         case = self.row.build()
-
-        def inside(*arguments: Any) -> Any:
-            with oajax.batch_invariant():
-                return case.ours(*arguments)
-
+        inside = oajax.batch_invariant()(case.ours)
         return dataclasses.replace(case, ours=inside, peers={"default": case.ours}, judge=None, recorded={})
 
 
 @dataclasses.dataclass(frozen=True)
 class Linear:
     rows: int
-    depth: int
+    k: int
     width: int
     backward: bool = False
 
     @property
     def name(self) -> str:
-        return f"invariant linear {self.rows}x{self.depth}x{self.width} bfloat16"
+        return f"invariant linear {self.rows}x{self.k}x{self.width} bfloat16"
 
     def build(self) -> Case:
-        inputs = normals([(self.rows, self.depth), (self.depth, self.width)], "bfloat16")
-        flops = 2.0 * self.rows * self.depth * self.width
+        inputs = normals([(self.rows, self.k), (self.k, self.width)], "bfloat16")
+        flops = 2.0 * self.rows * self.k * self.width
         case = Case(with_implementations(oajax.linear)[0], {"jnp.dot": jnp.dot}, inputs, backward=self.backward)
         if self.backward:
             return dataclasses.replace(case, flops=(flops, 3 * flops))

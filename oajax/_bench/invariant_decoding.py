@@ -1,4 +1,4 @@
-"""Greedy decoding inside `batch_invariant`, beside the same outside it on XLA's products and norms."""
+"""Greedy decoding inside `batch_invariant`, beside the same outside it on XLA's GEMMs and norms."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A transformer inside `batch_invariant`, beside the same outside it on XLA's products and norms."""
+"""A transformer inside `batch_invariant`, beside the same outside it on XLA's GEMMs and norms."""
 
 import concurrent.futures
 import dataclasses

@@ -7,14 +7,14 @@ import jax
 from jax import Array
 
 from oajax._bench.case import Function
-from oajax._bench.peers import has_pallas_products
+from oajax._bench.peers import has_pallas_gemms
 
 _KERNELS = "mosaic_gpu"  # Its default would run as jnp where they cannot.
 
 
 def can_run() -> bool:
     """Its head refuses to run beside a second device."""
-    return importlib.util.find_spec("jla") is not None and has_pallas_products() and jax.device_count() == 1
+    return importlib.util.find_spec("jla") is not None and has_pallas_gemms() and jax.device_count() == 1
 
 
 def mamba3_mimo(z: Array, weights: dict[str, Array], angles: Array, *tokens: Array) -> Array:

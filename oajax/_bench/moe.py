@@ -11,7 +11,7 @@ from jax import Array
 import oajax
 from oajax._bench import jla
 from oajax._bench.case import Case, Function, beside_jnp, with_implementations
-from oajax._bench.peers import has_pallas_products, pallas_ragged_dot
+from oajax._bench.peers import has_pallas_gemms, pallas_ragged_dot
 from oajax._models.arrays import normal
 
 # `lax.ragged_dot` makes a masked copy of its rows for each group.
@@ -90,28 +90,28 @@ class Permute:
 
 @dataclasses.dataclass(frozen=True)
 class RaggedDot:
-    """Our groups have Dirichlet(4) shares. The batched product does the same work in equal groups."""
+    """Our groups have Dirichlet(4) shares. The batched GEMM does the same work in equal groups."""
 
     rows: int
     groups: int
-    depth: int
+    k: int
     width: int
 
     @property
     def name(self) -> str:
-        return f"ragged_dot {self.rows} rows in {self.groups}, {self.depth} to {self.width} bfloat16"
+        return f"ragged_dot {self.rows} rows in {self.groups}, {self.k} to {self.width} bfloat16"
 
     def build(self) -> Case:
         random = np.random.default_rng(0)
         sizes = jnp.asarray(random.multinomial(self.rows, random.dirichlet(np.full(self.groups, 4))), jnp.int32)
-        lhs = normal(0, (self.rows, self.depth), jnp.bfloat16)
-        rhs = normal(1, (self.groups, self.depth, self.width), jnp.bfloat16)
+        lhs = normal(0, (self.rows, self.k), jnp.bfloat16)
+        rhs = normal(1, (self.groups, self.k, self.width), jnp.bfloat16)
 
         def batched(lhs: Array, rhs: Array, _sizes: Array) -> Array:
-            return (lhs.reshape(self.groups, -1, self.depth) @ rhs).reshape(self.rows, self.width)
+            return (lhs.reshape(self.groups, -1, self.k) @ rhs).reshape(self.rows, self.width)
 
         ours, plain = with_implementations(oajax.ragged_dot)
-        has_pallas = has_pallas_products() and self.width % 8 == 0  # It refuses other widths.
+        has_pallas = has_pallas_gemms() and self.width % 8 == 0  # It refuses other widths.
         peers: dict[str, Function] = {"Pallas": pallas_ragged_dot} if has_pallas else {}
         peers |= jla.ragged_dots(lhs, rhs, sizes) if jla.can_run() else {}
         peers |= {"xla": plain, "batched": batched}

@@ -50,7 +50,7 @@ def cudnn_attention(q: Array, k: Array, v: Array, is_causal: bool, dropout_rate:
     )
 
 
-def has_pallas_products() -> bool:
+def has_pallas_gemms() -> bool:
     """Like our Hopper tier, they use `wgmma`."""
     return any(card.obstacle_to(HOPPER) is None for card in local_architectures())
 
@@ -62,7 +62,7 @@ def _tiles(rows: int, columns: int, stages: int, grid_columns: int) -> dict[str,
 
 @jax.custom_vjp
 def pallas_ragged_dot(lhs: Array, rhs: Array, sizes: Array) -> Array:
-    """Pallas has a kernel for each of the three products, and no rule that joins them."""
+    """Pallas has a kernel for each of the three GEMMs, and no rule that joins them."""
     from jax.experimental.pallas.ops.gpu.ragged_dot_mgpu import ragged_dot
 
     return ragged_dot(lhs, rhs, group_sizes=sizes, **_tiles(128, 128, 5, 4))
@@ -76,9 +76,9 @@ def _pallas_backward(saved: Any, dout: Array) -> tuple[Array, Array, None]:
     transposed = (128, 192, 4, 12) if rhs.shape[1] % 192 == 0 else (128, 128, 5, 12)
     if len(lhs) >= 4096 * len(rhs):
         transposed = (192, 128, 4, 4)
-    outer = (128, 192, 4, 4) if rhs.shape[2] % 192 == 0 else (128, 128, 5, 4)
+    weight_gradient = (128, 192, 4, 4) if rhs.shape[2] % 192 == 0 else (128, 128, 5, 4)
     dlhs = ragged_dot(dout, rhs, group_sizes=sizes, transpose_rhs=True, **_tiles(*transposed))
-    drhs = transposed_ragged_dot(lhs, dout, group_sizes=sizes, **_tiles(*outer))
+    drhs = transposed_ragged_dot(lhs, dout, group_sizes=sizes, **_tiles(*weight_gradient))
     return dlhs, drhs, None
 
 

@@ -35,7 +35,7 @@ def measure_steps(steps: dict[str, Any], start: Callable[[], Any], windows: Any)
 
     shared = [start()]  # Two states would not fit beside a peer's temporaries.
 
-    class Step:
+    class TimedStep:
         def __init__(self, compiled: Any) -> None:
             self.compiled = compiled
 
@@ -43,7 +43,7 @@ def measure_steps(steps: dict[str, Any], start: Callable[[], Any], windows: Any)
             shared[0], loss = self.compiled(shared[0], windows)
             return loss
 
-    return time_pass("step", {who: Step(step) for who, step in steps.items()}) | {"peak_bytes": peaks}
+    return time_pass("step", {who: TimedStep(step) for who, step in steps.items()}) | {"peak_bytes": peaks}
 
 
 def require_room(needed: int, memory_stats: dict[str, int] | None) -> None:

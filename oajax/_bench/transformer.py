@@ -44,13 +44,13 @@ def contenders(sizes: Sizes) -> dict[str, Operations]:
         "oajax": Operations(),
         "stock": Operations(peers.jax_nn_cudnn, optax_loss, functools.partial(stock_experts, padded=True)),
     }
-    if sizes.experts and peers.has_pallas_products():
+    if sizes.experts and peers.has_pallas_gemms():
         chosen["Pallas"] = Operations(peers.jax_nn_cudnn, optax_loss, functools.partial(stock_experts, padded=False))
     return chosen
 
 
 def stock_experts(x: Array, logits: Array, up: Array, down: Array, slots: int, padded: bool) -> Array:
-    """On cuBLAS's batched product with padded experts, or else on Pallas's grouped product."""
+    """On cuBLAS's batched GEMM with padded experts, or else on Pallas's grouped GEMM."""
     chosen, indices = jax.lax.top_k(logits, slots)
     experts, routes = indices.ravel(), jnp.arange(indices.size, dtype=jnp.int32)
     order = jnp.argsort(experts)
@@ -62,13 +62,13 @@ def stock_experts(x: Array, logits: Array, up: Array, down: Array, slots: int, p
         row_of_route = jnp.where(rank < capacity, experts * capacity + rank, rows)
     route_of_row = jnp.full(rows, len(routes), jnp.int32).at[row_of_route].set(routes, mode="drop")
 
-    def product(lhs: Array, rhs: Array) -> Array:
+    def gemm(lhs: Array, rhs: Array) -> Array:
         if padded:
             return (lhs.reshape(len(rhs), -1, lhs.shape[1]) @ rhs).reshape(rows, -1)
         return peers.pallas_ragged_dot(lhs, rhs, jnp.diff(bounds))
 
-    hidden = swiglu(product(_gather(x, route_of_row // slots, row_of_route.reshape(-1, slots)), up))
-    outputs = _gather(product(hidden, down), row_of_route, route_of_row[:, None]).reshape(len(x), slots, -1)
+    hidden = swiglu(gemm(_gather(x, route_of_row // slots, row_of_route.reshape(-1, slots)), up))
+    outputs = _gather(gemm(hidden, down), row_of_route, route_of_row[:, None]).reshape(len(x), slots, -1)
     return (outputs.astype(jnp.float32) * jax.nn.softmax(chosen)[..., None]).sum(1).astype(x.dtype)
 
 

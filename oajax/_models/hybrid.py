@@ -83,7 +83,7 @@ def _look_up(table: Array, tokens: Array) -> Array:
 
 
 def _look_up_backward(saved: tuple[Array, Array], drows: Array) -> tuple[Array, None]:
-    """A product, because the gradient of a gather is a scatter, whose sums have no fixed order on a GPU."""
+    """A GEMM, because the gradient of a gather is a scatter, whose sums have no fixed order on a GPU."""
     table, tokens = saved
     return jnp.einsum("...v,...d->vd", jax.nn.one_hot(tokens, len(table), dtype=drows.dtype), drows), None
 

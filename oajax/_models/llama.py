@@ -42,7 +42,7 @@ def _our_experts(x: Array, logits: Array, up: Array, down: Array, slots: int) ->
 
 
 class Operations(NamedTuple):
-    """All in which the contenders differ. The defaults are oajax's kernels with XLA's products and norms."""
+    """All in which the contenders differ. The defaults are oajax's kernels with XLA's GEMMs and norms."""
 
     attend: Callable[..., Array] = oajax.dot_product_attention
     head: Callable[..., Array] = functools.partial(oajax.linear_cross_entropy, reduction="mean")

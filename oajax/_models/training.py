@@ -8,8 +8,8 @@ import jax
 import optax
 from jax import Array
 
-# XLA picks its own matrix products by timing them, so two processes could round differently. Without the timing, its
-# Triton products are several times slower than cuBLAS's.
+# XLA picks its own GEMMs by timing them, so two processes could round differently. Without the timing, its
+# Triton GEMMs are several times slower than cuBLAS's.
 REPRODUCIBLE_XLA = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 

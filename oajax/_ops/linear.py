@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.lax import Precision, PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
@@ -17,11 +16,10 @@ from oajax._ops import checks
 from oajax._ops.gemm.algorithms import plan_gemm
 from oajax._ops.gemm.factors import check_factors, for_gradients, size_obstacle
 from oajax._ops.gemm.problem import Gemm
+from oajax._ops.residuals import Residual
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime import Buffer, Implementation, LaunchPlan, Pass, Target, align, call, differentiable
 from oajax.reference._arrays import accumulator
-
-RESIDUAL_NAME = "oajax_linear"
 
 
 def linear(
@@ -118,7 +116,7 @@ class Linear(Pass):
 
 
 def _forward(target: Target, dtype: np.dtype, precision: Precision, given: Factors) -> tuple[Array, Factors]:
-    return checkpoint_name(call(Linear(dtype, precision), target, 0, given).out, RESIDUAL_NAME), given
+    return Residual.LINEAR.tag(call(Linear(dtype, precision), target, 0, given).out), given
 
 
 def _backward(target: Target, _dtype: np.dtype, precision: Precision, given: Factors, dout: Array) -> tuple[Factors]:

@@ -85,8 +85,8 @@ def test_the_classes_of_clusters(draw):
     ("rows", "length"),
     [
         *zip(across(cross_entropy._THREADS), across(size_classes._LONGEST_PACKED), strict=True),
-        *zip(across(plans._MERGE_WARPS), across(size_classes._PART_BYTES // 2), strict=True),
-        (1, MERGED_AT_ONCE * size_classes._PART_BYTES // 2 + 8),
+        *zip(across(plans._MERGE_WARPS), across(size_classes._SPLIT_BYTES // 2), strict=True),
+        (1, MERGED_AT_ONCE * size_classes._SPLIT_BYTES // 2 + 8),
     ],
 )
 def test_cross_entropy_in_one_part_or_several(rows, length):

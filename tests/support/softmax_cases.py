@@ -20,7 +20,7 @@ def class_edges(dtype, has_clusters, choose=size_class):
             chosen.staged,
             chosen.packed,
             chosen.cluster > 1,
-            chosen.parts(length) > chosen.cluster,
+            chosen.splits(length) > chosen.cluster,
         )
 
     whole_vectors, ragged = range(8, 2**20, 8), range(1, 2**20, 2)

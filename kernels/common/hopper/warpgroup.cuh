@@ -1,4 +1,4 @@
-// Hopper's products: four warps multiply 64 rows at a time, asynchronously, from swizzled shared memory.
+// Hopper's wgmma: four warps multiply 64 rows at a time, asynchronously, from swizzled shared memory.
 // Each warp's share of the result is a WarpTile of 16 rows, as on the portable tier.
 #pragma once
 

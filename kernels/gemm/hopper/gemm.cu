@@ -23,7 +23,7 @@ struct HopperGemm : Base {
   using Deferred = DeferredEpilogue<C, Base>;
   static constexpr bool kDefers = kSame<typename C::Out, T> && C::kWholeVectors;
 
-  // Each tile lies as its operand does in memory. A warpgroup's rows of a are square where it is transposed.
+  // Each tile lies as its operand does in memory. Where a is transposed, a warpgroup's tile of it is square.
   struct Operands {
     SwizzledTile<T, kWarpgroupRows, kTileK> a[kWarpgroups];
     Select<C::kTransposeB, SwizzledTile<T, kColumns, kTileK>, SwizzledTile<T, kTileK, kColumns>> b;
@@ -33,7 +33,7 @@ struct HopperGemm : Base {
     Operands operands[C::kStages];
     typename Deferred::Staging staging[Block::kWarps];
     OutputTile tiles[2];
-    Pipeline<C::kStages> k_pipeline;
+    Pipeline<C::kStages> pipeline;
     Signals<C::kStages> gathered;
     Pipeline<2> tile_pipeline;
   };
@@ -45,7 +45,7 @@ struct HopperGemm : Base {
 
   DEVICE void run(Shared& shared) const {
     Block::set_up_barriers([&] {
-      shared.k_pipeline.initialize(1 + kGathers, Block::kWarps);
+      shared.pipeline.initialize(1 + kGathers, Block::kWarps);
       if (kGathers) shared.gathered.initialize(kGatherThreads);
       shared.tile_pipeline.initialize(1, Block::kConsumers + kGathers * (kGatherThreads + kWarpSize));
     });
@@ -70,7 +70,7 @@ struct HopperGemm : Base {
   }
 
   DEVICE void produce(Shared& shared) const {
-    uint32 k_state = 0, tile_state = 0;
+    uint32 state = 0, tile_state = 0;
     auto announce = [&](const OutputTile& tile) {
       shared.tile_pipeline.wait_free(tile_state);
       shared.tiles[shared.tile_pipeline.stage(tile_state)] = tile;
@@ -82,21 +82,21 @@ struct HopperGemm : Base {
       if (tile.rows == 0) continue;
       if (elect_one()) {
         announce(tile);
-        for (uint32 done = 0, next = k_state; done < tile.k_length; done += kTileK, ++next) {
-          shared.k_pipeline.wait_free(next);
-          load(shared.operands[shared.k_pipeline.stage(next)], tile, done,
-               shared.k_pipeline.full[shared.k_pipeline.stage(next)]);
+        for (uint32 done = 0, next = state; done < tile.k_length; done += kTileK, ++next) {
+          shared.pipeline.wait_free(next);
+          load(shared.operands[shared.pipeline.stage(next)], tile, done,
+               shared.pipeline.full[shared.pipeline.stage(next)]);
         }
       }
-      k_state += ceil_div(tile.k_length, kTileK);
+      state += ceil_div(tile.k_length, kTileK);
       ++tile_state;
     }
     if (elect_one()) announce({});
   }
 
-  // In a weight gradient, a group's last step must not read the next group's rows: 0 times a NaN there
-  // would be NaN. TMA fills in zeros only outside an axis, so those tensor maps have an extra axis, a window of 64 rows
-  // that starts at any row. A step of n rows starts 64 - n rows before its window, and gets zeros for those.
+  // In a weight gradient, a group's last step must not read the next group's rows: 0 times a NaN there would be NaN.
+  // TMA fills in zeros only outside an axis, so those tensor maps have an extra axis, a window of 64 rows that
+  // starts at any row. A step of n rows starts 64 - n rows before its window, and gets zeros for those.
   static DEVICE int place_in_window(const OutputTile& tile, int done) {
     return lesser(tile.k_length - done - kTileK, 0);
   }
@@ -125,7 +125,7 @@ struct HopperGemm : Base {
   }
 
   DEVICE void gather(Shared& shared) const {
-    for (uint32 k_state = 0, tile_state = 0;; ++tile_state) {
+    for (uint32 state = 0, tile_state = 0;; ++tile_state) {
       const OutputTile tile = take_tile(shared, tile_state);
       if (tile.rows == 0) return wait_copies();
       const int* routes = this->routes[tile.batch];
@@ -138,25 +138,25 @@ struct HopperGemm : Base {
       auto look_up = [&](int offset) { return RowSources::look_up(routes, rows.first + offset, rows); };
       auto of_step = [&](int done) { return look_up(done + place_in_window(tile, done)); };
       RowSources sources[2] = {C::kTransposeA ? of_step(0) : look_up(0), look_up(kWarpgroupRows)};
-      for (int done = 0; done < tile.k_length; done += kTileK, ++k_state) {
+      for (int done = 0; done < tile.k_length; done += kTileK, ++state) {
         const RowSources next = C::kTransposeA ? of_step(done + kTileK) : sources[0];
-        shared.k_pipeline.wait_free(k_state);
-        start_gathering(shared.operands[shared.k_pipeline.stage(k_state)], sources, tile, done);
+        shared.pipeline.wait_free(state);
+        start_gathering(shared.operands[shared.pipeline.stage(state)], sources, tile, done);
         sources[0] = next;
-        shared.gathered[shared.k_pipeline.stage(k_state)].arrive_after_copies();
+        shared.gathered[shared.pipeline.stage(state)].arrive_after_copies();
       }
     }
   }
 
   // The tensor cores see gathered rows only after a proxy fence. In any other warp, that would wait for other accesses.
   DEVICE void publish_gathered(Shared& shared) const {
-    for (uint32 k_state = 0, tile_state = 0;; ++tile_state) {
+    for (uint32 state = 0, tile_state = 0;; ++tile_state) {
       const OutputTile tile = take_tile(shared, tile_state);
       if (tile.rows == 0) return;
-      for (int done = 0; done < tile.k_length; done += kTileK, ++k_state) {
-        shared.gathered.wait(k_state);
+      for (int done = 0; done < tile.k_length; done += kTileK, ++state) {
+        shared.gathered.wait(state);
         fence_async_shared();
-        if (elect_one()) shared.k_pipeline.full.send(k_state);
+        if (elect_one()) shared.pipeline.full.send(state);
       }
     }
   }
@@ -176,28 +176,28 @@ struct HopperGemm : Base {
   }
 
   DEVICE void consume(Shared& shared, int warpgroup) const {
-    auto release = [&](uint32 k_state) {
-      if (lane_index() == 0) shared.k_pipeline.release(k_state);
+    auto release = [&](uint32 state) {
+      if (lane_index() == 0) shared.pipeline.release(state);
     };
     const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
     Deferred epilogue{*this, shared.staging[warp], 16 * warp};
-    for (uint32 k_state = 0, tile_state = 0;; ++tile_state) {
+    for (uint32 state = 0, tile_state = 0;; ++tile_state) {
       const OutputTile tile = take_tile(shared, tile_state);
-      const uint32 start = k_state, end = k_state + ceil_div(tile.k_length, kTileK);
+      const uint32 start = state, end = state + ceil_div(tile.k_length, kTileK);
       const bool has_rows = tile.rows > warpgroup * kWarpgroupRows;
-      for (; !has_rows && k_state != end; ++k_state) {  // The other warpgroup gets the tensor cores to itself.
-        shared.k_pipeline.wait_full(k_state);
+      for (; !has_rows && state != end; ++state) {  // The other warpgroup gets the tensor cores to itself.
+        shared.pipeline.wait_full(state);
         __syncwarp();
-        release(k_state);
+        release(state);
       }
 
       Accumulator acc{};
       if constexpr (C::kHasBias) this->load_bias(acc, tile);
-      for (; k_state != end; ++k_state) {
-        shared.k_pipeline.wait_full(k_state);
-        start_step(acc, shared.operands[shared.k_pipeline.stage(k_state)], warpgroup);
+      for (; state != end; ++state) {
+        shared.pipeline.wait_full(state);
+        start_step(acc, shared.operands[shared.pipeline.stage(state)], warpgroup);
         wgmma_wait<1>();
-        if (k_state != start) release(k_state - 1);
+        if (state != start) release(state - 1);
         if constexpr (kDefers) {
           if (epilogue.is_pending()) epilogue.advance();
         }
@@ -207,7 +207,7 @@ struct HopperGemm : Base {
       }
       finish_products<0>(acc);
       if (tile.rows == 0) return;
-      if (has_rows && k_state != start) release(k_state - 1);
+      if (has_rows && state != start) release(state - 1);
       if constexpr (kDefers) {
         epilogue.hold(acc, tile);
       } else {

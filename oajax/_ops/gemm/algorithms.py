@@ -20,7 +20,7 @@ _STAGE_BYTES = 208 << 10
 _MOST_RASTER_ROWS = 16
 _VECTOR = 8  # TMA needs strides of 16 bytes.
 _WIDEN_THREADS = 256
-# Up to here, a launch that finds the row ranges takes longer than a scan of their sizes for each tile.
+# Up to here, a launch that finds the row ranges takes longer than a scan of the groups' sizes for each tile.
 _MOST_SCANNED_GROUPS, _MOST_SCANNED_ROWS = 384, 512
 _Members = dict[str, Any]
 

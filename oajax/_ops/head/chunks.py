@@ -1,4 +1,4 @@
-"""Cuts tokens into chunks whose logits fit in a fixed amount of memory."""
+"""Divides tokens into chunks whose logits fit in a fixed amount of memory."""
 
 import dataclasses
 import math
@@ -47,13 +47,13 @@ class Chunks:
         """Calls `step(*chunks)` on each chunk, and puts its results for each token back in order."""
         if self.count == 1:
             return step(*arrays)
-        return jax.tree.map(self._join, jax.lax.map(lambda chunks: step(*chunks), jax.tree.map(self._cut, arrays)))
+        return jax.tree.map(self._join, jax.lax.map(lambda chunks: step(*chunks), jax.tree.map(self._divide, arrays)))
 
     def scan_and_sum(self, step: Callable[..., tuple[Array, Any]], *arrays: Array | None) -> tuple[Array, Any]:
         """The same for a step that gives `(term, results)`. It also returns the sum of the terms."""
         if self.count == 1:
             return step(*arrays)
-        chunks = jax.tree.map(self._cut, arrays)
+        chunks = jax.tree.map(self._divide, arrays)
 
         def add(total: Array, chunks: Any) -> tuple[Array, Any]:
             term, results = step(*chunks)
@@ -64,7 +64,7 @@ class Chunks:
         total, others = jax.lax.scan(add, total, jax.tree.map(lambda x: x[1:], chunks))
         return total, jax.tree.map(lambda x, xs: self._join(jnp.concatenate([x[None], xs])), first, others)
 
-    def _cut(self, x: Array) -> Array:
+    def _divide(self, x: Array) -> Array:
         """Added tokens get the label -1, and are ignored. Their floats are 1, which is safe to divide by."""
         added = [(0, -self.length % self.count * (axis == self.axis)) for axis in range(x.ndim)]
         x = jnp.pad(x, added, constant_values=-1 if x.dtype == jnp.int32 else 1)

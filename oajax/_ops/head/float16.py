@@ -1,7 +1,7 @@
 """Keeps the gradient of float16 logits within that dtype's range, whatever the size of each token's cotangent.
 
 That gradient is the cotangent times a probability, so a mean over a few thousand tokens would round most of it to 0.
-Each token's row is therefore scaled by a power of two of its own, which rounds nothing, and the products undo it.
+Each token's row is therefore scaled by a power of two of its own, which rounds nothing, and the GEMMs undo it.
 """
 
 import math
@@ -23,7 +23,7 @@ class LossScales(NamedTuple):
 
     of_dloss: Array
     of_dx: Array  # undoes `of_dloss`
-    of_x: Array  # in the weight's product, where it leaves all tokens with one scale
+    of_x: Array  # in the weight's gradient, where it leaves all tokens with one scale
     of_dweight: Array  # undoes that scale
 
 

@@ -1,8 +1,8 @@
-"""The head's passes. Each scans over chunks of tokens, with XLA's products around the cross-entropy kernels.
+"""The head's passes. Each scans over chunks of tokens, with XLA's GEMMs around the cross-entropy kernels.
 
-Losses for each token get their cotangents later, so their backward pass computes the logits again: four products in
+Losses for each token get their cotangents later, so their backward pass computes the logits again: four GEMMs in
 all. A sum has one cotangent for all tokens. Its forward pass makes both gradients, and its backward pass only scales
-them: three products.
+them: three GEMMs.
 """
 
 import dataclasses
@@ -11,15 +11,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.lax import Precision
 
 from oajax import reference
 from oajax._ops.head import float16
 from oajax._ops.head.chunks import Chunks
 from oajax._ops.linear import linear_on
+from oajax._ops.residuals import Residual
 from oajax._ops.softmax.cross_entropy import Backward, Forward, ForwardAndBackward, LossOptions
-from oajax._ops.softmax.plans import RESIDUAL_NAME
 from oajax._runtime import Target, call, differentiable
 from oajax.reference._arrays import accumulator
 
@@ -112,7 +111,7 @@ def _without_ignored(x: Array, labels: Array) -> Array:
 
 
 def _each_forward(head: Head, *operands: Array) -> tuple[Array, Any]:
-    losses, summaries = (checkpoint_name(x, RESIDUAL_NAME) for x in head.losses(*operands))
+    losses, summaries = Residual.SOFTMAX.tag(head.losses(*operands))
     return losses, (operands, summaries)
 
 
@@ -129,7 +128,7 @@ def _total(head: Head, _dtypes: Any, *operands: Array) -> Array:
 def _total_forward(head: Head, _dtypes: Any, x: Array, weight: Array, labels: Array) -> Any:
     dloss = jnp.ones_like(labels, accumulator(x.dtype))
     losses, *gradients = head.gradients(x, weight, labels, dloss)
-    return jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), (losses.sum(), gradients))
+    return Residual.SOFTMAX.tag((losses.sum(), gradients))
 
 
 def _total_backward(_head: Head, dtypes: Any, gradients: Any, dtotal: Array) -> Any:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.lax import Precision, PrecisionLike
 from jax.typing import ArrayLike
 
@@ -19,8 +18,8 @@ from oajax._ops.moe import activation as activations
 from oajax._ops.moe.expert_passes import ActivationGradient, Down, Routes, Up, WeightGradient
 from oajax._ops.moe.grouped import GroupedGemm, GroupedWeightGradient
 from oajax._ops.moe.permute import Combine
-from oajax._ops.moe.route_gradient import RESIDUAL_NAME
 from oajax._ops.moe.sort import Sort
+from oajax._ops.residuals import Residual
 from oajax._ops.scalar.program import UntranslatableError
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._ops.unserved import Unserved
@@ -142,7 +141,7 @@ class Layer:
         return self._run(operands, saves=False)[0]
 
     def forward(self, *operands: Any) -> tuple[Array, Any]:
-        out, *saved = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), self._run(operands, saves=True))
+        out, *saved = Residual.MOE.tag(self._run(operands, saves=True))
         return out, (*operands, *saved)
 
     def backward(self, saved: Any, dout: Array) -> Any:

@@ -5,24 +5,13 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from oajax import reference
 from oajax._ops import checks
-from oajax._ops.moe.route_gradient import RESIDUAL_NAME
+from oajax._ops.residuals import Residual
 from oajax._ops.sizes import next_power_of_two, vector_width
-from oajax._runtime import (
-    Buffer,
-    Implementation,
-    LaunchPlan,
-    Pass,
-    Target,
-    align,
-    call,
-    ceil_div,
-    differentiable,
-)
+from oajax._runtime import Buffer, Implementation, LaunchPlan, Pass, Target, align, call, ceil_div, differentiable
 from oajax.reference._arrays import accumulator, clip_to_int32
 from oajax.reference.experts import to_routes, to_rows
 
@@ -139,7 +128,7 @@ def _launch(plan: LaunchPlan, struct: str, routes: Any, out: Buffer, **buffers: 
 
 
 def _dispatch_forward(target: Target, x: Array, routes: Any) -> tuple[Array, Any]:
-    return checkpoint_name(call(Dispatch(), target, 0, x, routes, None, None)[0], RESIDUAL_NAME), routes
+    return Residual.MOE.tag(call(Dispatch(), target, 0, x, routes, None, None)[0]), routes
 
 
 def _dispatch_backward(target: Target, routes: Any, drows: Array) -> tuple[Array, None]:
@@ -147,7 +136,7 @@ def _dispatch_backward(target: Target, routes: Any, drows: Array) -> tuple[Array
 
 
 def _combine_forward(target: Target, y: Array, weights: Array, routes: Any) -> tuple[Array, Any]:
-    return checkpoint_name(call(Combine(), target, 0, y, routes, weights), RESIDUAL_NAME), (routes, weights, y)
+    return Residual.MOE.tag(call(Combine(), target, 0, y, routes, weights)), (routes, weights, y)
 
 
 def _combine_backward(target: Target, saved: Any, dout: Array) -> Any:

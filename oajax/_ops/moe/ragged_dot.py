@@ -4,14 +4,13 @@ from typing import Any
 
 import numpy as np
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.lax import Precision, PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from oajax._ops import checks
 from oajax._ops.gemm.factors import check_factors, for_gradients
 from oajax._ops.moe.grouped import GroupedGemm, GroupedWeightGradient
-from oajax._ops.moe.route_gradient import RESIDUAL_NAME
+from oajax._ops.residuals import Residual
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime import Implementation, Target, align, call, call_fallback, differentiable
 from oajax.reference._arrays import clip_to_int32
@@ -65,7 +64,7 @@ def ragged_dot(
 
 
 def _forward(target: Target, dtype: np.dtype, precision: Precision, *operands: Array) -> tuple[Array, Any]:
-    return checkpoint_name(call(GroupedGemm(dtype, precision), target, 0, *operands), RESIDUAL_NAME), operands
+    return Residual.MOE.tag(call(GroupedGemm(dtype, precision), target, 0, *operands)), operands
 
 
 def _backward(target: Target, _dtype: np.dtype, precision: Precision, saved: Any, dout: Array) -> Any:

@@ -7,24 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from oajax import reference
 from oajax._ops import checks
-from oajax._ops.moe.route_gradient import RESIDUAL_NAME, SCORE_TYPES, RouteGradient
+from oajax._ops.moe.route_gradient import SCORE_TYPES, RouteGradient
+from oajax._ops.residuals import Residual
 from oajax._ops.sizes import next_power_of_two, vector_width
-from oajax._runtime import (
-    Buffer,
-    Implementation,
-    LaunchPlan,
-    Pass,
-    Target,
-    align,
-    call,
-    ceil_div,
-    differentiable,
-)
+from oajax._runtime import Buffer, Implementation, LaunchPlan, Pass, Target, align, call, ceil_div, differentiable
 from oajax.reference._arrays import accumulator, with_rank
 from oajax.reference.moe import GroupScore, Routing, Score, choose_experts, chosen_scores, renormalize
 
@@ -205,7 +195,7 @@ def _primal(options: Options, target: Target, experts: int, dtype: np.dtype, log
 
 def _forward(options: Options, target: Target, experts: int, dtype: np.dtype, logits: Array, bias: Any) -> Any:
     results = call(Route(options, saves=True), target, logits.ndim - 1, logits, bias)
-    routing, chosen, normalizer = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), results)
+    routing, chosen, normalizer = Residual.MOE.tag(results)
     return routing, (chosen, routing.expert_indices, None if normalizer is None else (logits, normalizer))
 
 

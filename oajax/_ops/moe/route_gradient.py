@@ -13,7 +13,6 @@ from oajax._runtime import Buffer, LaunchPlan, Pass, ceil_div
 from oajax.reference._arrays import accumulator
 from oajax.reference.moe import Score, renormalize
 
-RESIDUAL_NAME = "oajax_moe"
 SCORE_TYPES = {"softmax": "SoftmaxScore", "sigmoid": "SigmoidScore", None: "GivenScore"}
 _THREADS, _LEAST_TOKENS = 128, 8  # The rows of 8 tokens start on 16 bytes.
 

@@ -4,22 +4,13 @@ import dataclasses
 from typing import Any
 
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from oajax import reference
 from oajax._ops import checks
-from oajax._ops.moe.route_gradient import RESIDUAL_NAME, RouteGradient, launch_on_routes
-from oajax._runtime import (
-    Buffer,
-    Implementation,
-    LaunchPlan,
-    Pass,
-    Target,
-    align,
-    call,
-    differentiable,
-)
+from oajax._ops.moe.route_gradient import RouteGradient, launch_on_routes
+from oajax._ops.residuals import Residual
+from oajax._runtime import Buffer, Implementation, LaunchPlan, Pass, Target, align, call, differentiable
 from oajax.reference._arrays import clip_to_int32
 from oajax.reference.moe import chosen_probabilities, renormalize
 
@@ -74,7 +65,7 @@ def _primal(target: Target, experts: int, probabilities: Array, indices: Array) 
 
 def _forward(target: Target, experts: int, probabilities: Array, indices: Array) -> tuple[Array, tuple[Array, Array]]:
     results = call(Forward(saves_chosen=True), target, indices.ndim - 1, probabilities, indices)
-    weights, chosen = (checkpoint_name(result, RESIDUAL_NAME) for result in results)
+    weights, chosen = Residual.MOE.tag(results)
     return weights, (chosen, indices)
 
 

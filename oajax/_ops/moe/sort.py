@@ -4,15 +4,13 @@ import dataclasses
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from oajax import reference
 from oajax._ops import checks
-from oajax._ops.moe.route_gradient import RESIDUAL_NAME
+from oajax._ops.residuals import Residual
 from oajax._ops.sizes import round_up
 from oajax._runtime import Buffer, Implementation, LaunchPlan, Pass, call, ceil_div
 from oajax.reference._arrays import clip_to_int32
@@ -43,7 +41,7 @@ def moe_plan(expert_indices: ArrayLike, num_experts: int, *, implementation: Imp
     if implementation == "xla":
         return reference.moe_plan(indices, experts)
     plan, _ = call(Sort(experts), target, 0, clip_to_int32(indices))
-    return jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), plan)
+    return Residual.MOE.tag(plan)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,23 +5,13 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from oajax import reference
 from oajax._ops import checks
-from oajax._ops.softmax.plans import FINISH, FORWARD, RESIDUAL_NAME, WHOLE, LinePlan
-from oajax._runtime import (
-    Buffer,
-    Implementation,
-    LaunchPlan,
-    Pass,
-    Target,
-    align,
-    call,
-    ceil_div,
-    differentiable,
-)
+from oajax._ops.residuals import Residual
+from oajax._ops.softmax.plans import FINISH, FORWARD, WHOLE, LinePlan
+from oajax._runtime import Buffer, Implementation, LaunchPlan, Pass, Target, align, call, ceil_div, differentiable
 from oajax.reference._arrays import clip_to_int32, rounded_like
 from oajax.reference.softmaxes import capped, is_class, shifted_exponentials
 
@@ -183,8 +173,7 @@ class ForwardAndBackward(_Pass):
 
 
 def _forward(options: LossOptions, target: Target, logits: Array, labels: Array) -> tuple[Array, Any]:
-    results = call(Forward(options), target, labels.ndim, logits, labels)
-    loss, summaries = (checkpoint_name(x, RESIDUAL_NAME) for x in results)
+    loss, summaries = Residual.SOFTMAX.tag(call(Forward(options), target, labels.ndim, logits, labels))
     return loss, (logits, labels, summaries)
 
 

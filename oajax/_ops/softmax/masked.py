@@ -5,24 +5,15 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from oajax import reference
 from oajax._ops import checks
+from oajax._ops.residuals import Residual
 from oajax._ops.softmax.plain import logit_gradient
-from oajax._ops.softmax.plans import BACKWARD, FORWARD, RESIDUAL_NAME, LinePlan
+from oajax._ops.softmax.plans import BACKWARD, FORWARD, LinePlan
 from oajax._ops.sums import sum_to
-from oajax._runtime import (
-    Buffer,
-    Implementation,
-    LaunchPlan,
-    Pass,
-    Target,
-    align,
-    call,
-    differentiable,
-)
+from oajax._runtime import Buffer, Implementation, LaunchPlan, Pass, Target, align, call, differentiable
 from oajax.reference._arrays import accumulator, as_inexact
 
 
@@ -58,8 +49,8 @@ def masked_softmax(
     dtype = scores.dtype
     if not isinstance(factor, float):
         scores, factor = scores.astype(accumulator(dtype)) * factor.astype(accumulator(dtype)), 1.0
-    kernel = Forward(factor, is_causal)
-    return _masked_softmax(kernel, target, *align(scores.ndim - 2, (scores, mask), kernel)).astype(dtype)
+    forward = Forward(factor, is_causal)
+    return _masked_softmax(forward, target, *align(scores.ndim - 2, (scores, mask), forward)).astype(dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,17 +108,17 @@ class Backward(Pass):
         LinePlan(plan, [y, dy], y.core[1], inner=False, can_stage=not self.is_causal).run(BACKWARD, {}, arguments)
 
 
-def _forward(kernel: Forward, target: Target, scores: Array, mask: Array | None) -> tuple[Array, Any]:
-    y = checkpoint_name(call(kernel, target, scores.ndim - 2, scores, mask), RESIDUAL_NAME)
+def _forward(forward: Forward, target: Target, scores: Array, mask: Array | None) -> tuple[Array, Any]:
+    y = Residual.SOFTMAX.tag(call(forward, target, scores.ndim - 2, scores, mask))
     if mask is None or mask.dtype == jnp.bool_:
         return y, (y, None, None)
     # The rounded output would spoil the gradient of a mask that has more bits.
     return y, (y, mask, scores if jnp.finfo(mask.dtype).eps < jnp.finfo(y.dtype).eps else None)
 
 
-def _backward(kernel: Forward, target: Target, saved: Any, dy: Array) -> tuple[Array, Array | None]:
+def _backward(forward: Forward, target: Target, saved: Any, dy: Array) -> tuple[Array, Array | None]:
     y, mask, scores = saved
-    backward = Backward(kernel.scale, kernel.is_causal, with_dots=mask is not None and scores is None)
+    backward = Backward(forward.scale, forward.is_causal, with_dots=mask is not None and scores is None)
     dscores, dots = call(backward, target, y.ndim - 2, y, dy)
     if mask is None:
         return dscores, None
@@ -135,7 +126,7 @@ def _backward(kernel: Forward, target: Target, saved: Any, dy: Array) -> tuple[A
     if scores is None:
         dlogits = jnp.where(y == 0, 0, y.astype(dots.dtype) * (dy.astype(dots.dtype) - dots))
     else:
-        precise = kernel.fallback(scores.astype(accumulator(scores.dtype)), mask)
+        precise = forward.fallback(scores.astype(accumulator(scores.dtype)), mask)
         dlogits = logit_gradient(precise, dy, (y.ndim - 1,), zero_is_hidden=True)[0]
     return dscores, sum_to(dlogits, mask)
 

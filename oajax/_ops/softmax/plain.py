@@ -8,22 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from oajax import reference
 from oajax._ops import checks
-from oajax._ops.softmax.plans import BACKWARD, FORWARD, RESIDUAL_NAME, LinePlan
-from oajax._runtime import (
-    Buffer,
-    Implementation,
-    LaunchPlan,
-    Pass,
-    Target,
-    align,
-    call,
-    differentiable,
-)
+from oajax._ops.residuals import Residual
+from oajax._ops.softmax.plans import BACKWARD, FORWARD, LinePlan
+from oajax._runtime import Buffer, Implementation, LaunchPlan, Pass, Target, align, call, differentiable
 from oajax._values import brief
 from oajax.reference._arrays import accumulator, as_inexact
 from oajax.reference.softmaxes import Axis, as_axes, shifted_exponentials
@@ -195,7 +186,7 @@ def _times(y: Array, factor: Array, zero_is_hidden: bool) -> Array:
 
 
 def _forward(axes: int, target: Target, nbatch: int, x: Array, where: Array | None) -> tuple[Array, Any]:
-    y = checkpoint_name(call(Forward(axes, log=False), target, nbatch, x, where)[0], RESIDUAL_NAME)
+    y = Residual.SOFTMAX.tag(call(Forward(axes, log=False), target, nbatch, x, where)[0])
     return y, (y, where)
 
 
@@ -209,8 +200,7 @@ def _log_primal(axes: int, target: Target, nbatch: int, x: Array, where: Array |
 
 
 def _log_forward(axes: int, target: Target, nbatch: int, x: Array, where: Array | None) -> tuple[Array, Any]:
-    results = call(Forward(axes, log=True, saves=True), target, nbatch, x, where)
-    y, summaries = (checkpoint_name(result, RESIDUAL_NAME) for result in results)
+    y, summaries = Residual.SOFTMAX.tag(call(Forward(axes, log=True, saves=True), target, nbatch, x, where))
     return y, (x, where, summaries)
 
 

@@ -11,7 +11,6 @@ from oajax._ops.softmax import size_classes
 from oajax._runtime import CLUSTERED, Buffer, LaunchPlan, ceil_div
 from oajax._runtime.expression import global_size, product
 
-RESIDUAL_NAME = "oajax_softmax"
 FORWARD, BACKWARD = "softmax/forward.cu:SoftmaxForward", "softmax/backward.cu:SoftmaxBackward"
 WHOLE, MEASURE, FINISH = range(3)
 _MERGE_WARPS = 8
@@ -50,7 +49,7 @@ class LinePlan:
             is_invariant=is_invariant,
             can_fold=can_fold,
         )
-        self.size_class = size_classes.size_class(self.kind) if whole else size_classes.cut_class(self.kind)
+        self.size_class = size_classes.size_class(self.kind) if whole else size_classes.split_class(self.kind)
         if self.size_class.cluster > 1 and not plan.try_tier(CLUSTERED):
             self.size_class = self.without_clusters().size_class
         if self.size_class.width:
@@ -59,13 +58,13 @@ class LinePlan:
         self.length, self.lines = length // self.fold, self.lines * self.fold
 
     @property
-    def parts(self) -> int:
-        return self.size_class.parts(self.length)
+    def splits(self) -> int:
+        return self.size_class.splits(self.length)
 
     @property
     def are_whole_on_any_device(self) -> bool:
         """Whether one launch holds each line on chip, in clusters that no device refuses."""
-        return self.parts == self.size_class.cluster <= size_classes.PORTABLE_CLUSTER
+        return self.splits == self.size_class.cluster <= size_classes.PORTABLE_CLUSTER
 
     def without_clusters(self) -> "LinePlan":
         other = copy.copy(self)
@@ -73,9 +72,9 @@ class LinePlan:
         return other
 
     def run(self, kernel: str, config: dict[str, Any], arguments: dict[str, Any]) -> None:
-        if self.parts * self.fold == self.size_class.cluster:
+        if self.splits * self.fold == self.size_class.cluster:
             self.launch(kernel, WHOLE, config, arguments)
-            if self.parts > size_classes.PORTABLE_CLUSTER:
+            if self.splits > size_classes.PORTABLE_CLUSTER:
                 with self.plan.where_refused():
                     self.without_clusters().run(kernel, config, arguments)
             return
@@ -85,30 +84,32 @@ class LinePlan:
 
     def measure(self, kernel: str, config: dict[str, Any], arguments: dict[str, Any], **of_lines: Buffer) -> None:
         """Fills arrays of each line's `Summary`, which are named as the kernel's members."""
-        if self.parts * self.fold == 1:
+        if self.splits * self.fold == 1:
             self.launch(kernel, MEASURE, config, arguments | of_lines)
             return
-        of_parts = {name: self.plan.scratch((self.lines, self.parts, 2), jnp.float32) for name in of_lines}
-        self.launch(kernel, MEASURE, config, arguments | of_parts)
+        partials = {name: self.plan.scratch((self.lines, self.splits, 2), jnp.float32) for name in of_lines}
+        self.launch(kernel, MEASURE, config, arguments | partials)
         lines = self.plan.batch * (self.lines // self.fold)
-        folds = {"fold": self.fold, "width": self.lines // self.fold} if self.fold > 1 else {}
+        sizes = {"lines": lines, "splits": self.splits}
+        if self.fold > 1:
+            sizes |= {"fold": self.fold, "width": self.lines // self.fold}
         for name in of_lines:
             self.plan.launch(
-                "softmax/merge.cu:SoftmaxMergeParts",
+                "softmax/merge.cu:SoftmaxMergeSplits",
                 {"kWarps": _MERGE_WARPS},
-                {"of_parts": of_parts[name], "of_lines": of_lines[name], "lines": lines, "parts": self.parts, **folds},
+                {"partials": partials[name], "of_lines": of_lines[name], **sizes},
                 blocks=ceil_div(lines, _MERGE_WARPS),
             )
 
     def launch(self, kernel: str, phase: int, config: dict[str, Any], arguments: dict[str, Any]) -> None:
-        chosen, counts = self.size_class, {"lines": self.lines, "parts": self.parts}
+        chosen, counts = self.size_class, {"lines": self.lines, "splits": self.splits}
         shape = {"batches": self.plan.batch, "length": self.length} | {name: n for name, n in counts.items() if n != 1}
         defaults = {"kLog": False, "kInPlace": False, "Mask": "bool"}
         self.plan.launch(
             kernel,
             {"T": self.dtype, "kPhase": phase, **defaults, **chosen.config, **config},
             arguments | {"shape": shape},
-            blocks=ceil_div(self.plan.batch * self.lines, chosen.lines_per_block) * self.parts,
+            blocks=ceil_div(self.plan.batch * self.lines, chosen.lines_per_block) * self.splits,
             cluster=chosen.cluster,
             blocks_per_sm=(3 if chosen.along * chosen.across <= 256 else 2) if chosen.staged else 1,
         )

@@ -5,18 +5,16 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from oajax import reference
 from oajax._ops import checks
+from oajax._ops.residuals import Residual
 from oajax._ops.softmax.plans import LinePlan
 from oajax._ops.sums import sum_to
 from oajax._runtime import Buffer, Implementation, LaunchPlan, Pass, Target, align, call, differentiable
 from oajax.reference._arrays import accumulator
 from oajax.reference.layers import inverse_rms, times_weight
-
-RESIDUAL_NAME = "oajax_rms_norm"
 
 
 def rms_norm(
@@ -83,9 +81,7 @@ def _run(lines: LinePlan, kernel: str, weight: Buffer | None, arguments: dict[st
 
 
 def _forward(eps: float, target: Target, x: Array, weight: Array | None) -> tuple[Array, Any]:
-    y, factors = (
-        checkpoint_name(result, RESIDUAL_NAME) for result in call(Forward(eps), target, x.ndim - 1, x, weight)
-    )
+    y, factors = Residual.RMS_NORM.tag(call(Forward(eps), target, x.ndim - 1, x, weight))
     return y, (x, weight, factors)
 
 

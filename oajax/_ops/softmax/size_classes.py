@@ -17,7 +17,7 @@ PORTABLE_CLUSTER = 8  # A device with clusters may refuse larger ones.
 # Shared memory for a block. With three on an SM, some load while others reduce or store. It is a little over
 # 64 KiB, so that a ragged line of 64 KiB fits. Blocks that need not hold a whole line take half.
 _STAGED_BYTES = 72 * 1024
-_PART_BYTES = _STAGED_BYTES // 2
+_SPLIT_BYTES = _STAGED_BYTES // 2
 _FEW_BYTES = 8 << 20
 _HALF_AN_SM = 112 << 10
 _MOST_PICKED = 64  # single values for a thread, or twice as many where that saves reading a line twice
@@ -73,7 +73,7 @@ class SizeClass:
     width: int = 0
     fold: int = 1
 
-    def parts(self, length: int) -> int:
+    def splits(self, length: int) -> int:
         span = self.along * self.steps * (1 if self.inner else self.vector)
         return max(ceil_div(length + self.ragged * (self.vector - 1), span), self.cluster)
 
@@ -123,22 +123,22 @@ def _staged(lines: Lines) -> SizeClass:
     cluster = min(next_power_of_two(ceil_div(lines.bytes, _STAGED_BYTES)), _MAX_CLUSTER) if lines.has_clusters else 1
     if lines.bytes <= cluster * _STAGED_BYTES:
         # A few ragged lines take as long as a thread does, so more threads share each.
-        part = _PART_BYTES // 2 if lines.is_ragged and lines.count * lines.bytes < _FEW_BYTES else _PART_BYTES
-        along = min(next_power_of_two(ceil_div(lines.bytes * _THREADS, part)), _THREADS)
+        room = _SPLIT_BYTES // 2 if lines.is_ragged and lines.count * lines.bytes < _FEW_BYTES else _SPLIT_BYTES
+        along = min(next_power_of_two(ceil_div(lines.bytes * _THREADS, room)), _THREADS)
         steps = ceil_div(vectors, cluster * along)
         return SizeClass(False, vector, steps, along, _THREADS // along, cluster, lines.arrays, lines.is_ragged)
     if cluster > 1 and lines.arrays == 2 and lines.itemsize == 4 and lines.bytes <= 2 * cluster * _STAGED_BYTES:
         # The second array goes to registers, where 16-bit values would take twice the room.
         steps = ceil_div(vectors, cluster * _MAX_THREADS)
         return SizeClass(False, vector, steps, _MAX_THREADS, 1, cluster, 1, lines.is_ragged)
-    return cut_class(lines)
+    return split_class(lines)
 
 
-def cut_class(lines: Lines) -> SizeClass:
+def split_class(lines: Lines) -> SizeClass:
     """For a pass that does not have to hold whole lines."""
-    if lines.bytes <= _PART_BYTES or (lines.is_ragged and not lines.can_start_early):
+    if lines.bytes <= _SPLIT_BYTES or (lines.is_ragged and not lines.can_start_early):
         return size_class(dataclasses.replace(lines, has_clusters=False))
-    steps = ceil_div(lines.vectors, ceil_div(lines.bytes, _PART_BYTES) * _THREADS)
+    steps = ceil_div(lines.vectors, ceil_div(lines.bytes, _SPLIT_BYTES) * _THREADS)
     return SizeClass(False, 16 // lines.itemsize, steps, _THREADS, 1, 1, lines.arrays, lines.is_ragged)
 
 
@@ -152,12 +152,12 @@ def _interleaved(lines: Lines) -> SizeClass | None:
     across = next_power_of_two(lines.inner) if lines.inner <= _THREADS else round_up(lines.inner, 32)
     position_bytes = row_bytes * lines.arrays
     few, many = max(_THREADS // across, 1), _MAX_THREADS // across
-    for along, room in ((few, _PART_BYTES), (many, min(_HALF_AN_SM, lines.shared_bytes - 8192))):
+    for along, room in ((few, _SPLIT_BYTES), (many, min(_HALF_AN_SM, lines.shared_bytes - 8192))):
         if lines.length * position_bytes <= room and lines.length <= 2 * _MOST_PICKED * along:
             return SizeClass(
                 True, 1, ceil_div(lines.length, along), along, across, staged=lines.arrays, width=lines.inner
             )
-    steps = min(_PART_BYTES // (few * position_bytes), _MOST_PICKED)
+    steps = min(_SPLIT_BYTES // (few * position_bytes), _MOST_PICKED)
     return SizeClass(True, 1, steps, few, across, staged=lines.arrays, width=lines.inner)
 
 
