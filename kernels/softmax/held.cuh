@@ -160,7 +160,7 @@ struct Packed {
 };
 
 // A few lines side by side on an inner axis, whose positions are no whole number of sectors apart. A block copies its
-// split of all of them as one run of memory, and each thread picks its values from there whenever it needs them.
+// share of all of them as one run of memory, and each thread picks its values from there whenever it needs them.
 template <typename C>
 struct Interleaved {
   using Mine = Slice<C>;

@@ -100,9 +100,8 @@ class Attention:
             ids = constants["segment_ids"]
             constants["mask"] = (ids[:, :, None] == ids[:, None])[:, None]
         if self.random_mask:  # Every row sees key 0, since libraries differ on a row that sees nothing.
-            constants["mask"] = (
-                (normal(9, (self.batch, 1, self.length, self.keys or self.length)) > 0).at[..., 0].set(True)
-            )
+            is_visible = normal(9, (self.batch, 1, self.length, self.keys or self.length)) > 0
+            constants["mask"] = is_visible.at[..., 0].set(True)
         return constants
 
     def _peers(self) -> dict[str, Function]:

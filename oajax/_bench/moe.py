@@ -76,9 +76,8 @@ class Permute:
         if self.operation == "moe_dispatch":
             ours, plain = with_implementations(lambda x, plan, _, **options: oajax.moe_dispatch(x, plan, **options))
             peers: dict[str, Function] = {"stock": lambda x, _, tokens: x[tokens], "xla": plain}
-            return Case(
-                ours, peers, (x,), (plan, jnp.argsort(plan.rows.ravel()) // self.slots), bytes=(moved, 2 * moved)
-            )
+            token_of_row = jnp.argsort(plan.rows.ravel()) // self.slots
+            return Case(ours, peers, (x,), (plan, token_of_row), bytes=(moved, 2 * moved))
 
         def stock(y: Array, weights: Array, plan: oajax.Plan) -> Array:
             return (y[plan.rows].astype(weights.dtype) * weights[..., None]).sum(1).astype(y.dtype)

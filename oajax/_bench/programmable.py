@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import oajax
-from oajax._bench.case import Case, Function, normals
+from oajax._bench.case import Case, Function, normals, with_implementations
 from oajax._bench.peers import cudnn_attention, has_private_cudnn, jax_nn_cudnn
 from oajax._models.arrays import normal
 
@@ -58,19 +58,13 @@ class Programmable:
         def with_dropout(is_causal: bool) -> Case:
             options: dict[str, Any] = {"is_causal": is_causal, "dropout_rate": 0.1}
 
-            def dropped(implementation: Any, q: Array, k: Array, v: Array, key: Array) -> Array:
+            def dropped(q: Array, k: Array, v: Array, key: Array, implementation: Any) -> Array:
                 return oajax.dot_product_attention(q, k, v, dropout_rng=key, implementation=implementation, **options)
 
             peers: dict[str, Function] = {"cuDNN": lambda q, k, v, _: cudnn_attention(q, k, v, **options)}
             # cuDNN drops other weights, so only our own definition can judge the result.
-            judge = functools.partial(dropped, "xla")
-            return Case(
-                functools.partial(dropped, "cuda"),
-                peers if has_private_cudnn() else {"xla": judge},
-                qkv,
-                (jax.random.key(0),),
-                judge,
-            )
+            on_kernels, judge = with_implementations(dropped)
+            return Case(on_kernels, peers if has_private_cudnn() else {"xla": judge}, qkv, (jax.random.key(0),), judge)
 
         def alibi() -> Case:
             slopes = 2 ** (-8 * jnp.arange(1, self.heads + 1) / self.heads)
@@ -84,13 +78,10 @@ class Programmable:
 
         def learned() -> Case:
             def scored(q: Array, k: Array, v: Array, table: Array) -> Array:
-                return ours(
-                    q,
-                    k,
-                    v,
-                    is_causal=True,
-                    score_fn=lambda x, b, n, i, j: x + table[n, jnp.clip(i - j, 0, _DISTANCES - 1)],
-                )
+                def score_fn(x: Array, b: Array, n: Array, i: Array, j: Array) -> Array:
+                    return x + table[n, jnp.clip(i - j, 0, _DISTANCES - 1)]
+
+                return ours(q, k, v, is_causal=True, score_fn=score_fn)
 
             def peer(q: Array, k: Array, v: Array, table: Array) -> Array:
                 """A Toeplitz matrix by reshaping, whose gradient is far faster than a gather's."""

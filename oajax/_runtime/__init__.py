@@ -7,22 +7,3 @@ from oajax._runtime.passes import Pass
 from oajax._runtime.plan import Buffer, LaunchPlan
 from oajax._runtime.primitive import call, call_fallback, differentiable
 from oajax._runtime.target import Implementation, Target, current_target, is_batch_invariant
-
-__all__ = [
-    "CLUSTERED",
-    "HOPPER",
-    "PORTABLE",
-    "Buffer",
-    "Implementation",
-    "LaunchPlan",
-    "Pass",
-    "Target",
-    "align",
-    "call",
-    "call_fallback",
-    "ceil_div",
-    "current_target",
-    "differentiable",
-    "is_batch_invariant",
-    "over_tokens",
-]

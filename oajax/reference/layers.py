@@ -1,4 +1,4 @@
-"""The dense product, the norm and the output head."""
+"""The dense GEMM, the norm and the output head."""
 
 from typing import Literal
 

@@ -18,7 +18,7 @@ TILES = [*tiles._HOPPER_TILES, *tiles._PORTABLE_TILES]
 ROWS, COLUMNS = sorted({tile.rows for tile in TILES}), sorted({tile.columns for tile in TILES})
 # The last fills the smallest tile's ring of stages, and the next step begins it again.
 DEPTHS = [
-    *sorted({tile.depth for tile in TILES}),
+    *sorted({tile.k for tile in TILES}),
     algorithms._STAGE_BYTES // (4 * ATOM_COLUMNS) // (2 * ATOM_COLUMNS) * 2 * ATOM_COLUMNS,
 ]
 linear = functools.partial(oajax.linear, implementation="cuda")

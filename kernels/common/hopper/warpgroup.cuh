@@ -112,13 +112,13 @@ DEVICE void finish_products(Tiles&... tiles) {
   (pin(tiles), ...);
 }
 
-// Starts c = the dot products of rows [first, first + 64) of `a` with every row of `b`. Columns from kDepth on hold
+// Starts c = the dot products of rows [first, first + 64) of `a` with every row of `b`. Columns from kSizeK on hold
 // zeros, and are skipped.
-template <int kDepth = 1 << 30, typename A, typename B>
+template <int kSizeK = 1 << 30, typename A, typename B>
 DEVICE void start_dot_rows(WarpTile<16, B::kRows>& c, const A& a, int first, const B& b) {
   static_assert(A::kColumns == B::kColumns);
   wgmma_fence();
-  UNROLL for (int k = 0; k < lesser(kDepth, A::kColumns); k += 16) {
+  UNROLL for (int k = 0; k < lesser(kSizeK, A::kColumns); k += 16) {
     wgmma<typename A::Element, B::kRows, false, false>(c.fragment[0][0].value.items, a.descriptor(first, k),
                                                        b.descriptor(0, k), k > 0);
   }

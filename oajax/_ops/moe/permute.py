@@ -62,10 +62,8 @@ def _check_plan(plan: Any) -> Any:
     """The plan without its group sizes, which these operations do not read."""
     if not isinstance(plan, reference.Plan):
         raise TypeError(f"plan must be an oajax.Plan, got {type(plan).__name__}")
-    rows, is_valid = (
-        checks.array("plan.rows", plan.rows, "integer"),
-        checks.array("plan.is_valid", plan.is_valid, "bool"),
-    )
+    rows = checks.array("plan.rows", plan.rows, "integer")
+    is_valid = checks.array("plan.is_valid", plan.is_valid, "bool")
     checks.exact_rank("plan.rows", rows, "T, K")
     checks.shape("plan.is_valid", is_valid, "T, K", rows.shape)
     nothing: Any = None

@@ -139,13 +139,10 @@ class Route(Pass):
         )
         chosen = chosen_scores(logits, indices, options.score)
         routing = Routing((renormalize(chosen) if options.normalize else chosen) * options.scale, indices)
+        if not (self.saves and options.has_dense_gradient):
+            return routing, chosen if self.saves else None, None
         largest = jax.lax.stop_gradient(logits).max(initial=-jnp.inf)
-        normalizer = jnp.stack([largest, 1 / jnp.exp(logits - largest).sum()])
-        return (
-            routing,
-            chosen if self.saves else None,
-            normalizer if self.saves and options.has_dense_gradient else None,
-        )
+        return routing, chosen, jnp.stack([largest, 1 / jnp.exp(logits - largest).sum()])
 
     def extents(self, logits: Any, _bias: Any) -> tuple[int, ...]:
         return *logits.shape, self.options.k
@@ -158,6 +155,7 @@ class Route(Pass):
     def plan(self, plan: LaunchPlan, results: tuple[Any, Any, Any], logits: Buffer, bias: Buffer | None) -> None:
         options, (experts,), (routing, chosen, normalizers) = self.options, logits.core, results
         lanes = min(next_power_of_two(max(options.k, ceil_div(experts, _EXPERTS_PER_LANE))), 32)
+        vector = min(vector_width(experts, logits.dtype.itemsize), next_power_of_two(ceil_div(experts, lanes)))
         plan.launch(
             "moe/route.cu:Route",
             {
@@ -168,9 +166,7 @@ class Route(Pass):
                 "kExperts": experts,
                 "kGroups": options.groups,
                 "kSumsTwoBest": options.group_score == "top2",
-                "kVector": min(
-                    vector_width(experts, logits.dtype.itemsize), next_power_of_two(ceil_div(experts, lanes))
-                ),
+                "kVector": vector,
             },
             {
                 "logits": plan.batched(logits),

@@ -37,9 +37,8 @@ def moe_route_weights(
     indices = checks.routes(expert_indices, probabilities)
     if implementation == "xla":
         return reference.moe_route_weights(probabilities, indices)
-    return _route_weights(
-        target, probabilities.shape[-1], *align(indices.ndim - 1, (probabilities, clip_to_int32(indices)))
-    )
+    operands = align(indices.ndim - 1, (probabilities, clip_to_int32(indices)))
+    return _route_weights(target, probabilities.shape[-1], *operands)
 
 
 @dataclasses.dataclass(frozen=True)

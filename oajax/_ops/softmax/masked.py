@@ -54,18 +54,21 @@ def masked_softmax(
 
 
 @dataclasses.dataclass(frozen=True)
-class Forward(Pass):
+class _Pass(Pass):
     """Along the last of two core axes."""
 
-    name = "masked_softmax"
     scale: float
     is_causal: bool
 
-    def fallback(self, scores: Array, mask: Array | None) -> Array:
-        return reference.masked_softmax(scores, mask, scale=self.scale, is_causal=self.is_causal)
-
     def split_axes(self, *_: Any) -> list[Any]:
         return [] if self.is_causal else [0]  # A causal row has to know its index.
+
+
+class Forward(_Pass):
+    name = "masked_softmax"
+
+    def fallback(self, scores: Array, mask: Array | None) -> Array:
+        return reference.masked_softmax(scores, mask, scale=self.scale, is_causal=self.is_causal)
 
     def plan(self, plan: LaunchPlan, y: Buffer, scores: Buffer, mask: Buffer | None) -> None:
         arguments = {
@@ -88,18 +91,13 @@ class Forward(Pass):
 
 
 @dataclasses.dataclass(frozen=True)
-class Backward(Pass):
+class Backward(_Pass):
     name = "masked_softmax's gradient"
-    scale: float
-    is_causal: bool
     with_dots: bool
 
     def fallback(self, y: Array, dy: Array) -> tuple[Array, Array | None]:
         dlogits, dots = logit_gradient(y, dy, (1,), zero_is_hidden=True)
         return (self.scale * dlogits).astype(y.dtype), dots if self.with_dots else None
-
-    def split_axes(self, *_: Any) -> list[Any]:
-        return [] if self.is_causal else [0]
 
     def plan(self, plan: LaunchPlan, results: tuple[Buffer, Buffer | None], y: Buffer, dy: Buffer) -> None:
         dscores, dots = results

@@ -99,15 +99,10 @@ class _AlongAxes(Pass):
     """Along the first `axes` core axes."""
 
     axes: int
+    log: bool
 
     def _run(
-        self,
-        plan: LaunchPlan,
-        kernel: str,
-        log: bool,
-        arrays: list[Buffer],
-        where: Buffer | None,
-        arguments: dict[str, Any],
+        self, plan: LaunchPlan, kernel: str, arrays: list[Buffer], where: Buffer | None, arguments: dict[str, Any]
     ) -> None:
         length, is_invariant = math.prod(arrays[0].core[: self.axes]), plan.is_invariant and kernel == FORWARD
         allowed = {"can_pack": where is None, "can_fold": where is None and arguments.get("saved") is None}
@@ -120,7 +115,7 @@ class _AlongAxes(Pass):
                 "position_stride": inner if positions > 1 else None,
                 "has_vectors": (inner if lines.lines != 1 else positions) > 1,
             }
-        lines.run(kernel, {"kLog": log}, arguments)
+        lines.run(kernel, {"kLog": self.log}, arguments)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +123,6 @@ class Forward(_AlongAxes):
     """With `saves`, it also gives each line's `Summary` of kernels/softmax/summary.cuh."""
 
     name = "softmax"
-    log: bool
     saves: bool = False
 
     def fallback(self, x: Array, where: Array | None) -> tuple[Array, Array | None]:
@@ -141,7 +135,7 @@ class Forward(_AlongAxes):
 
     def plan(self, plan: LaunchPlan, results: tuple[Buffer, Buffer | None], x: Buffer, where: Buffer | None) -> None:
         arguments = plan.each_batched(x=x, y=results[0], saved=results[1])
-        self._run(plan, FORWARD, self.log, [x], where, arguments)
+        self._run(plan, FORWARD, [x], where, arguments)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,7 +148,7 @@ class Backward(_AlongAxes):
 
     def plan(self, plan: LaunchPlan, dx: Buffer, y: Buffer, dy: Buffer) -> None:
         arguments = plan.each_batched(y=y, dy=dy, dx=dx)
-        self._run(plan, BACKWARD, False, [y, dy], None, {**arguments, "zero_is_hidden": self.zero_is_hidden})
+        self._run(plan, BACKWARD, [y, dy], None, {**arguments, "zero_is_hidden": self.zero_is_hidden})
 
 
 class LogBackward(_AlongAxes):
@@ -171,7 +165,7 @@ class LogBackward(_AlongAxes):
 
     def plan(self, plan: LaunchPlan, dx: Buffer, x: Buffer, where: Buffer | None, saved: Buffer, dy: Buffer) -> None:
         arguments = plan.each_batched(x=x, saved=saved, dy=dy, dx=dx)
-        self._run(plan, "softmax/log_backward.cu:LogSoftmaxBackward", True, [x, dy], where, arguments)
+        self._run(plan, "softmax/log_backward.cu:LogSoftmaxBackward", [x, dy], where, arguments)
 
 
 def logit_gradient(y: Array, dy: Array, axes: tuple[int, ...], zero_is_hidden: bool) -> tuple[Array, Array]:
@@ -192,7 +186,7 @@ def _forward(axes: int, target: Target, nbatch: int, x: Array, where: Array | No
 
 def _backward(axes: int, target: Target, nbatch: int, saved: Any, dy: Array) -> tuple[Array, None]:
     y, where = saved
-    return call(Backward(axes, zero_is_hidden=where is not None), target, nbatch, y, dy), None
+    return call(Backward(axes, log=False, zero_is_hidden=where is not None), target, nbatch, y, dy), None
 
 
 def _log_primal(axes: int, target: Target, nbatch: int, x: Array, where: Array | None) -> Array:
@@ -205,7 +199,7 @@ def _log_forward(axes: int, target: Target, nbatch: int, x: Array, where: Array 
 
 
 def _log_backward(axes: int, target: Target, nbatch: int, saved: Any, dy: Array) -> tuple[Array, None]:
-    return call(LogBackward(axes), target, nbatch, *saved, dy), None
+    return call(LogBackward(axes, log=True), target, nbatch, *saved, dy), None
 
 
 _softmax = differentiable(_forward, _backward, static=3)
