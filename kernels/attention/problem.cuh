@@ -27,7 +27,7 @@ struct Rows {
 
 // Orders the (head, tile) pairs. The heads of one wave fit in L2 together; within it, all heads take their
 // first tile before any takes its second, so that the longest tiles can go first.
-struct Schedule {
+struct Rasterization {
   uint32 heads, tiles, wave;
 
   DEVICE void locate(uint32 index, uint32& head, uint32& tile) const {

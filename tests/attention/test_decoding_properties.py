@@ -89,7 +89,7 @@ def test_pages_that_are_shorter_or_longer_than_a_tile(queries, tiles_in_a_page):
         ),
     ],
 )
-def test_as_many_sequences_as_processors_and_more(sequences):
+def test_as_many_sequences_as_sms_and_more(sequences):
     lengths = np.random.default_rng(0).choice([0, *around(hopper_forward._DECODING_BOX, WARPGROUP_ROWS)], sequences)
     check_paged(random_call(lengths, page=ATOM_COLUMNS, heads=1, key_heads=1, dim=ATOM_COLUMNS, spare=0))
 

@@ -72,7 +72,7 @@ struct AttentionHopperBackward {
   const TensorMap* column_terms;  // [batch N, row tiles, 3, kRows]
   Batched<T> dkey, dvalue;        // in partials (backward_scheduler.cuh)
   float* dq_accumulator;
-  int* flags;
+  int* semaphores;
   uint32* tickets;
   Postprocess<C> postprocess;
 
@@ -284,7 +284,7 @@ struct AttentionHopperBackward {
       const Addition addition = shared.addition[first / Dq::kHalves % kAdditions];
       if (addition.tile == kStop) return;
       const bool has_tile = addition.tile != kNoTile, adds = addition.predecessor >= 0;
-      if (has_tile && adds) wait_until_equal(flags + addition.tile, addition.predecessor + 1);
+      if (has_tile && adds) wait_until_equal(semaphores + addition.tile, addition.predecessor + 1);
       fence_async_global();
       for (int half = 0; half < Dq::kHalves; ++half) {
         shared.additions.wait_full(first + half);
@@ -297,7 +297,7 @@ struct AttentionHopperBackward {
       }
       wait_bulk_written();
       fence_async_global();
-      if (has_tile) publish(flags + addition.tile, addition.key_tile + 1);
+      if (has_tile) publish(semaphores + addition.tile, addition.key_tile + 1);
     }
   }
 

@@ -21,7 +21,7 @@ struct AttentionHopperBackwardWideQuery : BackwardWide<C> {
     Barrier owned_full, landed;
   };
 
-  Schedule schedule;
+  Rasterization raster;
   uint32 key_splits = 1;
   Batched<const float> row_terms;
   Centring<C> centring;
@@ -35,10 +35,10 @@ struct AttentionHopperBackwardWideQuery : BackwardWide<C> {
     });
     uint32 block = blockIdx.x, flat_head, rank;
     const int key_split = take_coordinate(block, key_splits);
-    schedule.locate(block, flat_head, rank);
+    raster.locate(block, flat_head, rank);
     const int member = take_coordinate<uint32>(flat_head, C::kGroup);
     // Later rows see more keys, so they go first.
-    const Rows<1> rows{int(schedule.tiles - 1 - rank) * kRows, this->first_head_of(flat_head) + member};
+    const Rows<1> rows{int(raster.tiles - 1 - rank) * kRows, this->first_head_of(flat_head) + member};
     const KeyHead<C> head(this->problem, flat_head);
     auto run_producer = [&](int warp) INLINED {
       if (warp == 0) produce(shared, head, rows, key_split);

@@ -1,9 +1,9 @@
 // The float accumulator of dq in global memory, to which many blocks add in a fixed order.
 //
 // A tile of kRows x kPaddedDim is two halves, one for each consumer warpgroup. A half is 64 x kDqColumns values, thread
-// by thread as they were computed, and then its rows' sums of dlogits (centring.cuh). A tile's flag holds 1 + the last
-// key tile that added to it. The first to come stores instead of adding, so the accumulator needs no clearing, and a
-// flag of 0 means that the tile is 0.
+// by thread as they were computed, and then its rows' sums of dlogits (centring.cuh). A tile's semaphore holds 1 + the
+// last key tile that added to it. The first to come stores instead of adding, so the accumulator needs no clearing, and
+// a semaphore of 0 means that the tile is 0.
 #pragma once
 
 #include "attention/problem.cuh"

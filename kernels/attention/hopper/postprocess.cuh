@@ -19,7 +19,7 @@ struct Postprocess {
   using Corrections = typename Centring<C>::Correction[kWarpSize][2];  // by quad and slot
 
   const float* dq_accumulator;
-  const int* flags;
+  const int* semaphores;
   uint32* tickets;  // The first counts key tiles, and the second halves.
   Batched<const float> row_terms;
   Centring<C> centring;
@@ -55,7 +55,7 @@ struct Postprocess {
     const auto head = KeyHead<C>::template for_pack<1>(problem, flat_split / scheduler.key_splits);
     const Chain chain = scheduler.chain(flat_split, scheduler.row_split_of(row_tile));
     const int last = Contributions<C, C::kRows, kKeys>{head, chain}.last_key_tile(row_tile);
-    wait_until_equal(flags + half / Dq::kHalves, last + 1, kRounds == 1 ? kPatientNanoseconds : 0);
+    wait_until_equal(semaphores + half / Dq::kHalves, last + 1, kRounds == 1 ? kPatientNanoseconds : 0);
 
     const int first_row = row_tile * C::kRows + Dq::row_atom(warpgroup) * kWarpgroupRows;
     const Rows<1> rows{first_row, head.visibility.heads.first};

@@ -27,7 +27,7 @@ struct ForwardProducer {
   using T = typename C::Math;
   using Scheduler = TileScheduler<C>;
   static constexpr int kKeys = C::kKeys, kBoxKeys = C::kBoxKeys;
-  static constexpr bool kSplits = !kSame<typename C::Out, T>;
+  static constexpr bool kHasSplits = !kSame<typename C::Out, T>;
 
   struct WithoutValues {
     SwizzledTile<T, C::kRows, C::kPaddedDim> query[C::kQueryStages];
@@ -68,7 +68,7 @@ struct ForwardProducer {
       keys.wait_full(state);
       Step step = steps[keys.stage(state)];
       step.key_and_flags = __shfl_sync(kAllLanes, step.key_and_flags, 0);  // tells the compiler that it is uniform
-      if (!kSplits) step.tile.split = 0;
+      if (!kHasSplits) step.tile.split = 0;
       return step;
     }
   };
@@ -84,7 +84,7 @@ struct ForwardProducer {
   // The step of a split that has no keys of its own would see those of another.
   template <typename Scores>
   static DEVICE void hide_if_empty(const Step& step, Scores& logits) {
-    if (kSplits && step.is(Step::kEmpty)) logits.for_each([](float& logit, int, int) { logit = -kInfinity; });
+    if (kHasSplits && step.is(Step::kEmpty)) logits.for_each([](float& logit, int, int) { logit = -kInfinity; });
   }
 
   // The 16 rows of a tile from `first` on.

@@ -19,12 +19,12 @@ struct TileScheduler {
   static constexpr int kPacked = C::kPacked, kQueries = C::kRows / kPacked;
   static constexpr int kRows = kQueries * kPacked;  // The other rows of a tile hold padding, which goes nowhere.
 
-  Schedule schedule;  // Its heads are packs of kPacked.
+  Rasterization raster;  // Its heads are packs of kPacked.
   Splits splits;
   uint32* tickets = nullptr;  // unless each item has a block
   uint32* sorted = nullptr;   // from sort_tiles.cu: the number of items that have work, and then those items
 
-  DEVICE uint32 row_tiles() const { return schedule.heads * schedule.tiles; }
+  DEVICE uint32 row_tiles() const { return raster.heads * raster.tiles; }
 
   // A block's first ticket is its index.
   DEVICE uint32 ticket_count() const { return sorted ? sorted[0] : row_tiles() * splits.most; }
@@ -34,8 +34,8 @@ struct TileScheduler {
   DEVICE RowTile locate(const Problem<C>& problem, uint32 item) const {
     const uint32 split = splits.most == 1 ? 0 : item / row_tiles(), packs = problem.key_heads * (C::kGroup / kPacked);
     uint32 batch, rank;
-    schedule.locate(item - split * row_tiles(), batch, rank);
-    const int pack = take_coordinate(batch, packs), tile = schedule.tiles - 1 - rank;  // Later rows see more keys.
+    raster.locate(item - split * row_tiles(), batch, rank);
+    const int pack = take_coordinate(batch, packs), tile = raster.tiles - 1 - rank;  // Later rows see more keys.
     return {int(batch), pack * kPacked, tile * kQueries, int(split)};
   }
 

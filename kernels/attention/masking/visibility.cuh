@@ -140,11 +140,11 @@ struct Visibility {
     return q_ids.meets(k_ids) && coverage(q, k).has_visible;
   }
 
-  // The first tile from `tile` on for which may_see(tile) holds, or `end`. A warp tries 32 tiles at a time.
+  // The first tile for which may_see(tile) holds, or `end`. A warp tries 32 tiles at a time.
   template <typename MaySee>
-  DEVICE int skip_hidden(int tile, int end, MaySee may_see) const {
-    if (!may_skip()) return tile;
-    for (; tile < end; tile += kWarpSize) {
+  DEVICE int skip_hidden(int end, MaySee may_see) const {
+    if (!may_skip()) return 0;
+    for (int tile = 0; tile < end; tile += kWarpSize) {
       const int mine = tile + lane_index();
       const uint32 seen = __ballot_sync(kAllLanes, mine < end && may_see(mine));
       if (seen) return tile + __ffs(seen) - 1;

@@ -51,7 +51,7 @@ struct AttentionBackwardKeyValue {
   Batched<const float> row_terms;
   Batched<T> dkey, dvalue;  // in partials (backward_scheduler.cuh)
   float* dq_accumulator;
-  int* flags;
+  int* semaphores;
   uint32* tickets;
 
   DEVICE void run(Shared& shared) const {
@@ -71,7 +71,7 @@ struct AttentionBackwardKeyValue {
     int added = -1;  // the row tile of the step before
     auto await_and_publish = [&] {
       await_tiles();
-      if (C::kForQueries && added >= 0 && threadIdx.x == 0) publish(flags + first_dq_tile + added, keys.index + 1);
+      if (C::kForQueries && added >= 0 && threadIdx.x == 0) publish(semaphores + first_dq_tile + added, keys.index + 1);
     };
     for (uint32 state = 0; !walk.done(); ++state) {
       const Stage& stage = shared.stages[state % C::kStages];
@@ -97,7 +97,7 @@ struct AttentionBackwardKeyValue {
       }
       // The other warps have a GEMM to do while one waits for memory.
       if (predecessor >= 0 && threadIdx.x == kThreads - 1)
-        wait_until_equal(flags + first_dq_tile + tile, predecessor + 1);
+        wait_until_equal(semaphores + first_dq_tile + tile, predecessor + 1);
       auto add_to_dk = [&] { add_product<Math>(dk_acc, dlogits, stage.query); };
       if constexpr (C::kForValues) add_product<Math>(dv_acc, weights, stage.dout);
       if constexpr (C::kForKeys && !kStaggers) add_to_dk();

@@ -78,8 +78,8 @@ struct AttentionBackwardOneTile : QueryGradient<C> {
   template <int kWidth, typename Result>
   DEVICE void write_partial(const Result& result, const Batched<T>& partials, const KeyHead<C>& head,
                             int row_tile) const {
-    T* first = partials[head.batch] + (head.index * this->schedule.tiles + row_tile) * kWidth;
-    const int stride = this->problem.key_heads * this->schedule.tiles * kWidth;
+    T* first = partials[head.batch] + (head.index * this->raster.tiles + row_tile) * kWidth;
+    const int stride = this->problem.key_heads * this->raster.tiles * kWidth;
     store_rows<Base::kThreads, kWidth>(result, head.keys(), RowsInMemory<T, kWidth>{first, stride});
   }
 };

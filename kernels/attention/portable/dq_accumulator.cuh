@@ -1,8 +1,8 @@
 // The portable tier's float accumulator for one tile of dq, to which the key tiles of a chain add in turn
 // (backward_scheduler.cuh).
 //
-// A tile's flag holds 1 + the last key tile that added to it. The first to come stores instead of adding, so the
-// accumulator needs no clearing, and a flag of 0 means that the tile is 0.
+// A tile's semaphore holds 1 + the last key tile that added to it. The first to come stores instead of adding, so the
+// accumulator needs no clearing, and a semaphore of 0 means that the tile is 0.
 #pragma once
 
 #include "attention/portable/tiles.cuh"

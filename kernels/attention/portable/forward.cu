@@ -29,7 +29,7 @@ struct AttentionForward {
   };
 
   Problem<C> problem;
-  Schedule schedule;
+  Rasterization raster;
   Splits splits;
   Results<C> results;
 
@@ -37,9 +37,9 @@ struct AttentionForward {
     uint32 block = blockIdx.x, flat_head, rank;
     const int first_column = take_coordinate(block, kColumnTiles) * kWidestAccumulator;
     const int split = take_coordinate<uint32>(block, splits.most);
-    schedule.locate(block, flat_head, rank);
+    raster.locate(block, flat_head, rank);
     const KeyHead<C> head(problem, flat_head);
-    const auto rows = head.rows_from((schedule.tiles - 1 - rank) * C::kRows);  // Later rows see more keys.
+    const auto rows = head.rows_from((raster.tiles - 1 - rank) * C::kRows);  // Later rows see more keys.
     const int first = warp_index() * kWarpRows;
     const int split_count = splits.count(head.visibility);
     if (split >= split_count) return;

@@ -17,7 +17,7 @@ struct AttentionBackwardPostprocess {
 
   Problem<C> problem;
   const float* dq_accumulator;
-  const int* flags;
+  const int* semaphores;
   uint32 key_splits = 1;
   Batched<const float> row_terms;
   Centring<C> centring;
@@ -33,7 +33,7 @@ struct AttentionBackwardPostprocess {
 
     Strip strip{};
     typename Strip::PerRow row_sums{};
-    if (flags[tile]) {
+    if (semaphores[tile]) {
       const Dq& acc = (&view_as<const Dq>(dq_accumulator))[tile];
       Strip::for_each_place([&](Place at) { strip[at] = acc.fragments[warp_index()][at.n][at.i][lane_index()]; });
       UNROLL for (const auto& of_slice : acc.row_sums) {

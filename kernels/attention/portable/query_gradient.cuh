@@ -21,7 +21,7 @@ struct QueryGradient {
   using Walk = KeyWalk<C, C::kRows, C::kKeys, C::kGroup>;
 
   Problem<C> problem;
-  Schedule schedule;
+  Rasterization raster;
   Batched<const T> dout;
   Batched<const float> statistics, dlse;
   Centring<C> centring;
@@ -51,8 +51,8 @@ struct QueryGradient {
 
   DEVICE KeyHead<C> locate(int& row_tile) const {
     uint32 flat_head, rank;
-    schedule.locate(blockIdx.x, flat_head, rank);
-    row_tile = schedule.tiles - 1 - rank;  // Later rows see more keys.
+    raster.locate(blockIdx.x, flat_head, rank);
+    row_tile = raster.tiles - 1 - rank;  // Later rows see more keys.
     return {problem, flat_head};
   }
 

@@ -49,7 +49,7 @@ struct BackwardScheduler {
   DEVICE KeyTile locate(uint32 ticket) const {
     uint32 number = ticket / tiles, tile = tiles - 1 - ticket % tiles;
     if (const uint32 falling = falling_chains(); number >= falling) {
-      Schedule{chains - falling, tiles, wave}.locate(ticket - falling * tiles, number, tile);
+      Rasterization{chains - falling, tiles, wave}.locate(ticket - falling * tiles, number, tile);
       number += falling;
     }
     const int row_split = take_coordinate(number, row_splits);
@@ -125,7 +125,7 @@ struct Contributions {
   DEVICE int next_visible(Span within, int from, MaySee may_see) const {
     const int left = chain.direction > 0 ? from - within.first : within.end - 1 - from;
     auto after = [&](int skipped) { return from - (skipped + 1) * chain.direction; };
-    const int skipped = head.visibility.skip_hidden(0, left, [&](int n) { return may_see(after(n)); });
+    const int skipped = head.visibility.skip_hidden(left, [&](int n) { return may_see(after(n)); });
     return skipped < left ? after(skipped) : -1;
   }
 };

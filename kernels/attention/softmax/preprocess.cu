@@ -23,15 +23,15 @@ struct AttentionBackwardPreprocess {
   Batched<const uint32> remainders;
   Batched<const float> statistics, dlse;
   Batched<float> row_terms, column_terms;
-  int* flags = nullptr;
-  int64 flag_count = 0;
+  int* semaphores = nullptr;
+  int64 semaphore_count = 0;
   uint32* tickets = nullptr;
 
   DEVICE void run(Shared&) const {
-    for (int64 flag = int64(blockIdx.x) * kThreads + threadIdx.x; flag < flag_count;
-         flag += int64(gridDim.x) * kThreads) {
-      flags[flag] = 0;
-      if (flag == 0) tickets[0] = tickets[1] = 0;
+    for (int64 at = int64(blockIdx.x) * kThreads + threadIdx.x; at < semaphore_count;
+         at += int64(gridDim.x) * kThreads) {
+      semaphores[at] = 0;
+      if (at == 0) tickets[0] = tickets[1] = 0;
     }
     const uint32 heads = problem.key_heads * C::kGroup, tiles = ceil_div(problem.queries, C::kRows);
     const uint32 warps = tiles * (C::kRows / kWarpRows) * heads;

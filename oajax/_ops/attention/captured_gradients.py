@@ -12,8 +12,8 @@ from jax import Array
 from oajax._ops.attention import fallbacks
 from oajax._ops.attention.operands import Captured, Cotangents, Gradients, Inputs, Options, PairFunction
 from oajax._ops.attention.passes import AttentionPass
-from oajax._ops.attention.planning import tiles as tile_tables
 from oajax._ops.attention.planning.problem import Problem
+from oajax._ops.attention.planning.tiles import CAPTURED, choose_tiles
 from oajax._ops.fixed_point import FixedPointSums
 from oajax._runtime import LaunchPlan, ceil_div
 from oajax._runtime.expression import product
@@ -91,13 +91,11 @@ class CapturedGradient(AttentionPass):
 
 
 def _plan_sums(problem: Problem, members: dict[str, Any], by_key: bool) -> None:
-    tiles = tile_tables.choose(problem, tile_tables.CAPTURED, owns_keys=by_key)
+    tiles = choose_tiles(problem, CAPTURED, owns_keys=by_key)
     count = ceil_div(problem.keys if by_key else problem.queries, tiles.owned)
     heads = product(problem.whole.dims[: problem.inputs.nbatch]) * problem.heads
-    kernel = "AttentionBackwardKeySides" if by_key else "AttentionBackwardCaptured"
-    tiles.launch(
-        problem, f"portable/backward_captured.cu:{kernel}", {}, members | {"tiles": count}, blocks=heads * count
-    )
+    kernel = f"portable/backward_captured.cu:AttentionBackward{'KeySides' if by_key else 'Captured'}"
+    tiles.launch(problem, kernel, {}, members | {"tiles": count}, blocks=heads * count)
 
 
 def _replaced(captured: Captured, sides: dict[int, Any], tables: dict[int, Any]) -> Captured:

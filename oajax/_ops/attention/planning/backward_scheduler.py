@@ -35,9 +35,8 @@ def count_splits(problem: Problem, owners: int, steps: int, step: int, partial_b
             gemms = ceil_div(owners * splits, resident) * (length + _OPENING_STEPS)
         return gemms if splits == 1 else 1.1 * gemms + _SUM_STEPS + waves
 
-    most = min(
-        steps // _FEWEST_TILES, problem.tuning.partial_gradient_bytes // partial_bytes, 2 * resident // owners + 4
-    )
+    that_fit = problem.tuning.partial_gradient_bytes // partial_bytes
+    most = min(steps // _FEWEST_TILES, that_fit, 2 * resident // owners + 4)
     splits = min(range(1, max(most, 1) + 1), key=time_in_steps)
     return _without_empty(splits, steps)
 
@@ -74,9 +73,7 @@ class BackwardScheduler:
     def without_chains(cls, problem: Problem, rows: int, keys: int, packed: int, resident: int) -> Self:
         """For a kernel that leaves dq to another, so that its blocks wait for nothing."""
         scheduler = cls(problem, rows, keys, packed)
-        partial_bytes = (
-            scheduler._global_packs * problem.keys * (problem.dim + problem.value_dim) * problem.dtype.itemsize
-        )
+        partial_bytes = scheduler._global_packs * problem.keys * problem.bytes_per_key
         owners, tokens = scheduler._global_packs * scheduler.key_tiles, ceil_div(rows, packed)
         splits = count_splits(problem, owners, scheduler.row_tiles, tokens, partial_bytes, resident)
         return dataclasses.replace(scheduler, row_splits=splits)
@@ -121,7 +118,7 @@ class BackwardScheduler:
         if self.has_chains:
             wave = max(ceil_div(problem.tuning.wave_key_tiles // (1 if is_causal else 2), tiles), self.least_wave)
         else:
-            wave = problem.schedule(tiles, self._rows_of_split * self.rows)["wave"]
+            wave = problem.raster(tiles, self._rows_of_split * self.rows)["wave"]
         # Falling relies on the diagonal to keep a chain's key tiles apart, so most of them must start on it.
         may_fall = self.has_chains and is_causal and self.row_splits == 1 and problem.keys < 2 * problem.queries
         members = {"chains": self._chains, "tiles": tiles, "wave": wave, "may_fall": may_fall}
@@ -144,9 +141,8 @@ class BackwardScheduler:
 
     @property
     def _chains(self) -> Integer:
-        return self.problem.plan.batch * (
-            self.problem.key_heads * (self._packs_of_group * self.row_splits * self.key_splits)
-        )
+        of_key_head = self._packs_of_group * self.row_splits * self.key_splits
+        return self.problem.plan.batch * (self.problem.key_heads * of_key_head)
 
     @property
     def _rows_of_split(self) -> int:

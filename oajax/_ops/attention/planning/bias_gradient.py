@@ -6,7 +6,7 @@ import math
 import jax.numpy as jnp
 
 from oajax._ops.attention.planning.problem import Problem
-from oajax._ops.attention.planning.tiles import BIAS, choose
+from oajax._ops.attention.planning.tiles import BIAS, choose_tiles
 from oajax._ops.sums import plan_sum
 from oajax._runtime import Buffer, ceil_div
 from oajax._runtime.expression import global_size, product
@@ -14,7 +14,7 @@ from oajax._runtime.plan import adjacent_axes, index_map
 
 
 def plan_bias_gradient(problem: Problem, dbias: Buffer, terms: Buffer, dout: Buffer) -> None:
-    plan, tiles, rank = problem.plan, choose(problem, BIAS), problem.inputs.nbatch
+    plan, tiles, rank = problem.plan, choose_tiles(problem, BIAS), problem.inputs.nbatch
     shares_heads, shares_queries, shares_keys = (
         own < whole
         for own, whole in zip(dbias.shape[-3:], (problem.global_heads, problem.queries, problem.keys), strict=True)
@@ -38,22 +38,17 @@ def plan_bias_gradient(problem: Problem, dbias: Buffer, terms: Buffer, dout: Buf
     splits = max(min(4 * resident // warps, visits // 4), min(resident // warps, visits), 1)
     count = splits * (tiles.owned if shares_queries else 1) * (tiles.streamed if shares_keys else 1)
     partials = dbias if count == 1 else plan.scratch((*dbias.core_dims[:-3], count, *dbias.dims[-3:]), jnp.float32)
-    tiles.launch(
-        problem,
-        "portable/backward_bias.cu:AttentionBackwardBias",
-        {"Out": partials.dtype},
-        {
-            "dout": problem.batched(dout),
-            "row_terms": problem.batched(terms),
-            "partials": partials,
-            "to_batch": to_batch,
-            "shared_batches": product(shared_batches),
-            "splits": splits,
-            "shares_queries": shares_queries,
-            "shares_keys": shares_keys,
-            **axes,
-        },
-        blocks=product(owners) * splits,
-    )
+    arguments = {
+        **problem.each_batched(dout=dout, row_terms=terms),
+        "partials": partials,
+        "to_batch": to_batch,
+        "shared_batches": product(shared_batches),
+        "splits": splits,
+        "shares_queries": shares_queries,
+        "shares_keys": shares_keys,
+        **axes,
+    }
+    kernel = "portable/backward_bias.cu:AttentionBackwardBias"
+    tiles.launch(problem, kernel, {"Out": partials.dtype}, arguments, blocks=product(owners) * splits)
     if count > 1:
         plan_sum(plan, partials, dbias, inner_axes=3)

@@ -148,11 +148,11 @@ class HopperWideBackward(BackwardAlgorithm):
     def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents) -> None:
         plan_preprocess(problem, gradients, cotangents)
         tiles = ceil_div(problem.queries, _OWNED)
-        schedule = problem.schedule(tiles, problem.keys, problem.group)
+        raster = problem.raster(tiles, problem.keys, problem.group)
         with in_partials(problem, gradients, self.key_splits, "dquery") as dquery:
             arguments = {
                 **_tensor_maps(problem, cotangents, _OWNED, self.streamed_keys),
-                "schedule": schedule,
+                "raster": raster,
                 "key_splits": self.key_splits if self.key_splits > 1 else None,
                 "row_terms": problem.batched(gradients.row_terms),
                 "centring": problem.centring(cotangents),
@@ -160,7 +160,7 @@ class HopperWideBackward(BackwardAlgorithm):
             }
             kernel = "hopper/backward_wide_query.cu:AttentionHopperBackwardWideQuery"
             config = _wide_config(problem, self.streamed_keys)
-            problem.launch(kernel, config, arguments, blocks=schedule["heads"] * (tiles * self.key_splits))
+            problem.launch(kernel, config, arguments, blocks=raster["heads"] * (tiles * self.key_splits))
         for launch in self.launches:
             launch.emit(problem, gradients, cotangents)
 

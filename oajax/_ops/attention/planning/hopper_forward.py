@@ -127,7 +127,7 @@ class HopperForward(ForwardAlgorithm):
         """The members of a `TileScheduler`, and the number of blocks."""
         plan, tiles, packs = problem.plan, self.tiles, problem.group // self.tiles.packed
         scheduler: dict[str, Any] = {
-            "schedule": problem.schedule(tiles.per_pack, problem.keys, packs),
+            "raster": problem.raster(tiles.per_pack, problem.keys, packs),
             "splits": self.splits.members,
         }
         items = problem.key_heads * (packs * tiles.per_pack * self.splits.most)  # of a sequence

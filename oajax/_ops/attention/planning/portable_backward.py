@@ -9,7 +9,7 @@ from oajax._ops.attention.operands import Cotangents, Gradients
 from oajax._ops.attention.planning.backward_scheduler import BackwardScheduler, in_partials
 from oajax._ops.attention.planning.preprocess import counters_of, plan_preprocess
 from oajax._ops.attention.planning.problem import WIDEST_PAIR, BackwardAlgorithm, Problem
-from oajax._ops.attention.planning.tiles import ALL_THREE, KEY_VALUE, QUERY, Tiles, choose
+from oajax._ops.attention.planning.tiles import ALL_THREE, KEY_VALUE, QUERY, Tiles, choose_tiles
 from oajax._ops.sizes import next_power_of_two, round_up
 from oajax._runtime import ceil_div
 from oajax._runtime.expression import product
@@ -28,13 +28,14 @@ class _KeyValueLaunch:
     tiles: Tiles
     scheduler: BackwardScheduler
     gives: tuple[str, ...]  # "dkey", "dvalue" or both
+    warps_across: int = 1  # over a tile of dq, if it adds to that too
 
-    def emit(
-        self, gradients: Gradients, cotangents: Cotangents, config: dict[str, Any] | None = None, **for_dq: Any
-    ) -> None:
-        scheduler, problem, gives = self.scheduler, self.scheduler.problem, self.gives
-        wanted = {"kForQueries": scheduler.has_chains, "kForKeys": "dkey" in gives, "kForValues": "dvalue" in gives}
-        config = (config or {}) | wanted | {"kPacked": scheduler.packed, "kStages": self.tiles.stages}
+    def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents, **for_dq: Any) -> None:
+        scheduler, gives = self.scheduler, self.gives
+        config: dict[str, Any] = {"kPacked": scheduler.packed, "kStages": self.tiles.stages}
+        config |= {"kForQueries": scheduler.has_chains, "kForKeys": "dkey" in gives, "kForValues": "dvalue" in gives}
+        if scheduler.has_chains:
+            config["kWarpsAcross"] = self.warps_across
         with in_partials(problem, gradients, scheduler.key_partials, *gives) as partials:
             arguments = for_dq | problem.each_batched(dout=cotangents.dout, row_terms=gradients.row_terms)
             arguments |= {"scheduler": scheduler.members, **partials}
@@ -44,7 +45,7 @@ class _KeyValueLaunch:
 
 def _key_value_launches(problem: Problem) -> tuple[_KeyValueLaunch, ...]:
     """One for both dk and dv, or one for each. They leave dq to another kernel."""
-    tiles = choose(problem, KEY_VALUE, owns_keys=True)
+    tiles = choose_tiles(problem, KEY_VALUE, owns_keys=True)
     resident = problem.tuning.resident_warps // tiles.warps
     scheduler = BackwardScheduler.without_chains(problem, tiles.streamed, tiles.owned, problem.group, resident)
     if problem.dim + problem.value_dim <= WIDEST_PAIR:
@@ -57,8 +58,7 @@ class FusedBackward(BackwardAlgorithm):
     """All three gradients in one kernel, with five GEMMs for each tile. Wide heads get a second launch for dv."""
 
     main: _KeyValueLaunch
-    warps_across: int
-    others: tuple[_KeyValueLaunch, ...]
+    others: tuple[_KeyValueLaunch, ...]  # the launch for dv, if it has one of its own
 
     @classmethod
     def unsupported(cls, problem: Problem) -> str | None:
@@ -66,35 +66,35 @@ class FusedBackward(BackwardAlgorithm):
 
     @classmethod
     def configure(cls, problem: Problem) -> Self:
-        tiles = choose(problem, ALL_THREE, owns_keys=True, swapped=1)
+        tiles = choose_tiles(problem, ALL_THREE, owns_keys=True, swapped=1)
         packed = problem.group if problem.queries <= MOST_PACKED_QUERIES else 1
         resident = problem.tuning.resident_warps // tiles.warps
         scheduler = BackwardScheduler.with_chains(problem, tiles.streamed, tiles.owned, packed, resident)
         others = _key_value_launches(problem)[1:]
-        main = _KeyValueLaunch(tiles, scheduler, ("dkey",) if others else _BOTH)
-        return cls(main, _warps_across(tiles, round_up(problem.dim, 16)), others)
+        warps_across = _warps_across(tiles, round_up(problem.dim, 16))
+        return cls(_KeyValueLaunch(tiles, scheduler, ("dkey",) if others else _BOTH, warps_across), others)
 
     def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents) -> None:
         plan, tiles, scheduler = problem.plan, self.main.tiles, self.main.scheduler
         counters, to_clear = counters_of(scheduler)
-        tile_size = tiles.streamed * (round_up(problem.dim, 16) + self.warps_across)
+        tile_size = tiles.streamed * (round_up(problem.dim, 16) + self.main.warps_across)
         accumulator = plan.scratch((*scheduler.dq_tiles, tile_size), jnp.float32)
-        config = {"kPacked": scheduler.packed, "kWarpsAcross": self.warps_across}
         plan_preprocess(problem, gradients, cotangents, **to_clear)
-        self.main.emit(gradients, cotangents, config, dq_accumulator=accumulator, **counters)
+        self.main.emit(problem, gradients, cotangents, dq_accumulator=accumulator, **counters)
         with in_partials(problem, gradients, scheduler.key_splits, "dquery") as dquery:
             arguments = {
                 "dq_accumulator": accumulator,
-                "flags": counters["flags"],
+                "semaphores": counters["semaphores"],
                 "key_splits": scheduler.key_splits if scheduler.key_splits > 1 else None,
                 "row_terms": problem.batched(gradients.row_terms),
                 "centring": problem.centring(cotangents),
                 **dquery,
             }
+            config = {"kPacked": scheduler.packed, "kWarpsAcross": self.main.warps_across}
             kernel = "portable/postprocess.cu:AttentionBackwardPostprocess"
             tiles.launch(problem, kernel, config, arguments, blocks=plan.batch * product(scheduler.dq_tiles))
         for launch in self.others:
-            launch.emit(gradients, cotangents)
+            launch.emit(problem, gradients, cotangents)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,13 +106,13 @@ class TwoKernelBackward(BackwardAlgorithm):
 
     @classmethod
     def configure(cls, problem: Problem) -> Self:
-        return cls(choose(problem, QUERY), _key_value_launches(problem))
+        return cls(choose_tiles(problem, QUERY), _key_value_launches(problem))
 
     def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents) -> None:
         arguments = problem.delta_sources(cotangents) | _dq_members(problem, gradients, cotangents)
         _launch_by_rows(problem, self.tiles, "portable/backward_query.cu:AttentionBackwardQuery", {}, arguments)
         for launch in self.launches:
-            launch.emit(gradients, cotangents)
+            launch.emit(problem, gradients, cotangents)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +133,7 @@ class OneTileBackward(BackwardAlgorithm):
 
     @classmethod
     def configure(cls, problem: Problem) -> Self:
-        tiles = choose(problem, QUERY, streamed=_one_tile(problem), swapped=2)
+        tiles = choose_tiles(problem, QUERY, streamed=_one_tile(problem), swapped=2)
         return cls(tiles, _key_value_launches(problem) if problem.rows > _MOST_PARTIALS * tiles.owned else ())
 
     def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents) -> None:
@@ -144,7 +144,7 @@ class OneTileBackward(BackwardAlgorithm):
             kernel = "portable/backward_one_tile.cu:AttentionBackwardOneTile"
             _launch_by_rows(problem, self.tiles, kernel, {"kGivesAll": gives_all}, arguments)
         for launch in self.launches:
-            launch.emit(gradients, cotangents)
+            launch.emit(problem, gradients, cotangents)
 
 
 def _one_tile(problem: Problem) -> int:
@@ -158,7 +158,7 @@ def _dq_members(problem: Problem, gradients: Gradients, cotangents: Cotangents) 
 
 def _launch_by_rows(problem: Problem, tiles: Tiles, kernel: str, config: dict[str, Any], members: Any) -> None:
     count = ceil_div(problem.rows, tiles.owned)
-    arguments = members | {"schedule": problem.schedule(count, problem.keys)}
+    arguments = members | {"raster": problem.raster(count, problem.keys)}
     tiles.launch(problem, kernel, config, arguments, blocks=problem.plan.batch * (problem.key_heads * count))
 
 

@@ -5,7 +5,7 @@ from typing import Self
 
 from oajax._ops.attention.planning.problem import WIDEST_ACCUMULATOR, ForwardAlgorithm, Problem
 from oajax._ops.attention.planning.split_kv import Splits, choose_splits, merged
-from oajax._ops.attention.planning.tiles import FORWARD, Tiles, choose
+from oajax._ops.attention.planning.tiles import FORWARD, Tiles, choose_tiles
 from oajax._runtime import ceil_div
 from oajax._runtime.expression import global_size
 
@@ -21,7 +21,7 @@ class PortableForward(ForwardAlgorithm):
 
     @classmethod
     def configure(cls, problem: Problem) -> Self:
-        tiles = choose(problem, FORWARD, with_dout=False, streamed=problem.fixed_step)
+        tiles = choose_tiles(problem, FORWARD, with_dout=False, streamed=problem.fixed_step)
         row_tiles, column_tiles = ceil_div(problem.rows, tiles.owned), ceil_div(problem.value_dim, WIDEST_ACCUMULATOR)
         warps = global_size(problem.key_heads) * row_tiles * column_tiles * tiles.warps  # of a sequence
         # A warp that streams narrow keys has few bytes in flight.
@@ -37,8 +37,8 @@ class PortableForward(ForwardAlgorithm):
         return cls(tiles, row_tiles, column_tiles, splits)
 
     def emit(self, problem: Problem) -> None:
-        schedule = problem.schedule(self.row_tiles, problem.keys)
+        raster = problem.raster(self.row_tiles, problem.keys)
         blocks = problem.plan.batch * (problem.key_heads * (self.row_tiles * self.splits.most * self.column_tiles))
         with merged(problem, self.splits) as (config, results):
-            arguments = {"schedule": schedule, "splits": self.splits.members, "results": results}
+            arguments = {"raster": raster, "splits": self.splits.members, "results": results}
             self.tiles.launch(problem, "portable/forward.cu:AttentionForward", config, arguments, blocks=blocks)

@@ -24,7 +24,7 @@ def plan_preprocess(
 
 
 def counters_of(scheduler: BackwardScheduler) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The flags and tickets by which blocks take turns, and the members with which the launch above clears them."""
+    """The semaphores and tickets by which blocks take turns, and the members with which the preprocess clears them."""
     plan = scheduler.problem.plan
-    counters = {"flags": plan.scratch(scheduler.dq_tiles, jnp.int32), "tickets": plan.scratch((2,), jnp.uint32)}
-    return counters, counters | {"flag_count": plan.batch * product(scheduler.dq_tiles)}
+    counters = {"semaphores": plan.scratch(scheduler.dq_tiles, jnp.int32), "tickets": plan.scratch((2,), jnp.uint32)}
+    return counters, counters | {"semaphore_count": plan.batch * product(scheduler.dq_tiles)}

@@ -53,6 +53,7 @@ class Problem:
         self.group = self.global_heads // global_key_heads
         self.rows = self.queries * self.group
         self.dtype = inputs.query.dtype
+        self.bytes_per_key = (self.dim + self.value_dim) * self.dtype.itemsize  # with its value, in one head
         self.math = math_type(self.dtype, self.options.precision)
 
     def launch(self, kernel: str, config: Mapping[str, Any], arguments: Mapping[str, Any], **options: Any) -> None:
@@ -76,14 +77,14 @@ class Problem:
             out=outputs.out, remainders=outputs.remainders, statistics=outputs.statistics, **cotangents._asdict()
         )
 
-    def schedule(self, tiles: int, streamed_rows: int, sharers: int = 1) -> dict[str, Any]:
-        """For `tiles` per head, where `sharers` heads stream over the same `streamed_rows` of a key head."""
-        head_bytes = streamed_rows * (self.dim + self.value_dim) * self.dtype.itemsize
-        wave = min(max(self.tuning.l2_wave_bytes // head_bytes, 1) * sharers, tiles * tiles, 2**30 // tiles)
+    def raster(self, tiles: int, streamed_rows: int, packs: int = 1) -> dict[str, Any]:
+        """A `Rasterization` of `tiles` per head, where `packs` heads stream the same `streamed_rows` of a key head."""
+        head_bytes = streamed_rows * self.bytes_per_key
+        wave = min(max(self.tuning.l2_wave_bytes // head_bytes, 1) * packs, tiles * tiles, 2**30 // tiles)
         # With few or equal tiles there is no tail to shorten, and neighbouring blocks should share their operands.
         if self.options.diagonals.count(None) != 1 and not self.has_tile_map:
-            wave = sharers
-        return {"heads": self.plan.batch * (self.key_heads * sharers), "tiles": tiles, "wave": wave}
+            wave = packs
+        return {"heads": self.plan.batch * (self.key_heads * packs), "tiles": tiles, "wave": wave}
 
     @property
     def has_tile_map(self) -> bool:

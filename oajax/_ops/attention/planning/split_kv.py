@@ -62,22 +62,19 @@ def merged(problem: Problem, splits: Splits) -> Iterator[tuple[dict[str, Any], d
     if splits.most == 1:
         return
     at_once = min(next_power_of_two(splits.most), _MERGED_AT_ONCE)
-    problem.launch(
-        "softmax/merge_splits.cu:AttentionMergeSplits",
-        {
-            **config,
-            "Out": outputs.out.dtype,
-            "kAtOnce": at_once,
-            "kWarps": min(next_power_of_two(ceil_div(splits.most, at_once)), _MERGE_WARPS),
-            "kHasRemainders": outputs.remainders is not None,
-        },
-        {
-            "splits": splits.members,
-            "split_outs": written.out,
-            "split_statistics": written.statistics,
-            "split_anchors": written.anchors,
-            **outputs._asdict(),
-            "rate": problem.options.exp2_rate(problem.inputs),
-        },
-        blocks=plan.batch * (problem.key_heads * problem.rows),
-    )
+    config = config | {
+        "Out": outputs.out.dtype,
+        "kAtOnce": at_once,
+        "kWarps": min(next_power_of_two(ceil_div(splits.most, at_once)), _MERGE_WARPS),
+        "kHasRemainders": outputs.remainders is not None,
+    }
+    arguments = {
+        "splits": splits.members,
+        "split_outs": written.out,
+        "split_statistics": written.statistics,
+        "split_anchors": written.anchors,
+        **outputs._asdict(),
+        "rate": problem.options.exp2_rate(problem.inputs),
+    }
+    blocks = plan.batch * (problem.key_heads * problem.rows)
+    problem.launch("softmax/merge_splits.cu:AttentionMergeSplits", config, arguments, blocks=blocks)

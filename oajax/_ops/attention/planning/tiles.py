@@ -104,7 +104,7 @@ CAPTURED: Table = {
 }
 
 
-def choose(
+def choose_tiles(
     problem: Problem,
     table: Table,
     *,

@@ -15,6 +15,8 @@ from oajax._runtime import ceil_div
 WARP_ROWS = 16
 RUNNERS = 7  # Each warp of the relay takes two of the 15 named barriers.
 _LOGIT_KEYS = 32
+_FIRST_PASS = "portable/forward_two_pass.cu:AttentionTwoPassLogits"
+_SECOND_PASS = "portable/forward_two_pass.cu:AttentionTwoPassOutput"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,17 +51,10 @@ class TwoPassForward(ForwardAlgorithm):
         heads = plan.batch * problem.key_heads
         logits = plan.scratch((problem.key_heads, problem.rows, round_up(problem.keys, self.step)), jnp.float32)
         config = {"kWarps": 1, "kRows": WARP_ROWS, "kKeys": self.keys, "kStep": self.step}
-        problem.launch(
-            "portable/forward_two_pass.cu:AttentionTwoPassLogits",
-            config,
-            {"logits": logits, "splits": self.splits, "heads": heads},
-            blocks=heads * (self.step // self.keys * self.splits),
-        )
+        arguments = {"logits": logits, "splits": self.splits, "heads": heads}
+        problem.launch(_FIRST_PASS, config, arguments, blocks=heads * (self.step // self.keys * self.splits))
+
         config = config | {"Out": outputs.out.dtype, "kUsedRows": problem.rows}
         config |= {"kColumns": self.columns, "kRunners": RUNNERS}
-        problem.launch(
-            "portable/forward_two_pass.cu:AttentionTwoPassOutput",
-            config,
-            {"logits": logits, "results": problem.each_batched(**outputs._asdict())},
-            blocks=heads * ceil_div(problem.value_dim, self.columns),
-        )
+        arguments = {"logits": logits, "results": problem.each_batched(**outputs._asdict())}
+        problem.launch(_SECOND_PASS, config, arguments, blocks=heads * ceil_div(problem.value_dim, self.columns))
