@@ -70,7 +70,7 @@ def test_the_model_has_kernels_for_all_five_operations_in_both_passes():
     calls = oajax.explain(loss_and_gradient, small_model(None))
     assert collections.Counter(call.kernels[0] for call in calls) == {
         "oajax_attention_forward": 1,
-        "oajax_attention_backward_query": 1,
+        "oajax_attention_backward_one_tile": 1,
         "oajax_mamba3_prepare": 2,
         "oajax_softmax_forward": 3,  # masked, a router's, and the loss's
         "oajax_softmax_backward": 2,
