@@ -74,7 +74,19 @@ def test_a_forget_gate_however_it_is_written(form):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("each_tier")
 def test_a_long_forget_gate():
-    check_forget_gate("two sides", 8192, 2)
+    """The rule's programs would take minutes on a CPU, so the GPU computes the truth."""
+    gates, (*qkv, cotangent) = normal(3, (2, 8192)), (normal(seed, (8192, 2, 64), "bfloat16") for seed in range(4))
+
+    def gradient(function, dtype):
+        def attend(bias):
+            functions = FORGET_GATES["two sides"](jnp.cumsum(jax.nn.log_sigmoid(gates + bias[:, None]), -1))
+            return function(*(jnp.asarray(x, dtype) for x in qkv), is_causal=True, **functions)
+
+        return np.asarray(with_gradients(attend)((jnp.full(2, 3.0),), cotangent)[1][0])
+
+    with jax.enable_x64():
+        exact = gradient(reference.dot_product_attention, "float64")
+    assert np.linalg.norm(gradient(attention, "bfloat16") - exact) < 0.01 * np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize("is_causal", [True, False])
@@ -173,7 +185,12 @@ def test_a_hidden_pair_reaches_no_gradient(implementation):
         w, a, x, features, matrix = map(arrays.get, ["w", "a", "x", "features", "matrix"])
 
         def score_fn(s, b, n, i, j):
-            return s + jnp.log(w[n, j]) + jax.nn.softplus(a[n] * x[j]) + (features[j] @ matrix).max()
+            return (
+                s
+                + jnp.log(w[n, j])
+                + jax.nn.softplus(a[n] * x[j])
+                + jnp.dot(features[j], matrix, precision="highest").max()
+            )
 
         return function(*qkv, score_fn=score_fn, key_value_seq_lengths=np.array([15, 9]), precision="highest")
 

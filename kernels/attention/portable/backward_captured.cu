@@ -46,15 +46,15 @@ struct CapturedGradient {
   };
 
   Problem<C> problem;
-  uint32 tiles;
+  Rasterization raster;
   Batched<const Storage<Math>> dout;
   Batched<const float> row_terms;
   Batched<float> sides[greater(kSides, 1)];  // [N, T] or [N, S]; those of the other kind are absent
 
-  DEVICE KeyHead<C> locate(int& rank) const {
-    uint32 batch = blockIdx.x;
+  DEVICE KeyHead<C> locate(uint32& rank) const {
+    uint32 batch;
+    raster.locate(blockIdx.x, batch, rank);
     const int query_head = take_coordinate<uint32>(batch, problem.key_heads * C::kGroup);
-    rank = take_coordinate(batch, tiles);
     return KeyHead<C>::for_query_head(problem, batch, query_head);
   }
 
@@ -125,7 +125,7 @@ struct AttentionBackwardKeySides : CapturedGradient<C, true> {
   using Scores = typename Base::Scores;
 
   DEVICE void run(typename Base::Shared& shared) const {
-    int rank;
+    uint32 rank;
     const auto head = this->locate(rank);
     const int first_key = rank * C::kKeys;
     typename Base::SideSums sums{};
@@ -176,9 +176,10 @@ struct AttentionBackwardCaptured : CapturedGradient<C, false> {
   FixedPointSums reads[greater(kReads, 1)];
 
   DEVICE void run(Shared& shared) const {
-    int rank;
+    uint32 rank;
     const auto head = this->locate(rank);
-    const Rows<1> rows{int(this->tiles - 1 - rank) * C::kRows, head.visibility.heads.first};  // the longest first
+    // Later rows see more keys, so they go first.
+    const Rows<1> rows{int(this->raster.tiles - 1 - rank) * C::kRows, head.visibility.heads.first};
     Sums sums{};
     this->load_rows(shared, head, rows);
     sweep(shared, head, rows, {0, 0}, [&](Span steps, auto&... tile) { add_uncorrected(sums, steps, tile...); });
@@ -192,7 +193,7 @@ struct AttentionBackwardCaptured : CapturedGradient<C, false> {
       UNROLL for (int read = 0; read < kReads; ++read) sums.runs[slot][read].sum =
           sums.runs[slot][read].corrected(change);
     }
-    if constexpr (kReads > 0) add_to_tables(shared, sums, head, rows, rank);
+    if constexpr (kReads > 0) add_to_tables(shared, sums, head, rows);
   }
 
   // Calls use(steps, dlogits, weights, score_at) on each tile that is not `skipped`. `steps` runs from that tile's to
@@ -271,9 +272,9 @@ struct AttentionBackwardCaptured : CapturedGradient<C, false> {
     return terms.delta - delta;
   }
 
-  DEVICE void add_to_tables(Shared& shared, Sums& sums, const KeyHead<C>& head, Rows<1> rows, int rank) const {
+  DEVICE void add_to_tables(Shared& shared, Sums& sums, const KeyHead<C>& head, Rows<1> rows) const {
     FixedPointSums::OfBatch tables[kReads];
-    UNROLL for (int read = 0; read < kReads; ++read) tables[read] = reads[read].of(head.batch, rank);
+    UNROLL for (int read = 0; read < kReads; ++read) tables[read] = reads[read].of(head.batch, blockIdx.x);
     auto end_run = [&](const Run& run, int read) {
       if (run.sum != 0) tables[read].add(run.place, run.sum);
     };

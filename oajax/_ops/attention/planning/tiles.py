@@ -102,6 +102,8 @@ CAPTURED: Table = {
     "tf32": {256: Tiles(4, 16, 32)},
     "tf32x3": {256: Tiles(4, 16, 32)},
 }
+# The sums of a single array leave registers for twice the rows.
+CAPTURED_ONE: Table = CAPTURED | {"16-bit": CAPTURED["16-bit"] | {128: Tiles(4, 32, 64, 2)}}
 
 
 def choose_tiles(
