@@ -5,13 +5,15 @@ import functools
 import jax
 import numpy as np
 import pytest
-from accuracy import normal, on_cpu, with_gradients
+from accuracy import in_float64, normal, on_cpu, with_gradients
 from attention_cases import attention, check_attention, random_qkv, with_shared_parts
 from jax import P
 from jax.sharding import AxisType
 from meshes import make_mesh, run_sharded
 
 import oajax
+from oajax import reference
+from oajax._ops.attention.planning.backward_scheduler import MOST_FLOAT16_PARTIALS
 
 pytestmark = pytest.mark.usefixtures("each_tier")
 
@@ -41,6 +43,21 @@ def test_the_long_side_is_split(queries, keys, dim, value_dim, sums):
     qkv = with_shared_parts(*random_qkv(queries, keys, 1, 1, dim, value_dim, batch=()))
     assert sums_of_partials(qkv) == sums
     check_attention(qkv, {"sinks": normal(4, (1,))}, with_lse=True)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads", "dim"),
+    [(70, 4200, 1, 64), (4200, 70, 1, 64), (4200, 20, 1, 24), (70, 4200, 1, 256), (4200, 70, 1, 256)]
+    + [(300, 300, MOST_FLOAT16_PARTIALS + more, 64) for more in (0, 1)],
+)
+def test_many_partials_of_a_subnormal_gradient(queries, keys, heads, dim):
+    qkv = random_qkv(queries, keys, heads, 1, dim, batch=(), dtype="float16")
+    dout = normal(3, qkv[0].shape, "float16", scale=2**-16)
+    ours = with_gradients(attention)(qkv, dout)[1]
+    exact = in_float64(with_gradients(reference.dot_product_attention), qkv, dout)[1]
+    for gradient, truth in zip(ours, exact, strict=True):
+        rounding = np.linalg.norm(truth.astype("float16") - truth)
+        assert np.linalg.norm(np.float64(gradient) - truth) < 3 * rounding
 
 
 @pytest.mark.parametrize("dim", [32, 128])

@@ -69,8 +69,8 @@ struct AttentionHopperBackward {
   Problem<C> problem;
   BackwardScheduler scheduler;
   TmaArray query, key, value, dout;
-  const TensorMap* column_terms;  // [batch N, row tiles, 3, kRows]
-  Batched<T> dkey, dvalue;        // in partials (backward_scheduler.cuh)
+  const TensorMap* column_terms;                 // [batch N, row tiles, 3, kRows]
+  Batched<typename C::DkvPartial> dkey, dvalue;  // in partials (backward_scheduler.cuh)
   float* dq_accumulator;
   int* semaphores;
   uint32* tickets;
@@ -309,8 +309,8 @@ struct AttentionHopperBackward {
     const auto values = scheduler.partial_keys<C::kValueDim>(dvalue[step.batch], heads, step.head, row_tile, first);
     dk_acc.scale(head.gradient_scale());
     dv_acc.scale(problem.dropout_scale);
-    write_rows(staging, dk_acc, keys, head.keys() - first, C::kHeadDim);
-    write_rows(staging, dv_acc, values, head.keys() - first, C::kValueDim);
+    write_rows<C::kHeadDim>(staging, dk_acc, keys, head.keys() - first);
+    write_rows<C::kValueDim>(staging, dv_acc, values, head.keys() - first);
   }
 };
 

@@ -26,7 +26,7 @@ struct AttentionHopperBackwardWideKeyValue : BackwardWide<C> {
 
   BackwardScheduler scheduler;
   const TensorMap* tma_terms;  // [batch K, T, G, 4]
-  Batched<T> dkey, dvalue;
+  Batched<typename C::DkvPartial> dkey, dvalue;
 
   DEVICE void run(Shared& shared) const {
     Block::set_up_barriers([&] {
@@ -127,14 +127,14 @@ struct AttentionHopperBackwardWideKeyValue : BackwardWide<C> {
     if constexpr (C::kForValues) write<C::kValueDim>(shared, dv_acc, head.problem.dropout_scale, dvalue, head, keys);
   }
 
-  template <int kWidth, typename Accumulator>
-  DEVICE void write(Shared& shared, Accumulator& acc, float scale, const Batched<T>& gradient, const KeyHead<C>& head,
+  template <int kWidth, typename Accumulator, typename Partials>
+  DEVICE void write(Shared& shared, Accumulator& acc, float scale, const Partials& gradient, const KeyHead<C>& head,
                     const KeyTile& keys) const {
     const int first_key = keys.index * kKeys + 16 * warp_index();
     const auto memory = scheduler.partial_keys<kWidth>(gradient[head.batch], head.problem.key_heads, head.index,
                                                        keys.chain.row_tiles.first, first_key);
     acc.scale(scale);
-    write_rows(this->staging_in(shared.owned), acc, memory, head.keys() - first_key, kWidth);
+    write_rows<kWidth>(this->staging_in(shared.owned), acc, memory, head.keys() - first_key);
   }
 };
 

@@ -25,7 +25,7 @@ struct AttentionHopperBackwardWideQuery : BackwardWide<C> {
   uint32 key_splits = 1;
   Batched<const float> row_terms;
   Centring<C> centring;
-  Batched<T> dquery;
+  Batched<typename C::DqPartial> dquery;
 
   DEVICE void run(Shared& shared) const {
     Block::set_up_barriers([&] {
@@ -105,7 +105,7 @@ struct AttentionHopperBackwardWideQuery : BackwardWide<C> {
     dq_acc.scale(head.gradient_scale());
     const Rows<1> own{rows.first + first, rows.first_head};
     const auto memory = head.template query_rows<C::kHeadDim>(dquery[head.batch], own, key_split);
-    write_rows(this->staging_in(shared.owned), dq_acc, memory, head.queries() - own.first, C::kHeadDim);
+    write_rows<C::kHeadDim>(this->staging_in(shared.owned), dq_acc, memory, head.queries() - own.first);
   }
 };
 

@@ -153,7 +153,7 @@ struct AttentionHopperForward {
     acc.scale_rows(normalizers);
     results.write_remainders(head, acc, mine);
     if constexpr (C::kStagesOut) {
-      write_rows(shared.staging[warp_index()], acc, results.out_rows(head, mine.rows, 0), mine.count, C::kValueDim);
+      write_rows<C::kValueDim>(shared.staging[warp_index()], acc, results.out_rows(head, mine.rows, 0), mine.count);
     } else {
       results.write_columns(head, acc, mine, 0);
     }

@@ -23,7 +23,7 @@ struct Postprocess {
   uint32* tickets;  // The first counts key tiles, and the second halves.
   Batched<const float> row_terms;
   Centring<C> centring;
-  Batched<T> dquery;  // [key_splits, T, N, H]
+  Batched<typename C::DqPartial> dquery;  // [key_splits, T, N, H]
 
   // A warp with few registers takes long over a half. So it leaves the last wave, on which the launch ends.
   DEVICE void run_beside_the_gemms(const Problem<C>& problem, const BackwardScheduler& scheduler,

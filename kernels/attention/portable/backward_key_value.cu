@@ -49,7 +49,7 @@ struct AttentionBackwardKeyValue {
   BackwardScheduler scheduler;
   Batched<const T> dout;
   Batched<const float> row_terms;
-  Batched<T> dkey, dvalue;  // in partials (backward_scheduler.cuh)
+  Batched<typename C::DkvPartial> dkey, dvalue;  // in partials (backward_scheduler.cuh)
   float* dq_accumulator;
   int* semaphores;
   uint32* tickets;

@@ -13,12 +13,14 @@ struct AttentionBackwardOneTile : QueryGradient<C> {
   using T = Storage<Math>;
   using Scores = typename Base::Scores;
   using Swapped = SharedTile<T, C::kRows, C::kKeys>;
+  using Partial = typename C::DkvPartial;
+  static constexpr bool kStagesPartials = kSame<Partial, T>;
 
   struct Shared : Tiles<C>::OneOfEach {
     Select<C::kGivesAll, Swapped, Nothing> weights, dlogits;
   };
 
-  Batched<T> dkey, dvalue;  // [S, K, row tiles, H]
+  Batched<Partial> dkey, dvalue;  // [S, K, row tiles, H]
 
   DEVICE void run(Shared& shared) const {
     int row_tile;
@@ -47,21 +49,25 @@ struct AttentionBackwardOneTile : QueryGradient<C> {
     const bool sees_keys = !walk.done();
     if (sees_keys) this->add_tile(shared, acc, owned, walk, find_delta, swap);
     if constexpr (C::kGivesAll) {
+      const auto keys = partial<C::kHeadDim>(dkey, head, row_tile);
+      const auto values = partial<C::kValueDim>(dvalue, head, row_tile);
       await_tiles();
-      sum_over_rows(shared.key, shared.dlogits, shared.query, sees_keys, head.gradient_scale());
-      sum_over_rows(shared.value, shared.weights, shared.dout, sees_keys, this->problem.dropout_scale);
-    }
-    this->write_dq(shared, acc, owned);
-    if constexpr (C::kGivesAll) {
-      write_partial<C::kHeadDim>(shared.key, dkey, head, row_tile);
-      write_partial<C::kValueDim>(shared.value, dvalue, head, row_tile);
+      sum_over_rows(shared.key, keys, head, shared.dlogits, shared.query, sees_keys, head.gradient_scale());
+      sum_over_rows(shared.value, values, head, shared.weights, shared.dout, sees_keys, this->problem.dropout_scale);
+      this->write_dq(shared, acc, owned);
+      if constexpr (kStagesPartials) {
+        store_rows<Base::kThreads, C::kHeadDim>(shared.key, head.keys(), keys);
+        store_rows<Base::kThreads, C::kValueDim>(shared.value, head.keys(), values);
+      }
+    } else {
+      this->write_dq(shared, acc, owned);
     }
   }
 
-  // result = scale leftᵀ right, or 0 if `left` was not filled. The warps take the columns in turn.
-  template <typename Result, typename Right>
-  static DEVICE void sum_over_rows(Result& result, const Swapped& left, const Right& right, bool is_filled,
-                                   float scale) {
+  // Gives scale leftᵀ right, or 0 if `left` was not filled. The warps take the columns in turn.
+  template <typename Staging, int kWidth, typename Right>
+  static DEVICE void sum_over_rows(Staging& staging, RowsInMemory<Partial, kWidth> memory, const KeyHead<C>& head,
+                                   const Swapped& left, const Right& right, bool is_filled, float scale) {
     for (int column = 16 * warp_index(); column < Right::kColumns; column += 16 * C::kWarps) {
       WarpTile<C::kKeys, 16> acc{};
       UNROLL for (int row = 0; row < C::kRows && is_filled; row += 16) {
@@ -71,16 +77,19 @@ struct AttentionBackwardOneTile : QueryGradient<C> {
         }
       }
       acc.scale(scale);
-      UNROLL for (int m = 0; m < acc.kDown; ++m) store_fragment(result, 16 * m, column, acc.fragment[m][0]);
+      if constexpr (kStagesPartials) {
+        UNROLL for (int m = 0; m < acc.kDown; ++m) store_fragment(staging, 16 * m, column, acc.fragment[m][0]);
+      } else {
+        acc.template store_columns<kWidth>(memory, head.keys(), column);
+      }
     }
   }
 
-  template <int kWidth, typename Result>
-  DEVICE void write_partial(const Result& result, const Batched<T>& partials, const KeyHead<C>& head,
-                            int row_tile) const {
-    T* first = partials[head.batch] + (head.index * this->raster.tiles + row_tile) * kWidth;
-    const int stride = this->problem.key_heads * this->raster.tiles * kWidth;
-    store_rows<Base::kThreads, kWidth>(result, head.keys(), RowsInMemory<T, kWidth>{first, stride});
+  template <int kWidth>
+  DEVICE RowsInMemory<Partial, kWidth> partial(const Batched<Partial>& all, const KeyHead<C>& head,
+                                               int row_tile) const {
+    const int tiles = this->raster.tiles;
+    return {all[head.batch] + (head.index * tiles + row_tile) * kWidth, int(this->problem.key_heads * tiles * kWidth)};
   }
 };
 

@@ -9,7 +9,6 @@ namespace oajax {
 
 template <typename C>
 struct AttentionBackwardPostprocess {
-  using T = Storage<typename C::Math>;
   using Dq = DqAccumulator<C>;
   using Strip = WarpTile<16, Tiles<C>::kDim>;
   using Shared = typename Tiles<C>::Query;
@@ -21,7 +20,7 @@ struct AttentionBackwardPostprocess {
   uint32 key_splits = 1;
   Batched<const float> row_terms;
   Centring<C> centring;
-  Batched<T> dquery;  // [key_splits, T, N, H]
+  Batched<typename C::DqPartial> dquery;  // [key_splits, T, N, H]
 
   DEVICE void run(Shared& staging) const {
     const uint32 tile = gridDim.x - 1 - blockIdx.x;
@@ -43,10 +42,8 @@ struct AttentionBackwardPostprocess {
     const RowTerms* terms = &view_as<const RowTerms>(row_terms[head.batch]);
     centring.apply(strip, row_sums, head, terms, rows, 16 * warp_index(), key_split);
     strip.scale(head.gradient_scale());
-    strip.store(staging, 16 * warp_index());
-    __syncthreads();
     const auto memory = head.template query_rows<C::kHeadDim>(dquery[head.batch], rows, key_split);
-    store_rows<kThreads, C::kHeadDim>(staging, rows.count_before(head.queries()), memory);
+    Tiles<C>::template write<C::kHeadDim, kThreads>(staging, strip, rows.count_before(head.queries()), memory);
   }
 };
 

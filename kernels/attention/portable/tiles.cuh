@@ -106,13 +106,18 @@ struct Tiles {
     };
   }
 
-  // Writes the warps' tiles through shared memory, so that stores are whole vectors.
-  template <int kWidth, typename Staging, typename Tile, typename Memory>
+  // Writes the warps' tiles through shared memory, so that stores are whole vectors. Wider partials do not fit there.
+  template <int kWidth, int kWriters = kThreads, typename Staging, typename Tile, typename Memory>
   static DEVICE void write(Staging& staging, const Tile& tile, int rows, Memory memory) {
+    const int first = warp_index() * Tile::kDown * 16;
     await_tiles();
-    tile.store(staging, warp_index() * Tile::kDown * 16);
-    __syncthreads();
-    store_rows<kThreads, kWidth>(staging, rows, memory);
+    if constexpr (sizeof(*memory(0)) > sizeof(typename Staging::Element)) {
+      tile.template store_columns<kWidth>([&](int row) { return memory(first + row); }, rows - first);
+    } else {
+      tile.store(staging, first);
+      __syncthreads();
+      store_rows<kWriters, kWidth>(staging, rows, memory);
+    }
   }
 };
 

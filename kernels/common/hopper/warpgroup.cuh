@@ -207,9 +207,10 @@ template <typename T>
 using WarpStaging = SwizzledTile<T, 16, kAtomColumns>;
 
 // Writes a warp's tile, a swizzle atom at a time through its own `staging`, so that each row goes out in 128 bytes.
-template <typename T, int kColumns, typename Memory>
-DEVICE void write_rows(WarpStaging<T>& staging, const WarpTile<16, kColumns>& tile, Memory memory, int rows,
-                       int width) {
+// Wider partials go straight from the registers.
+template <int kWidth, typename T, int kColumns, typename Memory>
+DEVICE void write_rows(WarpStaging<T>& staging, const WarpTile<16, kColumns>& tile, Memory memory, int rows) {
+  if constexpr (sizeof(*memory(0)) > sizeof(T)) return tile.template store_columns<kWidth>(memory, rows);
   const int row = lane_index() / 8, column = lane_index() % 8 * 8;
   UNROLL for (int atom = 0; atom < kColumns; atom += kAtomColumns) {
     UNROLL for (int k = 0; k < lesser(kAtomColumns, kColumns - atom); k += 16) {
@@ -218,7 +219,7 @@ DEVICE void write_rows(WarpStaging<T>& staging, const WarpTile<16, kColumns>& ti
     __syncwarp();
     UNROLL for (int down = 0; down < 16; down += 4) {
       const auto chunk = view_as<Words<16>>(staging.at(0, 0, row + down, column));
-      if (row + down < rows && atom + column < width) store_words(memory(row + down, column) + atom, chunk);
+      if (row + down < rows && atom + column < kWidth) store_words(memory(row + down, column) + atom, chunk);
     }
     __syncwarp();
   }

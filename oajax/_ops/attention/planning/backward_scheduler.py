@@ -8,6 +8,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, Self
 
+import jax.numpy as jnp
+
 from oajax._ops.attention.operands import Gradients
 from oajax._ops.attention.planning.problem import Problem
 from oajax._ops.sums import plan_sum
@@ -18,6 +20,7 @@ _FEWEST_TILES = 2  # of a split
 # In steps: loading a block's own tile and writing its accumulators, and launching the sum of the partials.
 _OPENING_STEPS, _SUM_STEPS = 2, 2
 _LAG_STEPS = 2
+MOST_FLOAT16_PARTIALS = 8  # Their errors add up to about three roundings.
 _AXES_OF_A_PARTIAL = {"dquery": 3, "dkey": 1, "dvalue": 1}  # They follow the axis that counts the partials.
 
 
@@ -153,6 +156,11 @@ class BackwardScheduler:
         return ceil_div(self.key_tiles, self.key_splits)
 
 
+def partial_dtype(problem: Problem, count: int) -> Any:
+    """A small gradient is subnormal in float16, where each partial would be rounded as coarsely as their sum."""
+    return jnp.float32 if problem.dtype == jnp.float16 and count > MOST_FLOAT16_PARTIALS else problem.dtype
+
+
 @contextlib.contextmanager
 def in_partials(problem: Problem, gradients: Gradients, count: int, *names: str) -> Iterator[dict[str, Any]]:
     """Gives the members to which a kernel writes `count` partials of each named gradient, and then adds them up."""
@@ -160,7 +168,7 @@ def in_partials(problem: Problem, gradients: Gradients, count: int, *names: str)
     if count > 1:
         for name in names:
             dims, inner = written[name].core_dims, _AXES_OF_A_PARTIAL[name]
-            written[name] = problem.plan.scratch((*dims[:-inner], count, *dims[-inner:]), problem.dtype)
+            written[name] = problem.plan.scratch((*dims[:-inner], count, *dims[-inner:]), partial_dtype(problem, count))
     yield problem.each_batched(**written)
     if count > 1:
         for name in reversed(names):

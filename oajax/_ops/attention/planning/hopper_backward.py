@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from oajax._ops.attention.operands import Cotangents, Gradients
 from oajax._ops.attention.planning import hopper
-from oajax._ops.attention.planning.backward_scheduler import BackwardScheduler, count_splits, in_partials
+from oajax._ops.attention.planning.backward_scheduler import BackwardScheduler, count_splits, in_partials, partial_dtype
 from oajax._ops.attention.planning.preprocess import counters_of, plan_preprocess
 from oajax._ops.attention.planning.problem import WIDEST_PAIR, BackwardAlgorithm, Problem
 from oajax._ops.sizes import round_up
@@ -64,6 +64,8 @@ class HopperFusedBackward(BackwardAlgorithm):
             "kProducerRegisters": self.producer_registers,
             "kStagesBias": hopper.can_stage_bias(problem),
         }
+        config["DqPartial"] = partial_dtype(problem, scheduler.key_splits)
+        config["DkvPartial"] = partial_dtype(problem, scheduler.key_partials)
         with (
             in_partials(problem, gradients, scheduler.key_partials, "dkey", "dvalue") as dkey_and_dvalue,
             in_partials(problem, gradients, scheduler.key_splits, "dquery") as dquery,
@@ -100,6 +102,7 @@ class _KeyValueLaunch:
         }
         sizes = (4, problem.group, problem.queries, problem.plan.batch * problem.key_heads)
         strides = (16, 16 * problem.group, 16 * problem.rows)
+        config["DkvPartial"] = partial_dtype(problem, self.scheduler.key_partials)
         with in_partials(problem, gradients, self.scheduler.key_partials, *self.gives) as partials:
             arguments = {
                 **_tensor_maps(problem, cotangents, self.rows, _OWNED),
@@ -159,7 +162,7 @@ class HopperWideBackward(BackwardAlgorithm):
                 **dquery,
             }
             kernel = "hopper/backward_wide_query.cu:AttentionHopperBackwardWideQuery"
-            config = _wide_config(problem, self.streamed_keys)
+            config = _wide_config(problem, self.streamed_keys) | {"DqPartial": partial_dtype(problem, self.key_splits)}
             problem.launch(kernel, config, arguments, blocks=raster["heads"] * (tiles * self.key_splits))
         for launch in self.launches:
             launch.emit(problem, gradients, cotangents)

@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 
 from oajax._ops.attention.operands import Cotangents, Gradients
-from oajax._ops.attention.planning.backward_scheduler import BackwardScheduler, in_partials
+from oajax._ops.attention.planning.backward_scheduler import BackwardScheduler, in_partials, partial_dtype
 from oajax._ops.attention.planning.preprocess import counters_of, plan_preprocess
 from oajax._ops.attention.planning.problem import WIDEST_PAIR, BackwardAlgorithm, Problem
 from oajax._ops.attention.planning.tiles import ALL_THREE, KEY_VALUE, QUERY, Tiles, choose_tiles
@@ -34,6 +34,7 @@ class _KeyValueLaunch:
         scheduler, gives = self.scheduler, self.gives
         config: dict[str, Any] = {"kPacked": scheduler.packed, "kStages": self.tiles.stages}
         config |= {"kForQueries": scheduler.has_chains, "kForKeys": "dkey" in gives, "kForValues": "dvalue" in gives}
+        config["DkvPartial"] = partial_dtype(problem, scheduler.key_partials)
         if scheduler.has_chains:
             config["kWarpsAcross"] = self.warps_across
         with in_partials(problem, gradients, scheduler.key_partials, *gives) as partials:
@@ -91,6 +92,7 @@ class FusedBackward(BackwardAlgorithm):
                 **dquery,
             }
             config = {"kPacked": scheduler.packed, "kWarpsAcross": self.main.warps_across}
+            config["DqPartial"] = partial_dtype(problem, scheduler.key_splits)
             kernel = "portable/postprocess.cu:AttentionBackwardPostprocess"
             tiles.launch(problem, kernel, config, arguments, blocks=plan.batch * product(scheduler.dq_tiles))
         for launch in self.others:
@@ -142,7 +144,8 @@ class OneTileBackward(BackwardAlgorithm):
             arguments = problem.each_batched(statistics=problem.outputs.statistics, **cotangents._asdict())
             arguments |= partials | _dq_members(problem, gradients, cotangents)
             kernel = "portable/backward_one_tile.cu:AttentionBackwardOneTile"
-            _launch_by_rows(problem, self.tiles, kernel, {"kGivesAll": gives_all}, arguments)
+            config = {"kGivesAll": gives_all, "DkvPartial": partial_dtype(problem, count)}
+            _launch_by_rows(problem, self.tiles, kernel, config, arguments)
         for launch in self.launches:
             launch.emit(problem, gradients, cotangents)
 
