@@ -22,6 +22,7 @@
 // bracket is left out, and at the span's start. What the sum is then off by is taken out at the edges that it has
 // passed, in proportion to the squares of those sizes. Under a milder decay, a bracket that is about as small as the
 // error expected by then is mostly error, and that share of it is taken out likewise: this is a Kalman smoother.
+// A span without a strong decay has no such large sizes, and streams its sums without it.
 //
 // A warp owns a span of one head, with its lanes across the angles, and across 32 tokens for all else.
 #include "mamba3/tokens.cuh"
@@ -91,16 +92,16 @@ struct Mamba3BackwardTokens {
     if (start >= length) return;
 
     Sums sums = anchor(span);
-    SpanAngles& angles = shared[warp_index()];
-    if (kAngles) {
-      const Angles at_start = start ? anchor(span - 1).angles : Angles{};
-      sum_angles(angles, flat_head, {start, lesser(start + C::kSpan, length)}, sums.angles, at_start);
-    }
+    const Span tokens{start, lesser(start + C::kSpan, length)};
+    const Crossings crossings = crossings_of(flat_head, tokens);
+    SpanAngles* smoothed = kAngles && crossings.fades ? &shared[warp_index()] : nullptr;
+    if (smoothed)
+      smooth(*smoothed, flat_head, tokens, crossings, sums.angles, start ? anchor(span - 1).angles : Angles{});
     // An anchor counts the final state as turning with the later tokens. It does not turn, so that part is taken out.
     const Angles unturned = has_final_state ? anchor(flat_head * spans + (length - 1) / C::kSpan).angles : Angles{};
     _Pragma("unroll 1") for (int first = start + C::kSpan - kWarpSize; first >= start; first -= kWarpSize) {
       if (first >= length) continue;
-      finish_tokens(angles, flat_head, {first, lesser(first + kWarpSize, length)}, unturned, sums.decay);
+      finish_tokens(smoothed, flat_head, {first, lesser(first + kWarpSize, length)}, unturned, sums);
     }
   }
 
@@ -116,27 +117,47 @@ struct Mamba3BackwardTokens {
     return {log_alpha < kFadingLogDecay, log_alpha * kLog2e < C::kNegligibleDecay, log_alpha <= kLowestLogDecay};
   }
 
-  DEVICE void sum_angles(SpanAngles& angles, int64 flat_head, Span tokens, Angles sums, const Angles& at_start) const {
-    const int count = tokens.end - tokens.first;
-    uint64 fades = 0, drops = 0, cuts = 0;  // a bit for each token
+  struct Crossings {
+    uint64 fades, drops, cuts;  // a bit for each token of a span
+  };
+
+  DEVICE Crossings crossings_of(int64 flat_head, Span tokens) const {
+    Crossings all{};
     UNROLL for (int first = 0; first < C::kSpan; first += kWarpSize) {
-      const Crossing mine = crossing(flat_head, tokens.first + first + lane_index(), first + lane_index() < count);
-      fades |= uint64(__ballot_sync(kAllLanes, mine.fades)) << first;
-      drops |= uint64(__ballot_sync(kAllLanes, mine.drops)) << first;
-      cuts |= uint64(__ballot_sync(kAllLanes, mine.cuts)) << first;
+      const int token = tokens.first + first + lane_index();
+      const Crossing mine = crossing(flat_head, token, token < tokens.end);
+      all.fades |= uint64(__ballot_sync(kAllLanes, mine.fades)) << first;
+      all.drops |= uint64(__ballot_sync(kAllLanes, mine.drops)) << first;
+      all.cuts |= uint64(__ballot_sync(kAllLanes, mine.cuts)) << first;
     }
+    return all;
+  }
+
+  struct Terms {
+    Angles of_query[kInFlight][C::kParts], of_key[kInFlight][C::kParts];
+  };
+
+  DEVICE Terms load_terms(int64 flat_head, int first, int count) const {
+    const int64 offset = (flat_head * lengths.capacity + first) * C::kParts * C::kPaddedAngles;
+    Terms terms;
+    UNROLL for (int i = 0; i < kInFlight; ++i) {
+      UNROLL for (int part = 0; part < C::kParts; ++part) {
+        const int row = (i * C::kParts + part) * C::kPaddedAngles;
+        terms.of_query[i][part] = load_row(dtheta_query + offset + row, i < count);
+        terms.of_key[i][part] = load_row(dtheta_key + offset + row, i < count);
+      }
+    }
+    return terms;
+  }
+
+  DEVICE void smooth(SpanAngles& angles, int64 flat_head, Span tokens, Crossings crossings, Angles sums,
+                     const Angles& at_start) const {
+    const int count = tokens.end - tokens.first;
+    const auto [fades, drops, cuts] = crossings;
     float doubt = with_size_of(sums, 0);
     int known = count;  // the token at which Θ was last known
     _Pragma("unroll 1") for (int first = (count - 1) / kInFlight * kInFlight; first >= 0; first -= kInFlight) {
-      const int64 offset = (flat_head * lengths.capacity + tokens.first + first) * C::kParts * C::kPaddedAngles;
-      Angles of_query[kInFlight][C::kParts], of_key[kInFlight][C::kParts];
-      UNROLL for (int i = 0; i < kInFlight; ++i) {
-        UNROLL for (int part = 0; part < C::kParts; ++part) {
-          const int row = (i * C::kParts + part) * C::kPaddedAngles;
-          of_query[i][part] = load_row(dtheta_query + offset + row, first + i < count);
-          of_key[i][part] = load_row(dtheta_key + offset + row, first + i < count);
-        }
-      }
+      const auto [of_query, of_key] = load_terms(flat_head, tokens.first + first, count - first);
       UNROLL for (int i = kInFlight - 1; i >= 0; --i) {
         const bool ends_chunk = (i + 1) % lesser(C::kChunk, kInFlight) == 0 && (first + i + 1) % C::kChunk == 0;
         if (ends_chunk && first + i + 1 < count) doubt = with_size_of(sums, doubt);
@@ -201,8 +222,8 @@ struct Mamba3BackwardTokens {
     int head, first, count;
   };
 
-  DEVICE void finish_tokens(const SpanAngles& angles, int64 flat_head, Span tokens, const Angles& unturned,
-                            float& decay_sum) const {
+  DEVICE void finish_tokens(const SpanAngles* smoothed, int64 flat_head, Span tokens, const Angles& unturned,
+                            Sums& sums) const {
     const int64 batch = flat_head / heads;
     const int head = flat_head % heads, mine = lesser(tokens.first + lane_index(), tokens.end - 1);
     const int64 own = flat_head * lengths.capacity + mine, index = int64(mine) * heads + head;
@@ -212,10 +233,10 @@ struct Mamba3BackwardTokens {
     const auto [fades, drops, cuts] = crossing(flat_head, mine, exists);
 
     const float outgoing = drops ? 0 : view_as<const TokenWeights>(token_weights + 4 * own).onward * ds;
-    const float dlog_alpha = sum_from_my_lane(exists && !cuts ? total(incoming, own) - outgoing : 0, drops, decay_sum);
-    decay_sum = __shfl_sync(kAllLanes, dlog_alpha, 0);
+    const float dlog_alpha = sum_from_my_lane(exists && !cuts ? total(incoming, own) - outgoing : 0, drops, sums.decay);
+    sums.decay = __shfl_sync(kAllLanes, dlog_alpha, 0);
     const Group group{batch, head, tokens.first, tokens.end - tokens.first};
-    const float through_angles = kAngles ? finish_angles(angles, group, step, unturned) : 0;
+    const float through_angles = kAngles ? finish_angles(smoothed, group, step, unturned, sums.angles) : 0;
 
     if (!exists) return;
     const float present = sigmoid(trap), past = sigmoid(-trap);
@@ -236,33 +257,36 @@ struct Mamba3BackwardTokens {
   }
 
   // Stores dangle_rate = Θ dt, and returns Θ · angle_rate of this lane's token.
-  DEVICE float finish_angles(const SpanAngles& angles, const Group& group, float my_step,
-                             const Angles& unturned) const {
-    constexpr int kTokens = kPerLane == 1 ? 2 * kInFlight : kInFlight;
+  DEVICE float finish_angles(const SpanAngles* smoothed, const Group& group, float my_step, const Angles& unturned,
+                             Angles& sums) const {
     const int rate_stride = angle_heads * kAngles, gradient_stride = heads * kAngles;
     // The turns of earlier documents count as constants in the final state (states.py).
     const int last_start = document_starts && has_final_state ? document_starts[group.batch][lengths.capacity - 1] : 0;
     float mine = 0;
-    _Pragma("unroll 1") for (int first = 0; first < group.count; first += kTokens) {
+    _Pragma("unroll 1") for (int first = (group.count - 1) / kInFlight * kInFlight; first >= 0; first -= kInFlight) {
       const int64 token = group.first + first;
       const float* rates = angle_rate[group.batch] + token * rate_stride + group.head % angle_heads * kAngles;
       float* drates = dangle_rate[group.batch] + token * gradient_stride + group.head * kAngles;
-      Angles token_rates[kTokens];
-      UNROLL for (int i = 0; i < kTokens; ++i) {
+      const auto terms = load_terms(group.batch * heads + group.head, token, smoothed ? 0 : group.count - first);
+      Angles token_rates[kInFlight];
+      UNROLL for (int i = 0; i < kInFlight; ++i) {
         token_rates[i] = load_row(rates + i * rate_stride, first + i < group.count);
       }
 
-      Floats<kTokens> through;
-      UNROLL for (int i = 0; i < kTokens; ++i) {
+      Floats<kInFlight> through;
+      UNROLL for (int i = kInFlight - 1; i >= 0; --i) {
         const bool exists = first + i < group.count;
-        Angles turning = exists ? angles.sums[uint32(token) % C::kSpan + i][lane_index()] : Angles{}, gradient{};
+        UNROLL for (int part = 0; part < C::kParts; ++part) add_scaled(sums, 1, terms.of_key[i][part]);
+        UNROLL for (int part = 0; part < C::kParts; ++part) add_scaled(sums, 1, terms.of_query[i][part]);
+        Angles turning = smoothed && exists ? smoothed->sums[uint32(token) % C::kSpan + i][lane_index()] : sums,
+               gradient{};
         add_scaled(turning, document_starts && token + i < last_start ? 0 : -1, unturned);
         add_scaled(gradient, __shfl_sync(kAllLanes, my_step, first + i), turning);
         if (exists) store_columns<kAngles>(drates + i * gradient_stride, lane_index() * kPerLane, gradient);
         through[i] = dot(turning, token_rates[i]);
       }
       const float of_token = sum_each_in_its_lane(through);
-      if (lane_index() / kTokens * kTokens == first) mine = of_token;
+      if (lane_index() / kInFlight * kInFlight == first) mine = of_token;
     }
     return mine;
   }
