@@ -28,7 +28,9 @@ struct CorrectableSum {
     of_weights = fmaf(weight, derivative, of_weights);
   }
 
-  DEVICE float corrected(float change_of_delta) const { return fmaf(-change_of_delta, of_weights, sum); }
+  DEVICE float corrected(float change_of_delta) const {
+    return of_weights != 0 ? fmaf(-change_of_delta, of_weights, sum) : sum;
+  }
 };
 
 template <typename C, bool kByKey>
@@ -99,6 +101,9 @@ struct CapturedGradient {
     gradient.to_weights(weights);
     gradient.subtract_delta(dlogits, pairs);
     gradient.to_dlogits(dlogits, weights);
+    // An infinite cotangent must not reach what only its row's hidden pairs read.
+    if (pairs.is_masked)
+      dlogits.zip(weights, [](float& dlogit, float weight, int, int) { dlogit = weight != 0 ? dlogit : 0; });
 
     const auto score_fn = problem.score_fn[head.batch];
     const auto pair_at = pairs.from_the_corner();
