@@ -48,15 +48,15 @@ struct CapturedGradient {
   };
 
   Problem<C> problem;
-  Rasterization raster;
+  uint32 tiles;
   Batched<const Storage<Math>> dout;
   Batched<const float> row_terms;
   Batched<float> sides[greater(kSides, 1)];  // [N, T] or [N, S]; those of the other kind are absent
 
-  DEVICE KeyHead<C> locate(uint32& rank) const {
-    uint32 batch;
-    raster.locate(blockIdx.x, batch, rank);
+  DEVICE KeyHead<C> locate(int& rank) const {
+    uint32 batch = blockIdx.x;
     const int query_head = take_coordinate<uint32>(batch, problem.key_heads * C::kGroup);
+    rank = take_coordinate(batch, tiles);
     return KeyHead<C>::for_query_head(problem, batch, query_head);
   }
 
@@ -130,7 +130,7 @@ struct AttentionBackwardKeySides : CapturedGradient<C, true> {
   using Scores = typename Base::Scores;
 
   DEVICE void run(typename Base::Shared& shared) const {
-    uint32 rank;
+    int rank;
     const auto head = this->locate(rank);
     const int first_key = rank * C::kKeys;
     typename Base::SideSums sums{};
@@ -181,10 +181,10 @@ struct AttentionBackwardCaptured : CapturedGradient<C, false> {
   FixedPointSums reads[greater(kReads, 1)];
 
   DEVICE void run(Shared& shared) const {
-    uint32 rank;
+    int rank;
     const auto head = this->locate(rank);
     // Later rows see more keys, so they go first.
-    const Rows<1> rows{int(this->raster.tiles - 1 - rank) * C::kRows, head.visibility.heads.first};
+    const Rows<1> rows{int(this->tiles - 1 - rank) * C::kRows, head.visibility.heads.first};
     Sums sums{};
     this->load_rows(shared, head, rows);
     sweep(shared, head, rows, {0, 0}, [&](Span steps, auto&... tile) { add_uncorrected(sums, steps, tile...); });
@@ -198,7 +198,7 @@ struct AttentionBackwardCaptured : CapturedGradient<C, false> {
       UNROLL for (int read = 0; read < kReads; ++read) sums.runs[slot][read].sum =
           sums.runs[slot][read].corrected(change);
     }
-    if constexpr (kReads > 0) add_to_tables(shared, sums, head, rows);
+    if constexpr (kReads > 0) add_to_tables(shared, sums, head, rows, rank);
   }
 
   // Calls use(steps, dlogits, weights, score_at) on each tile that is not `skipped`. `steps` runs from that tile's to
@@ -277,9 +277,9 @@ struct AttentionBackwardCaptured : CapturedGradient<C, false> {
     return terms.delta - delta;
   }
 
-  DEVICE void add_to_tables(Shared& shared, Sums& sums, const KeyHead<C>& head, Rows<1> rows) const {
+  DEVICE void add_to_tables(Shared& shared, Sums& sums, const KeyHead<C>& head, Rows<1> rows, int rank) const {
     FixedPointSums::OfBatch tables[kReads];
-    UNROLL for (int read = 0; read < kReads; ++read) tables[read] = reads[read].of(head.batch, blockIdx.x);
+    UNROLL for (int read = 0; read < kReads; ++read) tables[read] = reads[read].of(head.batch, rank);
     auto end_run = [&](const Run& run, int read) {
       if (run.sum != 0) tables[read].add(run.place, run.sum);
     };

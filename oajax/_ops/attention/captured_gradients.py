@@ -18,8 +18,6 @@ from oajax._ops.fixed_point import FixedPointSums
 from oajax._runtime import LaunchPlan, ceil_div
 from oajax._runtime.expression import product
 
-WAVE_SPREAD = 4  # A wave takes this many times the heads that fit in L2, so that its longest tiles start early.
-
 
 def _function(options: Options) -> PairFunction:
     assert options.score_fn is not None
@@ -96,12 +94,10 @@ def _plan_sums(problem: Problem, members: dict[str, Any], by_key: bool) -> None:
     function = _function(problem.options)
     is_one = len(function.sides + function.reads) == 1 and not by_key
     tiles = choose_tiles(problem, CAPTURED_ONE if is_one else CAPTURED, owns_keys=by_key)
-    owned, streamed = (problem.keys, problem.queries) if by_key else (problem.queries, problem.keys)
-    count = ceil_div(owned, tiles.owned)
+    count = ceil_div(problem.keys if by_key else problem.queries, tiles.owned)
     heads = product(problem.whole.dims[: problem.inputs.nbatch]) * problem.heads
-    raster = problem.raster(count, ceil_div(streamed, WAVE_SPREAD), problem.group) | {"heads": heads}
     kernel = f"portable/backward_captured.cu:AttentionBackward{'KeySides' if by_key else 'Captured'}"
-    tiles.launch(problem, kernel, {}, members | {"raster": raster}, blocks=heads * count)
+    tiles.launch(problem, kernel, {}, members | {"tiles": count}, blocks=heads * count)
 
 
 def _replaced(captured: Captured, sides: dict[int, Any], tables: dict[int, Any]) -> Captured:
