@@ -8,7 +8,9 @@ from jax.ad_checkpoint import checkpoint_name
 
 
 class Residual(enum.Enum):
+    ATTENTION = "oajax_attention"
     LINEAR = "oajax_linear"
+    MAMBA3 = "oajax_mamba3"
     MOE = "oajax_moe"
     RMS_NORM = "oajax_rms_norm"
     SOFTMAX = "oajax_softmax"

@@ -7,7 +7,6 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 
 from oajax._ops.attention import fallbacks
 from oajax._ops.attention.captured_gradients import CapturedGradient
@@ -16,12 +15,13 @@ from oajax._ops.attention.masking.tile_maps import find_tile_maps
 from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs, PairFunction
 from oajax._ops.attention.passes import Backward, BiasGradient, Forward
 from oajax._ops.attention.planning.portable_backward import ONE_TILE
+from oajax._ops.powers import exponent_of, power_of_two
+from oajax._ops.residuals import Residual
 from oajax._ops.sums import gradients_like
 from oajax._runtime import Target, call, differentiable
 from oajax.reference.attention import clear_padding
 from oajax.reference.dropout import scale_of
 
-RESIDUAL_NAME = "oajax_attention"
 LseUse = Literal["constant", "differentiable"] | None
 
 
@@ -34,7 +34,7 @@ def _forward(options: Options, target: Target, lse_use: LseUse, inputs: Inputs) 
     inputs = _with_summaries(options, target, inputs, for_gradient=True)
     keys = inputs.key.shape[-3]
     forward = Forward(options, with_anchors=True, with_remainders=isinstance(keys, int) and keys > ONE_TILE)
-    outputs = name_residuals(call(forward, target, inputs.nbatch, inputs))
+    outputs = Residual.ATTENTION.tag(call(forward, target, inputs.nbatch, inputs))
     return _public(options, lse_use, inputs, outputs), (inputs, outputs)
 
 
@@ -42,16 +42,12 @@ def _with_summaries(options: Options, target: Target, inputs: Inputs, *, for_gra
     """Adds what the kernels skip tiles by."""
     inputs = with_id_ranges(inputs)
     maps = find_tile_maps(options, target, inputs, inputs.key.shape[-3], for_gradient=for_gradient)
-    mask_tiles, mask_fn_tiles = name_residuals(maps)
+    mask_tiles, mask_fn_tiles = Residual.ATTENTION.tag(maps)
     return inputs._replace(mask_tiles=mask_tiles, mask_fn_tiles=mask_fn_tiles)
 
 
 def _public(options: Options, lse_use: LseUse, inputs: Inputs, outputs: Outputs) -> tuple[Array, Array | None]:
     return outputs.out, None if lse_use is None else fallbacks.log_sum_exp(options, inputs, outputs.statistics)
-
-
-def name_residuals(residuals: Any) -> Any:
-    return jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), residuals)
 
 
 def dlogit_bounds(options: Options, inputs: Inputs, cotangents: Cotangents, largest: Array) -> Array:
@@ -70,8 +66,7 @@ def float16_loss_scales(bounds: Array) -> Array:
     and an unscaled one does not underflow.
     """
     highest = 15
-    exponents = jnp.frexp(jnp.maximum(bounds, 2.0**-64))[1]
-    loss_scales = ((127 + highest - exponents) << 23).view(jnp.float32)  # 2^(highest - exponent), exactly
+    loss_scales = power_of_two(highest - exponent_of(jnp.maximum(bounds, 2.0**-64)))
     return loss_scales.min((-2, -1), initial=2.0 ** (highest + 63))  # Ending on the reduction saves XLA a launch.
 
 

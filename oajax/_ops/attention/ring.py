@@ -20,12 +20,12 @@ from oajax._ops.attention.gradients import (
     dlogit_bounds,
     float16_loss_scales,
     largest_value,
-    name_residuals,
     scale_gradient,
 )
 from oajax._ops.attention.masking.segments import with_id_ranges
 from oajax._ops.attention.operands import Cotangents, Inputs, Options, Outputs
 from oajax._ops.attention.passes import Backward, Forward
+from oajax._ops.residuals import Residual
 from oajax._ops.sums import gradients_like
 from oajax._runtime import Implementation, Target, align, call, differentiable
 from oajax._values import brief
@@ -106,7 +106,7 @@ def _forward(options: Options, target: Target, axis_name: Hashable, inputs: Inpu
     whole = _go_round(axis_name, inputs, attend, functools.partial(_merge, options.exp2_rate(inputs)))
     if dtype.itemsize == 2:
         whole = whole._replace(out=whole.out.astype(dtype), remainders=remainders.encode(whole.out, dtype))
-    whole = name_residuals(whole)
+    whole = Residual.ATTENTION.tag(whole)
     return whole.out, (inputs, whole)
 
 

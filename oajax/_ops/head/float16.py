@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from oajax._ops.powers import exponent_of, power_of_two
 from oajax._ops.softmax.cross_entropy import LossOptions
 
 # Small values are raised to 2^8 and no further, which leaves room for the tangents of a second derivative.
@@ -30,12 +31,12 @@ class LossScales(NamedTuple):
 def loss_scales(options: LossOptions, x: Array, matrix: Array, dloss: Array) -> LossScales:
     """`x` is 0 for ignored tokens."""
     x, matrix, dloss = (jax.lax.stop_gradient(array).astype(jnp.float32) for array in (x, matrix, dloss))
-    of_dloss = _shift(_exponent(dloss), _exponent(dloss) + _exponent(_largest_dlogit(options, x, matrix)))
-    sizes = jnp.where(dloss == 0, 0, abs(x).max(-1, initial=0) * _power_of_two(-of_dloss))
-    largest = _exponent(sizes.max(initial=0))
+    of_dloss = _shift(exponent_of(dloss), exponent_of(dloss) + exponent_of(_largest_dlogit(options, x, matrix)))
+    sizes = jnp.where(dloss == 0, 0, abs(x).max(-1, initial=0) * power_of_two(-of_dloss))
+    largest = exponent_of(sizes.max(initial=0))
     shared = _shift(largest, largest)
     of_dloss = jnp.where(dloss == 0, shared, of_dloss)  # This token did not count above, so its x must not grow.
-    return LossScales(*map(_power_of_two, (of_dloss, -of_dloss, shared - of_dloss, -shared)))
+    return LossScales(*map(power_of_two, (of_dloss, -of_dloss, shared - of_dloss, -shared)))
 
 
 @jax.custom_jvp
@@ -59,12 +60,3 @@ def _largest_dlogit(options: LossOptions, x: Array, matrix: Array) -> Array:
 def _shift(typical: Array, largest: Array) -> Array:
     """From the exponents of a typical value and of a bound, the exponent of their scale."""
     return jnp.clip(jnp.minimum(jnp.maximum(_RAISED_TO + 1 - typical, 0), _HIGHEST - largest), -126, 126)
-
-
-def _exponent(x: Array) -> Array:
-    """The least e with |x| < 2^e. It is 0 for 0, inf and NaN."""
-    return jnp.frexp(x)[1]
-
-
-def _power_of_two(exponent: Array) -> Array:
-    return ((127 + jnp.clip(exponent, -126, 127)) << 23).view(jnp.float32)

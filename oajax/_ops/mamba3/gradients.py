@@ -6,18 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 
 from oajax._ops.mamba3 import states
 from oajax._ops.mamba3.documents import with_documents
 from oajax._ops.mamba3.operands import Inputs, Options, Outputs
 from oajax._ops.mamba3.passes import Backward, Forward, Step
+from oajax._ops.residuals import Residual
 from oajax._ops.sums import gradients_like
 from oajax._runtime import Target, align, call, call_fallback, differentiable
 from oajax.reference import Mamba3State
 from oajax.reference.mamba3 import real_tokens
-
-RESIDUAL_NAME = "oajax_mamba3"
 
 
 def run_sequence(
@@ -70,7 +68,7 @@ def _scan_in_halves(options: Options, target: Target, inputs: Inputs) -> Outputs
 
 
 def _scan_forward(options: Options, target: Target, inputs: Inputs) -> tuple[Any, Inputs]:
-    return _named(call(Forward(options), target, inputs.v.ndim - 3, inputs)), inputs
+    return Residual.MAMBA3.tag(call(Forward(options), target, inputs.v.ndim - 3, inputs)), inputs
 
 
 def _scan_backward(options: Options, target: Target, inputs: Inputs, cotangents: Any) -> tuple[Inputs]:
@@ -81,7 +79,7 @@ _scan = differentiable(_scan_forward, _scan_backward, static=2)
 
 
 def _step_forward(options: Options, target: Target, inputs: Inputs, state: Any) -> tuple[Any, Any]:
-    outputs, after = _named(call(Step(options), target, inputs.v.ndim - 2, inputs, state))
+    outputs, after = Residual.MAMBA3.tag(call(Step(options), target, inputs.v.ndim - 2, inputs, state))
     return (outputs.y, after), (inputs, state)
 
 
@@ -99,7 +97,3 @@ def _step_backward(options: Options, target: Target, saved: Any, cotangents: Any
 
 
 _step = differentiable(_step_forward, _step_backward, static=2)
-
-
-def _named(results: Any) -> Any:
-    return jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), results)
