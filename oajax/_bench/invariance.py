@@ -8,66 +8,39 @@ import jax.numpy as jnp
 import oajax
 from oajax._bench.attention import Attention
 from oajax._bench.case import Case, beside_jnp, normals, with_implementations
+from oajax._bench.row import row_named
 from oajax._bench.serving import Decoding
 
 
-@dataclasses.dataclass(frozen=True)
-class Invariant:
+@row_named("invariant {row.name}")
+def invariant(row: Any) -> Case:
     """Another row, beside itself outside the context."""
-
-    row: Any
-
-    @property
-    def name(self) -> str:
-        return f"invariant {self.row.name}"
-
-    def build(self) -> Case:
-        case = self.row.build()
-        inside = oajax.batch_invariant()(case.ours)
-        return dataclasses.replace(case, ours=inside, peers={"default": case.ours}, judge=None, recorded={})
+    case = row.build()
+    inside = oajax.batch_invariant()(case.ours)
+    return dataclasses.replace(case, ours=inside, peers={"default": case.ours}, judge=None, recorded={})
 
 
-@dataclasses.dataclass(frozen=True)
-class Linear:
-    rows: int
-    k: int
-    width: int
-    backward: bool = False
-
-    @property
-    def name(self) -> str:
-        return f"invariant linear {self.rows}x{self.k}x{self.width} bfloat16"
-
-    def build(self) -> Case:
-        inputs = normals([(self.rows, self.k), (self.k, self.width)], "bfloat16")
-        flops = 2.0 * self.rows * self.k * self.width
-        case = Case(with_implementations(oajax.linear)[0], {"jnp.dot": jnp.dot}, inputs, backward=self.backward)
-        if self.backward:
-            return dataclasses.replace(case, flops=(flops, 3 * flops))
-        return dataclasses.replace(case, bytes=(inputs[1].nbytes, 0))
+@row_named("invariant linear {rows}x{k}x{width} bfloat16")
+def linear(rows: int, k: int, width: int, backward: bool = False) -> Case:
+    inputs = normals([(rows, k), (k, width)], "bfloat16")
+    flops = 2.0 * rows * k * width
+    rate: Any = {"flops": (flops, 3 * flops)} if backward else {"bytes": (inputs[1].nbytes, 0)}
+    return Case(with_implementations(oajax.linear)[0], {"jnp.dot": jnp.dot}, inputs, backward=backward, **rate)
 
 
-@dataclasses.dataclass(frozen=True)
-class RmsNorm:
-    rows: int
-    width: int
-
-    @property
-    def name(self) -> str:
-        return f"invariant rms_norm {self.rows}x{self.width} bfloat16"
-
-    def build(self) -> Case:
-        x, weight = normals([(self.rows, self.width), (self.width,)], "bfloat16")
-        return beside_jnp(oajax.rms_norm, (x, weight), bytes=(2 * x.nbytes, 5 * x.nbytes))
+@row_named("invariant rms_norm {rows}x{width} bfloat16")
+def rms_norm(rows: int, width: int) -> Case:
+    x, weight = normals([(rows, width), (width,)], "bfloat16")
+    return beside_jnp(oajax.rms_norm, (x, weight), bytes=(2 * x.nbytes, 5 * x.nbytes))
 
 
 ROWS = [
-    Invariant(Attention(4, 4096, 16, 16, 128)),
-    *(Invariant(Decoding(batch, 8192, uneven=True)) for batch in (64, 8, 1)),
-    Invariant(Decoding(1, 32768)),
-    Linear(16384, 4096, 4096, backward=True),
-    Linear(8, 4096, 14336),
-    Linear(8, 14336, 4096),
-    Linear(128, 4096, 4096),
-    RmsNorm(65536, 4096),
+    invariant(Attention(4, 4096, 16, 16, 128)),
+    *(invariant(Decoding(batch, 8192, uneven=True)) for batch in (64, 8, 1)),
+    invariant(Decoding(1, 32768)),
+    linear(16384, 4096, 4096, backward=True),
+    linear(8, 4096, 14336),
+    linear(8, 14336, 4096),
+    linear(128, 4096, 4096),
+    rms_norm(65536, 4096),
 ]

@@ -10,6 +10,7 @@ from jax import Array
 import oajax
 from oajax._bench import jla
 from oajax._bench.case import Case, Function, beside_jnp, with_implementations
+from oajax._bench.row import row_named
 from oajax._models.arrays import normal
 
 RANK, STATE, DIM, ANGLES, CHANNELS = 4, 128, 64, 32, 2048
@@ -43,58 +44,49 @@ class Mamba3:
         return Case(ours, {"xla": plain}, inputs, judge=_in_float32(plain), recorded=_RECORDED.get(self.name, {}))
 
 
-@dataclasses.dataclass(frozen=True)
-class Mamba3Core:
+@row_named("mamba3 core MIMO {batch}x{length} bfloat16")
+def mimo_core(batch: int, length: int) -> Case:
+    z, q, k, *tokens, rate, weights = _inputs((batch, length), CHANNELS // DIM, "bfloat16")
+    learned = {name: x for name, x in weights._asdict().items() if name != "norm"}
+    return _beside_jla(_mimo_core, jla.mamba3_mimo, (z, learned, normal(6, rate.shape), q, k, *tokens))
+
+
+@row_named("mamba3 core SISO {batch}x{length} bfloat16")
+def siso_core(batch: int, length: int) -> Case:
+    """It has no axis of ranks, and no weights for one."""
+    z, q, k, *tokens, rate, weights = _inputs((batch, length), CHANNELS // DIM, "bfloat16", rank=1)
+    learned = {"q_bias": weights.q_bias[:, 0], "k_bias": weights.k_bias[:, 0], "skip": weights.skip}
+    inputs = (z, learned, normal(6, rate.shape), q[:, :, 0], k[:, :, 0], *tokens)
+    return _beside_jla(_siso_core, jla.mamba3_siso, inputs)
+
+
+def _beside_jla(core: Function, theirs: Function, inputs: tuple[Any, ...]) -> Case:
+    ours, plain = with_implementations(core)
+    return Case(ours, {"JLA": theirs} if jla.can_run() else {"xla": plain}, inputs, judge=_in_float32(plain))
+
+
+def _mimo_core(z: Array, learned: Any, angles: Array, *tokens: Array, **options: Any) -> Array:
     """What JLA's kernels compute, on their inputs: it has no norm, and takes the angles before `π tanh`."""
-
-    batch: int
-    length: int
-    rank: int  # At 1 it is SISO, which has no axis of ranks and no weights for one.
-
-    @property
-    def name(self) -> str:
-        return f"mamba3 core {'SISO' if self.rank == 1 else 'MIMO'} {self.batch}x{self.length} bfloat16"
-
-    def build(self) -> Case:
-        z, q, k, *tokens, rate, weights = _inputs((self.batch, self.length), CHANNELS // DIM, "bfloat16", self.rank)
-        learned = {name: x for name, x in weights._asdict().items() if name != "norm"}
-        if self.rank == 1:
-            q, k = q[:, :, 0], k[:, :, 0]
-            learned = {"q_bias": weights.q_bias[:, 0], "k_bias": weights.k_bias[:, 0], "skip": weights.skip}
-        ours, plain = with_implementations(self._ours)
-        theirs = jla.mamba3_siso if self.rank == 1 else jla.mamba3_mimo
-        peers = {"JLA": theirs} if jla.can_run() else {"xla": plain}
-        return Case(ours, peers, (z, learned, normal(6, rate.shape), q, k, *tokens), judge=_in_float32(plain))
-
-    def _ours(self, z: Array, learned: Any, angles: Array, q: Array, k: Array, *tokens: Array, **options: Any) -> Array:
-        if self.rank == 1:
-            q, k, options["rotary"] = q[:, :, None], k[:, :, None], "interleaved"
-            ones = dict.fromkeys(("mimo_v", "mimo_o", "mimo_z"), jnp.ones((CHANNELS // DIM, 1, DIM), jnp.float32))
-            learned = learned | ones | {name: learned[name][:, None] for name in ("q_bias", "k_bias")}
-        v, log_decay, dt, trap_logit = tokens
-        rate, weights = jnp.pi * jnp.tanh(angles), oajax.Mamba3Weights(**learned)
-        return oajax.mamba3_mimo(q, k, v, log_decay, dt, trap_logit, rate, weights, z=z, **options)
+    operands: Any = (*tokens, jnp.pi * jnp.tanh(angles), oajax.Mamba3Weights(**learned))
+    return oajax.mamba3_mimo(*operands, z=z, **options)
 
 
-@dataclasses.dataclass(frozen=True)
-class Mamba3Step:
-    batch: int
-    heads: int
+def _siso_core(z: Array, learned: Any, angles: Array, q: Array, k: Array, *tokens: Array, **options: Any) -> Array:
+    q, k = q[:, :, None], k[:, :, None]
+    ones = dict.fromkeys(("mimo_v", "mimo_o", "mimo_z"), jnp.ones((CHANNELS // DIM, 1, DIM), jnp.float32))
+    learned = learned | ones | {name: learned[name][:, None] for name in ("q_bias", "k_bias")}
+    return _mimo_core(z, learned, angles, q, k, *tokens, rotary="interleaved", **options)
 
-    @property
-    def name(self) -> str:
-        return f"mamba3_step {self.batch}x{self.heads} bfloat16"
 
-    def build(self) -> Case:
-        def function(state: oajax.Mamba3State, z: Array, *inputs: Any, implementation: Any) -> Any:
-            return oajax.mamba3_step(state, *inputs, z=z, implementation=implementation)
+@row_named("mamba3_step {batch}x{heads} bfloat16")
+def step(batch: int, heads: int) -> Case:
+    def function(state: oajax.Mamba3State, z: Array, *inputs: Any, implementation: Any) -> Any:
+        return oajax.mamba3_step(state, *inputs, z=z, implementation=implementation)
 
-        cores = [(ANGLES,), (DIM, STATE), (RANK, STATE), (DIM,)]
-        state = oajax.Mamba3State(
-            *(0.3 * normal(20 + seed, (self.batch, self.heads, *core)) for seed, core in enumerate(cores))
-        )
-        constants, moved = _inputs((self.batch,), self.heads, "bfloat16"), 2 * sum(part.nbytes for part in state)
-        return beside_jnp(function, (state,), constants, backward=False, carries=True, bytes=(moved, 0))
+    cores = [(ANGLES,), (DIM, STATE), (RANK, STATE), (DIM,)]
+    state = oajax.Mamba3State(*(0.3 * normal(20 + seed, (batch, heads, *core)) for seed, core in enumerate(cores)))
+    constants, moved = _inputs((batch,), heads, "bfloat16"), 2 * sum(part.nbytes for part in state)
+    return beside_jnp(function, (state,), constants, backward=False, carries=True, bytes=(moved, 0))
 
 
 def _in_float32(plain: Function) -> Function:
@@ -120,7 +112,7 @@ ROWS = [
     Mamba3(8, 2048, filled=512),
     Mamba3(1, 16384),
     Mamba3(8, 2048, "float32"),
-    Mamba3Core(8, 2048, RANK),
-    Mamba3Core(8, 2048, rank=1),
-    Mamba3Step(128, 64),
+    mimo_core(8, 2048),
+    siso_core(8, 2048),
+    step(128, 64),
 ]

@@ -12,9 +12,10 @@ from jax import Array
 import oajax
 from oajax._bench.case import Case, Function, beside_jnp, normals, with_implementations
 from oajax._bench.peers import cudnn_paged_attention, has_private_cudnn, jax_nn_cudnn
+from oajax._bench.row import row_named
 
 _HEADS, _KEY_HEADS, _DIM = 32, 8, 128
-_LATENT_DIM, _LATENT_VALUE_DIM, _LATENT_PAGE = 576, 512, 64
+_LATENT_PAGE = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,35 +76,20 @@ class Decoding:
         return jax_nn_cudnn(q, k, v, key_value_seq_lengths=lengths)
 
 
-@dataclasses.dataclass(frozen=True)
-class Latent:
+@row_named("attention {batch}x{length}x{heads}/1x{dim}/{value_dim} bfloat16 decoding latent")
+def latent(heads: int, batch: int = 128, length: int = 4096, dim: int = 576, value_dim: int = 512) -> Case:
     """DeepSeek's absorbed decoding. JAX has no other kernel for it."""
+    pages = batch * length // _LATENT_PAGE
+    query, pool = normals([(batch, 1, heads, dim), (pages, _LATENT_PAGE, 1, dim)], "bfloat16")
+    table = jnp.asarray(np.random.default_rng(0).permutation(pages).reshape(batch, -1))
 
-    heads: int
-    batch: int = 128
-    length: int = 4096
+    def attend(query: Array, pool: Array, table: Array, lengths: Array, **options: Any) -> Array:
+        return oajax.paged_attention(query, pool, None, table, lengths, value_dim=value_dim, **options)
 
-    @property
-    def name(self) -> str:
-        sizes = f"{self.batch}x{self.length}x{self.heads}/1x{_LATENT_DIM}/{_LATENT_VALUE_DIM}"
-        return f"attention {sizes} bfloat16 decoding latent"
-
-    def build(self) -> Case:
-        pages = self.batch * self.length // _LATENT_PAGE
-        shapes = [(self.batch, 1, self.heads, _LATENT_DIM), (pages, _LATENT_PAGE, 1, _LATENT_DIM)]
-        query, pool = normals(shapes, "bfloat16")
-        table = jnp.asarray(np.random.default_rng(0).permutation(pages).reshape(self.batch, -1))
-
-        def attend(query: Array, pool: Array, table: Array, lengths: Array, implementation: Any) -> Array:
-            return oajax.paged_attention(
-                query, pool, None, table, lengths, value_dim=_LATENT_VALUE_DIM, implementation=implementation
-            )
-
-        case = beside_jnp(attend, (query, pool), (table, jnp.full(self.batch, self.length)), backward=False)
-        if self.heads <= 32:  # The loads then take longer than the products.
-            return dataclasses.replace(case, bytes=(pool.nbytes, 0))
-        pairs = self.batch * self.heads * self.length
-        return dataclasses.replace(case, flops=(2.0 * pairs * (_LATENT_DIM + _LATENT_VALUE_DIM), 0))
+    case = beside_jnp(attend, (query, pool), (table, jnp.full(batch, length)), backward=False)
+    if heads <= 32:  # The loads then take longer than the products.
+        return dataclasses.replace(case, bytes=(pool.nbytes, 0))
+    return dataclasses.replace(case, flops=(2.0 * batch * heads * length * (dim + value_dim), 0))
 
 
 ROWS = [
@@ -117,6 +103,6 @@ ROWS = [
     Decoding(64, 8192, uneven=True, page=16),
     Decoding(64, 8192, uneven=True, page=64),
     Decoding(1, 32768, queries=128),
-    Latent(16),
-    Latent(128),
+    latent(16),
+    latent(128),
 ]

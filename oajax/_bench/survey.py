@@ -9,28 +9,20 @@ from typing import Any
 
 from oajax._bench.attention import MOST_LOGITS_FOR_JNP, Attention
 from oajax._bench.case import Case
-from oajax._bench.softmax import Softmax
+from oajax._bench.row import Row, row_named
+from oajax._bench.softmax import softmax
 
 _LONGEST, _MOST_VALUES, _MOST_LOGITS = 65536, 2**27, 2**34
 _DTYPES = ["bfloat16", "bfloat16", "float16", "float32"]
 _DIMS = [16, 32, 40, 64, 64, 64, 72, 80, 96, 128, 128, 128, 160, 256]
 
 
-@dataclasses.dataclass(frozen=True)
-class Surveyed:
-    row: Any
-
-    @property
-    def name(self) -> str:
-        return f"survey {self.row.name}"
-
-    def build(self) -> Case:
-        """Its peers are cuDNN and `jax.nn` under XLA, whichever may be faster."""
-        case = self.row.build()
-        peers = {who: peer for who, peer in case.peers.items() if who not in ("xla", "FA3")}
-        # `jax.nn.softmax` sums 16-bit values in their own dtype, so it cannot judge a long line.
-        judge = case.peers["xla"] if isinstance(self.row, Softmax) else None
-        return dataclasses.replace(case, peers=peers, judge=judge, peers_may_refuse=True)
+@row_named("survey {row.name}")
+def surveyed(row: Any, judge: str | None = None) -> Case:
+    """Its peers are cuDNN and `jax.nn` under XLA, whichever may be faster."""
+    case = row.build()
+    peers = {who: peer for who, peer in case.peers.items() if who not in ("xla", "FA3")}
+    return dataclasses.replace(case, peers=peers, judge=case.peers[judge] if judge else None, peers_may_refuse=True)
 
 
 def _size(draw: random.Random, lowest: int, highest: int) -> int:
@@ -68,10 +60,10 @@ def _attention(draw: random.Random) -> Attention | None:
     return row if fits and (row.has_cudnn_gradient or row.may_be_fastest_in_xla) else None
 
 
-def _softmax(draw: random.Random) -> Softmax | None:
+def _softmax(draw: random.Random) -> Row | None:
     inner = [_size(draw, 2, 65536)] if draw.random() < 0.4 else []
     shape = (_size(draw, 1, 2**20), _size(draw, 2, 2**22), *inner)
-    return Softmax(shape, draw.choice(_DTYPES)) if 2**18 <= math.prod(shape) <= _MOST_VALUES else None
+    return softmax(shape, draw.choice(_DTYPES)) if 2**18 <= math.prod(shape) <= _MOST_VALUES else None
 
 
 def _drawn(draw_row: Callable[[random.Random], Any], count: int) -> list[Any]:
@@ -90,7 +82,9 @@ _ENDS = [
     Attention(1, _LONGEST, 8, 8, 40, "float16", causal=False, keys=77),
     Attention(256, 1, 16, 16, 64, causal=False, keys=197),
 ]
-ROWS = [Surveyed(row) for row in (*_drawn(_attention, 90), *_ENDS, *_drawn(_softmax, 24))]
+ATTENTION = [*_drawn(_attention, 90), *_ENDS]
+# `jax.nn.softmax` sums 16-bit values in their own dtype, so it cannot judge a long line.
+ROWS = [*map(surveyed, ATTENTION), *(surveyed(row, judge="xla") for row in _drawn(_softmax, 24))]
 
 
 def summarize(results: list[dict[str, Any]]) -> Iterator[str]:

@@ -153,7 +153,7 @@ def test_a_row_goes_on_without_the_gradient_that_cudnn_lacks():
 
 
 def test_the_survey_covers_every_kind_of_attention_and_runs_only_by_name(capsys):
-    rows = [surveyed.row for surveyed in survey.ROWS if isinstance(surveyed.row, attention.Attention)]
+    rows = survey.ATTENTION
     lengths = {length for row in rows for length in (row.length, row.keys or row.length)}
     assert len(set(rows)) >= 60 and (min(lengths), max(lengths)) == (1, 65536)
     assert {row.dtype for row in rows} == {"bfloat16", "float16", "float32"}
@@ -177,7 +177,7 @@ def test_the_survey_is_summarized_against_each_rows_fastest_peer():
 @pytest.mark.parametrize("options", [{"keys": 9, "filled": 5}, {"keys": 3, "random_mask": True, "bias": True}])
 def test_the_survey_names_a_peer_that_refuses(options, monkeypatch):
     monkeypatch.setattr(measure, "time_in_turns", lambda calls: (dict.fromkeys(calls, 1e-3), "wall"))
-    case = survey.Surveyed(attention.Attention(2, 7, 2, 1, 12, "float32", causal=False, **options)).build()
+    case = survey.surveyed(attention.Attention(2, 7, 2, 1, 12, "float32", causal=False, **options)).build()
     peers = {"another": lambda *_: jnp.ones(2) + jnp.ones(3)} | case.peers
     result = measured(dataclasses.replace(case, peers=peers))[-1]
     assert set(result["seconds"]) == {"oajax", "jax.nn"} and "another refuses" in bench.describe(result, copy_rate=1e12)
@@ -193,7 +193,7 @@ def test_bench_refuses_to_time_a_wrong_result():
 
 
 @pytest.mark.parametrize(
-    "row", [mamba3.Mamba3(1, 9), mamba3.Mamba3Core(1, 9, rank=1), mamba3.Mamba3Step(2, 2)], ids=lambda row: row.name
+    "row", [mamba3.Mamba3(1, 9), mamba3.siso_core(1, 9), mamba3.step(2, 2)], ids=lambda row: row.name
 )
 def test_bench_checks_and_reports_each_pass(row, monkeypatch):
     monkeypatch.setattr(
@@ -207,9 +207,9 @@ def test_bench_checks_and_reports_each_pass(row, monkeypatch):
 @pytest.mark.parametrize(
     ("row", "peers"),
     [
-        (layers.Experts(8, 16, 8, experts=4, slots=2), {"five steps", "bare products"}),
-        (layers.Experts(1, 16, 8, experts=4, slots=2), {"five steps"}),
-        (layers.Head(8, 16, 100, "mean"), {"two calls", "bare products"}),
+        (layers.expert_layer(8, 16, 8, experts=4, slots=2), {"five steps", "bare products"}),
+        (layers.expert_layer(1, 16, 8, experts=4, slots=2), {"five steps"}),
+        (layers.head(8, 16, 100, "mean"), {"two calls", "bare products"}),
     ],
     ids=["experts", "decoding", "head"],
 )
@@ -245,9 +245,9 @@ def test_bench_writes_json(tmp_path):
 @pytest.mark.parametrize(
     "row",
     [
-        *(moe.Router(name, 9, 16, 2) for name in ("moe_route", "moe_plan")),
-        *(moe.Permute(name, 9, 2, 8, experts=4) for name in ("moe_dispatch", "moe_combine")),
-        softmax.CrossEntropy(3, 1000),
+        *(step(9, 16, 2) for step in (moe.route, moe.sort)),
+        *(step(9, 2, 8, experts=4) for step in (moe.dispatch, moe.combine)),
+        softmax.cross_entropy(3, 1000),
     ],
     ids=lambda row: row.name,
 )
