@@ -1,5 +1,8 @@
 """Attention on a paged cache, by gathering each sequence's pages."""
 
+import dataclasses
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -8,47 +11,42 @@ from jax.typing import ArrayLike
 
 from oajax._values import as_number
 from oajax.reference._arrays import clip_to_int32, with_rank
+from oajax.reference._signatures import with_signature_of
 from oajax.reference.attention import Window, dot_product_attention
 from oajax.reference.pair_functions import MaskFn, ScoreFn
 
+_AS_IN_ATTENTION = ("scale", "local_window_size", "softcap", "sinks", "mask_fn", "score_fn", "precision")
 
-def paged_attention(
-    query: ArrayLike,
-    key_pages: ArrayLike,
-    value_pages: ArrayLike | None,
-    page_table: ArrayLike,
-    lengths: ArrayLike,
-    *,
-    query_lengths: ArrayLike | None = None,
-    value_dim: int | None = None,
-    scale: ArrayLike | None = None,
-    local_window_size: Window = None,
-    softcap: float | None = None,
-    sinks: ArrayLike | None = None,
-    mask_fn: MaskFn | None = None,
-    score_fn: ScoreFn | None = None,
-    precision: PrecisionLike = None,
-) -> Array:
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PagedArguments:
+    """The signature of `paged_attention`. `oajax.paged_attention` describes each argument."""
+
+    query: ArrayLike
+    key_pages: ArrayLike
+    value_pages: ArrayLike | None
+    page_table: ArrayLike
+    lengths: ArrayLike
+    _: dataclasses.KW_ONLY
+    query_lengths: ArrayLike | None = None
+    value_dim: int | None = None
+    scale: ArrayLike | None = None
+    local_window_size: Window = None
+    softcap: float | None = None
+    sinks: ArrayLike | None = None
+    mask_fn: MaskFn | None = None
+    score_fn: ScoreFn | None = None
+    precision: PrecisionLike = None
+
+
+@with_signature_of(PagedArguments)
+def paged_attention(given: PagedArguments) -> Array:
     """The definition of `oajax.paged_attention`."""
-    *batch, queries, _, _ = jnp.shape(query)
-    key, value = gather_cache(key_pages, value_pages, page_table, as_number(value_dim), tuple(batch))
-    lengths, query_lengths, first_position = clamp_lengths(lengths, query_lengths, queries, key.shape[-3])
-    return dot_product_attention(
-        query,
-        key,
-        value,
-        scale=scale,
-        is_causal=True,
-        query_seq_lengths=query_lengths,
-        key_value_seq_lengths=lengths,
-        local_window_size=local_window_size,
-        query_offset=first_position,
-        softcap=softcap,
-        sinks=sinks,
-        precision=precision,
-        mask_fn=mask_fn,
-        score_fn=score_fn,
-    )
+    *batch, queries, _, _ = jnp.shape(given.query)
+    value_dim = as_number(given.value_dim)
+    key, value = gather_cache(given.key_pages, given.value_pages, given.page_table, value_dim, tuple(batch))
+    options = attention_options(given, given.lengths, given.query_lengths, queries, capacity=key.shape[-3])
+    return dot_product_attention(given.query, key, value, **options)
 
 
 def gather_cache(
@@ -69,13 +67,16 @@ def gather_cache(
     return key, key[..., :value_dim] if value_pages is None else gather(jnp.asarray(value_pages))
 
 
-def clamp_lengths(
-    lengths: ArrayLike, query_lengths: ArrayLike | None, queries: int, capacity: int
-) -> tuple[Array, Array | None, Array]:
-    """Both within their bounds, and the position of each sequence's first query."""
+def attention_options(
+    given: PagedArguments, lengths: ArrayLike, query_lengths: ArrayLike | None, queries: int, capacity: int
+) -> dict[str, Any]:
+    """The keywords with which `dot_product_attention` gives the result on the gathered cache."""
     lengths = jnp.clip(clip_to_int32(lengths), 0, capacity)
     if query_lengths is None:
-        return lengths, None, lengths - queries
-    query_lengths = jnp.clip(clip_to_int32(query_lengths), 0, queries)
-    rank = max(lengths.ndim, query_lengths.ndim)
-    return lengths, query_lengths, with_rank(lengths, rank) - with_rank(query_lengths, rank)
+        first_position = lengths - queries
+    else:
+        query_lengths = jnp.clip(clip_to_int32(query_lengths), 0, queries)
+        rank = max(lengths.ndim, query_lengths.ndim)
+        first_position = with_rank(lengths, rank) - with_rank(query_lengths, rank)
+    positions = {"query_seq_lengths": query_lengths, "key_value_seq_lengths": lengths, "query_offset": first_position}
+    return {"is_causal": True, **positions, **{name: getattr(given, name) for name in _AS_IN_ATTENTION}}

@@ -6,8 +6,6 @@ from typing import Annotated, Any, NamedTuple, NoReturn
 
 import jax
 from jax import Array
-from jax.lax import PrecisionLike
-from jax.typing import ArrayLike
 
 from oajax._ops import checks
 from oajax._ops.attention import fallbacks
@@ -20,31 +18,19 @@ from oajax._ops.attention.planning.preferences import plan_forward
 from oajax._ops.attention.planning.problem import Problem
 from oajax._runtime import Implementation, LaunchPlan, Pass, Target, call
 from oajax.reference._arrays import clip_to_int32
-from oajax.reference.attention import Window
-from oajax.reference.paged import clamp_lengths, gather_cache
-from oajax.reference.pair_functions import MaskFn, ScoreFn
+from oajax.reference._signatures import with_signature_of
+from oajax.reference.paged import PagedArguments, attention_options, gather_cache
 
 MAX_KEY_DIM, MAX_VALUE_DIM = 576, 512
 
 
-def paged_attention(
-    query: ArrayLike,
-    key_pages: ArrayLike,
-    value_pages: ArrayLike | None,
-    page_table: ArrayLike,
-    lengths: ArrayLike,
-    *,
-    query_lengths: ArrayLike | None = None,
-    value_dim: int | None = None,
-    scale: ArrayLike | None = None,
-    local_window_size: Window = None,
-    softcap: float | None = None,
-    sinks: ArrayLike | None = None,
-    mask_fn: MaskFn | None = None,
-    score_fn: ScoreFn | None = None,
-    precision: PrecisionLike = None,
-    implementation: Implementation = None,
-) -> Array:
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class _Call(PagedArguments):
+    implementation: Implementation = None
+
+
+@with_signature_of(_Call)
+def paged_attention(paged: _Call) -> Array:
     """Causal attention of each sequence's last tokens on a paged cache, which is never copied. It has no gradient.
 
     Key j of a sequence is `key_pages[page_table[j // page], j % page]`. Entries and slots past a length, or outside
@@ -66,36 +52,17 @@ def paged_attention(
     Returns:
         `[..., T, N, Hv]`.
     """
-    query = checks.array("query", query, "float")
+    query = checks.array("query", paged.query, "float")
     checks.rank("query", query, "T, N, H")
     batch = query.shape[:-3]
-    pool, value_dim = _check_pool(query, key_pages, value_pages, value_dim)
-    table = _check_table(page_table, batch)
+    pool, value_dim = _check_pool(query, paged.key_pages, paged.value_pages, paged.value_dim)
+    table = _check_table(paged.page_table, batch)
     capacity = table.shape[-1] * pool.key.shape[1]
     checks.indexable("T + M * page", query.shape[-3] + capacity)
-    lengths, query_lengths, first_position = clamp_lengths(
-        per_sequence("lengths", lengths, batch),
-        check_per_sequence("query_lengths", query_lengths, batch),
-        query.shape[-3],
-        capacity,
-    )
-    given = Arguments(
-        query,
-        pool.key,
-        pool.value,
-        scale=scale,
-        is_causal=True,
-        query_seq_lengths=query_lengths,
-        key_value_seq_lengths=lengths,
-        local_window_size=local_window_size,
-        query_offset=first_position,
-        softcap=softcap,
-        sinks=sinks,
-        precision=precision,
-        mask_fn=mask_fn,
-        score_fn=score_fn,
-        implementation=implementation,
-    )
+    lengths = per_sequence("lengths", paged.lengths, batch)
+    query_lengths = check_per_sequence("query_lengths", paged.query_lengths, batch)
+    keywords = attention_options(paged, lengths, query_lengths, query.shape[-3], capacity)
+    given = Arguments(query, pool.key, pool.value, **keywords, implementation=paged.implementation)
     checked = _, options, pairs = check_options(given, query, capacity, pool.key.shape[2])
 
     def in_kernels(options: Options, target: Target, inputs: Inputs) -> Array:
