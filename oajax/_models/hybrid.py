@@ -1,5 +1,6 @@
 """A hybrid language model: blocks of one mixer and one layer of experts."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from oajax.flax import MoE
 
 BYTES = 256
 _BALANCE_WEIGHT = 0.01
+_rms_norm = functools.partial(oajax.reference.rms_norm, eps=1e-5)
 
 
 class Model(nnx.Module):
@@ -70,11 +72,6 @@ def byte_model(width: int, state: int, common: Common) -> Model:
 def _add_experts(experts: Any, x: Array) -> tuple[Array, Any]:
     y, balance = (0, 0) if experts is None else experts(_rms_norm(x))
     return x + y, balance
-
-
-def _rms_norm(x: Array) -> Array:
-    wide = x.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-5)).astype(x.dtype)
 
 
 @jax.custom_vjp

@@ -114,35 +114,21 @@ def attention_fn(
             **options,
         )
 
-    if dropped := [
-        name
-        for name, given in options.items()
-        if given is not None and not (name == "implementation" and given == "xla")
-    ]:
-        raise ValueError(f"{cause} needs Flax's own attention, which would drop {', '.join(dropped)}")
+    reason = f"{cause} needs Flax's own attention"
+    if implementation == "xla":  # Flax's function is XLA's too.
+        del options["implementation"]
+    if dropped := [name for name, given in options.items() if given is not None]:
+        raise ValueError(f"{reason}, which would drop {', '.join(dropped)}")
     if is_batch_invariant():  # an error if the program turns out to be for a GPU
-        unserved = Unserved("attention_fn", f"{cause} needs Flax's own attention")
-        query = call(unserved, current_target(None), query.ndim - 3, query)
+        query = call(Unserved("attention_fn", reason), current_target(None), query.ndim - 3, query)
     warnings.warn(f"attention_fn runs Flax's own attention, because of {cause}", oajax.FallbackWarning, stacklevel=2)
-    note_jnp("attention_fn", f"{cause} needs Flax's own attention")
+    note_jnp("attention_fn", reason)
     if is_causal:
         causal = jax.lax.broadcast_to_rank(jnp.tri(queries, keys, dtype=bool), query.ndim)
         mask = causal if mask is None else mask & causal
     key, value = (jnp.repeat(x, query.shape[-2] // x.shape[-2], -2) for x in (key, value))
-    arguments: Any = (
-        query,
-        key,
-        value,
-        bias,
-        mask,
-        broadcast_dropout,
-        dropout_rng,
-        dropout_rate,
-        deterministic,
-        dtype,
-        precision,
-        module,
-    )
+    dropout = (broadcast_dropout, dropout_rng, dropout_rate, deterministic)
+    arguments: Any = (query, key, value, bias, mask, *dropout, dtype, precision, module)
     only_linen = {"force_fp32_for_softmax": force_fp32_for_softmax, **einsums}
     if not isinstance(module, nnx.Module):
         return linen.dot_product_attention(*arguments, **only_linen)

@@ -19,6 +19,7 @@ from oajax._ops.mamba3.arguments import check_lengths
 from oajax._runtime import is_batch_invariant
 from oajax._values import with_numbers
 from oajax.flax.invariant import layers_dot
+from oajax.reference._arrays import accumulator
 from oajax.reference.mamba3 import real_tokens, without_padding
 
 # The authors' names, and where each lies in this layer. Their linear weights are [out, in].
@@ -174,16 +175,14 @@ class Mamba3(nnx.Module):
         parts = jnp.split(self.in_proj.kernel[...].astype(dtype), [inner, 2 * inner], -1)
         z, v, rest = map(layers_dot(self.implementation), jax.lax.optimization_barrier((u.astype(dtype),) * 3), parts)
         k, q, *scalars = jnp.split(rest, list(itertools.accumulate(self.split_sizes[2:-1])), -1)
-        wide = jnp.float64 if v.dtype == jnp.float64 else jnp.float32
+        wide = accumulator(v.dtype)
         dt, a, trap_logit, angles = (part.astype(wide) for part in scalars)
 
         def normalized(x: Array, weight: nnx.Param) -> Array:
             x = x.reshape(*tokens, rank, self.groups, size)
             if is_batch_invariant():
                 return oajax.rms_norm(x, weight[...], eps=_EPS, implementation=self.implementation)
-            x = x.astype(wide)
-            x *= jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + _EPS)
-            return (x * jnp.broadcast_to(weight[...].astype(wide), x.shape)).astype(v.dtype)
+            return oajax.reference.rms_norm(x, weight[...], eps=_EPS)
 
         dt = jax.nn.softplus(dt + jnp.broadcast_to(self.dt_bias[...].astype(wide), dt.shape))
         decay_rate = jnp.where(a >= 0, 1 + a, 1 / (1 - jnp.minimum(a, 0)))
