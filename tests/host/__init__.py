@@ -26,6 +26,10 @@ FLAGS = ["-std=c++20", "-shared", "-fPIC", "-fno-strict-aliasing", "-ffp-contrac
 FLAGS += ["-mavx2", "-mf16c", "-mfma"] * (platform.machine() == "x86_64")
 QUICK_TO_BUILD = ["-Og", "-pipe", "-nostdlib", "-fno-exceptions", "-fno-asynchronous-unwind-tables"]
 QUICK_TO_BUILD += ["-fwhole-program", "-finline-functions-called-once"]
+# Most kernels run for less time than these passes take. With -O0 they would be too slow.
+QUICK_TO_BUILD += ["-fno-tree-fre", "-fno-forward-propagate", "-fno-cprop-registers", "-fno-dce", "-fno-dse"]
+QUICK_TO_BUILD += ["-fno-guess-branch-probability", "-fira-algorithm=priority", "-fira-region=one"]
+QUICK_TO_BUILD += ["-fno-ira-share-spill-slots", "-fno-ira-share-save-slots"]
 
 ENTRY = """
 extern "C" [[gnu::externally_visible]] void entry(void** arguments) {{ host::invoke({instance}, arguments); }}

@@ -1,5 +1,6 @@
 #include "instructions.h"
 
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -7,6 +8,16 @@
 #include "proxies.h"
 
 namespace host {
+namespace {
+
+// The compiler turns a conversion to float and then to double into a slow library call.
+const auto kWidenedHalves = [] {
+  std::array<float, 1 << 16> values;
+  for (size_t bits = 0; bits < values.size(); ++bits) values[bits] = std::bit_cast<_Float16>(uint16_t(bits));
+  return values;
+}();
+
+}  // namespace
 
 unsigned short narrow(Format format, float value) {
   if (format == kFloat16) return std::bit_cast<uint16_t>(_Float16(value));
@@ -15,7 +26,7 @@ unsigned short narrow(Format format, float value) {
 }
 
 float widen(Format format, unsigned bits) {
-  if (format == kFloat16) return std::bit_cast<_Float16>(uint16_t(bits));
+  if (format == kFloat16) return kWidenedHalves[uint16_t(bits)];
   return std::bit_cast<float>(format == kTf32 ? bits & 0xffffe000 : bits << 16);
 }
 
