@@ -52,6 +52,11 @@ def forget_compiled_programs():
     gc.collect()
 
 
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Each collection would otherwise walk through all that has been imported.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs an NVIDIA GPU")

@@ -17,6 +17,7 @@ from oajax._runtime.architecture import Architecture
 
 SHARED_BYTES = {"sm_80": 166_912, "sm_89": 101_376, "sm_90a": 232_448, "sm_100": 232_448, "sm_120": 101_376}
 Shaped = jax.ShapeDtypeStruct
+run_nvrtc_once = functools.cache(compiler.run_nvrtc)  # Variants have kernels in common.
 
 
 def attention(queries, keys, dim, dtype, *extra, **options):
@@ -150,10 +151,9 @@ def architectures_for(variant):
 def assert_compiles(variant, planned, compiled, monkeypatch):
     """Returns ptxas's reports."""
     binaries, reports = [], []
-    run_nvrtc = compiler.run_nvrtc
 
     def run_and_keep_report(*arguments):
-        symbol, image, report = run_nvrtc(*arguments)
+        symbol, image, report = run_nvrtc_once(*arguments)
         reports.append(report)
         return symbol, image, report
 
