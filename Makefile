@@ -24,7 +24,7 @@ endif
 # More than four would pass 8 GB of memory.
 WORKERS ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$((n < 4 ? n : 4)))
 
-.PHONY: demo wheel test test-slow test-newest test-wheel lint
+.PHONY: demo wheel test test-slow test-all test-newest test-wheel lint
 .DEFAULT_GOAL := demo
 
 demo: $(INSTALLED)-demo
@@ -36,6 +36,10 @@ test: $(INSTALLED)-test
 # The notebooks, and NVRTC for every architecture.
 test-slow: $(INSTALLED)-test
 	$(RUN) -m pytest -n $(WORKERS) -m slow $(ARGS)
+
+# Both in one run, so that the workers start and drain only once.
+test-all: $(INSTALLED)-test
+	$(RUN) -m pytest -n $(WORKERS) -m "slow or not slow" $(ARGS)
 
 # What depends on JAX's version, on the newest JAX, which needs a newer Python and which Flax does not follow.
 # All operations share one primitive, so attention stands for them. The CUDA plugin compiles for an absent H100.
