@@ -24,8 +24,8 @@ struct CorrectableSum {
   // A hidden pair's derivative may be NaN. A constant one needs no test.
   DEVICE void add(float dlogit, float weight, float derivative) {
     derivative = weight != 0 || scalar::is_finite(derivative) ? derivative : 0;
-    sum = fmaf(dlogit, derivative, sum);
-    of_weights = fmaf(weight, derivative, of_weights);
+    sum += dlogit * derivative;
+    of_weights += weight * derivative;
   }
 
   DEVICE float corrected(float change_of_delta) const {
@@ -97,13 +97,13 @@ struct CapturedGradient {
     pairs.cap_and_bias(inputs, Tile::template bias_of<kByKey>(shared.bias, first));
     load_next();
     Scores weights = inputs;
-    pairs.score_and_hide(weights);
-    gradient.to_weights(weights);
     gradient.subtract_delta(dlogits, pairs);
-    gradient.to_dlogits(dlogits, weights);
+    pairs.score_and_hide(weights);
     // An infinite cotangent must not reach what only its row's hidden pairs read.
     if (pairs.is_masked)
-      dlogits.zip(weights, [](float& dlogit, float weight, int, int) { dlogit = weight != 0 ? dlogit : 0; });
+      dlogits.zip(weights, [](float& dlogit, float logit, int, int) { dlogit = logit != -kInfinity ? dlogit : 0; });
+    gradient.to_weights(weights);
+    gradient.to_dlogits(dlogits, weights);
 
     const auto score_fn = problem.score_fn[head.batch];
     const auto pair_at = pairs.from_the_corner();
