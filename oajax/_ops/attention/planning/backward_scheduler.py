@@ -156,20 +156,19 @@ class BackwardScheduler:
         return ceil_div(self.key_tiles, self.key_splits)
 
 
-def partial_dtype(problem: Problem, count: int) -> Any:
-    """A small gradient is subnormal in float16, where each partial would be rounded as coarsely as their sum."""
-    return jnp.float32 if problem.dtype == jnp.float16 and count > MOST_FLOAT16_PARTIALS else problem.dtype
-
-
 @contextlib.contextmanager
-def in_partials(problem: Problem, gradients: Gradients, count: int, *names: str) -> Iterator[dict[str, Any]]:
-    """Gives the members to which a kernel writes `count` partials of each named gradient, and then adds them up."""
+def in_partials(
+    problem: Problem, gradients: Gradients, count: int, *names: str
+) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """Gives the config and the members of a kernel that writes `count` partials of each gradient. Then it adds them."""
+    # A small gradient is subnormal in float16, where each partial would be rounded as coarsely as their sum.
+    dtype = jnp.float32 if problem.dtype == jnp.float16 and count > MOST_FLOAT16_PARTIALS else problem.dtype
     written = {name: getattr(gradients, name) for name in names}
     if count > 1:
         for name in names:
             dims, inner = written[name].core_dims, _AXES_OF_A_PARTIAL[name]
-            written[name] = problem.plan.scratch((*dims[:-inner], count, *dims[-inner:]), partial_dtype(problem, count))
-    yield problem.each_batched(**written)
+            written[name] = problem.plan.scratch((*dims[:-inner], count, *dims[-inner:]), dtype)
+    yield {"DqPartial" if "dquery" in names else "DkvPartial": dtype}, problem.each_batched(**written)
     if count > 1:
         for name in reversed(names):
             plan_sum(problem.plan, written[name], getattr(gradients, name), _AXES_OF_A_PARTIAL[name])

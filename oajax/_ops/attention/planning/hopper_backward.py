@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from oajax._ops.attention.operands import Cotangents, Gradients
 from oajax._ops.attention.planning import hopper
-from oajax._ops.attention.planning.backward_scheduler import BackwardScheduler, count_splits, in_partials, partial_dtype
+from oajax._ops.attention.planning.backward_scheduler import BackwardScheduler, count_splits, in_partials
 from oajax._ops.attention.planning.preprocess import counters_of, plan_preprocess
 from oajax._ops.attention.planning.problem import WIDEST_PAIR, BackwardAlgorithm, Problem
 from oajax._ops.sizes import round_up
@@ -64,12 +64,11 @@ class HopperFusedBackward(BackwardAlgorithm):
             "kProducerRegisters": self.producer_registers,
             "kStagesBias": hopper.can_stage_bias(problem),
         }
-        config["DqPartial"] = partial_dtype(problem, scheduler.key_splits)
-        config["DkvPartial"] = partial_dtype(problem, scheduler.key_partials)
         with (
-            in_partials(problem, gradients, scheduler.key_partials, "dkey", "dvalue") as dkey_and_dvalue,
-            in_partials(problem, gradients, scheduler.key_splits, "dquery") as dquery,
+            in_partials(problem, gradients, scheduler.key_partials, "dkey", "dvalue") as (dkv_dtype, dkey_and_dvalue),
+            in_partials(problem, gradients, scheduler.key_splits, "dquery") as (dq_dtype, dquery),
         ):
+            config |= dq_dtype | dkv_dtype
             arguments = {
                 **_tensor_maps(problem, cotangents, rows, _OWNED),
                 **for_dq,
@@ -102,8 +101,7 @@ class _KeyValueLaunch:
         }
         sizes = (4, problem.group, problem.queries, problem.plan.batch * problem.key_heads)
         strides = (16, 16 * problem.group, 16 * problem.rows)
-        config["DkvPartial"] = partial_dtype(problem, self.scheduler.key_partials)
-        with in_partials(problem, gradients, self.scheduler.key_partials, *self.gives) as partials:
+        with in_partials(problem, gradients, self.scheduler.key_partials, *self.gives) as (dtypes, partials):
             arguments = {
                 **_tensor_maps(problem, cotangents, self.rows, _OWNED),
                 **partials,
@@ -111,7 +109,7 @@ class _KeyValueLaunch:
                 "tma_terms": TensorMap(gradients.row_terms, sizes, strides, (4, 1, self.rows, 1)),
             }
             kernel = "hopper/backward_wide_key_value.cu:AttentionHopperBackwardWideKeyValue"
-            problem.launch(kernel, config, arguments, blocks=self.scheduler.tickets)
+            problem.launch(kernel, config | dtypes, arguments, blocks=self.scheduler.tickets)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,7 +150,7 @@ class HopperWideBackward(BackwardAlgorithm):
         plan_preprocess(problem, gradients, cotangents)
         tiles = ceil_div(problem.queries, _OWNED)
         raster = problem.raster(tiles, problem.keys, problem.group)
-        with in_partials(problem, gradients, self.key_splits, "dquery") as dquery:
+        with in_partials(problem, gradients, self.key_splits, "dquery") as (dtypes, dquery):
             arguments = {
                 **_tensor_maps(problem, cotangents, _OWNED, self.streamed_keys),
                 "raster": raster,
@@ -162,7 +160,7 @@ class HopperWideBackward(BackwardAlgorithm):
                 **dquery,
             }
             kernel = "hopper/backward_wide_query.cu:AttentionHopperBackwardWideQuery"
-            config = _wide_config(problem, self.streamed_keys) | {"DqPartial": partial_dtype(problem, self.key_splits)}
+            config = _wide_config(problem, self.streamed_keys) | dtypes
             problem.launch(kernel, config, arguments, blocks=raster["heads"] * (tiles * self.key_splits))
         for launch in self.launches:
             launch.emit(problem, gradients, cotangents)

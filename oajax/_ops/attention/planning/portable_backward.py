@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 
 from oajax._ops.attention.operands import Cotangents, Gradients
-from oajax._ops.attention.planning.backward_scheduler import BackwardScheduler, in_partials, partial_dtype
+from oajax._ops.attention.planning.backward_scheduler import BackwardScheduler, in_partials
 from oajax._ops.attention.planning.preprocess import counters_of, plan_preprocess
 from oajax._ops.attention.planning.problem import WIDEST_PAIR, BackwardAlgorithm, Problem
 from oajax._ops.attention.planning.tiles import ALL_THREE, KEY_VALUE, QUERY, Tiles, choose_tiles
@@ -34,14 +34,13 @@ class _KeyValueLaunch:
         scheduler, gives = self.scheduler, self.gives
         config: dict[str, Any] = {"kPacked": scheduler.packed, "kStages": self.tiles.stages}
         config |= {"kForQueries": scheduler.has_chains, "kForKeys": "dkey" in gives, "kForValues": "dvalue" in gives}
-        config["DkvPartial"] = partial_dtype(problem, scheduler.key_partials)
         if scheduler.has_chains:
             config["kWarpsAcross"] = self.warps_across
-        with in_partials(problem, gradients, scheduler.key_partials, *gives) as partials:
+        with in_partials(problem, gradients, scheduler.key_partials, *gives) as (dtypes, partials):
             arguments = for_dq | problem.each_batched(dout=cotangents.dout, row_terms=gradients.row_terms)
             arguments |= {"scheduler": scheduler.members, **partials}
             kernel = "portable/backward_key_value.cu:AttentionBackwardKeyValue"
-            self.tiles.launch(problem, kernel, config, arguments, blocks=scheduler.tickets)
+            self.tiles.launch(problem, kernel, config | dtypes, arguments, blocks=scheduler.tickets)
 
 
 def _key_value_launches(problem: Problem) -> tuple[_KeyValueLaunch, ...]:
@@ -82,7 +81,7 @@ class FusedBackward(BackwardAlgorithm):
         accumulator = plan.scratch((*scheduler.dq_tiles, tile_size), jnp.float32)
         plan_preprocess(problem, gradients, cotangents, **to_clear)
         self.main.emit(problem, gradients, cotangents, dq_accumulator=accumulator, **counters)
-        with in_partials(problem, gradients, scheduler.key_splits, "dquery") as dquery:
+        with in_partials(problem, gradients, scheduler.key_splits, "dquery") as (dtypes, dquery):
             arguments = {
                 "dq_accumulator": accumulator,
                 "semaphores": counters["semaphores"],
@@ -91,8 +90,7 @@ class FusedBackward(BackwardAlgorithm):
                 "centring": problem.centring(cotangents),
                 **dquery,
             }
-            config = {"kPacked": scheduler.packed, "kWarpsAcross": self.main.warps_across}
-            config["DqPartial"] = partial_dtype(problem, scheduler.key_splits)
+            config = {"kPacked": scheduler.packed, "kWarpsAcross": self.main.warps_across} | dtypes
             kernel = "portable/postprocess.cu:AttentionBackwardPostprocess"
             tiles.launch(problem, kernel, config, arguments, blocks=plan.batch * product(scheduler.dq_tiles))
         for launch in self.others:
@@ -140,12 +138,11 @@ class OneTileBackward(BackwardAlgorithm):
 
     def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents) -> None:
         count, gives_all = ceil_div(problem.rows, self.tiles.owned), not self.launches
-        with in_partials(problem, gradients, count, *(_BOTH if gives_all else ())) as partials:
+        with in_partials(problem, gradients, count, *(_BOTH if gives_all else ())) as (dtypes, partials):
             arguments = problem.each_batched(statistics=problem.outputs.statistics, **cotangents._asdict())
             arguments |= partials | _dq_members(problem, gradients, cotangents)
             kernel = "portable/backward_one_tile.cu:AttentionBackwardOneTile"
-            config = {"kGivesAll": gives_all, "DkvPartial": partial_dtype(problem, count)}
-            _launch_by_rows(problem, self.tiles, kernel, config, arguments)
+            _launch_by_rows(problem, self.tiles, kernel, {"kGivesAll": gives_all} | dtypes, arguments)
         for launch in self.launches:
             launch.emit(problem, gradients, cotangents)
 
