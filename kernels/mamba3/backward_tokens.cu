@@ -24,7 +24,8 @@
 // error expected by then is mostly error, and that share of it is taken out likewise: this is a Kalman smoother.
 // A span without a strong decay has no such large sizes, and streams its sums without it.
 //
-// A warp owns a span of one head, with its lanes across the angles, and across 32 tokens for all else.
+// A warp owns a span of one head, with its lanes across the angles, and across 32 tokens for all else. Heads vary
+// fastest, so a block's warps share sectors, and the first spans, which are usually smoothed, start first.
 #include "mamba3/tokens.cuh"
 
 namespace oajax {
@@ -85,10 +86,10 @@ struct Mamba3BackwardTokens {
   }
 
   DEVICE void run(Shared& shared) const {
-    const int64 span = int64(blockIdx.x) * C::kWarps + warp_index(), spans = ceil_div(lengths.capacity, C::kSpan);
-    const int64 flat_head = span / spans;
-    if (flat_head / heads >= batches || lengths.skips(flat_head / heads)) return;
-    const int length = lengths.of(flat_head / heads), start = span % spans * C::kSpan;
+    const int64 warp = int64(blockIdx.x) * C::kWarps + warp_index(), spans = ceil_div(lengths.capacity, C::kSpan);
+    const int64 flat_head = warp % (batches * heads), span = flat_head * spans + warp / (batches * heads);
+    if (lengths.skips(flat_head / heads)) return;
+    const int length = lengths.of(flat_head / heads), start = warp / (batches * heads) * C::kSpan;
     if (start >= length) return;
 
     Sums sums = anchor(span);

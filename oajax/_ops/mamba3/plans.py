@@ -83,7 +83,7 @@ def _plan_token_gradients(scans: Scans, sums: TokenSums, gradients: Inputs, cota
             "has_final_state": cotangents.final_ssm is not None,
         },
         blocks=ceil_div(plan.batch * (scans.heads * spans), _TOKEN_WARPS),
-        blocks_per_sm=6 if inputs.angles * scans.parts <= 32 else 4 if inputs.angles <= 32 else 2,
+        blocks_per_sm=4 if inputs.angles <= 32 else 2,  # The shared memory of more would leave too little L1.
     )
 
 
