@@ -43,13 +43,16 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
       find_dpre(walk, shared.weights);
     } else if (group == 2) {
       claim_registers<kGradientRegisters>();
-      query.run(walk, incoming);
+      query.run(walk, incoming, shares_norm());
     } else {
       give_up_registers<kLoaderRegisters>();
       walk.supply();
       if (first_row_of_warp() == 16 && elect_one()) store_dpre(walk);
     }
   }
+
+  DEVICE bool shares_norm() const { return C::kParts > 1 && this->norm; }
+  static DEVICE bool has_own_pair() { return OwnScores<greater(C::kRank, 2)>::is_own(0); }
 
   DEVICE void carry(const Walk& walk) const {
     Carrier<C, false> carrier{walk};
@@ -91,8 +94,8 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
       walk.pipeline.factors.wait(step);
       HeadTile pre;
       const Floats<4> scores = mix<true, false>(pre, chunk.tiles.readers, chunk, skip).values;
-      const Floats<2> inverse{weights.inverse_rms(my_row(pre, 0), chunk, 0),
-                              weights.inverse_rms(my_row(pre, 1), chunk, 1)};
+      const Floats<2> inverse = weights.inverse_rms({my_row(pre, 0), my_row(pre, 1)}, chunk);
+      Barrier& landed = walk.pipeline.covalues[walk.pipeline.loads.stage(step)];
       Floats<4> coscores{};
       // Unrolled, the loops of the three warpgroups would not fit in the instruction cache together.
       _Pragma("unroll 1") for (int half = 0; half < 2; ++half) {
@@ -100,15 +103,18 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
             through_output_stage(walk, chunk, half, my_row(pre, half), half ? +inverse[1] : +inverse[0], weights, sums);
         PackedRow::pack(gradient).store(chunk.tiles.covalues(), half);
         const Floats<2> of_row = own_coscores(chunk, half, gradient);
+        if (has_own_pair()) store_vector(chunk.tiles.own_coscores(0, half), of_row);
+        // The other block's stage is ready for them, because it has just sent a mean of this chunk.
+        UNROLL for (int i = 0; i < 2 * shares_norm(); ++i) {
+          if (has_own_pair()) send_to_block(1 - head.part, chunk.tiles.own_coscores(1, half) + i, of_row[i], landed);
+        }
         coscores = {coscores[2], coscores[3], of_row[0], of_row[1]};
       }
-      const Floats<2> gamma{chunk.tokens.mine(0).own, chunk.tokens.mine(1).own};
-      coscores = weights.even_out(coscores);
-      store_coscores(head, chunk, coscores, gamma);
       walk.release(step);
-      walk.pipeline.covalues.send(step);
+      landed.arrive_expecting(shares_norm() && has_own_pair() ? sizeof(coscores) : 0);
 
       // dγ = Σ (Q · K)(dpre · V) over a token's own pairs, and dskip = Σ dpre · V over each row's.
+      const Floats<2> gamma{chunk.tokens.mine(0).own, chunk.tokens.mine(1).own};
       Floats<2> products{};
       UNROLL for (int i = 0; i < 4; ++i) {
         const bool is_diagonal = OwnScores<C::kRank>::is_diagonal(i);
@@ -143,7 +149,7 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
       of_z[i] = terms.dz;
       gradient[i] = terms.dpre;
     }
-    if (this->norm) add_scaled(gradient, -weights.mean_product(gradient, pre) * inverse * inverse, pre);
+    if (this->norm) add_scaled(gradient, -weights.mean_products({gradient}, {pre})[0] * inverse * inverse, pre);
     if (dz) walk.rank_sums(dz, chunk).write(half, of_z);
     return gradient;
   }
@@ -167,13 +173,6 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
       mma<bf16>(sums.items, high[k], low[k], high[k + 1], low[k + 1], values[k], values[k + 1]);
     }
     return {sums[0] + sums[2], sums[1] + sums[3]};
-  }
-
-  DEVICE void store_coscores(const Mamba3Head<C>& head, const Chunk<C>& chunk, Floats<4> coscores,
-                             const Floats<2>& gamma) const {
-    UNROLL for (int i = 0; i < 4; ++i) coscores[i] = OwnScores<C::kRank>::is_own(i) ? coscores[i] * gamma[i / 2] : 0;
-    query.my_coscores(head, chunk) = {pack_pair<bf16>(coscores[0], coscores[1]),
-                                      pack_pair<bf16>(coscores[2], coscores[3])};
   }
 
   // A score as pre took it, which is after γ score + skip was rounded. Where the skip is the larger, that would lose

@@ -37,6 +37,14 @@ struct ChunkTiles {
   DEVICE PerToken& z() { return per_token[kTurnTiles + C::kHasZ]; }
   DEVICE PerToken& dy() { return per_token[kTurnTiles + C::kHasZ + C::kHasDy]; }
 
+  // The first backward scan has no use for v once it is expanded, and puts a lane's pairs of own coscores there.
+  // Side 0 is from this block, and side 1 from the head's other one.
+  DEVICE float* own_coscores(int side, int half) {
+    auto& sides = view_as<float[2][kWarpgroupRows][2][2]>(&v());
+    static_assert(sizeof(sides) <= sizeof(PerToken));
+    return sides[side][first_row_of_warp() + HeadTile::row_of(half)][lane_index() % 2];
+  }
+
   // Of the 16 angles under fragment n of the warp's rows. A tile has the cosines of 32 angles, and then their sines.
   DEVICE Operand<bf16> cosines(int n) const { return load_my_operand(per_token[n / 2], n % 2); }
   DEVICE Operand<bf16> sines(int n) const { return load_my_operand(per_token[n / 2], 2 + n % 2); }

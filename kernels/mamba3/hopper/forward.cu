@@ -68,7 +68,7 @@ struct Mamba3HopperForward : OutputStage<C> {
 
       const HeadRow out = weights.out(), spread = weights.spread();
       HeadRow rows[2] = {my_row(pre, 0), my_row(pre, 1)};
-      const Floats<2> inverse{weights.inverse_rms(rows[0], chunk, 0), weights.inverse_rms(rows[1], chunk, 1)};
+      const Floats<2> inverse = weights.inverse_rms(rows, chunk);
       UNROLL for (int half = 0; half < 2; ++half) {
         const HeadRow z = gates[half].unpacked();
         UNROLL for (int i = 0; i < kPartDim / 4; ++i) rows[half][i] *=

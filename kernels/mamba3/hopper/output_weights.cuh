@@ -1,47 +1,25 @@
 // What a lane needs of ../output_stage.cuh: its weights, and the norm's means over a head's channels.
 #pragma once
 
-#include "mamba3/hopper/mix.cuh"
+#include "mamba3/hopper/chunk.cuh"
 #include "mamba3/output_stage.cuh"
 
 namespace oajax {
 
-// Where the two blocks of a head of 128 channels leave each other their rows' sums. They form a cluster.
+// Where a warp gets its rows' sums from the other block of a head of 128 channels. The two blocks form a cluster.
 struct RowMail {
   // A warp sends only after it has read the other's last message, so two slots are enough.
-  struct OfWarp {
-    Signals<2> arrived;
-    float sums[2][8];
-  } of_warp[2 * 4];
-  float own_pairs[kWarpgroupRows][4];  // Other messages lie between two of these, so one slot is enough.
+  Signals<2> arrived;
+  float sums[2][8][2];
 
-  // Called by the whole block.
-  DEVICE void open() {
-    if (threadIdx.x < 2 * 4) of_warp[threadIdx.x].arrived.initialize(1);
-    cluster_sync();
-  }
-
-  DEVICE float add_other_block(float mine, int other, uint32 use) {
-    OfWarp& mail = of_warp[warp_index() - 4];
-    float& slot = mail.sums[use % 2][lane_index() / 4];
-    if (lane_index() % 4 == 0) send_to_block(other, &slot, mine, mail.arrived[use % 2]);
-    if (lane_index() == 0) mail.arrived[use % 2].arrive_expecting(sizeof(mail.sums[0]));
-    mail.arrived.wait(use);
-    return mine + slot;
-  }
-
-  // The same for a value of each of a token's own pairs, in the places of `OwnScores`.
-  template <int kRank>
-  DEVICE Floats<4> add_other_block(Floats<4> mine, int other, uint32 use) {
-    Signals<2>& arrived = of_warp[warp_index() - 4].arrived;
-    auto slot = [&](int i) { return &own_pairs[first_row_of_warp() + Fragment::row(i)][Fragment::column(i) % kRank]; };
-    UNROLL for (int i = 0; i < 4; ++i) {
-      if (OwnScores<kRank>::is_own(i)) send_to_block(other, slot(i), mine[i], arrived[use % 2]);
-    }
-    if (lane_index() == 0) arrived[use % 2].arrive_expecting(16 * kRank * sizeof(float));
+  template <int kSize>
+  DEVICE void add_other_block(Floats<kSize>& mine, int other, uint32 use) {
+    float* slot = sums[use % 2][lane_index() / 4];
+    const float sent = lane_index() % 2 ? +mine[kSize - 1] : +mine[0];
+    if (lane_index() % 4 < kSize) send_to_block(other, slot + lane_index() % 4, sent, arrived[use % 2]);
+    if (lane_index() == 0) arrived[use % 2].arrive_expecting(8 * sizeof(mine));
     arrived.wait(use);
-    UNROLL for (int i = 0; i < 4; ++i) mine[i] += *slot(i);
-    return mine;
+    UNROLL for (int i = 0; i < kSize; ++i) mine[i] += slot[i];
   }
 };
 
@@ -50,7 +28,7 @@ template <typename C>
 struct SharedOutputWeights {
   struct alignas(16) OfLane : PerColumn<16> {};
   OfLane out[kPartDim / 16][16], spread[kPartDim / 16][16];  // by fragment and lane; the upper lanes have the same
-  RowMail mail;
+  RowMail mail[2 * 4];
 
   // Called by the whole block, before a barrier.
   DEVICE void set_up(const OutputStage<C>& stage, const Mamba3Head<C>& head) {
@@ -62,7 +40,9 @@ struct SharedOutputWeights {
       out[n][lane_index()] = {weights};
       if (stage.z) spread[n][lane_index()] = {OfLane::load(stage.mimo_z[head.batch] + of_rank)};
     }
-    if (C::kParts > 1 && stage.norm) mail.open();
+    if (C::kParts == 1 || !stage.norm) return;
+    if (threadIdx.x < 2 * 4) mail[threadIdx.x].arrived.initialize(1);
+    cluster_sync();
   }
 };
 
@@ -77,33 +57,32 @@ struct OutputWeights {
   const OutputStage<C>& stage;
   const Mamba3Head<C>& head;
   SharedOutputWeights<C>& shared;
+  // A wait at an address that the compiler does not know to be uniform would cost the loop its uniform registers.
+  RowMail& mail = shared.mail[__shfl_sync(kAllLanes, warp_index(), 0) - 4];
   uint32 messages = 0;
 
   DEVICE HeadRow out() const { return load(shared.out); }
   DEVICE HeadRow spread() const { return stage.z ? load(shared.spread) : HeadRow{}; }
 
-  DEVICE float mean_product(const HeadRow& a, const HeadRow& b) {
-    Floats<2> terms{};
-    UNROLL for (int i = 0; i < kPartDim / 4; ++i) terms[i % 2] += a[i] * b[i];
-    float sum = reduce_quad<Sum>(terms[0] + terms[1]);
-    if constexpr (C::kParts == 2) sum = shared.mail.add_other_block(sum, 1 - head.part, messages++);
-    return sum * (1.f / C::kDim);
-  }
-
-  // The norm cancels a coscore only over the whole head. So each of two blocks takes half of that sum, before its
-  // share of dq or dk is rounded.
-  DEVICE Floats<4> even_out(const Floats<4>& coscores) {
-    if (C::kParts == 1 || !stage.norm) return coscores;
-    Floats<4> sums = shared.mail.template add_other_block<C::kRank>(coscores, 1 - head.part, messages++);
-    UNROLL for (int i = 0; i < 4; ++i) sums[i] *= 0.5f;
+  template <int kRows>
+  DEVICE Floats<kRows> mean_products(const HeadRow (&a)[kRows], const HeadRow (&b)[kRows]) {
+    Floats<kRows> sums;
+    UNROLL for (int row = 0; row < kRows; ++row) {
+      Floats<2> terms{};
+      UNROLL for (int i = 0; i < kPartDim / 4; ++i) terms[i % 2] += a[row][i] * b[row][i];
+      sums[row] = reduce_quad<Sum>(terms[0] + terms[1]);
+    }
+    if constexpr (C::kParts == 2) mail.add_other_block(sums, 1 - head.part, messages++);
+    UNROLL for (float& sum : sums.items) sum *= 1.f / C::kDim;
     return sums;
   }
 
   // Past the end it is 0, where an eps of 0 could make it infinite.
-  DEVICE float inverse_rms(const HeadRow& pre, const Chunk<C>& chunk, int half) {
-    if (!stage.norm) return 1;
-    const float inverse = rsqrtf(mean_product(pre, pre) + stage.eps);
-    return ChunkRows<C::kRank>::token(half) < chunk.size ? inverse : 0;
+  DEVICE Floats<2> inverse_rms(const HeadRow (&pre)[2], const Chunk<C>& chunk) {
+    if (!stage.norm) return {1, 1};
+    const Floats<2> squares = mean_products(pre, pre);
+    auto exists = [&](int half) { return ChunkRows<C::kRank>::token(half) < chunk.size; };
+    return {exists(0) ? rsqrtf(squares[0] + stage.eps) : 0, exists(1) ? rsqrtf(squares[1] + stage.eps) : 0};
   }
 
   template <typename Table>

@@ -20,23 +20,25 @@ struct ReaderGradient {
   // γ dpre · V of each token's own pairs (../backward_query.cu), in the order of the registers.
   uint32* own_coscores;
 
-  DEVICE void run(const ChunkWalk<C, kBackward>& walk, float* along) const {
+  DEVICE void run(const ChunkWalk<C, kBackward>& walk, float* along, bool shares_norm = false) const {
     PerColumn<C::kState> bias_sums{};
     for (int step = 0; step < walk.steps; ++step) {
+      if (kBackward) prefetch(&my_coscores(walk.head, walk[step]));  // The compiler puts the load itself off.
       (kBackward ? walk.pipeline.factors : walk.pipeline.covalues).wait(step);
-      finish(walk.head, walk[step], bias_sums, along);
+      finish(walk.head, walk[step], bias_sums, along, shares_norm);
       walk.release(step);
     }
     float* of_head = walk.my_term(dbias, C::kRank * C::kState);
     bias_sums.template store_sum<C::kRank>(of_head + ChunkRows<C::kRank>::rank() * C::kState);
   }
 
-  DEVICE void finish(const Mamba3Head<C>& head, const Chunk<C>& chunk, PerColumn<C::kState>& bias_sums,
-                     float* along) const {
+  DEVICE void finish(const Mamba3Head<C>& head, const Chunk<C>& chunk, PerColumn<C::kState>& bias_sums, float* along,
+                     bool shares_norm) const {
     ChunkTiles<C>& tiles = chunk.tiles;
     WarpTile<16, C::kState> earlier;
-    const Words<8> coscores = my_coscores(head, chunk);
+    Words<8> coscores = kBackward ? my_coscores(head, chunk) : Words<8>{};
     mix<false, kBackward>(earlier, tiles.covalues(), chunk);
+    if (!kBackward) my_coscores(head, chunk) = coscores = weighted_coscores(chunk, shares_norm);
     Operand<bf16> own{};
     UNROLL for (int half = 0; half < 2; ++half) {
       own.pair[3 * half] = kBackward && C::kRank > 1 ? transposed(coscores.word[half]) : coscores.word[half];
@@ -74,6 +76,20 @@ struct ReaderGradient {
     UNROLL for (int half = 0; half < 2 * kBackward; ++half) products[half] *=
         fast_reciprocal(significand(onward[half]));
     store_row_sums(head, chunk, products, along);
+  }
+
+  // A norm cancels a coscore only over the whole head. So each of two blocks takes half of that sum, before its share
+  // of dq or dk is rounded.
+  static DEVICE Words<8> weighted_coscores(const Chunk<C>& chunk, bool shares_norm) {
+    Words<8> pairs;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      Floats<2> sums = load_vector<2>(chunk.tiles.own_coscores(0, half));
+      if (shares_norm) add_scaled(sums, 1, load_vector<2>(chunk.tiles.own_coscores(1, half)));
+      const float weight = chunk.tokens.mine(half).own * (shares_norm ? 0.5f : 1);
+      UNROLL for (int i = 0; i < 2; ++i) sums[i] = OwnScores<C::kRank>::is_own(i) ? sums[i] * weight : 0;
+      pairs.word[half] = pack_pair<bf16>(sums[0], sums[1]);
+    }
+    return pairs;
   }
 
   // A pair for each of the lane's two rows, in the places of `OwnScores`.
