@@ -13,6 +13,7 @@ struct Mamba3BackwardKeyValue {
   using Row = typename Head::HeadRow;
   using Shared = typename Scan::Shared;
   static constexpr int kThreads = Scan::kThreads, kCoscores = C::kRank * C::kRank;
+  static constexpr int kRounds = ceil_div(kCoscores, kWarpSize);
 
   Mamba3Inputs<C> in;
   ReaderGradient<C, true> key;
@@ -40,6 +41,8 @@ struct Mamba3BackwardKeyValue {
     auto finish = [&](Token token) {
       const TokenWeights weights = head.weights(token.index);
       const Row v = token.exists ? head.of_token(in.v, token.index) : Row{};
+      const float* of_token = own_coscores + head.coscores_offset(token.index);
+      const auto coscores = load_columns<kRounds, kCoscores>(of_token, lane_index() * kRounds);
       Row sum{};
       float through_later = 0;
       UNROLL for (int rank = 0; rank < C::kRank; ++rank) {
@@ -53,7 +56,10 @@ struct Mamba3BackwardKeyValue {
         }
       }
       through_later = reduce_lanes<Sum>(through_later);
-      take_coscores(scan, head, token);
+      UNROLL for (int round = 0; round < kRounds; ++round) {  // Transposed, because V is now the covalue.
+        const uint32 i = lane_index() * kRounds + round;
+        if (i < kCoscores) scan.put_own_coscore(token, i % C::kRank, i / C::kRank, coscores[round]);
+      }
       if (!token.exists) return;
       head.store_head_row(dv[head.batch] + head.token_offset(token.index), sum);
       if (lane_index() == 0) donward[head.scratch_index(token.index)] = through_later;
@@ -72,16 +78,6 @@ struct Mamba3BackwardKeyValue {
       const Row total = scan.sum_over_warps(weight_sums[rank]);
       if (warp_index() == 0)
         head.store_head_row(dmimo_v[head.batch] + (head.part_index() * C::kRank + rank) * C::kDim, total);
-    }
-  }
-
-  // Those of backward_query.cu, transposed, because V is now the covalue.
-  DEVICE void take_coscores(Scan& scan, const Head& head, Token token) const {
-    const float* coscores = own_coscores + head.coscores_offset(token.index);
-    __syncwarp();
-    UNROLL for (int first = 0; first < kCoscores; first += kWarpSize) {
-      const uint32 i = first + lane_index();
-      if (i < kCoscores) scan.put_own_coscore(token, i % C::kRank, i / C::kRank, coscores[i]);
     }
   }
 

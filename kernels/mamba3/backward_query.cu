@@ -19,15 +19,15 @@ template <typename C>
 struct Mamba3BackwardQuery : Readout<C, true> {
   using Base = Readout<C, true>;
   using Row = typename Base::Row;
-  using Stored = Storage<typename C::Math>;
   static constexpr int kChannels = Base::kChannels, kRowsPerToken = Base::Scan::kRowsPerToken;
-  using Coscores = Floats<kRowsPerToken>;
+  // Ranks whose sums over the lanes share their shuffles. More would spill registers.
+  static constexpr int kTogether = lesser(kRowsPerToken, kChannels > 2 ? 2 : 4);
 
   ReaderGradient<C, false> query;
   Batched<const typename C::T> dy;
   Batched<typename C::T> dz;
   Batched<float> dmimo_o, dmimo_z, dnorm, dskip;
-  Stored *dpre, *checkpoints;
+  Storage<typename C::Math>*dpre, *checkpoints;
   float *own_coscores, *incoming, *dgamma;
 
   struct WeightSums {
@@ -76,49 +76,58 @@ struct Mamba3BackwardQuery : Readout<C, true> {
     const Row d = token.exists ? head.of_token(dy, token.index) : Row{};
     Row gate_gradient{};
     float through_earlier = 0, through_own = 0;
-    UNROLL for (int rank = 0; rank < C::kRank; ++rank) {
-      const Row pre = Base::before_norm(scan, head, token, rank);
-      const Row mimo_o = head.of_rank(this->mimo_o, rank), mimo_z = this->z ? head.of_rank(this->mimo_z, rank) : Row{};
-      const float mean_square = this->norm ? Base::mean_product(pre, pre) + this->eps : 1;
-      const float inverse = this->norm ? rsqrtf(mean_square) : 1;
-      Row gradient;
-      UNROLL for (int i = 0; i < kChannels; ++i) {
-        const auto terms = this->gradients(d[i] * inverse, pre[i], z[i], mimo_o[i] * norm_weights[i], mimo_z[i]);
-        sums.mimo_o[rank][i] += terms.dout * norm_weights[i];
-        sums.norm[i] += terms.dout * mimo_o[i];
-        sums.mimo_z[rank][i] += terms.dspread;
-        gate_gradient[i] += terms.dz;
-        gradient[i] = terms.dpre;
+    UNROLL for (int first = 0; first < C::kRank; first += kTogether) {
+      const int count = lesser(kTogether, C::kRank - first);
+      Row pre[kTogether] = {}, gradient[kTogether] = {};
+      UNROLL for (int j = 0; j < count; ++j) pre[j] = Base::before_norm(scan, head, token, first + j);
+      const auto squares = mean_products(pre, pre);
+      UNROLL for (int j = 0, rank = first; j < count; ++j, ++rank) {
+        const Row out = head.of_rank(this->mimo_o, rank), spread = this->z ? head.of_rank(this->mimo_z, rank) : Row{};
+        const float inverse = this->norm ? rsqrtf(squares[j] + this->eps) : 1;
+        UNROLL for (int i = 0; i < kChannels; ++i) {
+          const auto terms = this->gradients(d[i] * inverse, pre[j][i], z[i], out[i] * norm_weights[i], spread[i]);
+          sums.mimo_o[rank][i] += terms.dout * norm_weights[i];
+          sums.norm[i] += terms.dout * out[i];
+          sums.mimo_z[rank][i] += terms.dspread;
+          gate_gradient[i] += terms.dz;
+          gradient[j][i] = terms.dpre;
+        }
       }
-      // Not inverse², whose error is four times as large, and is left over where terms cancel.
-      if (this->norm) add_scaled(gradient, -Base::mean_product(gradient, pre) * fast_reciprocal(mean_square), pre);
-      Coscores terms{};
-      UNROLL for (int other = 0; other < C::kRank; ++other) terms[other] = dot(gradient, scan.value(token, other));
-      sums.skip[0] += terms[rank];
-      through_earlier += dot(gradient, scan.earlier(token, rank));
-      through_own += dot(gradient, scan.own(token, rank));
-      keep_coscores(scan, head, token, rank, terms);
-      scan.put_covalue(token, rank, gradient);
-      if (token.exists) store_vector(dpre + head.dpre_offset(token.index, rank), gradient);
+      const auto along_pre = mean_products(gradient, pre);
+      Floats<kTogether * kRowsPerToken> coscores{};
+      UNROLL for (int j = 0, rank = first; j < count; ++j, ++rank) {
+        // Not inverse², whose error is four times as large, and is left over where terms cancel.
+        if (this->norm) add_scaled(gradient[j], -along_pre[j] * fast_reciprocal(squares[j] + this->eps), pre[j]);
+        float* terms = &coscores[j * kRowsPerToken];
+        UNROLL for (int other = 0; other < C::kRank; ++other) terms[other] = dot(gradient[j], scan.value(token, other));
+        sums.skip[0] += terms[rank];
+        through_earlier += dot(gradient[j], scan.earlier(token, rank));
+        through_own += dot(gradient[j], scan.own(token, rank));
+      }
+      const float coscore = sum_each_in_its_lane(coscores);
+      const int rank = first + lane_index() / kRowsPerToken, other = lane_index() % kRowsPerToken;
+      if (rank < first + count && other < C::kRank) {
+        scan.put_own_coscore(token, rank, other, coscore);
+        if (token.exists) own_coscores[head.coscores_offset(token.index) + rank * C::kRank + other] = coscore;
+      }
+      UNROLL for (int j = 0; j < count; ++j) {
+        scan.put_covalue(token, first + j, gradient[j]);
+        if (token.exists) store_vector(dpre + head.dpre_offset(token.index, first + j), gradient[j]);
+      }
     }
-    through_earlier = reduce_lanes<Sum>(through_earlier);
-    through_own = reduce_lanes<Sum>(through_own);
+    const float through_either = sum_each_in_its_lane<2>({through_earlier, through_own});
     if (!token.exists) return;
     if (dz) head.store_head_row(dz[head.batch] + head.token_offset(token.index), gate_gradient);
-    const int64 index = head.scratch_index(token.index);
-    if (lane_index() == 0) {
-      incoming[index] = through_earlier;
-      dgamma[index] = through_own;
-    }
+    if (lane_index() < 2) (lane_index() == 0 ? incoming : dgamma)[head.scratch_index(token.index)] = through_either;
   }
 
-  DEVICE void keep_coscores(typename Base::Scan& scan, const Mamba3Head<C>& head, Token token, int rank,
-                            const Coscores& terms) const {
-    const float coscore = sum_each_in_its_lane(terms);
-    __syncwarp();
-    if (lane_index() >= C::kRank) return;
-    scan.put_own_coscore(token, rank, lane_index(), coscore);
-    if (token.exists) own_coscores[head.coscores_offset(token.index) + rank * C::kRank + lane_index()] = coscore;
+  DEVICE Floats<kTogether> mean_products(const Row (&a)[kTogether], const Row (&b)[kTogether]) const {
+    Floats<kTogether> means{};
+    if (!this->norm) return means;
+    UNROLL for (int j = 0; j < kTogether; ++j) means[j] = dot(a[j], b[j]);
+    const float mine = sum_each_in_its_lane(means) * (1.f / C::kDim);
+    UNROLL for (int j = 0; j < kTogether; ++j) means[j] = kTogether > 1 ? __shfl_sync(kAllLanes, mine, j) : mine;
+    return means;
   }
 };
 

@@ -40,12 +40,6 @@ struct OutputStage {
     return {dy_inv * out * value, de * spread, dproduct * value, de * z_value};
   }
 
-  static DEVICE float mean_product(const Row& a, const Row& b) {
-    return reduce_lanes<Sum>(dot(a, b)) * (1.f / C::kDim);
-  }
-
-  DEVICE float inverse_rms(const Row& pre) const { return norm ? rsqrtf(mean_product(pre, pre) + eps) : 1; }
-
   DEVICE Row norm_weights(const Head& head) const {
     Row weights;
     UNROLL for (int i = 0; i < kChannels; ++i) weights[i] = 1;
@@ -58,7 +52,7 @@ struct OutputStage {
     Row sum{};
     UNROLL for (int rank = 0; rank < C::kRank; ++rank) {
       const Row pre = pre_of(rank), out = head.of_rank(mimo_o, rank), spread = z ? head.of_rank(mimo_z, rank) : Row{};
-      const float inverse = inverse_rms(pre);
+      const float inverse = norm ? rsqrtf(reduce_lanes<Sum>(dot(pre, pre)) * (1.f / C::kDim) + eps) : 1;
       UNROLL for (int i = 0; i < kChannels; ++i) sum[i] +=
           out[i] * gate(gates[i], spread[i]).value * (pre[i] * inverse);
     }

@@ -35,6 +35,8 @@ struct ChunkScan {
   static constexpr int kRows = C::kRows, kRank = C::kRank, kRowsPerToken = next_power_of_two(kRank);
   static constexpr int kTokens = kRows / kRowsPerToken, kFragments = kRows / 16;
   static constexpr int kSlab = 64;  // the columns of the state that shared memory holds at a time
+  // The first backward scan has the most code for each row, and slows down if more than four rows are unrolled.
+  static constexpr int kUnrolledTokens = kHasCovalues && !kBackward ? ceil_div(4, kRowsPerToken) : 4;
   using State = WarpTile<16, kKeyWidth>;
   using KeyRow = Floats<kKeyWidth / kWarpSize>;
   using ValueRow = Floats<kValueWidth / kWarpSize>;
@@ -49,7 +51,7 @@ struct ChunkScan {
     Select<kHasCovalues, FactorTile<Math, kRows, kValueWidth>, Nothing> covalues;
     FactorTile<Math, kRows, kRows> scores;
     alignas(16) float earlier[kRows][greater(kValueWidth, kHasCovalues* kKeyWidth) + 4];
-    alignas(16) float own_scores[kRows][kRowsPerToken];
+    alignas(16) float own_scores[1 + kHasCovalues][kRows][kRowsPerToken];  // [1] has the coscores
     DecaySum decay[kTokens];
     float source[kTokens], read[kTokens], write[kTokens], onward[kTokens];
   };
@@ -125,9 +127,9 @@ struct ChunkScan {
     store_vector(my_part(shared.covalues, token.first_row + rank), shared.covalues.to_store(covalue));
   }
 
-  // covalue[rank] · value[other]. It takes the place of a score, so the warp must be done with own(token, rank).
+  // covalue[rank] · value[other]
   DEVICE void put_own_coscore(Token token, int rank, int other, float coscore) {
-    shared.own_scores[token.first_row + rank][other] = coscore;
+    shared.own_scores[1][token.first_row + rank][other] = coscore;
   }
 
   DEVICE ValueRow value(Token token, int rank) const {
@@ -155,7 +157,7 @@ struct ChunkScan {
 
   template <bool kOfReader = false>
   DEVICE auto own(Token token, int rank) const {
-    const auto scores = load_vector<kRowsPerToken>(shared.own_scores[token.first_row + rank]);
+    const auto scores = load_vector<kRowsPerToken>(shared.own_scores[kOfReader][token.first_row + rank]);
     Select<kOfReader, KeyRow, ValueRow> sum{};
     UNROLL for (int other = 0; other < kRank; ++other) {
       if constexpr (kOfReader) {
@@ -231,7 +233,7 @@ struct ChunkScan {
   template <typename Visit>
   DEVICE void for_each_token(int first, Visit visit) const {
     if (kTokens < kWarps && warp_index() >= kTokens) return;
-    _Pragma("unroll 4") for (int round = 0; round < ceil_div(kTokens, kWarps); ++round) {
+    _Pragma("unroll kUnrolledTokens") for (int round = 0; round < ceil_div(kTokens, kWarps); ++round) {
       const int local = round * kWarps + warp_index();
       visit(Token{local * kRowsPerToken, lesser(first + local, head.length - 1), first + local < head.length});
     }
@@ -273,7 +275,7 @@ struct ChunkScan {
       UNROLL for (int i = 0; i < 8; ++i) {
         const int reader = token_of(row + Fragment::row(i)), writer = token_of(column + Fragment::column(i));
         if (!kOfReader && reader == writer)
-          shared.own_scores[row + Fragment::row(i)][Fragment::column(i) % kRowsPerToken] = scores.value[i];
+          shared.own_scores[0][row + Fragment::row(i)][Fragment::column(i) % kRowsPerToken] = scores.value[i];
         const int from = kBackward ? reader : writer, to = kBackward ? writer : reader;
         const float source = shared.source[writer] * reader_weight<kOfReader>(reader);
         const float weight = shared.decay[to].decay_since(shared.decay[from]) * source;

@@ -42,7 +42,9 @@ struct alignas(16) TokenWeights {
 template <int kSize>
 DEVICE float sum_each_in_its_lane(Floats<kSize> values) {
   UNROLL for (int bit = kSize / 2; bit > 0; bit /= 2) {
-    UNROLL for (int i = 0; i < bit; ++i) values[i] = sum_one_of(values[i], values[i + bit], bit);
+    UNROLL for (int i = 0; i < kSize / 2; ++i) {  // Bounded by `bit`, it would not be unrolled for 16 values.
+      if (i < bit) values[i] = sum_one_of(values[i], values[i + bit], bit);
+    }
   }
   return reduce_lanes<Sum, kWarpSize / kSize, kSize>(values[0]);
 }

@@ -47,6 +47,7 @@ def test_dtypes(dtype, precision):
         {"length": 1},
         {"length": 65, "batch": (2, 2), "heads": 4, "groups": 2, "angle_heads": 1},
         {"length": 40, "dim": 48, "rank": 3, "options": ("skip", "norm")},
+        {"length": 20, "dim": 20, "rank": 6},
         {"length": 150, "rank": 1, "groups": 2, "batch": (), "options": ()},
         {"length": 40, "angles": 0, "options": ("z",)},
         {"length": 40, "state": 70, "dim": 5, "rank": 2, "angles": 35},

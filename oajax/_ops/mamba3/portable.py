@@ -66,6 +66,6 @@ class PortableScans(Scans):
             if not has_covalues:
                 return 2 * writers + values + scores + 4 * rows * (dim + 4 + 8 + 6)
             readers = max(writers, tile_bytes(dim, _SLAB, self.stored))
-            return readers + writers + 2 * values + scores + 4 * rows * (max(state, dim) + 4 + 8 + 6)
+            return readers + writers + 2 * values + scores + 4 * rows * (max(state, dim) + 4 + 16 + 6)
 
         return next(rows for rows in _CHUNK_ROWS if shared_bytes(rows) <= self.plan.architecture.shared_bytes)
