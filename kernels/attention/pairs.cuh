@@ -161,6 +161,12 @@ struct Pairs {
     }
   }
 
+  // Zeroes what a weight of 0 is about to multiply, if it may be NaN because its pair is hidden.
+  DEVICE void clear_hidden(Tile& factors, const Tile& weights) const {
+    if (is_masked)
+      factors.zip(weights, [](float& factor, float weight, int, int) { factor = weight != 0 ? factor : 0; });
+  }
+
   DEVICE bool keeps(Place place) const {
     if (!head.problem.dropout_seeds) return true;
     if constexpr (kPacked == 1) {  // Four values of a fragment then share a hash, which the compiler computes once.
@@ -260,6 +266,20 @@ struct Pairs {
     return words;
   }
 };
+
+// What Pairs::to_logits multiplies a gradient by, for one visible pair.
+template <typename C>
+DEVICE float slope_of(const KeyHead<C>& head, const Pair& pair, float dot) {
+  const auto& problem = head.problem;
+  const float capped = problem.has_softcap ? tanhf(dot * head.scale / problem.softcap) : 0;
+  float slope = 1 - capped * capped;
+  if constexpr (C::ScoreFn::kHasSlope) {
+    float logit = problem.has_softcap ? capped * problem.softcap : dot * head.scale;
+    if constexpr (C::kHasBias) logit += widen(problem.bias[head.batch][pair]);
+    slope *= problem.score_fn[head.batch](pair, logit, 1).slope;
+  }
+  return slope;
+}
 
 template <typename Tile, bool kByKey, typename C, int kPacked>
 DEVICE Pairs<C, Tile, kByKey, kPacked> pairs_of(const KeyHead<C>& head, Rows<kPacked> rows, int first_key, int first,

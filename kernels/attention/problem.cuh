@@ -126,6 +126,10 @@ struct KeyHead {
 
   DEVICE const float* sink(int head) const { return problem.sinks ? problem.sinks[batch] + head : nullptr; }
 
+  DEVICE float sink_weight(RowStatistics row, int head) const {
+    return problem.sinks ? row.probability(*sink(head), rate()) : 0;
+  }
+
   DEVICE int queries() const { return problem.queries; }
   DEVICE int keys() const { return problem.keys; }
   DEVICE Rows<kGroup> rows_from(int first) const { return {first, index * kGroup}; }

@@ -7,10 +7,11 @@ namespace oajax {
 
 // How products are computed: bf16, f16, or one of these two for float inputs.
 struct tf32 {};
-struct tf32x3 {};  // three TF32 products, for float32 accuracy
+struct tf32x3 {};       // three TF32 products, for float32 accuracy
+struct tf32x3_fine {};  // the same with smaller errors and more instructions, for a longer chain of products
 
 template <typename Math>
-using Storage = Select<kSame<Math, tf32> || kSame<Math, tf32x3>, float, Math>;
+using Storage = Select<kSame<Math, tf32> || kSame<Math, tf32x3> || kSame<Math, tf32x3_fine>, float, Math>;
 
 // Laid out as two mma accumulators side by side. The four lanes of a quad share two rows.
 struct Fragment {
@@ -71,6 +72,14 @@ struct Operand<tf32x3> {
   }
 };
 
+template <>
+struct Operand<tf32x3_fine> : Operand<tf32x3> {
+  Operand() = default;
+  DEVICE explicit Operand(const Fragment& fragment) : Operand<tf32x3>(fragment) {
+    UNROLL for (uint32& word : low) word = __float_as_uint(add_half_unit(__uint_as_float(word)));
+  }
+};
+
 // Columns [8 step, 8 step + 8) of a and b. The instruction expects a lane to hold columns t and t + 4, and a
 // Fragment holds 2t and 2t + 1; the order within a sum is free as long as both factors agree.
 DEVICE void mma_tf32(float* c, const uint32* a, const uint32* b, int step, int half) {
@@ -95,6 +104,14 @@ DEVICE void multiply_add(Fragment& c, const Operand<Math>& a, const Operand<Math
       }
       UNROLL for (int step = 0; step < 2; ++step) mma_tf32(part, a.high, b.high, step, half);
       UNROLL for (int i = 0; i < 4; ++i) sums[i] += part[i];
+    } else if constexpr (kSame<Math, tf32x3_fine>) {
+      UNROLL for (int step = 0; step < 2; ++step) {  // Each term then passes through one truncation.
+        float part[4] = {};
+        mma_tf32(part, kMirrored ? a.high : a.low, kMirrored ? b.low : b.high, step, half);
+        mma_tf32(part, kMirrored ? a.low : a.high, kMirrored ? b.high : b.low, step, half);
+        mma_tf32(part, a.high, b.high, step, half);
+        UNROLL for (int i = 0; i < 4; ++i) sums[i] += part[i];
+      }
     } else {
       mma<Math>(sums, a.pair[0], a.pair[1], a.pair[2], a.pair[3], b.pair[half], b.pair[2 + half]);
     }

@@ -21,6 +21,10 @@ struct alignas(16) SharedTile {
   DEVICE T* row(int index) { return data + offset(index); }
   DEVICE const T* row(int index) const { return data + offset(index); }
 
+  // Of a run in row `index + leap`, where the leap is a constant.
+  DEVICE T* run_at(int index, int column, int leap = 0) { return row(index) + column + offset(leap); }
+  DEVICE const T* run_at(int index, int column, int leap = 0) const { return row(index) + column + offset(leap); }
+
   // A lane's own offset from a fragment's corner is kept apart, so that the compiler computes it once.
   DEVICE const T* at(int corner_row, int corner_column, int down, int right) const {
     return row(corner_row) + corner_column + (offset(down) + right);
@@ -47,14 +51,13 @@ DEVICE void for_each_run(Tile& tile, Span rows, int columns, Address address, Vi
     UNROLL for (int first = 0; first < kLeap; first += kStep) {
       auto* memory = address(row + first, column);
       UNROLL for (int step = first; step < Tile::kRows; step += kLeap, memory += stride) {
-        visit(tile.row(row) + column + Tile::offset(step), memory,
-              step < rows_left && (!rows.first || row + step >= rows.first));
+        visit(tile.run_at(row, column, step), memory, step < rows_left && (!rows.first || row + step >= rows.first));
       }
     }
   } else {
     _Pragma("unroll 4") for (uint32 run = thread; run < kRuns; run += kThreads) {
       const int row = run / kPerRow, column = run % kPerRow * kRun;
-      visit(tile.row(row) + column, address(row, column), row >= rows.first && row < rows.end && column < columns);
+      visit(tile.run_at(row, column), address(row, column), row >= rows.first && row < rows.end && column < columns);
     }
   }
 }

@@ -2,6 +2,8 @@
 //
 // It reads x and each line's saved summary. The exponential of a rounded output would be off by several percent.
 // What the mask hides adds nothing to the sum, and gets a gradient of 0.
+//
+// Its transpose, dx = dy - Σ softmax(x) dy, is the tangent of log_softmax.
 #include "softmax/mask.cuh"
 #include "softmax/summary.cuh"
 
@@ -25,6 +27,7 @@ struct LogSoftmaxBackward {
   LineMask<C> mask;
   Batched<T> dx;
   float* summaries = nullptr;
+  bool transposed = false;
 
   DEVICE void run(Shared& shared) const {
     shared.reduction.begin();
@@ -35,10 +38,14 @@ struct LogSoftmaxBackward {
     UNROLL for (int line = 0; line < Mine::kLines; ++line) {
       if (const Summary* of_line = summary_in(saved, slice, line)) lines[line] = *of_line;
     }
-    logits.settle(slice, 0);
+    logits.settle(slice, transposed ? -kInfinity : 0);
     cotangents.settle(slice, 0);
-    const auto sums =
-        shared.reduction.of_terms(slice, summaries, [&](int step) { return masked(cotangents[step], slice, step); });
+    const auto sums = shared.reduction.of_terms(slice, summaries, [&](int step) {
+      Vector terms = cotangents[step];
+      const Vector of_x = logits[step];
+      if (transposed) Mine::for_each_value([&](int i, int line) { terms[i] *= lines[line].exp(of_x[i]); });
+      return masked(terms, slice, step);
+    });
     if constexpr (C::kPhase == kMeasure) return;
 
     typename Mine::PerLine factors;
@@ -46,7 +53,8 @@ struct LogSoftmaxBackward {
     logits.write(slice, dx, [&](int step) {
       Vector gradient = cotangents[step];
       const Vector of_x = logits[step];
-      Mine::for_each_value([&](int i, int line) { gradient[i] -= lines[line].exp(of_x[i]) * factors[line]; });
+      Mine::for_each_value(
+          [&](int i, int line) { gradient[i] -= (transposed ? 1 : lines[line].exp(of_x[i])) * factors[line]; });
       return masked(gradient, slice, step);
     });
   }

@@ -17,6 +17,7 @@ from oajax._ops.gemm.algorithms import plan_gemm
 from oajax._ops.gemm.factors import check_factors, for_gradients, size_obstacle
 from oajax._ops.gemm.problem import Gemm
 from oajax._ops.residuals import Residual
+from oajax._ops.sums import add_tangents
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime import Buffer, Implementation, LaunchPlan, Pass, Target, align, call, differentiable
 from oajax.reference._arrays import accumulator
@@ -126,4 +127,9 @@ def _backward(target: Target, _dtype: np.dtype, precision: Precision, given: Fac
     return (Factors(x=dx, weight=call(gradient, target, 0, Factors(x=x, out=dout)).weight),)
 
 
-_linear = differentiable(_forward, _backward, static=3)
+def _tangent(target: Target, dtype: np.dtype, precision: Precision, given: Factors, tangents: Factors) -> Array:
+    terms = (given._replace(**{name: x}) for name, x in tangents._asdict().items() if x is not None)
+    return add_tangents(*(_linear(target, dtype, precision, term) for term in terms))
+
+
+_linear = differentiable(_forward, _backward, static=3, tangent=_tangent)

@@ -1,6 +1,8 @@
 """Sums whose order is fixed."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,6 +11,7 @@ from jax import Array
 
 from oajax._ops.sizes import vector_width
 from oajax._runtime import Buffer, LaunchPlan, ceil_div
+from oajax._runtime.differentiable import with_forward_mode
 from oajax._runtime.expression import product
 from oajax.reference._arrays import accumulator
 
@@ -27,8 +30,7 @@ def gradients_like(operands: Any, gradients: Any) -> Any:
 
 
 @jax.custom_vjp
-def take_reproducibly(x: Array, places: Array) -> Array:
-    """`x[places]` for a vector. The gradient adds the terms of a repeated place in a fixed order."""
+def _take(x: Array, places: Array) -> Array:
     return x.at[places].get(mode="promise_in_bounds")
 
 
@@ -45,7 +47,22 @@ def _sum_by_place(saved: tuple[Array, Array], terms: Array) -> tuple[Array, None
     return gradient.astype(x.dtype), None
 
 
-take_reproducibly.defvjp(lambda x, places: (take_reproducibly(x, places), (x, places)), _sum_by_place)
+_take.defvjp(lambda x, places: (take_reproducibly(x, places), (x, places)), _sum_by_place)
+take_reproducibly: Callable[[Array, Array], Array] = with_forward_mode(
+    _take, lambda saved, tangent, _: take_reproducibly(tangent, saved[1])
+)
+"""`x[places]` for a vector. The gradient adds the terms of a repeated place in a fixed order."""
+
+
+def add_tangents(*terms: Any) -> Any:
+    """Of pytrees in which None is zero."""
+
+    def add(*leaves: Array | None) -> Array | None:
+        present = [x for x in leaves if x is not None]
+        return functools.reduce(jnp.add, present) if present else None
+
+    present = [term for term in terms if term is not None]
+    return jax.tree.map(add, *present, is_leaf=lambda x: x is None) if present else None
 
 
 def plan_sum(

@@ -1,6 +1,7 @@
 """What each oajax call in a function would run, and why."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from oajax._runtime import planning, unstable
 from oajax._runtime.explicit import mesh_of
+from oajax._runtime.linear_map import live_equations
 from oajax._runtime.lowering import installation_obstacle
 from oajax._runtime.plan import IfItFits, Launch
 from oajax._runtime.primitive import Call, call_p
@@ -63,6 +65,7 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -
 
     Returns:
         The calls that the results depend on, in order. A call in a loop is listed once, and so is each branch's.
+        So is each kind of derivative that runs as jnp.
     """
     leaves, structure = jax.tree.flatten((arguments, keywords))
     arrays = {index: x for index, x in enumerate(leaves) if hasattr(x, "shape") and not isinstance(x, type)}
@@ -82,8 +85,13 @@ def note_jnp(operation: str, reason: str) -> None:
 
 
 def _calls_in(program: Any) -> Iterator[ExplainedCall]:
-    for equation in unstable.live_equations(program):
-        if equation.primitive is call_p:
+    listed = set()
+    for equation in live_equations(program):
+        if scope := re.search(r"oajax\[(.+?): (.+?)\]", unstable.scopes_of(equation)):  # from `jnp_scope`
+            if scope[0] not in listed:
+                listed.add(scope[0])
+                yield ExplainedCall(scope[1], (), "jnp", (), {"kernels": scope[2]})
+        elif equation.primitive is call_p:
             yield from _explain_call(equation.params["call"], [x.aval for x in equation.invars])
         elif equation.primitive.name == "name" and equation.params["name"].startswith("oajax:"):
             _, operation, reason = equation.params["name"].split(":", 2)

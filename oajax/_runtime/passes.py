@@ -3,6 +3,8 @@
 import abc
 from typing import Any, ClassVar
 
+import jax
+
 from oajax._runtime.plan import LaunchPlan
 
 
@@ -21,12 +23,16 @@ class Pass(abc.ABC):
     def fallback(self, *operands: Any, **kwargs: Any) -> Any:
         """The results for one batch element, in jnp.
 
-        This gives the results' shapes, runs where the kernel cannot, and is what higher derivatives see.
+        This runs where the kernel cannot, and is what a derivative without kernels of its own sees.
         """
 
     @abc.abstractmethod
     def plan(self, plan: LaunchPlan, results: Any, *operands: Any, **kwargs: Any) -> None:
         """Adds the steps that fill `results`. Every leaf is a `Buffer`, or None for an empty array."""
+
+    def result_types(self, *operands: Any, **kwargs: Any) -> Any:
+        """Those of the fallback. Spell them out if that is slow to trace."""
+        return jax.eval_shape(self.fallback, *operands)
 
     def extents(self, *operands: Any, **kwargs: Any) -> tuple[int, ...]:
         """The sizes that the kernels work along, given the operands' core shapes. By default they are the first's.

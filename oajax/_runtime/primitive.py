@@ -1,10 +1,9 @@
-"""The one JAX primitive behind every operation, and its transformation rules."""
+"""The JAX primitive behind every pass, and its transformation rules."""
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +13,13 @@ from jax.extend.core import Primitive
 from oajax._runtime import unstable
 from oajax._runtime.axes import SplitAxis, split_axes
 from oajax._runtime.explicit import align, choose_specs, mesh_of, on_each_shard
+from oajax._runtime.linear_map import leaves_at, push_through
 from oajax._runtime.passes import Pass
 from oajax._runtime.target import Target
 
 call_p = Primitive("oajax")
 call_p.multiple_results = True
+NO_KERNEL = "no kernel computes it"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -67,13 +68,25 @@ class Call:
         return self.on_each_shard(functools.partial(call_p.bind, call=self), *operands)
 
     def fallback(self, *operands: Array) -> list[Array]:
+        return self.on_each_shard(self._on_each_element, *operands)
+
+    def fallback_on_auto_axes(self, *operands: Array) -> list[Array]:
+        """A derivative may be traced inside a `vmap` over an Explicit axis, where `shard_map` cannot take that axis."""
+        types = list(map(jax.typeof, operands))
+        if (mesh := mesh_of(types)) is None:
+            return self._on_each_element(*operands)
+        with jax.sharding.use_abstract_mesh(mesh):
+            specs = self.result_specs(types)
+            return jax.sharding.auto_axes(self._on_each_element, axes=mesh.explicit_axes, out_sharding=specs)(*operands)
+
+    def _on_each_element(self, *operands: Array) -> list[Array]:
         def element(*leaves: Array) -> list[Array]:
             return jax.tree.leaves(self.op_pass.fallback(*self.operands.unflatten(leaves)))
 
         function: Callable[..., list[Array]] = element
         for _ in range(self.nbatch):
             function = functools.partial(_map_sharing, function)
-        return self.on_each_shard(function, *operands)
+        return function(*operands)
 
 
 def call(op_pass: Pass, target: Target, nbatch: int, *operands: Any) -> Any:
@@ -86,20 +99,45 @@ def call_fallback(op_pass: Pass, nbatch: int, *operands: Any) -> Any:
     return _apply(op_pass, Target("xla", None), nbatch, operands, Call.fallback)
 
 
-def differentiable(
-    forward: Callable[..., Any], backward: Callable[..., Any], *, static: int, primal: Callable[..., Any] | None = None
-) -> Callable[..., Any]:
-    """A `custom_vjp` whose first `static` arguments are options. Give a `primal` if it can do less than `forward`.
+def tangents_in_jnp(op_pass: Pass, nbatch: int, operands: Any, tangents: Any, reason: str = NO_KERNEL) -> Any:
+    """Those of the pass's results, by ordinary autodiff of its fallback. A tangent of None is zero."""
 
-    It is jitted so that an eager call is one dispatch, and a model's layers are traced once.
+    def fallback(*operands: Any) -> Any:
+        return _apply(op_pass, Target("xla", None), nbatch, operands, Call.fallback_on_auto_axes)
+
+    with jnp_scope(f"the derivative of {op_pass.name}", reason):
+        return push_through(fallback, operands, tangents)
+
+
+@dataclasses.dataclass(frozen=True)
+class Linearization:
+    """A call under a derivative, with its arrays as pytrees. A tangent of None is zero."""
+
+    call: Call
+    operands: Any
+    tangents: Any
+    results: Any
+
+    @property
+    def target(self) -> Target:
+        return self.call.target
+
+    def in_jnp(self, reason: str) -> Any:
+        return tangents_in_jnp(self.call.op_pass, self.call.nbatch, self.operands, self.tangents, reason)
+
+
+@functools.singledispatch
+def push_forward(_op_pass: Pass, at: Linearization) -> Any:
+    """The tangents of a pass's results. It is reached by differentiating an operation's own rules.
+
+    A pass whose derivative has kernels registers a function here.
     """
+    return at.in_jnp(NO_KERNEL)
 
-    def results_alone(*arguments: Any) -> Any:
-        return forward(*arguments)[0]
 
-    rule = jax.custom_vjp(primal or results_alone, nondiff_argnums=range(static))
-    rule.defvjp(forward, backward)
-    return jax.jit(rule, static_argnums=range(static), inline=True)
+def jnp_scope(operation: str, reason: str) -> Any:
+    """Marks a derivative that runs as jnp, for `explain` and for a profiler."""
+    return jax.named_scope(f"oajax[{operation}: {reason}]")
 
 
 def _apply(op_pass: Pass, target: Target, nbatch: int, operands: Any, run: Callable[..., Any]) -> Any:
@@ -118,7 +156,7 @@ def _map_sharing(function: Callable[..., list[Array]], *operands: Array) -> list
 @functools.lru_cache(maxsize=1024)
 def _result_types(op_pass: Pass, structure: Any, cores: tuple[jax.ShapeDtypeStruct, ...]) -> Any:
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return jax.eval_shape(op_pass.fallback, *structure.unflatten(cores))
+        return op_pass.result_types(*structure.unflatten(cores))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -144,11 +182,8 @@ def _abstract_eval(*types: Any, call: Call) -> list[Any]:
     return [unstable.array_type(types[0], x.shape, x.dtype, spec) for x, spec in zip(results, specs, strict=True)]
 
 
-def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, call: Call) -> tuple[Any, Any]:
+def _batch(_axis: Any, operands: Sequence[Array], axes: Sequence[int | None], *, call: Call) -> tuple[Any, Any]:
     """The mapped axis becomes one more batch axis: one launch, and an unmapped operand is not copied."""
-    if all(axis is None for axis in axes):
-        results = call_p.bind(*operands, call=call)
-        return results, [None] * len(results)
     moved = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
     call = dataclasses.replace(call, nbatch=call.nbatch + 1)
     results = call_p.bind(*jax.tree.leaves(align(call.nbatch, call.operands.unflatten(moved), call.op_pass)), call=call)
@@ -156,17 +191,19 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, call: Call)
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
-    """Reached only by second derivatives, since each op has a `custom_vjp`."""
-    live = [tangent is not None for tangent in tangents]
-
-    def of_live(*values: Array) -> list[Array]:
-        replacements = iter(values)
-        return call.fallback(*(next(replacements) if is_live else x for x, is_live in zip(primals, live, strict=True)))
-
-    points, directions = (tuple(itertools.compress(xs, live)) for xs in (primals, tangents))
-    _, pushed = jax.jvp(of_live, points, directions)
-    return call_p.bind(*primals, call=call), pushed
+    results, structure = call_p.bind(*primals, call=call), jax.tree.structure(call.results(primals))
+    operands, of_operands = call.operands.unflatten(primals), call.operands.unflatten(tangents)
+    at = Linearization(call, operands, of_operands, jax.tree.unflatten(structure, results))
+    return results, leaves_at(structure, push_forward(call.op_pass, at))
 
 
+def _refuse_transpose(*_: Any, call: Call) -> NoReturn:
+    raise NotImplementedError(
+        f"jax.linear_transpose cannot transpose {call.op_pass.name}. "
+        "For the transpose of a pullback, use jax.linearize or jax.jvp on the function itself."
+    )
+
+
+unstable.define_transpose(call_p, _refuse_transpose)
 unstable.define_batching(call_p, _batch)
 unstable.define_jvp(call_p, _jvp)

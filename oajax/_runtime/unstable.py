@@ -3,6 +3,8 @@
 tests/runtime/test_unstable.py checks each.
 """
 
+import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -36,18 +38,81 @@ def array_type(like: Any, shape: tuple[int, ...], dtype: Any, spec: jax.P) -> An
     return like.update(shape=shape, dtype=dtype, sharding=like.sharding.update(spec=spec), weak_type=False)
 
 
+def zeros_of(like: Any) -> jax.Array:
+    """Of an abstract value, with its sharding and its varying axes."""
+    return ad.zeros_like_aval(like)
+
+
+@dataclasses.dataclass(frozen=True)
+class MappedAxis:
+    """That of the `vmap` which called a batching rule."""
+
+    raw: Any
+
+    def vmap(self, function: Callable[..., Any], places: Any) -> Callable[..., Any]:
+        raw = self.raw
+        return jax.vmap(function, places, axis_size=raw.size, axis_name=raw.name, spmd_axis_name=raw.spmd_name)
+
+    def in_front(self, x: jax.Array, place: int | None) -> jax.Array:
+        return batching.bdim_at_front(x, place, self.raw.size, self.raw.explicit_mesh_axis)
+
+    def added_to(self, like: Any) -> Any:
+        return core.unmapped_aval(self.raw.size, 0, like, self.raw.explicit_mesh_axis)
+
+
 def define_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
-    """`rule(operands, axes, **parameters)` gives the results and their axes."""
-    batching.fancy_primitive_batchers[primitive] = lambda _, *arguments, **parameters: rule(*arguments, **parameters)
+    """`rule(MappedAxis, operands, places, **parameters)` gives the results and their places. Some operand has one."""
+
+    def if_mapped(axis: Any, operands: Sequence[Any], places: Sequence[Any], **parameters: Any) -> Any:
+        if any(place is not None for place in places):
+            return rule(MappedAxis(axis), operands, places, **parameters)
+        results = primitive.bind(*operands, **parameters)
+        return results, [None] * len(results)
+
+    batching.fancy_primitive_batchers[primitive] = if_mapped
 
 
 def define_jvp(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
-    """`rule(primals, tangents, **parameters)` gets None for a tangent that is known to be zero."""
+    """In the arguments and the results of `rule(primals, tangents, **parameters)`, a tangent of None is zero."""
+
+    def zero_for_none(result: Any, tangent: Any) -> Any:
+        return ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
 
     def with_nones(primals: Sequence[Any], tangents: Sequence[Any], **parameters: Any) -> Any:
-        return rule(primals, [None if isinstance(x, ad.Zero) else x for x in tangents], **parameters)
+        results, pushed = rule(primals, _none_for_zero(tangents), **parameters)
+        return results, list(map(zero_for_none, results, pushed))
 
     ad.primitive_jvps[primitive] = with_nones
+
+
+def define_transpose(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    """`rule(cotangents, *operands, **parameters)` gives a cotangent for each operand. None is zero, on both sides.
+
+    For an operand in which the primitive is linear, it gets only the abstract value.
+    """
+
+    def with_nones(cotangents: Sequence[Any], *operands: Any, **parameters: Any) -> Any:
+        known = (x.aval if ad.is_undefined_primal(x) else x for x in operands)
+        pulled = rule(_none_for_zero(cotangents), *known, **parameters)
+        return [x if ad.is_undefined_primal(operand) else None for x, operand in zip(pulled, operands, strict=True)]
+
+    ad.primitive_transposes[primitive] = with_nones
+
+
+def define_pruning_to_identity(primitive: core.Primitive, **parameters: Any) -> None:
+    """For a primitive that returns its first operands. Removing dead code leaves only those that are used."""
+
+    def prune(used: list[bool], *others: Any) -> Any:
+        equation = others[-1]  # JAX 0.12 passes one more argument before it.
+        invars, outvars = (list(itertools.compress(xs, used)) for xs in (equation.invars, equation.outvars))
+        pruned = equation.replace(invars=invars, outvars=outvars, params=parameters) if any(used) else None
+        return used + [False] * (len(equation.invars) - len(used)), pruned
+
+    partial_eval.dce_rules[primitive] = prune
+
+
+def _none_for_zero(tangents: Sequence[Any]) -> list[Any]:
+    return [None if isinstance(x, ad.Zero) or x.dtype == jax.float0 else x for x in tangents]
 
 
 def define_lowering(primitive: core.Primitive, rule: Callable[..., Any], platform: str | None = None) -> None:
@@ -133,6 +198,25 @@ def trace(function: Callable[..., Any], types: Sequence[Any]) -> Any:
     """The closed jaxpr of a function of abstract values, on their mesh."""
     with jax.sharding.use_abstract_mesh(types[0].sharding.mesh):
         return jax.make_jaxpr(function)(*types)
+
+
+def without_dead_code(function: Callable[..., Sequence[Any]], *operands: jax.Array) -> list[jax.Array]:
+    """`function(*operands)`, without the calls that its results do not need, whose kernels would still be compiled."""
+    program = jax.make_jaxpr(function)(*operands)
+    pruned, _ = partial_eval.dce_jaxpr(program.jaxpr, [True] * len(program.out_avals), instantiate=True)
+    return jax.core.eval_jaxpr(pruned, program.consts, *operands)
+
+
+def without_closure(function: Callable[[], Any]) -> tuple[Callable[[list[Any]], Any], list[Any]]:
+    """`function` as one of the arrays that it closes over, and those arrays."""
+    program, shapes = jax.make_jaxpr(function, return_shape=True)()
+    jaxpr, structure = program.jaxpr, jax.tree.structure(shapes)
+    return lambda arrays: jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, arrays)), list(program.consts)
+
+
+def scopes_of(equation: Any) -> str:
+    """Those of `jax.named_scope`, which an equation keeps when it is differentiated or transposed."""
+    return str(equation.source_info.name_stack)
 
 
 def apply_equation(equation: Any, inputs: Sequence[Any], **changed: Any) -> list[Any]:

@@ -27,6 +27,8 @@ SegmentIds = ArrayLike | tuple[ArrayLike, ArrayLike] | None
 Lengths = tuple[ArrayLike | None, ArrayLike | None]
 Rescore = Callable[[Array, Array | None], Array]
 """From logits, and which of them are visible, to scores that are -inf where hidden."""
+Drops = tuple[Array | None, int, ArrayLike]
+"""Dropout's seeds or None, its threshold, and the index of the first query."""
 Diagonal = tuple[int | None, Array | None]
 """A bound on `key - query`, as a static part and an array to add to it. Without the static part there is no bound."""
 
@@ -89,7 +91,7 @@ def _attention(given: AttentionArguments) -> tuple[Array, Array]:
     threshold, seeds = dropout.threshold_of(as_number(given.dropout_rate)), None
     if threshold:
         seeds = dropout.head_seeds(given.dropout_rng, batch, heads, broadcast=bool(given.broadcast_dropout))
-    out, shift, total = attend(logits, value, given.sinks, (seeds, threshold), given.precision)
+    out, shift, total = attend(logits, value, given.sinks, (seeds, threshold, 0), given.precision)
     return clear_padding(out, given.query_seq_lengths), jnp.swapaxes(log_sum(shift, total), -1, -2)
 
 
@@ -197,7 +199,7 @@ def visibility(
             conditions.append(position < _per_sequence(length, rank))
     for compare, (bound, offset) in zip((jnp.greater_equal, jnp.less_equal), band, strict=True):
         if bound is not None:
-            conditions.append(compare(column - row, _per_sequence(_add_within(offset, bound, queries + keys), rank)))
+            conditions.append(compare(column - row, _per_sequence(add_within(offset, bound, queries + keys), rank)))
     if ids is not None:
         conditions.append(
             with_rank(ids[0][..., :, None], rank - 1)[..., None, :, :]
@@ -220,7 +222,7 @@ def clear_unused_keys(x: Array, queries: int, lengths: Lengths, band: tuple[Diag
         return x
     reach = queries + x.shape[-3]
     lowest, highest = (
-        _per_sequence(unbounded if bound is None else _add_within(offset, bound, reach), x.ndim)
+        _per_sequence(unbounded if bound is None else add_within(offset, bound, reach), x.ndim)
         for (bound, offset), unbounded in zip(band, (-reach, reach), strict=True)
     )
     rows = queries if lengths[0] is None else jnp.clip(_per_sequence(lengths[0], x.ndim), 0, queries)
@@ -267,12 +269,9 @@ def masked_logits(
 
 
 def attend(
-    logits: Array, value: Array, sinks: ArrayLike | None, drops: tuple[Array | None, int], precision: PrecisionLike
+    logits: Array, value: Array, sinks: ArrayLike | None, drops: Drops, precision: PrecisionLike
 ) -> tuple[Array, Array, Array]:
-    """The output, and each row's shift and sum of exponentials `[..., N, T]`.
-
-    `drops` holds dropout's seeds, or None, and its threshold.
-    """
+    """The output, and each row's shift and sum of exponentials `[..., N, T]`."""
     *batch, heads, queries, keys = logits.shape
     key_heads, dim = value.shape[-2:]
     if sinks is None:
@@ -281,11 +280,10 @@ def attend(
         sink = with_rank(jnp.asarray(sinks, logits.dtype)[..., None, None], logits.ndim)
         weights, shift, total = shifted_exponentials(logits, floor=sink)
         total += jnp.exp(sink - shift)
-    seeds, threshold = drops
+    seeds, threshold, first_query = drops
     if seeds is not None:
-        weights = jnp.where(
-            dropout.kept_weights(seeds, queries, keys, threshold), weights * dropout.scale_of(threshold), 0
-        )
+        is_kept = dropout.kept_weights(seeds, queries, keys, threshold, first_query)
+        weights = jnp.where(is_kept, weights * dropout.scale_of(threshold), 0)
     probabilities = (weights / jnp.where(total == 0, 1, total)).astype(value.dtype)
     grouped = probabilities.reshape(*batch, key_heads, heads // max(key_heads, 1), queries, keys)
     out = jnp.einsum("...kgts,...skh->...tkgh", grouped, value, precision=precision)
@@ -306,7 +304,7 @@ def _add_saturating(a: Array, b: Array) -> Array:
     return a + jnp.clip(b, -_INT32_MAX - jnp.minimum(a, 0), _INT32_MAX - jnp.maximum(a, 0))
 
 
-def _add_within(offset: Array | None, bound: int, limit: int) -> ArrayLike:
+def add_within(offset: Array | None, bound: int, limit: int) -> ArrayLike:
     """`offset + bound` clipped to ±limit, without overflow for any offset or bound."""
     if offset is None:
         return min(max(bound, -limit), limit)

@@ -6,6 +6,7 @@ with keys j and j + 8. A thread of a tensor-core product holds such a square whe
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,11 +44,11 @@ def head_seeds(rng: Array, batch: tuple[int, ...], heads: int, *, broadcast: boo
     return seeds.reshape(*batch, heads, 2)
 
 
-def kept_weights(seeds: Array, queries: int, keys: int, threshold: int) -> Array:
+def kept_weights(seeds: Array, queries: int, keys: int, threshold: int, first_query: Any = 0) -> Array:
     """Bools `[..., N, T, S]`."""
     u = np.uint32
     first, second = seeds[..., 0, None, None], seeds[..., 1, None, None]
-    i = jax.lax.broadcast_to_rank(jnp.arange(queries, dtype=u)[:, None], first.ndim)
+    i = jax.lax.broadcast_to_rank(jnp.arange(queries, dtype=u)[:, None] + jnp.asarray(first_query, u), first.ndim)
     j = jax.lax.broadcast_to_rank(jnp.arange(keys, dtype=u), first.ndim)
     row, column = i & ~u(8), j & ~u(8)
     x = first + row * u(0x9E3779B1) + column * u(0x85EBCA77)

@@ -93,16 +93,18 @@ def test_grad_of_nested_vmap(operation):
 
 
 @each_family
-def test_jacrev_and_forward_mode_on_jnp(operation):
+def test_jacrev_and_jacfwd(operation):
     batched, shared = operation.inputs(2)
 
     def along(implementation, direction):
         return lambda t: operation.on(implementation)([batched[0] + t * direction, *batched[1:]], shared).ravel()[-3:]
 
     direction = np.cos(batched[0] * 9)
-    ours = jax.jit(jax.jacrev(along("cuda", direction)))
-    operation.assert_tier(ours, 0.0)
-    operation.assert_close(ours(0.0), on_cpu(jax.jacfwd(along("xla", direction)), 0.0))
+    expected = on_cpu(jax.jacfwd(along("xla", direction)), 0.0)
+    for jacobian in (jax.jacrev, jax.jacfwd):
+        ours = jax.jit(jacobian(along("cuda", direction)))
+        operation.assert_tier(ours, 0.0)
+        operation.assert_close(ours(0.0), expected)
 
 
 @each_operation

@@ -163,7 +163,7 @@ def test_differentiating_points_to_dot_product_attention(implementation, varied)
         return oajax.paged_attention(*arguments, implementation=implementation).sum()
 
     for transformed in (jax.grad(total), jax.jacfwd(total), jax.grad(jax.jit(total))):
-        with pytest.raises(TypeError, match=r"no gradient.*dot_product_attention"):
+        with pytest.raises(TypeError, match=r"no derivative.*dot_product_attention"):
             jax.eval_shape(transformed, 1.0)
     assert jax.eval_shape(jax.grad(lambda x: x * total(jax.lax.stop_gradient(x))), 1.0).shape == ()
 

@@ -63,6 +63,21 @@ def test_keys_and_values_that_share_a_large_part(architecture, dtype):
         assert_accurate(on_ring(2, is_causal=True), whole, with_shared_parts(*random_qkv(140, 64, dtype)))
 
 
+@pytest.mark.parametrize("implementation", ["cuda", None])
+def test_its_tangent_and_second_derivatives(implementation):
+    options, qkv = {"is_causal": True, "precision": "highest"}, random_qkv(48)
+
+    def derivatives(function):
+        def push(function):
+            return lambda *qkv: jax.jvp(function, qkv, qkv)[1]
+
+        return lambda *qkv: (gradient_of(push(function), range(3))(*qkv), push(gradient_of(function, range(3)))(*qkv))
+
+    whole = functools.partial(reference.dot_product_attention, segment_ids=IDS, **options)
+    ours = jax.jit(derivatives(on_ring(4, implementation, IDS, **options)))(*qkv)
+    assert_close(ours, on_cpu(derivatives(whole), *qkv))
+
+
 def test_huge_logits_keep_the_count_of_keys():
     q, k, v = random_qkv(8)
     out, (_, _, dv) = jax.jit(with_gradients(on_ring(4, precision="highest")))(

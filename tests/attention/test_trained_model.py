@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from accuracy import in_float64, with_gradients
-from attention_cases import attention
+from attention_cases import attention, derivative_check
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
@@ -94,6 +94,14 @@ def test_each_layers_gradients_are_within_2_percent():
         pairs = zip(run(qkv, cotangent)[1], in_float64(with_gradients(exact), qkv, cotangent)[1], strict=True)
         errors = [relative_error(*pair) for pair in pairs]
         assert max(errors) < 0.02, f"layer {layer}: dq, dk and dv are off by {errors}"
+
+
+@pytest.mark.usefixtures("each_tier")
+def test_each_layers_tangent_and_second_derivative():
+    """The direction is from each token to the one before, which has the sizes of the activations."""
+    check = derivative_check(jnp.bfloat16, is_causal=True)
+    for qkv, cotangent in activations():
+        check((qkv, tuple(np.roll(x, 1, 0) - x for x in qkv)), cotangent)
 
 
 def whole_gradient(backward):

@@ -80,10 +80,13 @@ def test_a_fault_in_any_input_or_cotangent(form, sizes, request, tune):
             np.testing.assert_array_equal(np.isnan(ours[0][0]), np.isnan(theirs[0][0]), fault)
 
 
-def test_the_jnp_form_of_documents_has_a_forward_mode():
-    inputs = random_inputs(9, dtype="float32")
+@pytest.mark.parametrize("implementation", ["cuda", "xla"])
+def test_a_nan_in_a_tangent_stays_in_its_document(implementation):
+    inputs, ids = random_inputs(9, dtype="float32"), np.arange(9) // 4
+    direction = inputs | {"v": np.where((np.arange(9) == 5)[:, None, None], np.nan, inputs["v"])}
     ours, theirs = (
-        jax.jit(lambda x, f=f: jax.jvp(bind(f, segment_ids=np.arange(9) // 4), (x,), (x,))[1])(inputs)
-        for f in (functools.partial(oajax.mamba3_mimo, implementation="xla"), reference.mamba3_mimo)
+        jax.jit(lambda x, t, f=f: jax.jvp(bind(f, segment_ids=ids), (x,), (t,))[1])
+        for f in (functools.partial(oajax.mamba3_mimo, implementation=implementation), reference.mamba3_mimo)
     )
-    np.testing.assert_allclose(ours, theirs, atol=0.01 * np.abs(theirs).max())
+    expected = np.where(np.isin(np.arange(9), [5, 6, 7])[:, None, None], np.nan, theirs(inputs, inputs))
+    np.testing.assert_allclose(ours(inputs, direction), expected, atol=0.01 * np.nanmax(np.abs(expected)))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from accuracy import with_gradients
+from attention_cases import push_attention
 from mamba3_cases import bind, random_inputs
 
 import oajax
@@ -23,6 +24,12 @@ run_nvrtc_once = functools.cache(compiler.run_nvrtc)  # Variants have kernels in
 def attention(queries, keys, dim, dtype, *extra, **options):
     qkv = [Shaped((2, length, heads, dim), dtype) for length, heads in ((queries, 4), (keys, 2), (keys, 2))]
     return functools.partial(oajax.dot_product_attention, **options), *qkv, *extra
+
+
+def tangent(*sizes, **options):
+    """Its gradient is the second derivative."""
+    function, *qkv = attention(*sizes, **options)
+    return push_attention(function), tuple(qkv), tuple(qkv)
 
 
 IDS = np.zeros((2, 512), int)
@@ -90,6 +97,10 @@ VARIANTS = {
         Shaped((2, 3, 2, 200, 2, 64), "bfloat16"),
         Shaped((2, 1, 2, 2, 200, 200), "bfloat16"),
     ),
+    "tangent": tangent(512, 512, 128, "bfloat16", is_causal=True),
+    "tangent, dim 64": tangent(512, 512, 64, "float16", sinks=np.ones(4)),
+    "tangent, widest": tangent(512, 512, 256, "float32", mask=IDS[0] == 0, bias=np.ones((512, 512), "f4")),
+    "tangent, widest second derivative": tangent(512, 512, 128, "float32", bias=np.ones((512, 512), "f4")),
     "paged, mixed": paged(100, 7, 128, "bfloat16", query_lengths=IDS[:, 0]),
     "paged, latent": paged(1, 16, 576, "bfloat16", value_dim=512),
     "paged, widest": paged(9, 16, 576, "float32", page=3, value_dim=512),

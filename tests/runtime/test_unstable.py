@@ -65,6 +65,7 @@ def test_a_type_tells_its_varying_axes_and_passes_them_on():
     @jax.shard_map(mesh=mesh_of(AxisType.Auto, AxisType.Auto), in_specs=(P("data"), P()), out_specs=None)
     def look(split, whole):
         assert (unstable.varying_axes(split), unstable.varying_axes(whole)) == ({"data"}, set())
+        assert jax.typeof(unstable.zeros_of(jax.typeof(split))) == jax.typeof(split)
         assert unstable.array_type(jax.typeof(split), (2,), np.dtype("i4"), P(None)) == jax.typeof(
             split[:2].astype("i4")
         )
@@ -79,11 +80,64 @@ def test_a_batching_rule_gets_the_axes_and_a_jvp_rule_gets_none_for_zero():
         seen.append([extra is None for extra in extras])
         return values, [extras[0]] * 2
 
-    unstable.define_batching(primitive, record)
+    unstable.define_batching(primitive, lambda _, *arguments: record(*arguments))
     unstable.define_jvp(primitive, record)
     jax.vmap(primitive.bind, (0, None))(X, X)
     jax.jvp(lambda x: primitive.bind(x, X), (X,), (X,))
     assert seen == [[False, True]] * 2
+
+
+def test_a_mapped_axis_adds_itself_to_values_and_types():
+    primitive, seen = identity_lowered_by(None), []
+
+    def rule(axis, operands, places):
+        seen.append(axis.added_to(jax.typeof(X[:3])).shape)
+        return axis.vmap(lambda *xs: list(xs), 0)(*map(axis.in_front, operands, places)), [0, 0]
+
+    unstable.define_batching(primitive, rule)
+    moved, shared = jax.vmap(primitive.bind, (1, None))(X.reshape(2, 4), X)
+    assert (seen, moved.shape, shared.shape) == ([(4, 3)], (4, 2), (4, 8))
+
+
+def test_a_transpose_rule_gets_types_for_linear_operands_and_none_for_zero():
+    primitive, seen = identity_lowered_by(None), []
+
+    def rule(cotangents, known, linear):
+        seen.append((cotangents[0], isinstance(known, jax.Array), linear))
+        return [known, cotangents[1]]
+
+    unstable.define_transpose(primitive, rule)
+    (pulled,) = jax.linear_transpose(lambda x: primitive.bind(jnp.ones(3), x)[1], X)(X)
+    np.testing.assert_array_equal(pulled, X)
+    assert seen == [(None, True, jax.typeof(X))]
+
+
+def test_removing_dead_code_leaves_an_identity_only_the_operands_that_are_used():
+    primitive = Primitive("probe")
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(lambda *types, count: types[:count])
+    unstable.define_pruning_to_identity(primitive, count=None)
+    program = jax.make_jaxpr(lambda x: primitive.bind(jnp.sin(x), jnp.cos(x), jnp.tanh(x), count=2)[1])(X)
+    cosine, identity = unstable.live_equations(program)
+    assert (cosine.primitive.name, identity.invars, identity.params) == ("cos", cosine.outvars, {"count": None})
+
+
+def test_a_function_hands_over_what_it_closes_over():
+    def outer(x):
+        function, arrays = unstable.without_closure(lambda: {"sum": x + x})
+        return function([2 * array for array in arrays])
+
+    np.testing.assert_array_equal(jax.jit(outer)(X)["sum"], 4 * X)
+
+
+def test_an_equation_keeps_its_scopes_in_a_gradient_and_dead_ones_go():
+    def function(x):
+        with jax.named_scope("marked"):
+            return [jnp.sin(x).sum(), jnp.tanh(x)][:1]
+
+    program = jax.make_jaxpr(jax.grad(lambda x: unstable.without_dead_code(function, x)[0]))(X)
+    assert all("marked" in unstable.scopes_of(equation) for equation in program.eqns)
+    assert "tanh" not in str(program)
 
 
 @pytest.mark.parametrize(("manual", "expected"), [(None, 4), ({"data"}, 2), ({"data", "model"}, 1)])

@@ -164,12 +164,13 @@ def rounded_products():
         return jax.lax.reduce_precision(x, 8, 10)
 
     def rounded_einsum(subscripts, *operands, **options):
-        def forward(*operands):
-            return jax.vjp(lambda *xs: einsum(subscripts, *xs, **options), *map(round_to_tf32, operands))
-
-        product = jax.custom_vjp(lambda *operands: forward(*operands)[0])
-        product.defvjp(forward, lambda pull, cotangent: pull(round_to_tf32(cotangent)))
-        return product(*operands)
+        factors = (_linear(x, round_to_tf32, transpose=lambda x: x) for x in operands)
+        return _linear(einsum(subscripts, *factors, **options), lambda x: x, transpose=round_to_tf32)
 
     with mock.patch.object(jnp, "einsum", rounded_einsum):
         yield
+
+
+def _linear(x, function, transpose):
+    """`function(x)`, which JAX applies to tangents too. Cotangents get `transpose`."""
+    return jax.lax.custom_linear_solve(lambda x: x, x, lambda _, x: function(x), lambda _, x: transpose(x))

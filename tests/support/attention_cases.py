@@ -61,3 +61,33 @@ def attention_check(dtype, *, with_lse=False, **options):
     theirs = reference.attention_with_lse if with_lse else reference.dot_product_attention
     tf32 = dtype == np.float32 and options.get("precision") != "highest"
     return accuracy_check(bind(ours), bind(theirs), tf32=tf32)
+
+
+def tangents_like(qkv):
+    return tuple(normal(30 + seed, x.shape, x.dtype) for seed, x in enumerate(qkv))
+
+
+def push_attention(function, **options):
+    """As a function of (q, k, v) and their tangents, of which None is zero."""
+
+    def run(qkv, tangents):
+        def of_varied(varied):
+            return function(*(x if y is None else y for x, y in zip(qkv, varied, strict=True)), **options)
+
+        varied = tuple(None if y is None else x for x, y in zip(qkv, tangents, strict=True))
+        with jax.numpy_dtype_promotion("standard"):
+            return jax.jvp(of_varied, (varied,), (tangents,))[1]
+
+    return run
+
+
+def derivative_check(dtype, *, with_lse=False, **options):
+    """An `accuracy_check` of the tangent, and of its gradients in q, k, v and their tangents."""
+    ours = attention_with_lse if with_lse else attention
+    theirs = reference.attention_with_lse if with_lse else reference.dot_product_attention
+    tf32 = dtype == np.float32 and options.get("precision") != "highest"
+    return accuracy_check(push_attention(ours, **options), push_attention(theirs, **options), tf32=tf32)
+
+
+def check_derivatives(qkv, tangents=None, *, cotangent=None, **options):
+    derivative_check(qkv[0].dtype, **options)((qkv, tangents or tangents_like(qkv)), cotangent)

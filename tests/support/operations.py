@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Callable
 
@@ -252,3 +253,9 @@ each_operation = pytest.mark.parametrize("operation", OPERATIONS.values(), ids=O
 each_family = pytest.mark.parametrize(
     "operation", list(map(OPERATIONS.get, ONE_OF_EACH_FAMILY)), ids=ONE_OF_EACH_FAMILY
 )
+
+
+def largest_float_array(function, *inputs):
+    """The number of values in the largest that the lowered program holds."""
+    shapes = set(re.findall(r"tensor<([\dx]+)xb?f\d", jax.jit(function).lower(*inputs).as_text()))
+    return max(math.prod(map(int, shape.split("x"))) for shape in shapes)

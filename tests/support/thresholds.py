@@ -8,7 +8,8 @@ import math
 import jax
 import numpy as np
 
-from oajax._runtime import planning, unstable
+from oajax._runtime import planning
+from oajax._runtime.linear_map import live_equations
 from oajax._runtime.plan import launches_in
 from oajax._runtime.primitive import call_p
 from oajax._runtime.tuning import Tuning
@@ -58,7 +59,7 @@ def label(draw):
 def planned_launches(function, *inputs):
     """What `function` would launch. Nothing is compiled, and the inputs may be shapes."""
     launches = []
-    for equation in unstable.live_equations(jax.make_jaxpr(lambda *inputs: function(*inputs))(*inputs)):
+    for equation in live_equations(jax.make_jaxpr(lambda *inputs: function(*inputs))(*inputs)):
         if equation.primitive is call_p:
             call, operands = equation.params["call"], [x.aval for x in equation.invars]
             results = jax.tree.leaves(call.result_shapes(operands))

@@ -33,19 +33,24 @@ struct Tiles {
     Bias bias;
   };
 
-  template <int kPacked>
-  static DEVICE void load_query(Query& tile, const Head& head, Rows<kPacked> rows) {
-    load_rows<kThreads, C::kHeadDim>(tile, rows.count_before(head.visibility.queries),
-                                     head.template query_rows<C::kHeadDim>(head.problem.query[head.batch], rows));
+  template <typename Tile, int kPacked>
+  static DEVICE void load_query(Tile& tile, const Head& head, Rows<kPacked> rows) {
+    load_rows_in_use<C::kHeadDim>(tile, head, head.problem.query, rows);
   }
 
-  template <int kPacked>
-  static DEVICE void load_output(Output& tile, const Head& head, Rows<kPacked> rows, const Batched<const T>& array) {
-    load_rows<kThreads, C::kValueDim>(tile, rows.count_before(head.visibility.queries),
-                                      head.template query_rows<C::kValueDim>(array[head.batch], rows));
+  template <typename Tile, int kPacked>
+  static DEVICE void load_output(Tile& tile, const Head& head, Rows<kPacked> rows, const Batched<const T>& array) {
+    load_rows_in_use<C::kValueDim>(tile, head, array, rows);
   }
 
-  static DEVICE void load_key(Key& tile, const Head& head, int first) {
+  template <int kWidth, typename Tile, int kPacked>
+  static DEVICE void load_rows_in_use(Tile& tile, const Head& head, const Batched<const T>& array, Rows<kPacked> rows) {
+    load_rows<kThreads, kWidth>(tile, rows.count_before(head.visibility.queries),
+                                head.template query_rows<kWidth>(array[head.batch], rows));
+  }
+
+  template <typename Tile>
+  static DEVICE void load_key(Tile& tile, const Head& head, int first) {
     load_keys_in_use<C::kHeadDim>(tile, head, head.problem.key, first);
   }
 

@@ -38,6 +38,16 @@ struct Centring {
       const auto values = load_columns<kSize, C::kHeadDim>(centre, first_column);
       UNROLL for (int i = 0; i < kSize; ++i) acc[i] = applies ? fmaf(-excess, values[i], acc[i]) : acc[i];
     }
+
+    template <typename Tile>
+    DEVICE void apply_to_row(Tile& acc, int slot) const {
+      UNROLL for (int n = 0; n < Tile::kAcross; ++n) {
+        UNROLL for (int i = 0; i < 4; i += 2) {
+          const int at = Fragment::index(slot % 2, i);
+          apply<2>(&acc.fragment[slot / 2][n].value[at], 16 * n + Fragment::column(at));
+        }
+      }
+    }
   };
 
   // `row_sum` is of the rounded dlogits, less the drift. Where dq comes in partials, the first has the true sum.
@@ -63,20 +73,14 @@ struct Centring {
   DEVICE void apply(Tile& acc, const typename Tile::PerRow& row_sums, const KeyHead<C>& head, const RowTerms* terms,
                     Rows<kPacked> rows, int first, int split = 0) const {
     UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
-      const Correction correction = of_row(head, terms, rows, first + Tile::row_of(slot), row_sums[slot], split);
-      UNROLL for (int n = 0; n < Tile::kAcross; ++n) {
-        UNROLL for (int i = 0; i < 4; i += 2) {
-          const int at = Fragment::index(slot % 2, i);
-          correction.template apply<2>(&acc.fragment[slot / 2][n].value[at], 16 * n + Fragment::column(at));
-        }
-      }
+      of_row(head, terms, rows, first + Tile::row_of(slot), row_sums[slot], split).apply_to_row(acc, slot);
     }
   }
 
   // What a row's dlogits should add up to.
   DEVICE float true_sum(const KeyHead<C>& head, const RowTerms& terms, int64 index, int query_head) const {
     float sum = dlse ? dlse[head.batch][index] : 0;
-    if (head.problem.sinks) sum += terms.statistics.probability(*head.sink(query_head), head.rate()) * terms.delta;
+    if (head.problem.sinks) sum += head.sink_weight(terms.statistics, query_head) * terms.delta;
     return sum * head.loss_scale();
   }
 };

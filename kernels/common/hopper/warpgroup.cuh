@@ -31,6 +31,10 @@ struct alignas(1024) SwizzledTile {
     return atoms[corner_column / kAtomColumns][corner_row] + (down * kAtomColumns + column);
   }
 
+  DEVICE T* run_at(uint32 row, uint32 column, int leap = 0) {
+    return atoms[column / kAtomColumns][row + leap] + (column % kAtomColumns ^ (row + leap) % 8 * 8);
+  }
+
   // Whole swizzle atoms, from column `first` on.
   template <int kWidth>
   DEVICE const auto& columns(int first) const {
@@ -112,15 +116,15 @@ DEVICE void finish_products(Tiles&... tiles) {
   (pin(tiles), ...);
 }
 
-// Starts c = the dot products of rows [first, first + 64) of `a` with every row of `b`. Columns from kSizeK on hold
-// zeros, and are skipped.
+// Starts c = the dot products of rows [first, first + 64) of `a` with every row of `b`, or `adds` them to c. Columns
+// from kSizeK on hold zeros, and are skipped.
 template <int kSizeK = 1 << 30, typename A, typename B>
-DEVICE void start_dot_rows(WarpTile<16, B::kRows>& c, const A& a, int first, const B& b) {
+DEVICE void start_dot_rows(WarpTile<16, B::kRows>& c, const A& a, int first, const B& b, bool adds = false) {
   static_assert(A::kColumns == B::kColumns);
   wgmma_fence();
   UNROLL for (int k = 0; k < lesser(kSizeK, A::kColumns); k += 16) {
     wgmma<typename A::Element, B::kRows, false, false>(c.fragment[0][0].value.items, a.descriptor(first, k),
-                                                       b.descriptor(0, k), k > 0);
+                                                       b.descriptor(0, k), adds || k > 0);
   }
   wgmma_commit();
 }

@@ -9,12 +9,15 @@ from jax import Array
 
 from oajax._ops import checks
 from oajax._ops.attention.arguments import Arguments
-from oajax._ops.attention.fallbacks import plain_attention
+from oajax._ops.attention.blockwise import by_blocks
+from oajax._ops.attention.fallbacks import attention_on_block
 from oajax._ops.attention.masking.functions import PairDomain
 from oajax._ops.attention.operands import Inputs, Options
+from oajax._ops.attention.passes import Forward
 from oajax._ops.scalar.program import UntranslatableError
 from oajax._ops.unserved import Unserved
-from oajax._runtime import Target, call
+from oajax._runtime import Target, align, call
+from oajax.reference._arrays import clip_to_int32
 from oajax.reference.pair_functions import mask_from, scores_from
 
 _Result = TypeVar("_Result")
@@ -47,10 +50,16 @@ def dispatch(
 
 def with_users_functions(given: Arguments, options: Options, pairs: PairDomain, inputs: Inputs) -> tuple[Array, Array]:
     """The output and the log-sum-exp in jnp. It calls `mask_fn` and `score_fn` as they are."""
-    if given.mask_fn is not None:
-        *batch, queries, heads, _ = inputs.query.shape
-        mask = mask_from(given.mask_fn, (*batch, heads, queries, pairs.keys), pairs.query_offset)
-        inputs = inputs._replace(mask=mask if inputs.mask is None else mask & inputs.mask)
-    return plain_attention(
-        options, inputs, given.score_fn and functools.partial(scores_from, given.score_fn, pairs.query_offset)
-    )
+
+    def on_block(options: Options, block: Inputs, first_query: Any) -> tuple[Array, Array]:
+        *batch, queries, heads, _ = block.query.shape
+        offset = clip_to_int32(pairs.query_offset) + first_query
+        if given.mask_fn is not None:
+            mask = mask_from(given.mask_fn, (*batch, heads, queries, pairs.keys), offset)
+            block = block._replace(mask=mask if block.mask is None else mask & block.mask)
+        rescore = given.score_fn and functools.partial(scores_from, given.score_fn, offset)
+        return attention_on_block(options, block, first_query, rescore)
+
+    if given.implementation == "xla":
+        return on_block(options, inputs, 0)
+    return by_blocks(on_block, options, *align(inputs.nbatch, (inputs,), Forward(options)))

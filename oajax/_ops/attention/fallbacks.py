@@ -10,55 +10,72 @@ import jax.numpy as jnp
 from jax import Array
 
 from oajax._ops.attention import remainders
+from oajax._ops.attention.blockwise import by_blocks
 from oajax._ops.attention.masking.functions import run_on_pairs, scores_of
-from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs
+from oajax._ops.attention.operands import Cotangents, Directions, Gradients, Inputs, Options, Outputs, Tangents
+from oajax._runtime import push_through
 from oajax.reference import attention as definition
-from oajax.reference._arrays import accumulator
 
 EMPTY = 2.0**100
 """The log total of a row that sees no key."""
 
 
-def plain_attention(options: Options, inputs: Inputs, rescore: definition.Rescore | None = None) -> tuple[Array, Array]:
-    """The output and the log-sum-exp, for any batch axes. `rescore` stands for a `score_fn` that is not translated."""
-    return _from_logits(options, inputs, _logits(options, inputs, _scale(options, inputs), rescore))
+def plain_attention(options: Options, inputs: Inputs) -> tuple[Array, Array]:
+    """The output and the log-sum-exp, for any batch axes."""
+    return by_blocks(attention_on_block, options, inputs)
+
+
+def attention_on_block(
+    options: Options, inputs: Inputs, first_query: Any, rescore: definition.Rescore | None = None
+) -> tuple[Array, Array]:
+    """`rescore` stands for a `score_fn` that is not translated."""
+    out, shift, total = _attend(options, inputs, first_query, _logits(options, inputs, first_query, rescore))
+    return out, definition.log_sum(shift, total)
 
 
 def forward(options: Options, inputs: Inputs, with_anchors: bool = False, with_remainders: bool = False) -> Outputs:
-    logits = _logits(options, inputs, _scale(options, inputs))
-    out, shift, total = _attend(options, inputs, logits)
+    def on_block(options: Options, block: Inputs, first_query: Any) -> tuple[Any, ...]:
+        logits = _logits(options, block, first_query)
+        return *_attend(options, block, first_query, logits), _anchors(logits).T if with_anchors else None
+
+    out, shift, total, anchors = by_blocks(on_block, options, inputs)
     log_total = jnp.where(total == 0, EMPTY, jnp.log2(jnp.where(total == 0, 1, total)))
     columns = (shift / (options.logit_unit(inputs) or 1), log_total)
-    outputs = Outputs(out, jnp.stack([pack_rows(column.T, inputs) for column in columns], -1))
-    if with_anchors:
-        is_peak = (logits == logits.max(-1, keepdims=True, initial=-jnp.inf)) & (logits > -jnp.inf)
-        anchors = jnp.where(is_peak, jax.lax.broadcasted_iota(jnp.int32, logits.shape, 2), -1).max(-1, initial=-1)
-        outputs = outputs._replace(anchors=pack_rows(anchors.T, inputs))
-    if with_remainders and out.dtype.itemsize == 2:
-        outputs = outputs._replace(remainders=remainders.encode(out.astype(jnp.float32), out.dtype))
-    return outputs
+    return Outputs(
+        out,
+        statistics=jnp.stack([pack_rows(column, inputs) for column in columns], -1),
+        remainders=_remainders(out) if with_remainders else None,
+        anchors=pack_rows(anchors, inputs) if with_anchors else None,
+    )
 
 
 def backward(options: Options, inputs: Inputs, outputs: Outputs, cotangents: Cotangents) -> Gradients:
-    out, statistics = outputs.out, outputs.statistics
-    dout, dlse = cotangents
-    queries, heads, _ = inputs.query.shape
-    wide = accumulator(out.dtype)
-    scales = jnp.full((heads, queries, 1), _scale(options, inputs), wide)
+    """Only the sum of the rows' terms of the scale's gradient is used, so the first row gets all of it."""
 
-    def attention(query: Array, key: Array, value: Array, scales: Array) -> tuple[Array, Array]:
-        varied = inputs._replace(query=query, key=key, value=value)
-        return _from_logits(options, varied, _logits(options, varied, scales))
+    dquery, dkey, dvalue, dscale = pull_back(options, _replacing(inputs), (*inputs[:3], inputs.scale), cotangents)
+    terms = row_terms(inputs, outputs, cotangents)
+    return Gradients(dquery, dkey, dvalue, terms if dscale is None else terms.at[:1, :1, :1, 3].set(dscale))
 
-    zeros = jnp.zeros_like(statistics[..., 0])
-    dlse = zeros if dlse is None else jnp.where(statistics[..., 1] == EMPTY, 0, dlse)
-    pull = jax.vjp(attention, inputs.query, inputs.key, inputs.value, scales + unpack_rows(zeros).T[..., None])[1]
-    dquery, dkey, dvalue, dscales = pull((dout, unpack_rows(dlse)))
-    products = definition.clear_padding(dout, inputs.query_length).astype(wide) * out.astype(wide)
-    delta = pack_rows(products.sum(-1), inputs) - dlse
-    dscale = zeros if inputs.scale is None else pack_rows(dscales[..., 0].T, inputs)
-    row_terms = jnp.concatenate([statistics, delta[..., None], dscale[..., None]], -1)
-    return Gradients(dquery=dquery, dkey=dkey, dvalue=dvalue, row_terms=row_terms)
+
+def row_terms(inputs: Inputs, outputs: Outputs, cotangents: Cotangents) -> Array:
+    """Those of a static scale, for any batch axes."""
+    (dout, dlse), statistics = cotangents, outputs.statistics
+    products = definition.clear_padding(dout, inputs.query_length).astype(statistics.dtype)
+    delta = pack_rows((products * outputs.out.astype(statistics.dtype)).sum(-1), inputs)
+    delta -= 0 if dlse is None else jnp.where(statistics[..., 1] == EMPTY, 0, dlse)
+    return jnp.stack(jnp.broadcast_arrays(statistics[..., 0], statistics[..., 1], delta, jnp.zeros_like(delta)), -1)
+
+
+def tangent(options: Options, inputs: Inputs, directions: Directions) -> Tangents:
+    out, lse = push_through(functools.partial(plain_attention, options), (inputs,), (Inputs(*directions),))
+    return Tangents(out, pack_rows(lse, inputs), _remainders(out))
+
+
+def second_derivative(options: Options, inputs: Inputs, cotangents: Cotangents, directions: Directions) -> Gradients:
+    def gradients(*varied: Array) -> Any:
+        return pull_back(options, _replacing(inputs), (*varied, inputs.scale), cotangents)[:3]
+
+    return Gradients(*push_through(gradients, inputs[:3], directions))
 
 
 def cotangents_of_shard(options: Options, shard: Inputs, whole: Outputs, dout: Array) -> Cotangents:
@@ -78,7 +95,8 @@ def pull_back(
 ) -> Any:
     """The gradients of `varied`, where the attention's inputs are `inputs_from(*varied)`."""
     (_, lse), pull = jax.vjp(lambda *arrays: plain_attention(options, inputs_from(*arrays)), *varied)
-    return pull((cotangents.dout, jnp.zeros_like(lse) if cotangents.dlse is None else unpack_rows(cotangents.dlse)))
+    dlse = jnp.zeros_like(lse) if cotangents.dlse is None else unpack_rows(cotangents.dlse)
+    return pull((cotangents.dout, dlse))
 
 
 def log_sum_exp(options: Options, inputs: Inputs, statistics: Array) -> Array:
@@ -102,37 +120,42 @@ def unpack_rows(x: Array) -> Array:
     return jnp.swapaxes(x, -2, -3).reshape(*batch, queries, key_heads * group)
 
 
-def _scale(options: Options, inputs: Inputs) -> Array | float:
-    return inputs.scale[..., None, None, None] if options.scale is None else options.scale
+def _replacing(inputs: Inputs) -> Callable[..., Inputs]:
+    return lambda query, key, value, scale: inputs._replace(query=query, key=key, value=value, scale=scale)
 
 
-def _logits(options: Options, inputs: Inputs, scale: Array | float, rescore: definition.Rescore | None = None) -> Array:
+def _logits(options: Options, inputs: Inputs, first_query: Any, rescore: definition.Rescore | None = None) -> Array:
     *batch, queries, heads, _ = inputs.query.shape
     keys = inputs.key.shape[-3]
     masks = [inputs.mask]
     if options.mask_fn is not None:
-        masks += run_on_pairs(options.mask_fn, inputs.mask_fn, (*batch, heads, queries, keys))
+        masks += run_on_pairs(options.mask_fn, inputs.mask_fn, (*batch, heads, queries, keys), first_query)
     if options.score_fn is not None:
-        rescore = functools.partial(scores_of, options.score_fn, inputs.score_fn)
+        rescore = functools.partial(scores_of, options.score_fn, inputs.score_fn, first_query)
     ids = None if inputs.query_ids is None else (inputs.query_ids, inputs.key_ids)
     visible = definition.visibility(tuple(batch), queries, keys, masks, inputs.lengths, ids, options.band(inputs))
     query = definition.clear_padding(inputs.query, inputs.query_length)
     key = keys_in_use(options, inputs, inputs.key)
+    scale = inputs.scale[..., None, None, None] if options.scale is None else options.scale
     return definition.masked_logits(
         query, key, scale, options.softcap, inputs.bias, rescore, visible, options.precision
     )
 
 
-def _attend(options: Options, inputs: Inputs, logits: Array) -> tuple[Array, Array, Array]:
+def _attend(options: Options, inputs: Inputs, first_query: Any, logits: Array) -> tuple[Array, Array, Array]:
+    """The output, and each row's shift and total `[..., T, N]`."""
     value = keys_in_use(options, inputs, inputs.value)
     if value.dtype == jnp.float16:  # A scaled loss can take `dout · value` past float16's range.
         value = value.astype(jnp.float32)
-    out, shift, total = definition.attend(
-        logits, value, inputs.sinks, (inputs.dropout_seeds, options.dropout_threshold), options.precision
-    )
-    return definition.clear_padding(out.astype(inputs.value.dtype), inputs.query_length), shift, total
+    drops = inputs.dropout_seeds, options.dropout_threshold, first_query
+    out, shift, total = definition.attend(logits, value, inputs.sinks, drops, options.precision)
+    return definition.clear_padding(out.astype(inputs.value.dtype), inputs.query_length), shift.mT, total.mT
 
 
-def _from_logits(options: Options, inputs: Inputs, logits: Array) -> tuple[Array, Array]:
-    out, shift, total = _attend(options, inputs, logits)
-    return out, jnp.swapaxes(definition.log_sum(shift, total), -1, -2)
+def _anchors(logits: Array) -> Array:
+    is_peak = (logits == logits.max(-1, keepdims=True, initial=-jnp.inf)) & (logits > -jnp.inf)
+    return jnp.where(is_peak, jax.lax.broadcasted_iota(jnp.int32, logits.shape, 2), -1).max(-1, initial=-1)
+
+
+def _remainders(out: Array) -> Array | None:
+    return remainders.encode(out.astype(jnp.float32), out.dtype) if out.dtype.itemsize == 2 else None

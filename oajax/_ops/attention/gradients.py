@@ -1,7 +1,6 @@
-"""Attention's `custom_vjp`."""
+"""Attention's `custom_vjp`, and its tangent."""
 
-import dataclasses
-import math
+import functools
 from typing import Any, Literal
 
 import jax
@@ -10,17 +9,16 @@ from jax import Array
 
 from oajax._ops.attention import fallbacks
 from oajax._ops.attention.captured_gradients import CapturedGradient
+from oajax._ops.attention.derivatives import Derivatives, Point, tangent_obstacle
 from oajax._ops.attention.masking.segments import with_id_ranges
 from oajax._ops.attention.masking.tile_maps import find_tile_maps
-from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs, PairFunction
-from oajax._ops.attention.passes import Backward, BiasGradient, Forward
+from oajax._ops.attention.operands import Cotangents, Directions, Gradients, Inputs, Options, Outputs
+from oajax._ops.attention.passes import BiasGradient, Forward
 from oajax._ops.attention.planning.portable_backward import ONE_TILE
-from oajax._ops.powers import exponent_of, power_of_two
 from oajax._ops.residuals import Residual
 from oajax._ops.sums import gradients_like
-from oajax._runtime import Target, call, differentiable
-from oajax.reference.attention import clear_padding
-from oajax.reference.dropout import scale_of
+from oajax._runtime import Target, call, differentiable, push_through
+from oajax._runtime.primitive import tangents_in_jnp
 
 LseUse = Literal["constant", "differentiable"] | None
 
@@ -50,54 +48,6 @@ def _public(options: Options, lse_use: LseUse, inputs: Inputs, outputs: Outputs)
     return outputs.out, None if lse_use is None else fallbacks.log_sum_exp(options, inputs, outputs.statistics)
 
 
-def dlogit_bounds(options: Options, inputs: Inputs, cotangents: Cotangents, largest: Array) -> Array:
-    """`[..., K, T, G]`: a row's |dlogit| is at most `Σ |dout| max |value| / 2 + |dlse|`."""
-    sizes = fallbacks.pack_rows(_finite_sizes(clear_padding(cotangents.dout, inputs.query_length)).sum(-1), inputs)
-    bounds = sizes * largest[..., None, None] * (scale_of(options.dropout_threshold) / 2)
-    if cotangents.dlse is not None:
-        bounds += _finite_sizes(cotangents.dlse)
-    return jax.lax.stop_gradient(bounds)
-
-
-def float16_loss_scales(bounds: Array) -> Array:
-    """A power of two for each key head, by which the kernels multiply dlogits before they round them to float16.
-
-    It takes their bound to just below float16's largest value. A scaled loss then overflows only if a gradient does,
-    and an unscaled one does not underflow.
-    """
-    highest = 15
-    loss_scales = power_of_two(highest - exponent_of(jnp.maximum(bounds, 2.0**-64)))
-    return loss_scales.min((-2, -1), initial=2.0 ** (highest + 63))  # Ending on the reduction saves XLA a launch.
-
-
-def _loss_scales(options: Options, target: Target, inputs: Inputs, outputs: Outputs, cotangents: Cotangents) -> Array:
-    largest = largest_value(fallbacks.keys_in_use(options, inputs, inputs.value))
-    bounds = dlogit_bounds(options, inputs, cotangents, largest)
-    if options.score_fn is not None and options.score_fn.with_log_slope is not None:
-        # A dlogit is also at most its weight times four times the bound, and it is rounded with its slope.
-        bounds *= 4 * _mean_slopes(options, target, *jax.lax.stop_gradient((inputs, outputs.statistics)))
-    return float16_loss_scales(bounds)
-
-
-def _mean_slopes(options: Options, target: Target, inputs: Inputs, statistics: Array) -> Array:
-    """Each row's `Σ weight |slope|`: the factor by which its sum of exponentials grows if scores gain `log |slope|`."""
-    assert options.score_fn is not None and options.score_fn.with_log_slope is not None
-    raised = dataclasses.replace(options, score_fn=PairFunction(options.score_fn.with_log_slope), dropout_threshold=0)
-    inputs = inputs._replace(value=inputs.value[..., :8], sinks=None, dropout_seeds=None)
-    own = call(Forward(raised), target, inputs.nbatch, inputs).statistics
-    shift, log_total = jnp.unstack(own - statistics, axis=-1)
-    return _finite_sizes(jnp.where(own[..., 1] == fallbacks.EMPTY, 0, jnp.exp(shift + log_total * math.log(2))))
-
-
-def largest_value(value: Array) -> Array:
-    """Of each key head."""
-    return jax.lax.stop_gradient(_finite_sizes(value)).max((-3, -1), initial=0)
-
-
-def _finite_sizes(x: Array) -> Array:
-    return jnp.where(jnp.isfinite(x), abs(x), 0).astype(jnp.float32)
-
-
 def _backward(
     options: Options, target: Target, lse_use: LseUse, saved: Any, of_results: tuple[Array, Array]
 ) -> tuple[Inputs]:
@@ -105,11 +55,7 @@ def _backward(
     dout, dlse = of_results
     cotangents = Cotangents(dout=dout, dlse=fallbacks.pack_rows(dlse, inputs) if lse_use == "differentiable" else None)
 
-    loss_scales = _loss_scales(options, target, inputs, outputs, cotangents) if dout.dtype == jnp.float16 else None
-    found = call(
-        Backward(options), target, inputs.nbatch, inputs._replace(loss_scales=loss_scales), outputs, cotangents
-    )
-
+    found = Derivatives(options, target).backward(Point(inputs, outputs), cotangents)
     gradients = Inputs(query=found.dquery, key=found.dkey, value=found.dvalue)
     earlier = Gradients(row_terms=found.row_terms)
     if options.score_fn is not None and (options.score_fn.sides or options.score_fn.reads):
@@ -139,4 +85,15 @@ def _sinks_gradient(sinks: Array, found: Gradients) -> Array:
     return -(weight * delta).sum(-2)
 
 
-attend = differentiable(_forward, _backward, static=3, primal=_primal)
+def _tangent(options: Options, target: Target, lse_use: LseUse, saved: Any, tangents: Inputs) -> Any:
+    at = inputs, outputs = Point(*saved)
+    if reason := tangent_obstacle(tangents):
+        pushed = tangents_in_jnp(Forward(options), inputs.nbatch, (inputs,), (tangents,), reason)
+        return push_through(functools.partial(_public, options, lse_use, inputs), (outputs,), (pushed,))
+    if not jax.tree.leaves(tangents[:3]):  # What a mask_fn reads changes nothing.
+        return None
+    out, lse, _ = Derivatives(options, target).tangent(at, Directions(*tangents[:3]))
+    return out, None if lse_use is None else fallbacks.unpack_rows(lse)
+
+
+attend = differentiable(_forward, _backward, static=3, primal=_primal, tangent=_tangent)

@@ -56,7 +56,7 @@ class Inputs(NamedTuple):
     key_ids: Annotated[Any, "S"] = None
     query_ranges: Annotated[Any, "T / 32, 2"] = None  # of the ids: see masking/segments.py
     key_ranges: Annotated[Any, "S / 32, 2"] = None
-    loss_scales: Annotated[Any, "K"] = None  # in a float16 backward pass: see gradients.py
+    loss_scales: Annotated[Any, "K"] = None  # in a float16 backward pass: see float16.py
 
     @property
     def nbatch(self) -> int:
@@ -90,6 +90,22 @@ class Gradients(NamedTuple):
     dvalue: Annotated[Any, "S, K, Hv"] = None
     row_terms: Annotated[Any, "K, T, G, 4"] = None  # `RowTerms` of kernels/attention/softmax/online_softmax.cuh
     dbias: Annotated[Any, PAIRS] = None
+
+
+class Directions(NamedTuple):
+    """The tangents that kernels take. None is zero."""
+
+    query: Annotated[Any, "T, N, H"]
+    key: Annotated[Any, "S, K, H"]
+    value: Annotated[Any, "S, K, Hv"]
+
+
+class Tangents(NamedTuple):
+    """Of the output and the log-sum-exp."""
+
+    out: Annotated[Any, "T, N, Hv"]
+    lse: Annotated[Any, "K, T, G"]
+    remainders: Annotated[Any, "T, N, words"] = None
 
 
 class ScoreOutputs(NamedTuple):

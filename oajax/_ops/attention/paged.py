@@ -134,8 +134,8 @@ def _without_gradient(out: Array) -> Array:
 @_without_gradient.defjvp
 def _refuse(*_: Any) -> NoReturn:
     raise TypeError(
-        "paged_attention has no gradient. To train, use dot_product_attention with is_causal=True; "
-        "to sample inside a differentiated function, pass the inputs through jax.lax.stop_gradient."
+        "paged_attention has no derivative. For a gradient or a tangent, use dot_product_attention with "
+        "is_causal=True; to sample inside a differentiated function, pass the inputs through jax.lax.stop_gradient."
     )
 
 

@@ -3,13 +3,18 @@
 import dataclasses
 from typing import Any
 
-from oajax._ops.attention import fallbacks
-from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs
+import jax
+import jax.numpy as jnp
+
+from oajax._ops.attention import fallbacks, remainders
+from oajax._ops.attention.operands import Cotangents, Directions, Gradients, Inputs, Options, Outputs, Tangents
 from oajax._ops.attention.planning import preferences
 from oajax._ops.attention.planning.bias_gradient import plan_bias_gradient
+from oajax._ops.attention.planning.derivatives import DerivativeProblem
 from oajax._ops.attention.planning.problem import Problem
 from oajax._runtime import LaunchPlan, Pass
 from oajax._runtime.algorithm import choose
+from oajax.reference._arrays import accumulator
 
 MAX_HEAD_DIM = 256
 MAX_LENGTH = 2**30 - 1024  # Kernels add two positions and a tile in 32 bits.
@@ -47,6 +52,15 @@ class Forward(AttentionPass):
     def fallback(self, inputs: Inputs) -> Outputs:
         return fallbacks.forward(self.options, inputs, self.with_anchors, self.with_remainders)
 
+    def result_types(self, inputs: Inputs) -> Outputs:
+        out = _output_type(inputs)
+        return Outputs(
+            out,
+            statistics=_type_of_rows(inputs, 2),
+            remainders=remainders.type_beside(out) if self.with_remainders else None,
+            anchors=_type_of_rows(inputs).update(dtype=jnp.int32) if self.with_anchors else None,
+        )
+
     def plan(self, plan: LaunchPlan, outputs: Outputs, inputs: Inputs) -> None:
         preferences.plan_forward(Problem(plan, self.options, inputs, outputs.out, outputs))
 
@@ -63,6 +77,9 @@ class Backward(AttentionPass):
         if outputs.centres is not None:
             cotangents = fallbacks.cotangents_of_shard(self.options, inputs, outputs, cotangents.dout)
         return fallbacks.backward(self.options, inputs, outputs, cotangents)
+
+    def result_types(self, inputs: Inputs, *_: Any) -> Gradients:
+        return Gradients(*inputs[:3], row_terms=_type_of_rows(inputs, 4))
 
     def plan(
         self, plan: LaunchPlan, gradients: Gradients, inputs: Inputs, outputs: Outputs, cotangents: Cotangents
@@ -85,3 +102,58 @@ class BiasGradient(AttentionPass):
     ) -> None:
         problem = Problem(plan, self.options, inputs, earlier.row_terms)
         plan_bias_gradient(problem, gradients.dbias, earlier.row_terms, cotangents.dout)
+
+
+class Tangent(AttentionPass):
+    """It needs the anchors and the remainders of the forward pass."""
+
+    name = "dot_product_attention's tangent"
+
+    def fallback(self, inputs: Inputs, _outputs: Outputs, directions: Directions) -> Tangents:
+        return fallbacks.tangent(self.options, inputs, directions)
+
+    def result_types(self, inputs: Inputs, *_: Any) -> Tangents:
+        out = _output_type(inputs)
+        return Tangents(out, _type_of_rows(inputs), remainders.type_beside(out))
+
+    def plan(self, plan: LaunchPlan, tangents: Tangents, inputs: Inputs, outputs: Outputs, directions: Any) -> None:
+        problem = DerivativeProblem(plan, self.options, inputs, tangents.out, outputs, directions=directions)
+        choose(plan, problem, preferences.DERIVATIVES).emit_tangent(problem, tangents)
+
+
+class SecondDerivative(AttentionPass):
+    """The tangents of `Backward`'s dq, dk and dv. It is linear in the directions, and its own transpose."""
+
+    name = "dot_product_attention's second derivative"
+
+    def fallback(
+        self, inputs: Inputs, _outputs: Outputs, directions: Directions, _tangents: Tangents, cotangents: Cotangents
+    ) -> Gradients:
+        return fallbacks.second_derivative(self.options, inputs, cotangents, directions)
+
+    def result_types(self, inputs: Inputs, *_: Any) -> Gradients:
+        return Gradients(*inputs[:3])
+
+    def plan(
+        self,
+        plan: LaunchPlan,
+        gradients: Gradients,
+        inputs: Inputs,
+        outputs: Outputs,
+        directions: Directions,
+        tangents: Tangents,
+        cotangents: Cotangents,
+    ) -> None:
+        problem = DerivativeProblem(plan, self.options, inputs, gradients.dquery, outputs, directions=directions)
+        choose(plan, problem, preferences.DERIVATIVES).emit_second(problem, gradients, tangents, cotangents)
+
+
+def _output_type(inputs: Inputs) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((*inputs.query.shape[:-1], inputs.value.shape[-1]), inputs.value.dtype)
+
+
+def _type_of_rows(inputs: Inputs, *terms: int) -> jax.ShapeDtypeStruct:
+    (queries, heads, _), key_heads = inputs.query.shape, inputs.key.shape[1]
+    return jax.ShapeDtypeStruct(
+        (key_heads, queries, heads // max(key_heads, 1), *terms), accumulator(inputs.query.dtype)
+    )

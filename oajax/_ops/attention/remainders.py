@@ -1,6 +1,7 @@
 """The byte beside each value of a 16-bit output, in jnp. kernels/attention/softmax/remainders.cuh explains it."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,11 @@ def restore(out: Array, words: Array) -> Array:
     precise = (rounded.view(jnp.int32) + (difference << _shift(out.dtype))).view(jnp.float32)
     is_normal = (rounded != 0) & jnp.isfinite(rounded)
     return wide + jnp.where(is_normal, precise - rounded, 0)
+
+
+def type_beside(out: Any) -> jax.ShapeDtypeStruct | None:
+    *rows, width = out.shape
+    return jax.ShapeDtypeStruct((*rows, 4 * _layout(width)[0]), jnp.uint32) if out.dtype.itemsize == 2 else None
 
 
 def _layout(width: int) -> tuple[int, int]:

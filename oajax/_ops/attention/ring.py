@@ -16,18 +16,14 @@ from oajax._ops.attention import remainders
 from oajax._ops.attention.api import dot_product_attention
 from oajax._ops.attention.arguments import Arguments, check_arguments
 from oajax._ops.attention.fallbacks import EMPTY, unpack_rows
-from oajax._ops.attention.gradients import (
-    dlogit_bounds,
-    float16_loss_scales,
-    largest_value,
-    scale_gradient,
-)
+from oajax._ops.attention.float16 import dlogit_bounds, largest_value, scales_within
+from oajax._ops.attention.gradients import scale_gradient
 from oajax._ops.attention.masking.segments import with_id_ranges
 from oajax._ops.attention.operands import Cotangents, Inputs, Options, Outputs
 from oajax._ops.attention.passes import Backward, Forward
 from oajax._ops.residuals import Residual
 from oajax._ops.sums import gradients_like
-from oajax._runtime import Implementation, Target, align, call, differentiable
+from oajax._runtime import Implementation, Target, align, call, differentiable, push_through
 from oajax._values import brief
 from oajax.reference._arrays import accumulator
 from oajax.reference.attention import SegmentIds, on_all_keys
@@ -115,7 +111,7 @@ def _backward(options: Options, target: Target, axis_name: Hashable, saved: Any,
     cotangents = Cotangents(dout)
     if dout.dtype == jnp.float16:
         largest = jax.lax.pmax(largest_value(inputs.value), axis_name)
-        inputs = inputs._replace(loss_scales=float16_loss_scales(dlogit_bounds(options, inputs, cotangents, largest)))
+        inputs = inputs._replace(loss_scales=scales_within(dlogit_bounds(options, inputs, cotangents, largest)))
 
     def differentiate(shard: Inputs) -> tuple[Any, Any]:
         found = call(Backward(options), target, inputs.nbatch, shard, outputs, cotangents)
@@ -131,7 +127,12 @@ def _backward(options: Options, target: Target, axis_name: Hashable, saved: Any,
     return (gradients_like(inputs, Inputs(query=dquery, key=dkey, value=dvalue, scale=dscale)),)
 
 
-_ring = differentiable(_forward, _backward, static=3)
+def _tangent(options: Options, target: Target, axis_name: Hashable, saved: Any, tangents: Inputs) -> Array:
+    """It goes round the ring again, with the tangent of each shard's forward pass."""
+    return push_through(lambda inputs: _forward(options, target, axis_name, inputs)[0], saved[:1], (tangents,))
+
+
+_ring = differentiable(_forward, _backward, static=3, tangent=_tangent)
 
 
 def _go_round(axis_name: Hashable, inputs: Inputs, visit: Any, join: Any) -> Any:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from oajax._runtime import ceil_div
+from oajax._runtime.recomputed import recomputed
 from oajax._runtime.tuning import Tuning
 
 
@@ -44,10 +45,15 @@ class Chunks:
         return cls(tokens.index(length), length, next(even, needed))
 
     def scan(self, step: Callable[..., Any], *arrays: Array | None) -> Any:
-        """Calls `step(*chunks)` on each chunk, and puts its results for each token back in order."""
+        """Calls `step(*chunks)` on each chunk, and puts its results for each token back in order.
+
+        No derivative saves what a step computes.
+        """
+        step = jax.checkpoint(step)
         if self.count == 1:
             return step(*arrays)
-        return jax.tree.map(self._join, jax.lax.map(lambda chunks: step(*chunks), jax.tree.map(self._divide, arrays)))
+        chunks = jax.tree.map(self._divide, arrays)
+        return jax.tree.map(self._join, recomputed(lambda: jax.lax.map(lambda chunk: step(*chunk), chunks)))
 
     def scan_and_sum(self, step: Callable[..., tuple[Array, Any]], *arrays: Array | None) -> tuple[Array, Any]:
         """The same for a step that gives `(term, results)`. It also returns the sum of the terms."""

@@ -14,7 +14,7 @@ from jax import Array
 from oajax._ops.powers import exponent_of, power_of_two
 from oajax._ops.softmax.cross_entropy import LossOptions
 
-# Small values are raised to 2^8 and no further, which leaves room for the tangents of a second derivative.
+# Small values are raised to 2^8, where a probability of 2^-22 still gives a normal number.
 _RAISED_TO, _HIGHEST = 8, 15
 _LARGEST = float(jnp.finfo(jnp.float16).max)
 

@@ -6,6 +6,7 @@ them: three GEMMs.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -19,7 +20,9 @@ from oajax._ops.head.chunks import Chunks
 from oajax._ops.linear import linear_on
 from oajax._ops.residuals import Residual
 from oajax._ops.softmax.cross_entropy import Backward, Forward, ForwardAndBackward, LossOptions
-from oajax._runtime import Target, call, differentiable
+from oajax._runtime import Target, call, differentiable, push_through
+from oajax._runtime.differentiable import without_zeros
+from oajax._runtime.primitive import NO_KERNEL, jnp_scope
 from oajax.reference._arrays import accumulator
 
 _ALIGNMENT = 64  # XLA would pad a width that is no multiple of 8 for each chunk, and cut the logits out again.
@@ -35,14 +38,16 @@ class Head:
     chunks: Chunks
     classes: int
 
-    def in_jnp(self, x: Array, weight: Array, labels: Array) -> Array:
-        """The losses under ordinary autodiff."""
-        wide, options = weight.astype(accumulator(x.dtype)), vars(self.options)
+    def in_jnp(self, x: Array, weight: Array, labels: Array, dtype: Any = None) -> Array:
+        """The losses under ordinary autodiff. `dtype` is that of the products, if x is wider."""
+        dtype = dtype or x.dtype
+        wide, options = weight.astype(accumulator(dtype)), vars(self.options)
 
-        @jax.checkpoint
         def step(x: Array, labels: Array) -> Array:
-            if x.dtype != jnp.float16:
-                return reference.linear_cross_entropy(x, wide, labels, precision=self.precision, **options)
+            if dtype != jnp.float16:
+                return reference.linear_cross_entropy(
+                    x.astype(dtype), wide, labels, precision=self.precision, **options
+                )
             factors = _without_ignored(x, labels).astype(wide.dtype), float16.rounded(wide)
             logits = float16.rounded(reference.linear(*factors, self.precision))
             return reference.softmax_cross_entropy(logits, labels, **options)
@@ -110,6 +115,28 @@ def _without_ignored(x: Array, labels: Array) -> Array:
     return jnp.where(labels[..., None] >= 0, x, 0)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _gradients(head: Head, *operands: Any) -> Any:
+    return head.gradients(*operands)
+
+
+def _second_derivative(head: Head, primals: Any, tangents: Any) -> Any:
+    """That of `Head.gradients` itself would save all the logits, and in float16 its tangents would have no scale."""
+    (x, weight, labels, dloss, summaries), (of_x, of_weight, _, of_dloss, _) = primals, without_zeros(tangents)
+    results = _gradients(head, *primals)
+
+    def in_jnp(*varied: Array) -> Any:
+        factors = (array.astype(accumulator(x.dtype)) for array in varied[:2])
+        losses, pull = jax.vjp(functools.partial(head.in_jnp, labels=labels, dtype=x.dtype), *factors)
+        return losses if summaries is None else None, *pull(varied[2])
+
+    with jnp_scope("linear_cross_entropy's second derivative", NO_KERNEL):
+        return results, push_through(in_jnp, (x, weight, dloss), (of_x, of_weight, of_dloss))
+
+
+_gradients.defjvp(_second_derivative, symbolic_zeros=True)
+
+
 def _each_forward(head: Head, *operands: Array) -> tuple[Array, Any]:
     losses, summaries = Residual.SOFTMAX.tag(head.losses(*operands))
     return losses, (operands, summaries)
@@ -117,8 +144,13 @@ def _each_forward(head: Head, *operands: Array) -> tuple[Array, Any]:
 
 def _each_backward(head: Head, saved: Any, dloss: Array) -> Any:
     (x, weight, labels), summaries = saved
-    _, dx, dweight = head.gradients(x, weight, labels, dloss, summaries)
+    _, dx, dweight = _gradients(head, x, weight, labels, dloss, summaries)
     return dx.astype(x.dtype), dweight.astype(weight.dtype), None
+
+
+def _each_tangent(head: Head, saved: Any, *tangents: Array | None) -> Array:
+    with jnp_scope("linear_cross_entropy's tangent", NO_KERNEL):
+        return push_through(head.in_jnp, saved[0], tangents)
 
 
 def _total(head: Head, _dtypes: Any, *operands: Array) -> Array:
@@ -127,7 +159,7 @@ def _total(head: Head, _dtypes: Any, *operands: Array) -> Array:
 
 def _total_forward(head: Head, _dtypes: Any, x: Array, weight: Array, labels: Array) -> Any:
     dloss = jnp.ones_like(labels, accumulator(x.dtype))
-    losses, *gradients = head.gradients(x, weight, labels, dloss)
+    losses, *gradients = _gradients(head, x, weight, labels, dloss, None)
     return Residual.SOFTMAX.tag((losses.sum(), gradients))
 
 
@@ -135,5 +167,5 @@ def _total_backward(_head: Head, dtypes: Any, gradients: Any, dtotal: Array) -> 
     return *((x * dtotal).astype(dtype) for x, dtype in zip(gradients, dtypes, strict=True)), None
 
 
-each_loss = differentiable(_each_forward, _each_backward, static=1)
+each_loss = differentiable(_each_forward, _each_backward, static=1, tangent=_each_tangent)
 total_loss = differentiable(_total_forward, _total_backward, static=2, primal=_total)

@@ -40,7 +40,7 @@ def with_stand_ins(inputs: Inputs) -> Inputs:
 
 
 def isolated(scan: Callable[[Inputs], Outputs], inputs: Inputs) -> Outputs:
-    """The jnp form, for one sequence. A mark is 0 or NaN, and ordinary autodiff takes it back to the gradients."""
+    """The jnp form, for one sequence. A mark is 0 or NaN, and ordinary autodiff takes it to the derivatives."""
     heads = inputs.v.shape[1]
 
     def mark(x: Array | None, kept_axes: int = 2) -> Any:
@@ -59,15 +59,24 @@ def isolated(scan: Callable[[Inputs], Outputs], inputs: Inputs) -> Outputs:
     results = states + mark(spread_groups(inputs.q, heads)) + mark(inputs.z)
 
     # The slope of a square is NaN where the mark is.
-    y, final = _with_finite_cotangents(scan(with_stand_ins(inputs)))
+    y, final = _linear(scan(_with_finite_tangents(with_stand_ins(inputs))), _same, transpose=_without_faults)
     y = (y.astype(results.dtype) + jnp.square(results)[..., None]).astype(y.dtype)
     return Outputs(y, None if final is None else final + jnp.square(states[-1])[:, None, None])
 
 
-def _with_finite_cotangents(outputs: Outputs) -> Outputs:
-    """An identity with a transpose of its own. A `custom_vjp` would rule out forward mode."""
+def _with_finite_tangents(inputs: Inputs) -> Inputs:
+    present = {name: x for name in STAND_INS if (x := getattr(inputs, name)) is not None}
+    return inputs._replace(**_linear(present, _without_faults, transpose=_same))
 
-    def without_faults(_: Any, cotangents: Outputs) -> Outputs:
-        return jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), cotangents)
 
-    return jax.lax.custom_linear_solve(lambda x: x, outputs, lambda _, x: x, without_faults)
+def _linear(arrays: Any, function: Callable[[Any], Any], transpose: Callable[[Any], Any]) -> Any:
+    """`function(arrays)`, which JAX applies to their tangents too. Their cotangents get `transpose`."""
+    return jax.lax.custom_linear_solve(_same, arrays, lambda _, x: function(x), lambda _, x: transpose(x))
+
+
+def _without_faults(arrays: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), arrays)
+
+
+def _same(arrays: Any) -> Any:
+    return arrays

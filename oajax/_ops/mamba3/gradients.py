@@ -14,6 +14,7 @@ from oajax._ops.mamba3.passes import Backward, Forward, Step
 from oajax._ops.residuals import Residual
 from oajax._ops.sums import gradients_like
 from oajax._runtime import Target, align, call, call_fallback, differentiable
+from oajax._runtime.primitive import tangents_in_jnp
 from oajax.reference import Mamba3State
 from oajax.reference.mamba3 import real_tokens
 
@@ -75,7 +76,11 @@ def _scan_backward(options: Options, target: Target, inputs: Inputs, cotangents:
     return (gradients_like(inputs, call(Backward(options), target, inputs.v.ndim - 3, inputs, cotangents)),)
 
 
-_scan = differentiable(_scan_forward, _scan_backward, static=2)
+def _scan_tangent(options: Options, _target: Target, inputs: Inputs, tangents: Inputs) -> Outputs:
+    return tangents_in_jnp(Forward(options), inputs.v.ndim - 3, (inputs,), (tangents,))
+
+
+_scan = differentiable(_scan_forward, _scan_backward, static=2, tangent=_scan_tangent)
 
 
 def _step_forward(options: Options, target: Target, inputs: Inputs, state: Any) -> tuple[Any, Any]:
@@ -96,4 +101,9 @@ def _step_backward(options: Options, target: Target, saved: Any, cotangents: Any
     return jax.vjp(as_sequence, *saved)[1](cotangents)
 
 
-_step = differentiable(_step_forward, _step_backward, static=2)
+def _step_tangent(options: Options, _target: Target, saved: Any, *tangents: Any) -> Any:
+    outputs, after = tangents_in_jnp(Step(options), saved[0].v.ndim - 2, saved, tangents)
+    return outputs.y, after
+
+
+_step = differentiable(_step_forward, _step_backward, static=2, tangent=_step_tangent)

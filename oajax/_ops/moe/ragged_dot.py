@@ -11,6 +11,7 @@ from oajax._ops import checks
 from oajax._ops.gemm.factors import check_factors, for_gradients
 from oajax._ops.moe.grouped import GroupedGemm, GroupedWeightGradient
 from oajax._ops.residuals import Residual
+from oajax._ops.sums import add_tangents
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime import Implementation, Target, align, call, call_fallback, differentiable
 from oajax.reference._arrays import clip_to_int32
@@ -78,4 +79,10 @@ def _backward(target: Target, _dtype: np.dtype, precision: Precision, saved: Any
     )
 
 
-_ragged_dot = differentiable(_forward, _backward, static=3)
+def _tangent(target: Target, dtype: np.dtype, precision: Precision, saved: Any, *tangents: Array | None) -> Array:
+    (lhs, rhs, sizes), (of_lhs, of_rhs, _) = saved, tangents
+    terms = [(left, right) for left, right in ((of_lhs, rhs), (lhs, of_rhs)) if left is not None and right is not None]
+    return add_tangents(*(_ragged_dot(target, dtype, precision, *factors, sizes) for factors in terms))
+
+
+_ragged_dot = differentiable(_forward, _backward, static=3, tangent=_tangent)

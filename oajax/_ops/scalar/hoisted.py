@@ -15,7 +15,8 @@ from jax import Array
 from oajax._ops.scalar.traced import CAPTURED, Value
 from oajax._ops.scalar.walks import Memoized
 from oajax._ops.sums import take_reproducibly
-from oajax._runtime import unstable
+from oajax._runtime import push_through, unstable
+from oajax._runtime.differentiable import with_forward_mode
 
 # A cotangent of 0 passes through these as it is.
 _LINEAR = {"add", "sub", "neg", "select_n", "convert_element_type", "reduce_sum", "pvary", "psum", "psum_invariant"}
@@ -80,7 +81,7 @@ def _matmul(multiply: Callable[..., Array], *factors: Array) -> Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _apply_sparingly(value: Value, *inputs: Array) -> Array:
+def _apply_with_own_gradient(value: Value, *inputs: Array) -> Array:
     return _apply(value, *inputs)
 
 
@@ -91,4 +92,9 @@ def _pull_back_sparingly(value: Value, inputs: tuple[Array, ...], cotangent: Arr
     return tuple(jnp.where(is_unused & jnp.isnan(x), 0, x) if _is_float(x) else None for x in gradients)
 
 
-_apply_sparingly.defvjp(lambda value, *inputs: (_apply(value, *inputs), inputs), _pull_back_sparingly)
+def _push_forward(value: Value, inputs: tuple[Array, ...], *tangents: Array | None) -> Array:
+    return push_through(functools.partial(_apply, value), inputs, tangents)
+
+
+_apply_with_own_gradient.defvjp(lambda value, *inputs: (_apply(value, *inputs), inputs), _pull_back_sparingly)
+_apply_sparingly = with_forward_mode(_apply_with_own_gradient, _push_forward)

@@ -83,6 +83,11 @@ class _Pass(Pass):
         members |= {f"has_{name}": True for name in members}
         return members | {"padding": self.padding} if members and self.padding else members
 
+    @staticmethod
+    def _unless_ignored(x: Array, label: Array, classes: int) -> Array:
+        """An ignored line may hold anything, and a derivative would multiply that by 0."""
+        return jnp.where(is_class(label, classes), x, 1)
+
 
 class Forward(_Pass):
     """Gives the loss, and the line's `Summary` of kernels/softmax/summary.cuh."""
@@ -90,7 +95,7 @@ class Forward(_Pass):
     name = "softmax_cross_entropy"
 
     def fallback(self, logits: Array, label: Array) -> tuple[Array, Array]:
-        logits = logits[: len(logits) - self.padding]
+        logits = self._unless_ignored(logits[: len(logits) - self.padding], label, len(logits) - self.padding)
         _, shift, total = shifted_exponentials(capped(logits, self.options.softcap))
         return reference.softmax_cross_entropy(logits, label, **vars(self.options)), jnp.concatenate([shift, total])
 
@@ -119,7 +124,8 @@ class Backward(_Pass):
     overwrites_logits: bool = False
 
     def fallback(self, logits: Array, label: Array, summary: Array, dloss: Array) -> Array:
-        (shift, total), classes = summary, len(logits) - self.padding
+        classes = len(logits) - self.padding
+        logits, (shift, total) = (self._unless_ignored(x, label, classes) for x in (logits, summary))
         softcap, z_loss, smoothing = dataclasses.astuple(self.options)
         wide, smoothing = capped(logits, softcap), rounded_like(smoothing, logits.dtype)
         growth = 1 + 2 * z_loss * (shift + jnp.log(total)) if z_loss else 1

@@ -12,8 +12,9 @@ from oajax._ops import checks
 from oajax._ops.residuals import Residual
 from oajax._ops.softmax.plain import logit_gradient
 from oajax._ops.softmax.plans import BACKWARD, FORWARD, LinePlan
-from oajax._ops.sums import sum_to
+from oajax._ops.sums import add_tangents, sum_to
 from oajax._runtime import Buffer, Implementation, LaunchPlan, Pass, Target, align, call, differentiable
+from oajax._runtime.primitive import jnp_scope
 from oajax.reference._arrays import accumulator, as_inexact
 
 
@@ -124,9 +125,26 @@ def _backward(forward: Forward, target: Target, saved: Any, dy: Array) -> tuple[
     if scores is None:
         dlogits = jnp.where(y == 0, 0, y.astype(dots.dtype) * (dy.astype(dots.dtype) - dots))
     else:
-        precise = forward.fallback(scores.astype(accumulator(scores.dtype)), mask)
-        dlogits = logit_gradient(precise, dy, (y.ndim - 1,), zero_is_hidden=True)[0]
+        dlogits = logit_gradient(_precise(forward, saved), dy, (y.ndim - 1,), zero_is_hidden=True)[0]
     return dscores, sum_to(dlogits, mask)
 
 
-_masked_softmax = differentiable(_forward, _backward, static=2)
+def _tangent(forward: Forward, target: Target, saved: Any, of_scores: Array | None, of_mask: Array | None) -> Array:
+    """The Jacobian in the logits is symmetric."""
+    y, terms = saved[0], []
+    if of_scores is not None:
+        backward = Backward(forward.scale, forward.is_causal, with_dots=False)
+        terms.append(call(backward, target, y.ndim - 2, y, of_scores)[0])
+    if of_mask is not None:
+        with jnp_scope("masked_softmax's tangent in its mask", "XLA does not expand a broadcast mask"):
+            terms.append(logit_gradient(_precise(forward, saved), of_mask, (y.ndim - 1,), zero_is_hidden=True)[0])
+    return add_tangents(*(x.astype(accumulator(y.dtype)) for x in terms)).astype(y.dtype)
+
+
+def _precise(forward: Forward, saved: Any) -> Array:
+    """The output, with at least the bits of the mask."""
+    y, mask, scores = saved
+    return y if scores is None else forward.fallback(scores.astype(accumulator(scores.dtype)), mask)
+
+
+_masked_softmax = differentiable(_forward, _backward, static=2, tangent=_tangent)

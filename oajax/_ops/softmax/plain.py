@@ -151,20 +151,31 @@ class Backward(_AlongAxes):
         self._run(plan, BACKWARD, [y, dy], None, {**arguments, "zero_is_hidden": self.zero_is_hidden})
 
 
+@dataclasses.dataclass(frozen=True)
 class LogBackward(_AlongAxes):
-    name = "log_softmax's gradient"
+    """With `transposed` it takes the tangent of x for dy, and gives that of y."""
+
+    transposed: bool = False
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return "log_softmax's tangent" if self.transposed else "log_softmax's gradient"
 
     def fallback(self, x: Array, where: Array | None, saved: Array, dy: Array) -> Array:
         shift, total = (jax.lax.broadcast_to_rank(column, x.ndim) for column in jnp.unstack(saved, axis=-1))
-        logits, cotangents = x.astype(saved.dtype), dy.astype(saved.dtype)
+        logits, cotangents, axes = x.astype(saved.dtype), dy.astype(saved.dtype), tuple(range(self.axes))
         if where is not None:
             logits, cotangents = jnp.where(where, logits, -jnp.inf), jnp.where(where, cotangents, 0)
             total = jnp.where(where, total, 1)
-        dx = cotangents - jnp.exp(logits - shift) * (cotangents.sum(tuple(range(self.axes)), keepdims=True) / total)
+        weights = jnp.exp(logits - shift)
+        if self.transposed:
+            dx = cotangents - (weights * cotangents).sum(axes, keepdims=True) / total
+        else:
+            dx = cotangents - weights * (cotangents.sum(axes, keepdims=True) / total)
         return (dx if where is None else jnp.where(where, dx, 0)).astype(x.dtype)
 
     def plan(self, plan: LaunchPlan, dx: Buffer, x: Buffer, where: Buffer | None, saved: Buffer, dy: Buffer) -> None:
-        arguments = plan.each_batched(x=x, saved=saved, dy=dy, dx=dx)
+        arguments = plan.each_batched(x=x, saved=saved, dy=dy, dx=dx) | {"transposed": self.transposed or None}
         self._run(plan, "softmax/log_backward.cu:LogSoftmaxBackward", [x, dy], where, arguments)
 
 
@@ -176,7 +187,8 @@ def logit_gradient(y: Array, dy: Array, axes: tuple[int, ...], zero_is_hidden: b
 
 
 def _times(y: Array, factor: Array, zero_is_hidden: bool) -> Array:
-    return y * (jnp.where(y == 0, 0, factor) if zero_is_hidden else factor)
+    # The outer `where` does for a second derivative what the inner does for the first.
+    return jnp.where(y == 0, 0, y * jnp.where(y == 0, 0, factor)) if zero_is_hidden else y * factor
 
 
 def _forward(axes: int, target: Target, nbatch: int, x: Array, where: Array | None) -> tuple[Array, Any]:
@@ -202,5 +214,14 @@ def _log_backward(axes: int, target: Target, nbatch: int, saved: Any, dy: Array)
     return call(LogBackward(axes, log=True), target, nbatch, *saved, dy), None
 
 
-_softmax = differentiable(_forward, _backward, static=3)
-_log_softmax = differentiable(_log_forward, _log_backward, static=3, primal=_log_primal)
+def _tangent(axes: int, target: Target, nbatch: int, saved: Any, of_x: Array, _of_where: None) -> Array:
+    """The Jacobian is symmetric."""
+    return _backward(axes, target, nbatch, saved, of_x)[0]
+
+
+def _log_tangent(axes: int, target: Target, nbatch: int, saved: Any, of_x: Array, _of_where: None) -> Array:
+    return call(LogBackward(axes, log=True, transposed=True), target, nbatch, *saved, of_x)
+
+
+_softmax = differentiable(_forward, _backward, static=3, tangent=_tangent)
+_log_softmax = differentiable(_log_forward, _log_backward, static=3, primal=_log_primal, tangent=_log_tangent)

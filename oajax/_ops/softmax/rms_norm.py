@@ -11,7 +11,7 @@ from oajax import reference
 from oajax._ops import checks
 from oajax._ops.residuals import Residual
 from oajax._ops.softmax.plans import LinePlan
-from oajax._ops.sums import sum_to
+from oajax._ops.sums import add_tangents, sum_to
 from oajax._runtime import Buffer, Implementation, LaunchPlan, Pass, Target, align, call, differentiable
 from oajax.reference._arrays import accumulator
 from oajax.reference.layers import inverse_rms, times_weight
@@ -93,4 +93,16 @@ def _backward(_eps: float, target: Target, saved: Any, dy: Array) -> tuple[Array
     return dx, sum_to(x.astype(factors.dtype) * factors * dy.astype(factors.dtype), weight)
 
 
-_rms_norm = differentiable(_forward, _backward, static=2)
+def _tangent(_eps: float, target: Target, saved: Any, of_x: Array | None, of_weight: Array | None) -> Array:
+    """Without the weight, the Jacobian is symmetric."""
+    (x, weight, factors), terms = saved, []
+    if of_x is not None:
+        terms.append(
+            times_weight(call(Backward(), target, x.ndim - 1, x, None, factors, of_x).astype(factors.dtype), weight)
+        )
+    if of_weight is not None:
+        terms.append(times_weight(x.astype(factors.dtype) * factors, of_weight))
+    return add_tangents(*terms).astype(x.dtype)
+
+
+_rms_norm = differentiable(_forward, _backward, static=2, tangent=_tangent)

@@ -139,11 +139,13 @@ def _needs_no_pair(value: Value) -> bool:
     return "logit" not in value.depends_on and not {"i", "j"} <= value.depends_on
 
 
-def run_on_pairs(function: PairFunction, captured: Captured, shape: tuple[int, ...], **logit: Array) -> list[Array]:
+def run_on_pairs(
+    function: PairFunction, captured: Captured, shape: tuple[int, ...], first_query: Any = 0, **logit: Array
+) -> list[Array]:
     """All of the program's outputs, each of which broadcasts to `shape`, `[..., N, T, S]`."""
     lead = (1,) * (len(shape) - 2)
     indices = {
-        "i": jnp.arange(shape[-2], dtype=jnp.int32).reshape(*lead, shape[-2], 1),
+        "i": jnp.arange(shape[-2], dtype=jnp.int32).reshape(*lead, shape[-2], 1) + first_query,
         "j": jnp.arange(shape[-1], dtype=jnp.int32).reshape(*lead, 1, shape[-1]),
     }
     return function.program.run(
@@ -151,23 +153,25 @@ def run_on_pairs(function: PairFunction, captured: Captured, shape: tuple[int, .
     )
 
 
-def scores_of(function: PairFunction, captured: Captured, logits: Array, visible: Array | None) -> Array:
+def scores_of(
+    function: PairFunction, captured: Captured, first_query: Any, logits: Array, visible: Array | None
+) -> Array:
     """What `reference.pair_functions.scores_from` gives, with the derivatives that the kernels use."""
     is_visible = logits != -jnp.inf
     is_visible = is_visible if visible is None else is_visible & visible
-    return jnp.where(is_visible, _scores(function, captured, logits, is_visible), -jnp.inf)
+    return jnp.where(is_visible, _scores(function, captured, first_query, logits, is_visible), -jnp.inf)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _scores(function: PairFunction, captured: Captured, logits: Array, is_visible: Array) -> Array:
-    return run_on_pairs(function, captured, logits.shape, logit=logits)[0] + jnp.zeros_like(logits)
+def _scores(function: PairFunction, captured: Captured, first_query: Any, logits: Array, is_visible: Array) -> Array:
+    return run_on_pairs(function, captured, logits.shape, first_query, logit=logits)[0] + jnp.zeros_like(logits)
 
 
 @_scores.defjvp
 def _push_forward(function: PairFunction, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (captured, logits, is_visible), (of_captured, of_logits, _) = primals, tangents
+    (captured, first_query, logits, is_visible), (of_captured, _, of_logits, _) = primals, tangents
     scores = _scores(function, *primals)
-    outputs = function.split(run_on_pairs(function, captured, logits.shape, logit=logits))
+    outputs = function.split(run_on_pairs(function, captured, logits.shape, first_query, logit=logits))
     directions = [
         of_logits,
         *(of_captured.sides[side] for side in function.sides),
@@ -175,4 +179,6 @@ def _push_forward(function: PairFunction, primals: Any, tangents: Any) -> tuple[
     ]
     is_live = is_visible & (scores != -jnp.inf)
     terms = zip((outputs.slope, *outputs.of_sides, *outputs.of_reads), directions, strict=True)
-    return scores, sum((jnp.where(is_live, partial, 0) * x).astype(scores.dtype) for partial, x in terms)  # type: ignore[return-value]
+    # On a hidden pair either factor may be NaN, which must reach neither the tangent nor its transpose.
+    products = (jnp.where(is_live, jnp.where(is_live, partial, 0) * x, 0).astype(scores.dtype) for partial, x in terms)
+    return scores, functools.reduce(jnp.add, products)

@@ -1,8 +1,9 @@
-"""The algorithms of attention's two passes, fastest first, each with the cases in which a later one is faster."""
+"""The algorithms of attention's passes, fastest first, each with the cases in which a later one is faster."""
 
 import dataclasses
 
 from oajax._ops.attention.planning import hopper, tiles
+from oajax._ops.attention.planning.derivatives import HopperDerivatives, PortableDerivatives
 from oajax._ops.attention.planning.hopper_backward import HopperFusedBackward, HopperWideBackward
 from oajax._ops.attention.planning.hopper_forward import HopperForward, usual_pipeline
 from oajax._ops.attention.planning.portable_backward import FusedBackward, OneTileBackward, TwoKernelBackward
@@ -22,7 +23,7 @@ def _few_keys(problem: Problem) -> str | None:
 
 
 def _few_queries(problem: Problem) -> str | None:
-    reason = f"its backward pass needs more than {WARPGROUP_ROWS} queries, got T = {problem.queries}"
+    reason = f"its derivatives need more than {WARPGROUP_ROWS} queries, got T = {problem.queries}"
     return reason if problem.queries <= WARPGROUP_ROWS else None
 
 
@@ -72,6 +73,10 @@ BACKWARD: Preferences[BackwardAlgorithm] = {
     OneTileBackward: [],
     FusedBackward: [_few_key_tiles],
     TwoKernelBackward: [],
+}
+DERIVATIVES: Preferences[PortableDerivatives] = {
+    HopperDerivatives: [_few_keys, _few_queries],
+    PortableDerivatives: [],
 }
 
 
