@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from oajax._bench import attention, invariance, layers, mamba3, moe, programmable, serving, softmax
+from oajax._bench import attention, derivatives, invariance, layers, mamba3, moe, programmable, serving, softmax
 from oajax._models.llama import Sizes
 
 
@@ -22,6 +22,7 @@ HYBRID = Sizes(8, 8, 128, hidden=1024, experts=32, slots=4, heads=8, width=1024,
 ROWS: list[Any] = [
     *attention.ROWS,
     *programmable.ROWS,
+    *derivatives.ROWS,
     *serving.ROWS,
     *mamba3.ROWS,
     *moe.ROWS,
