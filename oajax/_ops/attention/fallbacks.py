@@ -51,7 +51,6 @@ def forward(options: Options, inputs: Inputs, with_anchors: bool = False, with_r
 
 def backward(options: Options, inputs: Inputs, outputs: Outputs, cotangents: Cotangents) -> Gradients:
     """Only the sum of the rows' terms of the scale's gradient is used, so the first row gets all of it."""
-
     dquery, dkey, dvalue, dscale = pull_back(options, _replacing(inputs), (*inputs[:3], inputs.scale), cotangents)
     terms = row_terms(inputs, outputs, cotangents)
     return Gradients(dquery, dkey, dvalue, terms if dscale is None else terms.at[:1, :1, :1, 3].set(dscale))

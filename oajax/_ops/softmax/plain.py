@@ -146,6 +146,9 @@ class Backward(_AlongAxes):
     def fallback(self, y: Array, dy: Array) -> Array:
         return logit_gradient(y, dy, tuple(range(self.axes)), self.zero_is_hidden)[0].astype(y.dtype)
 
+    def result_types(self, y: Any, _dy: Any) -> Any:
+        return y
+
     def plan(self, plan: LaunchPlan, dx: Buffer, y: Buffer, dy: Buffer) -> None:
         arguments = plan.each_batched(y=y, dy=dy, dx=dx)
         self._run(plan, BACKWARD, [y, dy], None, {**arguments, "zero_is_hidden": self.zero_is_hidden})

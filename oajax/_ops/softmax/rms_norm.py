@@ -69,6 +69,9 @@ class Backward(Pass):
         normalized, weighted = x.astype(factor.dtype) * factor, times_weight(dy.astype(factor.dtype), weight)
         return (factor * (weighted - normalized * (weighted * normalized).mean())).astype(x.dtype)
 
+    def result_types(self, x: Any, *_: Any) -> Any:
+        return x
+
     def plan(self, plan: LaunchPlan, dx: Buffer, x: Buffer, weight: Buffer | None, factors: Buffer, dy: Buffer) -> None:
         lines = LinePlan(plan, [x, dy], x.core[0], inner=False)
         _run(lines, "RmsNormBackward", weight, plan.each_batched(x=x, factors=factors, dy=dy, dx=dx))
@@ -97,9 +100,8 @@ def _tangent(_eps: float, target: Target, saved: Any, of_x: Array | None, of_wei
     """Without the weight, the Jacobian is symmetric."""
     (x, weight, factors), terms = saved, []
     if of_x is not None:
-        terms.append(
-            times_weight(call(Backward(), target, x.ndim - 1, x, None, factors, of_x).astype(factors.dtype), weight)
-        )
+        normalized = call(Backward(), target, x.ndim - 1, x, None, factors, of_x)
+        terms.append(times_weight(normalized.astype(factors.dtype), weight))
     if of_weight is not None:
         terms.append(times_weight(x.astype(factors.dtype) * factors, of_weight))
     return add_tangents(*terms).astype(x.dtype)
