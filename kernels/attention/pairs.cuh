@@ -96,7 +96,10 @@ struct Pairs {
   // Roundings are explicit, so that every kernel gets the same bits for a logit. The results still lack score_factor().
   template <typename Bias>
   DEVICE void cap_and_bias(Tile& dots, Bias bias, Tile* gradient = nullptr) const {
-    if constexpr (C::kRawLogits) return;
+    if constexpr (C::kRawLogits) {
+      if (head.problem.has_usual_scale || head.rest_of_scale() == 1) return;
+      return dots.for_each([&](float& x, int, int) { x = __fmul_rn(x, head.rest_of_scale()); });
+    }
     if (head.problem.has_softcap) {
       const float into_cap = head.scale / head.problem.softcap;
       Tile::for_each_place([&](Place place) {

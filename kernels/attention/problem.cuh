@@ -54,6 +54,7 @@ struct Problem : Masking<C> {
   Batched<const float> loss_scales;  // [K]: powers of two that keep dlogits within float16's range
   float static_scale = 1, softcap = 1;
   bool has_softcap = false;
+  bool has_usual_scale = false;  // whether it is static, positive and not extreme
   int key_heads;
 
   // A slope is the derivative of a logit with respect to scale q·k. It is 1 without a soft cap or a score_fn.
@@ -105,9 +106,16 @@ struct KeyHead {
            !visibility.sees_all(rows.queries(kRows, queries()), {first_key, first_key + kKeys});
   }
 
-  // With kRawLogits, the scale is positive and nothing else touches the logits. They are then left as dot
-  // products, and the scale joins the multiplication that the exponential needs anyway.
-  DEVICE float rate() const { return C::kRawLogits ? scale * kLog2e : kLog2e; }
+  // With kRawLogits, nothing but the scale touches the logits. They are then left as dot products, and the scale's size
+  // joins the multiplication that the exponential needs anyway. A traced scale is divided in the same way.
+  DEVICE float logit_unit() const {
+    if (!C::kRawLogits) return 1;
+    if (problem.has_usual_scale) return scale;
+    return fabsf(scale) > 0x1p-64f && fabsf(scale) < 0x1p64f ? fabsf(scale) : 1;
+  }
+  DEVICE float rate() const { return __fmul_rn(logit_unit(), kLog2e); }
+  // What the unit leaves of the scale: its sign, or all of an extreme one.
+  DEVICE float rest_of_scale() const { return logit_unit() == fabsf(scale) ? (scale < 0 ? -1 : 1) : scale; }
 
   DEVICE float loss_scale() const { return problem.loss_scales ? problem.loss_scales[batch][index] : 1; }
   // From a sum of dlogits times keys or queries to a gradient.

@@ -49,7 +49,7 @@ LONG_SOFTMAX = functools.partial(oajax.softmax, floats(4, 131072))
     ("call", "tier", "passed_over"),
     [
         (attention(is_causal=True), "hopper", {}),
-        (attention(scale=np.ones(())), "portable", {"hopper": "it takes no traced scale"}),
+        (attention(scale=np.ones(())), "hopper", {}),
         (attention(dtype="float32"), "portable", {"hopper": "not float32"}),
         (attention(dim=36), "portable", {"hopper": "multiples of 8, got H = 36"}),
         (attention(queries=1), "hopper", {}),

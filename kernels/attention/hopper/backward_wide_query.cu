@@ -101,8 +101,7 @@ struct AttentionHopperBackwardWideQuery : BackwardWide<C> {
     ping_pong.end();
 
     UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) row_sums[slot] = reduce_quad<Sum>(row_sums[slot]);
-    centring.apply(dq_acc, row_sums, head, all_terms, rows, first, key_split);
-    dq_acc.scale(head.gradient_scale());
+    centring.finish(dq_acc, row_sums, head, all_terms, rows, first, key_split);
     const Rows<1> own{rows.first + first, rows.first_head};
     const auto memory = head.template query_rows<C::kHeadDim>(dquery[head.batch], own, key_split);
     write_rows<C::kHeadDim>(this->staging_in(shared.owned), dq_acc, memory, head.queries() - own.first);

@@ -1,7 +1,7 @@
 // dq by itself, as query_gradient.cuh defines it, with delta = Σ dout out.
 //
 // This repeats two GEMMs of backward_key_value.cu, but sends no accumulator through memory. It serves few keys, where
-// memory sets the time, and a traced scale, whose gradient needs whole rows.
+// memory sets the time.
 #include "attention/portable/query_gradient.cuh"
 #include "attention/softmax/remainders.cuh"
 

@@ -40,8 +40,7 @@ struct AttentionBackwardPostprocess {
       }
     }
     const RowTerms* terms = &view_as<const RowTerms>(row_terms[head.batch]);
-    centring.apply(strip, row_sums, head, terms, rows, 16 * warp_index(), key_split);
-    strip.scale(head.gradient_scale());
+    centring.finish(strip, row_sums, head, terms, rows, 16 * warp_index(), key_split);
     const auto memory = head.template query_rows<C::kHeadDim>(dquery[head.batch], rows, key_split);
     Tiles<C>::template write<C::kHeadDim, kThreads>(staging, strip, rows.count_before(head.queries()), memory);
   }

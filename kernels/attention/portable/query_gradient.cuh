@@ -127,19 +127,7 @@ struct QueryGradient {
       if (problem.has_slopes()) row_sums[slot] -= reduce_quad<Sum>(acc.drift[slot]);
     }
     __syncwarp();  // A row's other lanes read its terms.
-    centring.apply(acc.dq, row_sums, head, &view_as<RowTerms>(row_terms[head.batch]), owned.rows, owned.first());
-
-    if (problem.scale) {
-      Queries queries;
-      PerRow dscale{};
-      queries.load(shared.query, owned.first());
-      acc.dq.zip(queries, [&](float sum, float q, int slot, int) { dscale[slot] += sum * q; });
-      UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
-        const float total = reduce_quad<Sum>(dscale[slot]) / head.loss_scale();
-        if (owned.reports(slot)) owned.terms[owned.row(slot)].dscale = total;
-      }
-    }
-    acc.dq.scale(head.gradient_scale());
+    centring.finish(acc.dq, row_sums, head, &view_as<RowTerms>(row_terms[head.batch]), owned.rows, owned.first());
     Tile::template write<C::kHeadDim>(shared.query, acc.dq, owned.stored(),
                                       head.template query_rows<C::kHeadDim>(dquery[head.batch], owned.rows));
   }

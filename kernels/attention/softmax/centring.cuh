@@ -11,6 +11,8 @@
 // A sink or dlse gives the row a true sum that is not 0. So does a soft cap or a score_fn, whose slopes multiply the
 // dlogits. For any s, Σ dlogit slope = s Σ dlogit + drift, where drift = Σ dlogit (slope - s). Under a cap alone, s is
 // the slope at the row's peak. Otherwise that slope is not known, and s is 0.
+//
+// The gradient of a traced scale is Σ dq q before dq is scaled, so it cancels in the same way.
 #pragma once
 
 #include "attention/problem.cuh"
@@ -26,6 +28,7 @@ struct Centring {
   // [T, N, H], in place of the anchors when other launches add the terms of other keys. This launch then subtracts
   // its whole sum, and the sums of all launches add up to the excess.
   Batched<const T> centres;
+  Batched<float> dscale;  // [partials, K, T G]
 
   // What one row subtracts. No load waits behind a branch, so several rows' loads are in flight at once.
   struct alignas(16) Correction {
@@ -68,13 +71,39 @@ struct Centring {
     return {applies ? centre : any_memory, excess, applies};
   }
 
-  // `acc` holds rows from `first` on.
+  // Turns an accumulator that holds rows from `first` on into dq.
   template <typename Tile, int kPacked>
-  DEVICE void apply(Tile& acc, const typename Tile::PerRow& row_sums, const KeyHead<C>& head, const RowTerms* terms,
-                    Rows<kPacked> rows, int first, int split = 0) const {
+  DEVICE void finish(Tile& acc, const typename Tile::PerRow& row_sums, const KeyHead<C>& head, const RowTerms* terms,
+                     Rows<kPacked> rows, int first, int split = 0) const {
     UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
-      of_row(head, terms, rows, first + Tile::row_of(slot), row_sums[slot], split).apply_to_row(acc, slot);
+      const int row = first + Tile::row_of(slot);
+      of_row(head, terms, rows, row, row_sums[slot], split).apply_to_row(acc, slot);
+      if (!dscale) continue;
+      float sum = 0;
+      UNROLL for (int pair = 0; pair < 2 * Tile::kAcross; ++pair) {
+        const Place left{slot / 2, pair / 2, Fragment::index(slot % 2, pair % 2 * 2)};
+        sum += dot_with_query<2>({acc[left], acc[{left.m, left.n, left.i + 1}]}, head, rows, row, left.column());
+      }
+      write_dscale<4>(sum, head, rows, row, split);
     }
+    acc.scale(head.gradient_scale());
+  }
+
+  template <int kSize, int kPacked>
+  DEVICE float dot_with_query(const Floats<kSize>& dq, const KeyHead<C>& head, Rows<kPacked> rows, int row,
+                              int first_column) const {
+    if (rows.query(row) >= head.visibility.queries) return 0;
+    const T* query = head.template query_rows<C::kHeadDim>(head.problem.query[head.batch], rows)(row);
+    return dot(dq, load_columns<kSize, C::kHeadDim>(query, first_column));
+  }
+
+  // kLanes neighbouring lanes hold the terms of a row.
+  template <int kLanes, int kPacked>
+  DEVICE void write_dscale(float term, const KeyHead<C>& head, Rows<kPacked> rows, int row, int partial) const {
+    const float sum = reduce_lanes<Sum, kLanes>(term) / head.loss_scale();
+    if (rows.query(row) >= head.queries() || lane_index() % kLanes) return;
+    const int64 before = partial * (int64(head.problem.key_heads) * head.queries() * C::kGroup);
+    dscale[head.batch][before + head.row_index(rows.query(row), rows.head(row))] = sum;
   }
 
   // What a row's dlogits should add up to.

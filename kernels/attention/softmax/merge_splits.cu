@@ -29,7 +29,6 @@ struct AttentionMergeSplits {
   float* statistics;
   int* anchors;
   uint32* remainders;
-  float rate;
 
   DEVICE void run(Shared& shared) const {
     const uint32 queries = problem.queries, key_heads = problem.key_heads;
@@ -41,7 +40,9 @@ struct AttentionMergeSplits {
     const int64 first_partial = batch * (splits.most - 1) * rows + blockIdx.x;
     const RowStatistics* partials = &view_as<const RowStatistics>(split_statistics) + first_partial;
     const float* outs = split_outs + (batch * splits.most * rows + out_row) * kWidth;
-    const uint32 count = splits.count(Visibility<C>(problem, batch, {}));
+    const KeyHead<C> head(problem, batch, key_head);
+    const uint32 count = splits.count(head.visibility);
+    const float rate = head.rate();
 
     float peak = -kInfinity;
     Sums sums{};

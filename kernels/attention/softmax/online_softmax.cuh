@@ -19,7 +19,8 @@ struct alignas(8) RowStatistics {
 // What the backward pass knows of a row. delta = Σ dout out - dlse, and dlogit = p (dp - delta).
 struct alignas(16) RowTerms {
   RowStatistics statistics;
-  float delta, dscale;
+  float delta;
+  float unit;  // of the row's cotangent, in a narrowed problem
 };
 
 // logit x rate - shift x rate is one instruction, but the rounding of a huge second product would swamp it.

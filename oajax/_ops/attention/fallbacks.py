@@ -12,9 +12,19 @@ from jax import Array
 from oajax._ops.attention import remainders
 from oajax._ops.attention.blockwise import by_blocks
 from oajax._ops.attention.masking.functions import run_on_pairs, scores_of
-from oajax._ops.attention.operands import Cotangents, Directions, Gradients, Inputs, Options, Outputs, Tangents
+from oajax._ops.attention.operands import (
+    EXTREME_SCALE,
+    Cotangents,
+    Directions,
+    Gradients,
+    Inputs,
+    Options,
+    Outputs,
+    Tangents,
+)
 from oajax._runtime import push_through
 from oajax.reference import attention as definition
+from oajax.reference._arrays import accumulator
 
 EMPTY = 2.0**100
 """The log total of a row that sees no key."""
@@ -40,10 +50,10 @@ def forward(options: Options, inputs: Inputs, with_anchors: bool = False, with_r
 
     out, shift, total, anchors = by_blocks(on_block, options, inputs)
     log_total = jnp.where(total == 0, EMPTY, jnp.log2(jnp.where(total == 0, 1, total)))
-    columns = (shift / (options.logit_unit(inputs) or 1), log_total)
+    columns = pack_rows(shift, inputs) / logit_unit(options, inputs), pack_rows(log_total, inputs)
     return Outputs(
         out,
-        statistics=jnp.stack([pack_rows(column, inputs) for column in columns], -1),
+        statistics=jnp.stack(columns, -1),
         remainders=_remainders(out) if with_remainders else None,
         anchors=pack_rows(anchors, inputs) if with_anchors else None,
     )
@@ -53,11 +63,13 @@ def backward(options: Options, inputs: Inputs, outputs: Outputs, cotangents: Cot
     """Only the sum of the rows' terms of the scale's gradient is used, so the first row gets all of it."""
     dquery, dkey, dvalue, dscale = pull_back(options, _replacing(inputs), (*inputs[:3], inputs.scale), cotangents)
     terms = row_terms(inputs, outputs, cotangents)
-    return Gradients(dquery, dkey, dvalue, terms if dscale is None else terms.at[:1, :1, :1, 3].set(dscale))
+    if dscale is not None:
+        dscale = jnp.zeros_like(terms[..., 0]).at[:1, :1, :1].set(dscale)
+    return Gradients(dquery, dkey, dvalue, terms, dscale=dscale)
 
 
 def row_terms(inputs: Inputs, outputs: Outputs, cotangents: Cotangents) -> Array:
-    """Those of a static scale, for any batch axes."""
+    """For any batch axes."""
     (dout, dlse), statistics = cotangents, outputs.statistics
     products = definition.clear_padding(dout, inputs.query_length).astype(statistics.dtype)
     delta = pack_rows((products * outputs.out.astype(statistics.dtype)).sum(-1), inputs)
@@ -82,7 +94,7 @@ def cotangents_of_shard(options: Options, shard: Inputs, whole: Outputs, dout: A
     own = forward(options, shard)
     own_shift, own_log_total = jnp.unstack(own.statistics, axis=-1)
     shift, log_total = jnp.unstack(whole.statistics, axis=-1)
-    log_weight = (own_shift - shift) * options.exp2_rate(shard) + own_log_total - log_total
+    log_weight = (own_shift - shift) * exp2_rate(options, shard) + own_log_total - log_total
     weight = unpack_rows(jnp.exp2(jnp.where(own_log_total == EMPTY, -jnp.inf, log_weight)))
     weighted = weight[..., None] * dout.astype(weight.dtype)
     excess = own.out.astype(weight.dtype) - whole.out.astype(weight.dtype)
@@ -100,8 +112,23 @@ def pull_back(
 
 def log_sum_exp(options: Options, inputs: Inputs, statistics: Array) -> Array:
     shift, log_total = statistics[..., 0], statistics[..., 1]
-    lse = shift * (options.logit_unit(inputs) or 1) + log_total * math.log(2)
+    lse = shift * logit_unit(options, inputs) + log_total * math.log(2)
     return unpack_rows(jnp.where(log_total == EMPTY, -jnp.inf, lse))
+
+
+def logit_unit(options: Options, inputs: Inputs) -> Any:
+    """As `KeyHead::logit_unit`. It broadcasts to `[..., K, T, G]`."""
+    if not options.has_raw_logits(inputs):
+        return 1
+    if options.scale is not None:
+        return abs(options.scale) if 1 / EXTREME_SCALE < abs(options.scale) < EXTREME_SCALE else 1
+    size = abs(jax.lax.stop_gradient(inputs.scale))[..., None, None, None]
+    return jnp.where((size > 1 / EXTREME_SCALE) & (size < EXTREME_SCALE), size, 1)
+
+
+def exp2_rate(options: Options, inputs: Inputs) -> Array:
+    """From the kernels' logits to powers of two."""
+    return jnp.asarray(logit_unit(options, inputs), accumulator(inputs.query.dtype)) * math.log2(math.e)
 
 
 def keys_in_use(options: Options, inputs: Inputs, keys_or_values: Array) -> Array:

@@ -76,7 +76,7 @@ def _backward(
 
 
 def scale_gradient(found: Gradients) -> Array:
-    return found.row_terms[..., 3].sum((-3, -2, -1))
+    return found.dscale.sum((-3, -2, -1))
 
 
 def _sinks_gradient(sinks: Array, found: Gradients) -> Array:

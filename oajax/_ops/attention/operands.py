@@ -5,7 +5,6 @@ checked, sharded and indexed. Every array also has the query's batch axes, or si
 """
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
@@ -15,6 +14,8 @@ from oajax._ops.scalar.program import Program
 from oajax.reference.attention import Diagonal
 
 PAIRS = "N or 1, T or 1, S or 1"
+EXTREME_SCALE = 2.0**64
+"""From this size on, or below its inverse, the kernels multiply the logits by the scale."""
 
 
 class Captured(NamedTuple):
@@ -90,6 +91,7 @@ class Gradients(NamedTuple):
     dvalue: Annotated[Any, "S, K, Hv"] = None
     row_terms: Annotated[Any, "K, T, G, 4"] = None  # `RowTerms` of kernels/attention/softmax/online_softmax.cuh
     dbias: Annotated[Any, PAIRS] = None
+    dscale: Annotated[Any, "K, T, G"] = None  # the terms of a traced scale's gradient
 
 
 class Directions(NamedTuple):
@@ -147,11 +149,6 @@ class Options:
     def band(self, inputs: Inputs) -> tuple[Diagonal, Diagonal]:
         return (self.diagonals[0], inputs.lowest_offset), (self.diagonals[1], inputs.highest_offset)
 
-    def logit_unit(self, inputs: Inputs) -> float | None:
-        """The scale, if the kernels can leave logits as dot products and apply it in the exponent."""
-        untouched = inputs.bias is None and inputs.sinks is None and self.softcap is None and inputs.score_fn is None
-        return self.scale if untouched and self.scale is not None and 1e-20 < self.scale < 1e20 else None
-
-    def exp2_rate(self, inputs: Inputs) -> float:
-        """From the kernels' logits to powers of two."""
-        return (self.logit_unit(inputs) or 1) * math.log2(math.e)
+    def has_raw_logits(self, inputs: Inputs) -> bool:
+        """Whether the kernels leave logits as dot products, and apply the scale in the exponent."""
+        return inputs.bias is None and inputs.sinks is None and self.softcap is None and inputs.score_fn is None

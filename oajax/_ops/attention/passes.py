@@ -79,7 +79,8 @@ class Backward(AttentionPass):
         return fallbacks.backward(self.options, inputs, outputs, cotangents)
 
     def result_types(self, inputs: Inputs, *_: Any) -> Gradients:
-        return Gradients(*inputs[:3], row_terms=_type_of_rows(inputs, 4))
+        dscale = None if inputs.scale is None else _type_of_rows(inputs)
+        return Gradients(*inputs[:3], row_terms=_type_of_rows(inputs, 4), dscale=dscale)
 
     def plan(
         self, plan: LaunchPlan, gradients: Gradients, inputs: Inputs, outputs: Outputs, cotangents: Cotangents

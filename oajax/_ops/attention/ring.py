@@ -15,7 +15,7 @@ from oajax._ops import checks
 from oajax._ops.attention import remainders
 from oajax._ops.attention.api import dot_product_attention
 from oajax._ops.attention.arguments import Arguments, check_arguments
-from oajax._ops.attention.fallbacks import EMPTY, unpack_rows
+from oajax._ops.attention.fallbacks import EMPTY, exp2_rate, unpack_rows
 from oajax._ops.attention.float16 import dlogit_bounds, largest_value, scales_within
 from oajax._ops.attention.gradients import scale_gradient
 from oajax._ops.attention.masking.segments import with_id_ranges
@@ -99,7 +99,7 @@ def _forward(options: Options, target: Target, axis_name: Hashable, inputs: Inpu
         out = partial.out if partial.remainders is None else remainders.restore(partial.out, partial.remainders)
         return Outputs(out, partial.statistics, centres=_anchor_keys(shard.key, partial.anchors))
 
-    whole = _go_round(axis_name, inputs, attend, functools.partial(_merge, options.exp2_rate(inputs)))
+    whole = _go_round(axis_name, inputs, attend, functools.partial(_merge, exp2_rate(options, inputs)))
     if dtype.itemsize == 2:
         whole = whole._replace(out=whole.out.astype(dtype), remainders=remainders.encode(whole.out, dtype))
     whole = Residual.ATTENTION.tag(whole)
@@ -167,13 +167,17 @@ def _anchor_keys(key: Array, anchors: Array) -> Array:
     return found.reshape(*batch, queries, key_heads * group, key.shape[-1])
 
 
-def _merge(rate: float, first: Outputs, second: Outputs) -> Outputs:
+def _merge(rate: Array, first: Outputs, second: Outputs) -> Outputs:
     """Keeps each row's shift and log2 total apart, as the kernels do: their sum would lose the total's digits."""
     outs, statistics = jnp.stack([first.out, second.out]), jnp.stack([first.statistics, second.statistics])
     shifts, log_totals = jnp.unstack(statistics, axis=-1)
     has_keys = log_totals != EMPTY
     shift = jnp.where(has_keys.any(0), jnp.where(has_keys, shifts, -jnp.inf).max(0), 0)
-    weights = jnp.exp2(jnp.where(has_keys, (shifts - shift[None]) * rate + log_totals, -jnp.inf))
+    weights = jnp.exp2(
+        jnp.where(
+            has_keys, (shifts - shift[None]) * jax.lax.broadcast_to_rank(rate, shifts.ndim) + log_totals, -jnp.inf
+        )
+    )
     total = jnp.where(has_keys.any(0), weights.sum(0), 1)
     out = (outs * unpack_rows(weights / total[None])[..., None]).sum(0)
     centres = jnp.where(unpack_rows(weights[1] > weights[0])[..., None], second.centres, first.centres)

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 
-from oajax._ops.attention.operands import Gradients
+from oajax._ops.attention.operands import Cotangents, Gradients
 from oajax._ops.attention.planning.problem import Problem
 from oajax._ops.sums import plan_sum
 from oajax._runtime import ceil_div
@@ -172,3 +172,18 @@ def in_partials(
     if count > 1:
         for name in reversed(names):
             plan_sum(problem.plan, written[name], getattr(gradients, name), _AXES_OF_A_PARTIAL[name])
+
+
+@contextlib.contextmanager
+def dq_in_partials(
+    problem: Problem, gradients: Gradients, cotangents: Cotangents, key_splits: int = 1, column_splits: int = 1
+) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """`in_partials` for the kernel that finishes dq. Each split of its columns also has terms of a traced scale."""
+    dscale = gradients.dscale
+    if dscale is not None and key_splits * column_splits > 1:
+        dscale = problem.plan.scratch((key_splits * column_splits, *dscale.core_dims), jnp.float32)
+    members = {"row_terms": problem.batched(gradients.row_terms), "centring": problem.centring(cotangents, dscale)}
+    with in_partials(problem, gradients, key_splits, "dquery") as (config, dquery):
+        yield config, members | dquery
+    if dscale is not gradients.dscale:
+        plan_sum(problem.plan, dscale, gradients.dscale, inner_axes=3)

@@ -6,8 +6,6 @@ from oajax._ops.attention.planning.problem import Problem
 def unsupported(problem: Problem) -> str | None:
     if problem.dtype.itemsize != 2:
         return f"it takes bfloat16 and float16, not {problem.dtype.name}"
-    if problem.inputs.scale is not None:
-        return "it takes no traced scale"
     if any(dim % 8 for dim in (problem.dim, problem.value_dim)):  # TMA needs strides of 16 bytes.
         return f"it needs head dims that are multiples of 8, got H = {problem.dim} and Hv = {problem.value_dim}"
     return None

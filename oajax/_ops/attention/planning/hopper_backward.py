@@ -7,7 +7,12 @@ import jax.numpy as jnp
 
 from oajax._ops.attention.operands import Cotangents, Gradients
 from oajax._ops.attention.planning import hopper
-from oajax._ops.attention.planning.backward_scheduler import BackwardScheduler, count_splits, in_partials
+from oajax._ops.attention.planning.backward_scheduler import (
+    BackwardScheduler,
+    count_splits,
+    dq_in_partials,
+    in_partials,
+)
 from oajax._ops.attention.planning.preprocess import counters_of, plan_preprocess
 from oajax._ops.attention.planning.problem import WIDEST_PAIR, BackwardAlgorithm, Problem
 from oajax._ops.sizes import round_up
@@ -66,7 +71,10 @@ class HopperFusedBackward(BackwardAlgorithm):
         }
         with (
             in_partials(problem, gradients, scheduler.key_partials, "dkey", "dvalue") as (dkv_dtype, dkey_and_dvalue),
-            in_partials(problem, gradients, scheduler.key_splits, "dquery") as (dq_dtype, dquery),
+            dq_in_partials(problem, gradients, cotangents, scheduler.key_splits, self.dim // ATOM_COLUMNS) as (
+                dq_dtype,
+                dquery,
+            ),
         ):
             config |= dq_dtype | dkv_dtype
             arguments = {
@@ -75,12 +83,7 @@ class HopperFusedBackward(BackwardAlgorithm):
                 "column_terms": TensorMap(terms, sizes, strides, (rows, 3, 1, 1)),
                 "scheduler": scheduler.members,
                 **dkey_and_dvalue,
-                "postprocess": {
-                    **for_dq,
-                    **dquery,
-                    "row_terms": problem.batched(gradients.row_terms),
-                    "centring": problem.centring(cotangents),
-                },
+                "postprocess": for_dq | dquery,
             }
             blocks = minimum(SMS, scheduler.tickets)
             problem.launch("hopper/backward.cu:AttentionHopperBackward", config, arguments, blocks=blocks)
@@ -142,7 +145,7 @@ class HopperWideBackward(BackwardAlgorithm):
             # The gradient of the values alone keeps only the keys, which leaves room for more rows.
             return cls(streamed, splits, (launch(streamed, "dkey"), launch(64, "dvalue")))
         # A slope or dropout needs the weights as they were.
-        is_plain = options.logit_unit(problem.inputs) is not None and not options.dropout_threshold
+        is_plain = options.has_raw_logits(problem.inputs) and not options.dropout_threshold
         packs_first = is_plain and options.mask_fn is None and is_narrow
         return cls(streamed, splits, (launch(64 if packs_first else 32, "dkey", "dvalue", packs_first=packs_first),))
 
@@ -150,13 +153,11 @@ class HopperWideBackward(BackwardAlgorithm):
         plan_preprocess(problem, gradients, cotangents)
         tiles = ceil_div(problem.queries, _OWNED)
         raster = problem.raster(tiles, problem.keys, problem.group)
-        with in_partials(problem, gradients, self.key_splits, "dquery") as (dtypes, dquery):
+        with dq_in_partials(problem, gradients, cotangents, self.key_splits) as (dtypes, dquery):
             arguments = {
                 **_tensor_maps(problem, cotangents, _OWNED, self.streamed_keys),
                 "raster": raster,
                 "key_splits": self.key_splits if self.key_splits > 1 else None,
-                "row_terms": problem.batched(gradients.row_terms),
-                "centring": problem.centring(cotangents),
                 **dquery,
             }
             kernel = "hopper/backward_wide_query.cu:AttentionHopperBackwardWideQuery"

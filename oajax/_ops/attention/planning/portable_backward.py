@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 
 from oajax._ops.attention.operands import Cotangents, Gradients
-from oajax._ops.attention.planning.backward_scheduler import BackwardScheduler, in_partials
+from oajax._ops.attention.planning.backward_scheduler import BackwardScheduler, dq_in_partials, in_partials
 from oajax._ops.attention.planning.preprocess import counters_of, plan_preprocess
 from oajax._ops.attention.planning.problem import WIDEST_PAIR, BackwardAlgorithm, Problem
 from oajax._ops.attention.planning.tiles import ALL_THREE, KEY_VALUE, QUERY, Tiles, choose_tiles
@@ -61,10 +61,6 @@ class FusedBackward(BackwardAlgorithm):
     others: tuple[_KeyValueLaunch, ...]  # the launch for dv, if it has one of its own
 
     @classmethod
-    def unsupported(cls, problem: Problem) -> str | None:
-        return None if problem.inputs.scale is None else "the gradient of a traced scale needs whole rows"
-
-    @classmethod
     def configure(cls, problem: Problem) -> Self:
         tiles = choose_tiles(problem, ALL_THREE, owns_keys=True, swapped=1)
         packed = problem.group if problem.queries <= MOST_PACKED_QUERIES else 1
@@ -81,13 +77,11 @@ class FusedBackward(BackwardAlgorithm):
         accumulator = plan.scratch((*scheduler.dq_tiles, tile_size), jnp.float32)
         plan_preprocess(problem, gradients, cotangents, **to_clear)
         self.main.emit(problem, gradients, cotangents, dq_accumulator=accumulator, **counters)
-        with in_partials(problem, gradients, scheduler.key_splits, "dquery") as (dtypes, dquery):
+        with dq_in_partials(problem, gradients, cotangents, scheduler.key_splits) as (dtypes, dquery):
             arguments = {
                 "dq_accumulator": accumulator,
                 "semaphores": counters["semaphores"],
                 "key_splits": scheduler.key_splits if scheduler.key_splits > 1 else None,
-                "row_terms": problem.batched(gradients.row_terms),
-                "centring": problem.centring(cotangents),
                 **dquery,
             }
             config = {"kPacked": scheduler.packed, "kWarpsAcross": self.main.warps_across} | dtypes
@@ -153,7 +147,7 @@ def _one_tile(problem: Problem) -> int:
 
 def _dq_members(problem: Problem, gradients: Gradients, cotangents: Cotangents) -> dict[str, Any]:
     written = problem.each_batched(dquery=gradients.dquery, row_terms=gradients.row_terms)
-    return written | {"centring": problem.centring(cotangents)}
+    return written | {"centring": problem.centring(cotangents, gradients.dscale)}
 
 
 def _launch_by_rows(problem: Problem, tiles: Tiles, kernel: str, config: dict[str, Any], members: Any) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from oajax._ops.attention.masking.generated import mask_struct, score_struct
-from oajax._ops.attention.operands import Cotangents, Gradients, Inputs, Options, Outputs
+from oajax._ops.attention.operands import EXTREME_SCALE, Cotangents, Gradients, Inputs, Options, Outputs
 from oajax._ops.attention.planning.members import array_members
 from oajax._ops.sizes import vector_width
 from oajax._ops.tensor_cores import math_type
@@ -67,8 +67,9 @@ class Problem:
     def each_batched(self, **buffers: Buffer | None) -> dict[str, Any]:
         return {member: self.batched(buffer) for member, buffer in buffers.items()}
 
-    def centring(self, cotangents: Cotangents) -> dict[str, Any]:
-        return self.each_batched(anchors=self.outputs.anchors, centres=self.outputs.centres, dlse=cotangents.dlse)
+    def centring(self, cotangents: Cotangents, dscale: Buffer | None) -> dict[str, Any]:
+        outputs = self.outputs
+        return self.each_batched(anchors=outputs.anchors, centres=outputs.centres, dlse=cotangents.dlse, dscale=dscale)
 
     def delta_sources(self, cotangents: Cotangents) -> dict[str, Any]:
         """What the kernel that writes the row terms reads."""
@@ -143,7 +144,7 @@ class Problem:
             "kPageSize": self.page_size,
             "kHasBias": bias is not None,
             "kBiasRun": 1 if bias is None else vector_width(bias.shape[-1], bias.dtype.itemsize),
-            "kRawLogits": self.options.logit_unit(self.inputs) is not None,
+            "kRawLogits": self.options.has_raw_logits(self.inputs),
         }
 
     def _members(self) -> dict[str, Any]:
@@ -157,6 +158,7 @@ class Problem:
             "pages": inputs.key.shape[-4] if self.page_size else None,
             "has_padding": has_padding(self.queries, self.keys, inputs.lengths, options.band(inputs)),
             "static_scale": options.scale,
+            "has_usual_scale": options.scale is not None and 1 / EXTREME_SCALE < options.scale < EXTREME_SCALE,
             "softcap": options.softcap,
             "has_softcap": options.softcap is not None,
         }

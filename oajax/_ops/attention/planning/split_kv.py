@@ -74,7 +74,6 @@ def merged(problem: Problem, splits: Splits) -> Iterator[tuple[dict[str, Any], d
         "split_statistics": written.statistics,
         "split_anchors": written.anchors,
         **outputs._asdict(),
-        "rate": problem.options.exp2_rate(problem.inputs),
     }
     blocks = plan.batch * (problem.key_heads * problem.rows)
     problem.launch("softmax/merge_splits.cu:AttentionMergeSplits", config, arguments, blocks=blocks)
