@@ -84,6 +84,12 @@ def large_attention(tune):
 
 
 @pytest.fixture
+def narrowed_attention(tune):
+    """Short float32 calls then run on float16 copies, as long ones do."""
+    tune(small_call_rows=0, narrowed_tokens=65, narrowed_products=0)
+
+
+@pytest.fixture
 def hopper_tier():
     if any(card.obstacle_to(HOPPER) for card in local_architectures()):
         pytest.skip("needs a Hopper GPU, or none")

@@ -10,6 +10,7 @@
 
 #include "attention/masking/dropout.cuh"
 #include "attention/masking/visibility.cuh"
+#include "attention/narrowed/sizes.cuh"
 #include "attention/softmax/online_softmax.cuh"
 
 namespace oajax {
@@ -52,6 +53,7 @@ struct Problem : Masking<C> {
   uint32 dropout_threshold = 0;
   float dropout_scale = 1;
   Batched<const float> loss_scales;  // [K]: powers of two that keep dlogits within float16's range
+  Batched<const int> head_sizes;     // [K] of HeadSizes, in a narrowed call
   float static_scale = 1, softcap = 1;
   bool has_softcap = false;
   bool has_usual_scale = false;  // whether it is static, positive and not extreme
@@ -117,9 +119,27 @@ struct KeyHead {
   // What the unit leaves of the scale: its sign, or all of an extreme one.
   DEVICE float rest_of_scale() const { return logit_unit() == fabsf(scale) ? (scale < 0 ? -1 : 1) : scale; }
 
-  DEVICE float loss_scale() const { return problem.loss_scales ? problem.loss_scales[batch][index] : 1; }
-  // From a sum of dlogits times keys or queries to a gradient.
+  DEVICE float loss_scale() const {
+    if (problem.loss_scales) return problem.loss_scales[batch][index];
+    return C::kIsNarrowed ? narrowed_loss_scale() : 1;
+  }
+  // From a sum of dlogits times keys to dq, but for the row's unit. Then from the other two sums to dk and dv.
   DEVICE float gradient_scale() const { return scale / loss_scale(); }
+  DEVICE float dk_scale() const { return gradient_scale() * (C::kIsNarrowed ? sizes().unit.largest() : 1); }
+  DEVICE float dv_scale() const {
+    return problem.dropout_scale * (C::kIsNarrowed ? sizes().unit.largest() / kBackwardGain : 1);
+  }
+
+  DEVICE const HeadSizes& sizes() const { return (&view_as<const HeadSizes>(problem.head_sizes[batch]))[index]; }
+
+  // A query or key of this size, times the error of a subnormal in the other, moves a logit by less than 2^-13.
+  DEVICE float largest_factor() const { return fminf(0x1p12f / (fabsf(scale) * sqrtf(C::kHeadDim)), kLargestSize); }
+
+  // In its row's unit, a dlogit is at most this bound, whose last term is for dlse.
+  DEVICE float narrowed_loss_scale() const {
+    const float bound = fmaf(sizes().value.largest(), C::kValueDim * problem.dropout_scale, 2);
+    return kLargestSize * inverse_of(power_of_two_within(fminf(bound, 0x1p100f)));
+  }
 
   // The s of centring.cuh, for a row with this shift.
   DEVICE float peak_slope(float shift) const {

@@ -5,13 +5,24 @@
 
 namespace oajax {
 
-// How products are computed: bf16, f16, or one of these two for float inputs.
+// How products are computed: bf16, f16, or one of these for float inputs.
 struct tf32 {};
 struct tf32x3 {};       // three TF32 products, for float32 accuracy
 struct tf32x3_fine {};  // the same with smaller errors and more instructions, for a longer chain of products
 
+// Three float16 products, for float32 accuracy within float16's range. Each eight values are stored as their eight
+// high pieces and then their low ones, which are kLowGain times what rounding left.
+struct split_f16 {
+  static constexpr float kLowGain = 0x1p11f;
+};
+
 template <typename Math>
-using Storage = Select<kSame<Math, tf32> || kSame<Math, tf32x3> || kSame<Math, tf32x3_fine>, float, Math>;
+using Storage = Select<kSame<Math, tf32> || kSame<Math, tf32x3> || kSame<Math, tf32x3_fine>, float,
+                       Select<kSame<Math, split_f16>, uint32, Math>>;
+
+// What is as accurate on operands that float16 has the range for.
+template <typename Math>
+using NarrowMath = Select<kSame<Math, tf32>, f16, split_f16>;
 
 // Laid out as two mma accumulators side by side. The four lanes of a quad share two rows.
 struct Fragment {
@@ -41,6 +52,18 @@ DEVICE Fragment unpacked(const Operand<T>& operand) {
   return fragment;
 }
 DEVICE Fragment unpacked(const Fragment& fragment) { return fragment; }
+
+template <>
+struct Operand<split_f16> {
+  Operand<f16> high, low;
+
+  Operand() = default;
+  DEVICE explicit Operand(Fragment fragment) : high(fragment) {
+    const Fragment rounded = unpacked(high);
+    UNROLL for (int i = 0; i < 8; ++i) fragment.value[i] = (fragment.value[i] - rounded.value[i]) * split_f16::kLowGain;
+    low = Operand<f16>(fragment);
+  }
+};
 
 DEVICE float cut_to_tf32(float x) { return __uint_as_float(__float_as_uint(x) & 0xffffe000); }
 
@@ -88,6 +111,11 @@ DEVICE void mma_tf32(float* c, const uint32* a, const uint32* b, int step, int h
   mma<float>(c, a[0], a[2], a[1], a[3], b[0], b[1]);
 }
 
+template <typename T>
+DEVICE void mma_pairs(float* c, const Operand<T>& a, const Operand<T>& b, int half) {
+  mma<T>(c, a.pair[0], a.pair[1], a.pair[2], a.pair[3], b.pair[half], b.pair[2 + half]);
+}
+
 // c += a bᵀ. With kMirrored, the result has exactly the bits of the transpose of b aᵀ.
 template <bool kMirrored = false, typename Math>
 DEVICE void multiply_add(Fragment& c, const Operand<Math>& a, const Operand<Math>& b) {
@@ -112,8 +140,14 @@ DEVICE void multiply_add(Fragment& c, const Operand<Math>& a, const Operand<Math
         mma_tf32(part, a.high, b.high, step, half);
         UNROLL for (int i = 0; i < 4; ++i) sums[i] += part[i];
       }
+    } else if constexpr (kSame<Math, split_f16>) {
+      float small[4] = {}, large[4] = {};
+      mma_pairs(small, kMirrored ? a.high : a.low, kMirrored ? b.low : b.high, half);
+      mma_pairs(small, kMirrored ? a.low : a.high, kMirrored ? b.high : b.low, half);
+      mma_pairs(large, a.high, b.high, half);
+      UNROLL for (int i = 0; i < 4; ++i) sums[i] += fmaf(small[i], 1 / split_f16::kLowGain, large[i]);
     } else {
-      mma<Math>(sums, a.pair[0], a.pair[1], a.pair[2], a.pair[3], b.pair[half], b.pair[2 + half]);
+      mma_pairs(sums, a, b, half);
     }
   }
 }
@@ -121,15 +155,15 @@ DEVICE void multiply_add(Fragment& c, const Operand<Math>& a, const Operand<Math
 enum class Side { kLeft, kRight };
 
 // Rows [row, row + 16) and columns [column, column + 16) of a 16-bit tile, or of its transpose. The side of
-// the product decides which pairs must land in adjacent registers.
+// the product decides which pairs must land in adjacent registers. In a split tile, `piece` 1 is the low one.
 template <Side kSide, bool kTransposed, typename Tile>
-DEVICE void load_pairs(uint32 (&pair)[4], const Tile& tile, int row, int column) {
+DEVICE void load_pairs(uint32 (&pair)[4], const Tile& tile, int row, int column, int piece = 0) {
   const int lane = lane_index(), first = lane / 8 % 2 * 8, second = lane / 16 * 8;
   const int down = kSide == Side::kLeft ? first : second, right = kSide == Side::kLeft ? second : first;
   const auto* start =
       kTransposed ? tile.at(column, row, right + lane % 8, down) : tile.at(row, column, down + lane % 8, right);
   constexpr int kSecond = kSide == Side::kLeft ? 1 : 2;
-  load_matrices<kTransposed>(pair[0], pair[kSecond], pair[3 - kSecond], pair[3], start);
+  load_matrices<kTransposed>(pair[0], pair[kSecond], pair[3 - kSecond], pair[3], start + 4 * piece);
 }
 
 template <bool kTransposed = false, typename Tile>
@@ -161,6 +195,11 @@ DEVICE Operand<Math> load_operand(const Tile& tile, int row, int column) {
   if constexpr (sizeof(Storage<Math>) == 2) {
     Operand<Math> operand;
     load_pairs<kSide, kTransposed>(operand.pair, tile, row, column);
+    return operand;
+  } else if constexpr (kSame<Math, split_f16>) {
+    Operand<Math> operand;
+    load_pairs<kSide, kTransposed>(operand.high.pair, tile, row, column);
+    load_pairs<kSide, kTransposed>(operand.low.pair, tile, row, column, 1);
     return operand;
   } else {
     return Operand<Math>(load_fragment<kTransposed>(tile, row, column));
@@ -198,6 +237,16 @@ DEVICE void store_fragment(Tile& tile, int row, int column, const Fragment& frag
   UNROLL for (int i = 0; i < 8; i += 2) {
     store_vector<2>(start + Tile::offset(8 * Fragment::half(i)) + i / 4 * 8,
                     {fragment.value[i], fragment.value[i + 1]});
+  }
+}
+
+template <int kRows, int kColumns>
+DEVICE void store_fragment(SharedTile<uint32, kRows, kColumns>& tile, int row, int column, const Fragment& fragment) {
+  const Operand<split_f16> pieces(fragment);
+  UNROLL for (int i = 0; i < 4; ++i) {
+    uint32* to = tile.row(row + Fragment::row(2 * i)) + column + i / 2 * 8 + lane_index() % 4;
+    to[0] = pieces.high.pair[i];
+    to[4] = pieces.low.pair[i];
   }
 }
 

@@ -14,9 +14,11 @@ struct alignas(16) SharedTile {
   static constexpr int kRows = kRows_, kColumns = kColumns_;
   static_assert(kRows % 16 == 0 && kColumns % 16 == 0);
 
-  static DEVICE constexpr int offset(uint32 row) { return row * (kColumns + 8) + (sizeof(T) == 4) * (row / 4 * 8); }
+  static constexpr int kPitch = kColumns + (kSame<T, float> ? 8 : 16 / sizeof(T));
 
-  T data[kRows * (kColumns + 8) + (sizeof(T) == 4) * kRows * 2];
+  static DEVICE constexpr int offset(uint32 row) { return row * kPitch + kSame<T, float> * (row / 4 * 8); }
+
+  T data[kRows * kPitch + kSame<T, float> * kRows * 2];
 
   DEVICE T* row(int index) { return data + offset(index); }
   DEVICE const T* row(int index) const { return data + offset(index); }

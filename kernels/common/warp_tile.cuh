@@ -92,10 +92,12 @@ struct WarpTile {
     });
   }
 
-  // Straight to the first `rows` rows of `memory`, which are kWidth wide, from their column `first` on.
+  // Straight to the first `rows` rows of `memory`, which are kWidth wide, from their column `first` on. `slots` has a
+  // bit for each of this lane's rows that is wanted.
   template <int kWidth, typename Memory>
-  DEVICE void store_columns(Memory memory, int rows, int first = 0) const {
+  DEVICE void store_columns(Memory memory, int rows, int first = 0, uint32 slots = ~0u) const {
     for_each_pair(rows, [&](Place left, Place right) {
+      if (!(slots >> left.slot() & 1)) return;
       const Floats<2> two{(*this)[left], (*this)[right]};
       oajax::store_columns<kWidth>(memory(row_of(left.slot())), first + left.column(), two);
     });

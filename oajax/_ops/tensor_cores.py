@@ -48,13 +48,14 @@ def math_type(dtype: DTypeLike, precision: Precision) -> str:
     """The `Math` of kernels/common/fragment.cuh."""
     if dtype == jnp.float32:
         return "tf32x3" if precision == Precision.HIGHEST else "tf32"
-    return "bf16" if dtype == jnp.bfloat16 else "f16"
+    return {"bfloat16": "bf16", "float16": "f16", "uint32": "split_f16"}[jnp.dtype(dtype).name]
 
 
 def tile_bytes(rows: int, columns: int, dtype: DTypeLike) -> int:
     """Of a `SharedTile`, with its padding."""
-    size = jnp.dtype(dtype).itemsize
-    return rows * (columns + (10 if size == 4 else 8)) * size
+    dtype = jnp.dtype(dtype)
+    size = dtype.itemsize
+    return rows * (columns + (10 if dtype == jnp.float32 else 16 // size)) * size
 
 
 def tensor_map(

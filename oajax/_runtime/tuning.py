@@ -18,9 +18,9 @@ class Tuning:
 
     # Attention. Up to `small_call_rows`, the time is that of one block's few steps.
     small_call_rows: int = 4096
-    # From these on, even the largest tiles make several waves of blocks, each of many steps.
-    long_call_rows: int = 1 << 17
-    long_call_keys: int = 1024
+    # With fewer rows or keys in a head, or fewer products in q kᵀ, float16 copies of float32 cost more than they save.
+    narrowed_tokens: int = 512
+    narrowed_products: int = 1 << 29
     long_stream_keys: int = 1 << 19  # over all warps of the portable kernel, which then fills the GPU
     hopper_split_keys: int = 4096  # the most that one block takes where other SMs would wait for it
     split_kv_bytes: int = 32 << 20  # of scratch

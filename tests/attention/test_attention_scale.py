@@ -1,5 +1,7 @@
 """A traced scale runs on the kernels of a static one, gives its bits, and has a gradient."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -25,7 +27,7 @@ def test_a_traced_scale_has_the_bits_of_the_same_float(sizes, options):
     qkv = random_qkv(**sizes, heads=1, batch=())
 
     def run(scale):
-        function = lambda *qkv: attention_with_lse(*qkv, scale=scale, **options)
+        function = functools.partial(attention_with_lse, scale=scale, **options)
         return with_gradients(function)(qkv, jax.tree.map(cotangent_like, jax.eval_shape(function, *qkv)))
 
     traced = jax.jit(run)

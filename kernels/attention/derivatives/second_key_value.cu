@@ -59,7 +59,7 @@ struct AttentionSecondKeyValue {
       auto terms_at = [&](Place place) { return stage.terms[place.column()]; };
       Step step;
       Tile::await();
-      Tile::start_logits(step.weights, stage.queries, in.keys);
+      Tile::start_logits(step.weights, head, stage.queries, in.keys);
       Tile::start_logit_tangents(step.weight_tangents, stage.queries, in.keys);
       step.start_dp(stage.douts, in.values);
       walk.advance();

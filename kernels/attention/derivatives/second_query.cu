@@ -72,7 +72,7 @@ struct AttentionSecondQuery {
       walk.advance();
       Tile::template finish<0>();
       Tile::await();
-      Tile::start_logits(step.weights, in.queries, in.keys);
+      Tile::start_logits(step.weights, head, in.queries, in.keys);
       load_values();
       Tile::start_logit_tangents(step.weight_tangents, in.queries, in.keys);
       step.template find_weights<Tile::kLogitTerms>(pairs, Tile::template bias_of<false>(in.bias, first), terms_at);

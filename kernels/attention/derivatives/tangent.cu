@@ -94,7 +94,7 @@ struct AttentionTangent {
       const auto pairs = pairs_of<Scores, false>(walk.head, walk.rows, walk.first_key(), first, walk.is_masked());
       Scores weights, tangents;
       Tile::await();
-      Tile::start_logits(weights, in.queries, in.keys);
+      Tile::start_logits(weights, walk.head, in.queries, in.keys);
       if constexpr (kAdds) Tile::load_values(in.values, walk.head, directions, walk.first_key());
       Tile::start_logit_tangents(tangents, in.queries, in.keys);
       weigh(pairs, weights, tangents, Tile::template bias_of<false>(in.bias, first), mine);
@@ -113,14 +113,18 @@ struct AttentionTangent {
   }
 
   DEVICE void find_centres(Shared& shared, const Walk& walk, Row (&mine)[2], Accumulator& acc) const {
-    const KeyHead<C>& head = walk.head;
     // Exact products have no digits to spare for the error of O, so their centre is lse' itself.
-    if constexpr (kSame<Math, tf32x3_fine>) {
+    if constexpr (kSame<Math, tf32x3_fine> || kSame<Math, split_f16>) {
       sweep<false>(shared, walk, mine, acc);
       load_keys(shared, walk);
       UNROLL for (Row& row : mine) row = {row.statistics, row.heavy_key, reduce_quad<Sum>(row.sum) * row.normalizer()};
-      return;
+    } else {
+      centre_on_heavy_keys(shared, walk, mine);
     }
+  }
+
+  DEVICE void centre_on_heavy_keys(Shared& shared, const Walk& walk, Row (&mine)[2]) const {
+    const KeyHead<C>& head = walk.head;
     if (any_row_may_have_a_heavier_key(head, walk.rows)) {
       find_heaviest_keys(shared, walk, mine);
       load_keys(shared, walk);
@@ -176,7 +180,7 @@ struct AttentionTangent {
       const auto pairs = pairs_of<Scores, false>(walk.head, walk.rows, first_key, first, walk.is_masked());
       Scores logits;
       Tile::await();
-      Tile::start_logits(logits, in.queries, in.keys);
+      Tile::start_logits(logits, walk.head, in.queries, in.keys);
       walk.advance();
       Tile::template finish<0>(logits);
       pairs.to_logits(logits, Tile::template bias_of<false>(in.bias, first));
@@ -215,14 +219,15 @@ struct AttentionTangent {
   DEVICE void write(Shared& shared, const KeyHead<C>& head, Rows<C::kGroup> rows, Accumulator& acc,
                     const Row (&mine)[2]) const {
     const int first = 16 * warp_index(), stored = rows.count_before(head.queries());
-    Floats<2> factors, excess;  // centre - lse'
+    const float unit = C::kIsNarrowed ? 1 / head.loss_scale() : 1;  // of the directions
+    Floats<2> factors, excess;                                      // centre - lse'
     UNROLL for (int slot = 0; slot < 2; ++slot) {
       const int row = first + Scores::row_of(slot);
       const float of_sink = head.sink_weight(mine[slot].statistics, rows.head(row));
       factors[slot] = mine[slot].normalizer() * problem.dropout_scale;
       excess[slot] = mine[slot].centre * of_sink - reduce_quad<Sum>(mine[slot].sum) * mine[slot].normalizer();
       if (row < stored && lane_index() % 4 == 0) {
-        lse_tangents[head.batch][head.row_index(rows.first + row)] = mine[slot].centre - excess[slot];
+        lse_tangents[head.batch][head.row_index(rows.first + row)] = (mine[slot].centre - excess[slot]) * unit;
       }
     }
     acc.scale_rows(factors);
@@ -230,6 +235,7 @@ struct AttentionTangent {
       const Fragment out = outputs.load(head, rows, n);
       UNROLL for (int i = 0; i < 8; ++i) acc[{0, n, i}] += excess[Fragment::half(i)] * out.value[i];
     }
+    acc.scale(unit);
     results.write_remainders(head, acc, WarpRows<C::kGroup>{head.rows_from(rows.first + first), stored - first});
     Tile::template write<C::kValueDim>(shared.out, acc, stored, results.out_rows(head, rows, 0));
   }

@@ -71,28 +71,34 @@ struct DerivativeTiles : Tiles<C> {
   }
 
   // c becomes the dot products of this warp's rows of `own` with all rows of `other`, or with `adds` gains them.
-  template <int kWidth, typename Arithmetic, typename Scores, typename Own, typename Other>
+  template <int kWidth, typename Scores, typename Own, typename Other>
   static DEVICE void start_dots(Scores& c, const Own& own, const Other& other, bool adds) {
     if constexpr (C::kWgmma) {
       start_dot_rows<kWidth>(c, own, warpgroup_index() * kWarpgroupRows, other, adds);
     } else {
       if (!adds) c = {};
-      auto left = [&](int, int k) { return load_operand<Arithmetic, Side::kLeft>(own, 16 * warp_index(), 16 * k); };
-      accumulate_product<Arithmetic, false, C::kOwnsKeys>(c, left, other);
+      auto left = [&](int, int k) { return load_operand<Math, Side::kLeft>(own, 16 * warp_index(), 16 * k); };
+      accumulate_product<Math, false, C::kOwnsKeys>(c, left, other);
     }
   }
 
   // The same for the dot products of a tile of rows with one of keys, whichever of the two the block owns.
-  template <int kWidth, typename Arithmetic = Math, typename Scores, typename OfRows, typename OfKeys>
+  template <int kWidth, typename Scores, typename OfRows, typename OfKeys>
   static DEVICE void start_pairs(Scores& c, const OfRows& rows, const OfKeys& keys, bool adds = false) {
-    if constexpr (C::kOwnsKeys) start_dots<kWidth, Arithmetic>(c, keys, rows, adds);
-    if constexpr (!C::kOwnsKeys) start_dots<kWidth, Arithmetic>(c, rows, keys, adds);
+    if constexpr (C::kOwnsKeys) start_dots<kWidth>(c, keys, rows, adds);
+    if constexpr (!C::kOwnsKeys) start_dots<kWidth>(c, rows, keys, adds);
   }
 
   // S without the scale, with the bits that the forward pass took its statistics from.
   template <typename Scores>
-  static DEVICE void start_logits(Scores& c, const Queries& queries, const Keys& keys) {
-    start_pairs<C::kHeadDim, typename C::Math>(c, queries[kPrimal], keys[kPrimal]);
+  static DEVICE void start_logits(Scores& c, const Head& head, const Queries& queries, const Keys& keys) {
+    if constexpr (C::kWgmma) {
+      start_pairs<C::kHeadDim>(c, queries[kPrimal], keys[kPrimal]);
+    } else if constexpr (C::kOwnsKeys) {
+      c = logit_dots<16, true>(head, keys[kPrimal], 16 * warp_index(), queries[kPrimal]);
+    } else {
+      c = logit_dots<16, false>(head, queries[kPrimal], 16 * warp_index(), keys[kPrimal]);
+    }
   }
 
   // S' without the scale, as kLogitTerms GEMMs.
@@ -122,7 +128,7 @@ struct DerivativeTiles : Tiles<C> {
 // An output [T, N, Hv] or its tangent, with the bits that its remainders keep.
 template <typename C>
 struct PreciseRows {
-  using T = Storage<typename C::Math>;
+  using T = typename C::Result;
   using Low = Remainders<T, C::kValueDim>;
 
   Batched<const T> out;

@@ -33,6 +33,7 @@ struct AttentionHopperBackward {
   using Corrections = typename Postprocess<C>::Corrections;
   using Bias = StagedBias<C, true, kRows / 16, kRows / kAtomColumns, kKeys * kAtomColumns * sizeof(T)>;
   using Drift = Drifts<Block::kWarps, kRows>;
+  using Terms = ColumnTerms<kRows, C::kIsNarrowed>;
 
   struct Addition {
     int tile;  // of dq's accumulator; or kNoTile, or kStop
@@ -54,7 +55,7 @@ struct AttentionHopperBackward {
     SwizzledTile<T, kKeys, kRows> dlogits[2];
     Ones<T> ones;
     Dq dquery[kDqStages];
-    ColumnTerms<kRows> terms[kStages];
+    Terms terms[kStages];
     Drift drifts[2];
     Corrections corrections;
     Step step[kStages];
@@ -69,7 +70,7 @@ struct AttentionHopperBackward {
   Problem<C> problem;
   BackwardScheduler scheduler;
   TmaArray query, key, value, dout;
-  const TensorMap* column_terms;                 // [batch N, row tiles, 3, kRows]
+  const TensorMap* column_terms;                 // [batch N, row tiles, planes, kRows]
   Batched<typename C::DkvPartial> dkey, dvalue;  // in partials (backward_scheduler.cuh)
   float* dq_accumulator;
   int* semaphores;
@@ -186,11 +187,16 @@ struct AttentionHopperBackward {
       differentiate(weights, dlogits, bias, step, flags, shared.terms[stage], subtracted, shared.drifts[state % 2]);
 
       PackedTile<T, kRows> packed_weights, packed_dlogits;
-      packed_weights.pack(weights);
+      if constexpr (!C::kIsNarrowed) packed_weights.pack(weights);
       packed_dlogits.pack(dlogits);
       if constexpr (C::kStagesBias) __syncwarp();
       packed_dlogits.store(shared.dlogits[state % 2], 16 * warp_index());
       signal(shared.swapped[state % 2]);
+      if constexpr (C::kIsNarrowed) {
+        to_common_unit(weights, dlogits, step, shared.terms[stage]);
+        packed_weights.pack(weights);
+        packed_dlogits.pack(dlogits);
+      }
 
       AtomAndSums dquery;
       ping_pong.take();
@@ -245,8 +251,7 @@ struct AttentionHopperBackward {
 
   // From the two GEMMs in flight to pᵀ and dlogitsᵀ. The exponentials, or the soft cap, overlap the second.
   DEVICE void differentiate(Scores& weights, Scores& dlogits, const Bias& bias, const Step& step, uint32 flags,
-                            const ColumnTerms<kRows>& terms, const typename ColumnTerms<kRows>::OfLane& subtracted,
-                            Drift& drifts) const {
+                            const Terms& terms, const typename Terms::OfLane& subtracted, Drift& drifts) const {
     const KeyHead<C> head(problem, step.batch, uint32(step.head) / C::kGroup);
     const Rows<1> rows{step.first_query, step.head};
     const auto pairs =
@@ -270,6 +275,13 @@ struct AttentionHopperBackward {
     finish_products<1>(weights);
     softmax.differentiate(pairs, weights, dlogits, staged_or_loaded<C>(bias, pairs), shift, await_dp, add_drift);
     if (problem.has_slopes() && !problem.has_softcap) drifts.store(drift);
+  }
+
+  DEVICE void to_common_unit(Scores& weights, Scores& dlogits, const Step& step, const Terms& terms) const {
+    const KeyHead<C> head(problem, step.batch, uint32(step.head) / C::kGroup);
+    softmax_gradient<Scores>(head, [&](Place place) {
+      return terms.at(place, false);
+    }).to_common_unit(weights, dlogits);
   }
 
   // Publishes this thread's stores to shared memory.
@@ -307,8 +319,8 @@ struct AttentionHopperBackward {
     const int heads = problem.key_heads * C::kGroup;
     const auto keys = scheduler.partial_keys<C::kHeadDim>(dkey[step.batch], heads, step.head, row_tile, first);
     const auto values = scheduler.partial_keys<C::kValueDim>(dvalue[step.batch], heads, step.head, row_tile, first);
-    dk_acc.scale(head.gradient_scale());
-    dv_acc.scale(problem.dropout_scale);
+    dk_acc.scale(head.dk_scale());
+    dv_acc.scale(head.dv_scale());
     write_rows<C::kHeadDim>(staging, dk_acc, keys, head.keys() - first);
     write_rows<C::kValueDim>(staging, dv_acc, values, head.keys() - first);
   }

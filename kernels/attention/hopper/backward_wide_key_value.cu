@@ -99,6 +99,8 @@ struct AttentionHopperBackwardWideKeyValue : BackwardWide<C> {
       if constexpr (C::kPacksWeightsFirst) {
         pairs.to_logits(weights, load_bias(pairs));
         softmax.to_weights(weights);
+        Scores unused{};  // The dlogits get their share of the unit from the weights.
+        softmax.to_common_unit(weights, unused);
         packed_weights.pack(weights);
         pin(packed_weights);
         start_dp();
@@ -106,12 +108,14 @@ struct AttentionHopperBackwardWideKeyValue : BackwardWide<C> {
         finish_products<1>(dlogits);
         softmax.subtract_delta(dlogits, pairs);
         Scores::for_each_place([&](Place place) { dlogits[place] *= packed_weights[place]; });
+        if constexpr (C::kIsNarrowed) dlogits.scale(1 / kBackwardGain);
       } else {
         auto await_dp = [&] {
           pin(weights);
           if constexpr (C::kForKeys) finish_products<0>(dlogits);
         };
         softmax.differentiate(pairs, weights, dlogits, load_bias(pairs), [](Scores&) {}, await_dp, [](Place, float) {});
+        softmax.to_common_unit(weights, dlogits);
         packed_weights.pack(weights);
       }
       packed.pack(dlogits);
@@ -123,8 +127,8 @@ struct AttentionHopperBackwardWideKeyValue : BackwardWide<C> {
     });
     ping_pong.end();
 
-    if constexpr (C::kForKeys) write<C::kHeadDim>(shared, dk_acc, head.gradient_scale(), dkey, head, keys);
-    if constexpr (C::kForValues) write<C::kValueDim>(shared, dv_acc, head.problem.dropout_scale, dvalue, head, keys);
+    if constexpr (C::kForKeys) write<C::kHeadDim>(shared, dk_acc, head.dk_scale(), dkey, head, keys);
+    if constexpr (C::kForValues) write<C::kValueDim>(shared, dv_acc, head.dv_scale(), dvalue, head, keys);
   }
 
   template <int kWidth, typename Accumulator, typename Partials>

@@ -143,6 +143,7 @@ struct AttentionHopperForward {
     producer.hide_if_empty(step, scores);
     const auto shrink = softmax.absorb(scores, step.first_key());
     pairs.drop(scores);
+    scores.scale(results.kGain);
     return shrink;
   }
 

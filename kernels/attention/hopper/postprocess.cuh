@@ -93,12 +93,13 @@ struct Postprocess {
       UNROLL for (int i = 0; i < 2 * kRounds; ++i) {
         const int row = Dq::row_of(first + i / 2 * kQuadsAtOnce, i % 2);
         Floats<8>& mine = values[i / 2][i % 2];
+        const float unit = corrections[first + i / 2 * kQuadsAtOnce][i % 2].row_unit();
         if (centring.dscale) {
-          const float term = centring.dot_with_query(mine, head, rows, row, column);
+          const float term = centring.dot_with_query(mine, head, rows, row, column) * unit;
           centring.template write_dscale<kRuns>(term, head, rows, row,
                                                 key_split * (C::kPaddedDim / kAtomColumns) + atom);
         }
-        for (float& x : mine.items) x *= head.gradient_scale();
+        UNROLL for (float& x : mine.items) x *= head.gradient_scale() * unit;
         if (rows.query(row) < head.queries()) store_columns<C::kHeadDim>(memory(row), column, mine);
       }
     }

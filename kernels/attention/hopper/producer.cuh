@@ -27,7 +27,7 @@ struct ForwardProducer {
   using T = typename C::Math;
   using Scheduler = TileScheduler<C>;
   static constexpr int kKeys = C::kKeys, kBoxKeys = C::kBoxKeys;
-  static constexpr bool kHasSplits = !kSame<typename C::Out, T>;
+  static constexpr bool kHasSplits = C::kHasSplits;
 
   struct WithoutValues {
     SwizzledTile<T, C::kRows, C::kPaddedDim> query[C::kQueryStages];

@@ -90,7 +90,7 @@ struct AttentionBackwardBias {
 
     const auto gradient = softmax_gradient<Scores>(head, [&](Place place) { return terms[place.slot()]; });
     const auto pairs = Tile::template pairs<Scores, false>(head, rows, first_key, first);
-    Scores scores = dot_rows<Math, kWarpRows>(shared.query, first, shared.key);
+    Scores scores = logit_dots<kWarpRows, false>(head, shared.query, first, shared.key);
     pairs.cap_and_bias(scores, Tile::template bias_of<false>(shared.bias, first));
     if constexpr (!C::ScoreFn::kHasSlope) pairs.score_and_hide(scores);
     Scores dlogits = dot_rows<Math, kWarpRows>(shared.dout, first, shared.value);

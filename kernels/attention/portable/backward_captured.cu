@@ -88,10 +88,10 @@ struct CapturedGradient {
 
     Scores inputs, dlogits;
     if constexpr (kByKey) {
-      inputs = dot_rows<Math, kPerWarp, true>(shared.key, first, shared.query);
+      inputs = logit_dots<kPerWarp, true>(head, shared.key, first, shared.query);
       dlogits = dot_rows<Math, kPerWarp, true>(shared.value, first, shared.dout);
     } else {
-      inputs = dot_rows<Math, kPerWarp>(shared.query, first, shared.key);
+      inputs = logit_dots<kPerWarp, false>(head, shared.query, first, shared.key);
       dlogits = dot_rows<Math, kPerWarp>(shared.dout, first, shared.value);
     }
     pairs.cap_and_bias(inputs, Tile::template bias_of<kByKey>(shared.bias, first));

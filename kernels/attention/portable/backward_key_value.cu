@@ -83,7 +83,7 @@ struct AttentionBackwardKeyValue {
 
       const auto pairs = Tile::template pairs<Scores, true>(head, rows, first_key, first);
       const auto softmax = softmax_gradient<Scores>(head, [&](Place place) { return stage.terms[place.column()]; });
-      Scores weights = dot_rows<Math, kWarpKeys, true>(shared.key, first, stage.query), dlogits{};
+      Scores weights = logit_dots<kWarpKeys, true>(head, shared.key, first, stage.query), dlogits{};
       auto compute_dp = [&] {
         if constexpr (C::kForKeys) dlogits = dot_rows<Math, kWarpKeys, true>(shared.value, first, stage.dout);
       };
@@ -95,6 +95,7 @@ struct AttentionBackwardKeyValue {
         dlogits.store(shared.dlogits, first);
         if (problem.has_slopes()) shared.drifts.store(drift);
       }
+      softmax.to_common_unit(weights, dlogits);
       // The other warps have a GEMM to do while one waits for memory.
       if (predecessor >= 0 && threadIdx.x == kThreads - 1)
         wait_until_equal(semaphores + first_dq_tile + tile, predecessor + 1);
@@ -118,12 +119,12 @@ struct AttentionBackwardKeyValue {
     const int packs = problem.key_heads * (C::kGroup / kPacked), pack = head.visibility.heads.first / kPacked;
     const int stored_keys = head.keys() - first_key, row_tile = keys.chain.row_tiles.first;
     if constexpr (C::kForKeys) {
-      dk_acc.scale(head.gradient_scale());
+      dk_acc.scale(head.dk_scale());
       const auto memory = scheduler.partial_keys<C::kHeadDim>(dkey[head.batch], packs, pack, row_tile, first_key);
       Tile::template write<C::kHeadDim>(shared.key, dk_acc, stored_keys, memory);
     }
     if constexpr (C::kForValues) {
-      dv_acc.scale(problem.dropout_scale);
+      dv_acc.scale(head.dv_scale());
       const auto memory = scheduler.partial_keys<C::kValueDim>(dvalue[head.batch], packs, pack, row_tile, first_key);
       Tile::template write<C::kValueDim>(shared.value, dv_acc, stored_keys, memory);
     }

@@ -11,7 +11,7 @@ template <typename C>
 struct AttentionBackwardPostprocess {
   using Dq = DqAccumulator<C>;
   using Strip = WarpTile<16, Tiles<C>::kDim>;
-  using Shared = typename Tiles<C>::Query;
+  using Shared = SharedTile<typename C::Result, C::kRows, Tiles<C>::kDim>;
   static constexpr int kThreads = Dq::kDown * kWarpSize;
 
   Problem<C> problem;

@@ -101,7 +101,7 @@ struct QueryGradient {
     await_tiles();
     walk.advance();
     if (!walk.done()) Tile::load_value(shared.value, head, walk.first_key());
-    Scores weights = dot_rows<Math, kWarpRows>(shared.query, first, shared.key);
+    Scores weights = logit_dots<kWarpRows, false>(head, shared.query, first, shared.key);
     Scores slopes;
     slopes.for_each([](float& slope, int, int) { slope = 1; });
     pairs.to_logits(weights, Tile::template bias_of<false>(shared.bias, first), &slopes);

@@ -3,6 +3,7 @@
 // Rows past a length, and keys that are not in use, are loaded as zeros: a weight of 0 would not hide a NaN there.
 #pragma once
 
+#include "attention/narrowed/logits.cuh"
 #include "attention/pairs.cuh"
 #include "attention/schedule/walks.cuh"
 
@@ -111,12 +112,12 @@ struct Tiles {
     };
   }
 
-  // Writes the warps' tiles through shared memory, so that stores are whole vectors. Wider partials do not fit there.
+  // Writes the warps' tiles through shared memory, so that stores are whole vectors. Wider results do not fit there.
   template <int kWidth, int kWriters = kThreads, typename Staging, typename Tile, typename Memory>
   static DEVICE void write(Staging& staging, const Tile& tile, int rows, Memory memory) {
     const int first = warp_index() * Tile::kDown * 16;
     await_tiles();
-    if constexpr (sizeof(*memory(0)) > sizeof(typename Staging::Element)) {
+    if constexpr (!kSame<decltype(memory(0)), typename Staging::Element*>) {
       tile.template store_columns<kWidth>([&](int row) { return memory(first + row); }, rows - first);
     } else {
       tile.store(staging, first);

@@ -21,9 +21,10 @@ namespace oajax {
 
 template <typename C>
 struct Centring {
-  using T = Storage<typename C::Math>;
+  using T = typename C::Result;
 
-  Batched<const int> anchors;  // [K, T G]
+  Batched<const T> query, key;  // as the caller gave them
+  Batched<const int> anchors;   // [K, T G]
   Batched<const float> dlse;
   // [T, N, H], in place of the anchors when other launches add the terms of other keys. This launch then subtracts
   // its whole sum, and the sums of all launches add up to the excess.
@@ -31,16 +32,19 @@ struct Centring {
   Batched<float> dscale;  // [partials, K, T G]
 
   // What one row subtracts. No load waits behind a branch, so several rows' loads are in flight at once.
-  struct alignas(16) Correction {
+  struct alignas(C::kIsNarrowed ? 8 : 16) Correction {
     const T* centre;
     float excess;
     bool applies;
+    Select<C::kIsNarrowed, float, bool> unit = 1;
 
     template <int kSize>
     DEVICE void apply(float* acc, int first_column) const {
       const auto values = load_columns<kSize, C::kHeadDim>(centre, first_column);
       UNROLL for (int i = 0; i < kSize; ++i) acc[i] = applies ? fmaf(-excess, values[i], acc[i]) : acc[i];
     }
+
+    DEVICE float row_unit() const { return C::kIsNarrowed ? unit : 1; }
 
     template <typename Tile>
     DEVICE void apply_to_row(Tile& acc, int slot) const {
@@ -57,44 +61,48 @@ struct Centring {
   template <int kPacked>
   DEVICE Correction of_row(const KeyHead<C>& head, const RowTerms* terms, Rows<kPacked> rows, int row, float row_sum,
                            int split) const {
-    const int query = rows.query(row);
-    const int64 index = head.row_index(lesser(query, head.queries() - 1), rows.head(row));
+    const int64 index = head.row_index(lesser(rows.query(row), head.queries() - 1), rows.head(row));
     const int anchor = centres ? 0 : anchors[head.batch][index];
-    const bool applies = query < head.visibility.queries && anchor >= 0;
+    const bool applies = rows.query(row) < head.visibility.queries && anchor >= 0;
     const T* centre = centres ? head.template query_rows<C::kHeadDim>(centres[head.batch], rows)(row)
-                              : head.template key_rows<C::kHeadDim>(head.problem.key[head.batch], anchor)(0);
+                              : head.template key_rows<C::kHeadDim>(key[head.batch], anchor)(0);
     float excess = row_sum;
     if ((dlse || head.problem.sinks) && split == 0) {
       excess -= true_sum(head, terms[index], index, rows.head(row)) * head.peak_slope(terms[index].statistics.shift);
     }
-    const T* any_memory = head.problem.key[head.batch];
-    return {applies ? centre : any_memory, excess, applies};
+    const T* any_memory = key[head.batch];
+    Correction correction{applies ? centre : any_memory, excess, applies};
+    if constexpr (C::kIsNarrowed) correction.unit = terms[index].unit;
+    return correction;
   }
 
   // Turns an accumulator that holds rows from `first` on into dq.
   template <typename Tile, int kPacked>
   DEVICE void finish(Tile& acc, const typename Tile::PerRow& row_sums, const KeyHead<C>& head, const RowTerms* terms,
                      Rows<kPacked> rows, int first, int split = 0) const {
+    typename Tile::PerRow factors;
     UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
       const int row = first + Tile::row_of(slot);
-      of_row(head, terms, rows, row, row_sums[slot], split).apply_to_row(acc, slot);
+      const Correction correction = of_row(head, terms, rows, row, row_sums[slot], split);
+      correction.apply_to_row(acc, slot);
+      factors[slot] = head.gradient_scale() * correction.row_unit();
       if (!dscale) continue;
       float sum = 0;
       UNROLL for (int pair = 0; pair < 2 * Tile::kAcross; ++pair) {
         const Place left{slot / 2, pair / 2, Fragment::index(slot % 2, pair % 2 * 2)};
         sum += dot_with_query<2>({acc[left], acc[{left.m, left.n, left.i + 1}]}, head, rows, row, left.column());
       }
-      write_dscale<4>(sum, head, rows, row, split);
+      write_dscale<4>(sum * correction.row_unit(), head, rows, row, split);
     }
-    acc.scale(head.gradient_scale());
+    acc.scale_rows(factors);
   }
 
   template <int kSize, int kPacked>
   DEVICE float dot_with_query(const Floats<kSize>& dq, const KeyHead<C>& head, Rows<kPacked> rows, int row,
                               int first_column) const {
     if (rows.query(row) >= head.visibility.queries) return 0;
-    const T* query = head.template query_rows<C::kHeadDim>(head.problem.query[head.batch], rows)(row);
-    return dot(dq, load_columns<kSize, C::kHeadDim>(query, first_column));
+    const T* values = head.template query_rows<C::kHeadDim>(query[head.batch], rows)(row);
+    return dot(dq, load_columns<kSize, C::kHeadDim>(values, first_column));
   }
 
   // kLanes neighbouring lanes hold the terms of a row.
@@ -108,7 +116,7 @@ struct Centring {
 
   // What a row's dlogits should add up to.
   DEVICE float true_sum(const KeyHead<C>& head, const RowTerms& terms, int64 index, int query_head) const {
-    float sum = dlse ? dlse[head.batch][index] : 0;
+    float sum = dlse ? dlse[head.batch][index] * (C::kIsNarrowed ? inverse_of(terms.unit) : 1) : 0;
     if (head.problem.sinks) sum += head.sink_weight(terms.statistics, query_head) * terms.delta;
     return sum * head.loss_scale();
   }

@@ -8,7 +8,7 @@
 namespace oajax {
 
 // preprocess.cu writes one for each tile, and the backward kernel copies it to shared memory as it is.
-template <int kRows>
+template <int kRows, bool kHasUnits>
 struct alignas(128) ColumnTerms {
   // One value for each row. A lane's four columns of a fragment are adjacent.
   struct alignas(16) Plane {
@@ -21,30 +21,35 @@ struct alignas(128) ColumnTerms {
     }
   };
 
-  Plane subtracted, offset, delta;
+  enum { kSubtracted, kOffset, kDelta, kUnit };
+  Plane planes[3 + kHasUnits];
 
   template <typename C>
   DEVICE void set(int row, const RowTerms& terms, const KeyHead<C>& head) {
     const auto [shift, log_total] = terms.statistics;
     const float exponent = __fmul_rn(shift, head.rate());
     const bool subtracts = head.problem.has_softcap || is_huge_exponent(exponent);
-    subtracted[row] = subtracts ? shift : 0;
-    offset[row] = -(subtracts ? 0 : exponent) - log_total;
-    delta[row] = terms.delta;
+    planes[kSubtracted][row] = subtracts ? shift : 0;
+    planes[kOffset][row] = -(subtracts ? 0 : exponent) - log_total;
+    planes[kDelta][row] = terms.delta;
+    if constexpr (kHasUnits) planes[kUnit][row] = terms.unit;
   }
 
   // Without `with_shift`, they are for logits that have been through subtract_shifts, or that need not.
   DEVICE RowTerms at(Place place, bool with_shift) const {
-    return {{with_shift ? subtracted.at(place) : 0, -offset.at(place)}, delta.at(place)};
+    RowTerms terms{{with_shift ? planes[kSubtracted].at(place) : 0, -planes[kOffset].at(place)},
+                   planes[kDelta].at(place)};
+    if constexpr (kHasUnits) terms.unit = planes[kUnit].at(place);
+    return terms;
   }
 
   DEVICE void subtract_shifts(WarpTile<16, kRows>& logits) const {
-    logits.for_each_place([&](Place place) { logits[place] -= subtracted.at(place); });
+    logits.for_each_place([&](Place place) { logits[place] -= planes[kSubtracted].at(place); });
   }
 
   using OfLane = Floats<kRows / kWarpSize>;
   DEVICE OfLane load_subtracted() const {
-    return load_vector<kRows / kWarpSize>(subtracted.values + lane_index() * (kRows / kWarpSize));
+    return load_vector<kRows / kWarpSize>(planes[kSubtracted].values + lane_index() * (kRows / kWarpSize));
   }
 
   // Called by a whole warp, with what its lanes have loaded.

@@ -11,7 +11,7 @@ namespace oajax {
 
 template <typename C>
 struct AttentionBackwardPreprocess {
-  using T = Storage<typename C::Math>;
+  using T = typename C::Result;
   static constexpr int kThreads = C::kThreads, kWarps = kThreads / kWarpSize;
   static constexpr int kLanes = C::kLanes, kWarpRows = kWarpSize / kLanes;
   static constexpr int kRun = 8, kSpan = kLanes * kRun, kRuns = ceil_div(C::kValueDim, kSpan);
@@ -23,6 +23,8 @@ struct AttentionBackwardPreprocess {
   Batched<const uint32> remainders;
   Batched<const float> statistics, dlse;
   Batched<float> row_terms, column_terms;
+  Batched<const float> units;  // [N, T] in a narrowed problem, whose row_terms are in those
+  Batched<float> true_terms;
   int* semaphores = nullptr;
   int64 semaphore_count = 0;
   uint32* tickets = nullptr;
@@ -45,6 +47,9 @@ struct AttentionBackwardPreprocess {
     const int64 index = head.row_index(query, query_head);
     const auto of_row = view_as<const RowStatistics>(statistics[batch] + 2 * index);
 
+    const bool is_live = int(query) < head.visibility.queries;
+    const float unit = units && is_live ? units[batch][int64(query_head) * problem.queries + query] : 0;
+
     float delta = 0;
     UNROLL for (int run = 0; run < kRuns; ++run) {
       const int column = (run * kLanes + threadIdx.x % kLanes) * kRun;
@@ -53,23 +58,31 @@ struct AttentionBackwardPreprocess {
       const auto douts = load_columns<kRun, C::kValueDim>(dout[batch] + int64(row) * C::kValueDim, column);
       const uint32* lows = remainders[batch] + int64(row) * Low::kWords + Low::word_of(column);
       UNROLL for (int i = 0; i < kRun; ++i) {
-        if constexpr (sizeof(T) == 4) {  // dout is rounded as it is for dout vᵀ, from which delta is subtracted.
-          delta += outs[i] * (kSame<typename C::Math, tf32> ? cut_to_tf32(add_half_unit(douts[i])) : douts[i]);
+        if constexpr (sizeof(T) == 4) {
+          delta += outs[i] * as_multiplied(douts[i], unit);
         } else if (C::kValueDim % kRun == 0 || column + i < C::kValueDim) {
           delta += Low::restore(outs[i], lows[Low::word_of(i)], Low::byte_of(column) + i % 2) * douts[i];
         }
       }
     }
-    delta = reduce_lanes<Sum, kLanes>(int(query) < head.visibility.queries ? delta : 0);
+    delta = reduce_lanes<Sum, kLanes>(is_live ? delta : 0);
     if (dlse && !of_row.is_empty()) delta -= dlse[batch][index];
     if (lane_index() % kLanes) return;
 
-    const RowTerms terms = place == query ? RowTerms{of_row, delta, 0} : RowTerms{};
+    if (true_terms && place == query) view_as<RowTerms>(true_terms[batch] + 4 * index) = {of_row, delta};
+    if (units) delta *= inverse_of(unit);
+    const RowTerms terms = place == query ? RowTerms{of_row, delta, unit} : RowTerms{};
     if (place == query) view_as<RowTerms>(row_terms[batch] + 4 * index) = terms;
     if (column_terms) {
-      auto* of_head = &view_as<ColumnTerms<C::kRows>>(column_terms[batch]) + query_head * tiles;
+      auto* of_head = &view_as<ColumnTerms<C::kRows, C::kIsNarrowed>>(column_terms[batch]) + query_head * tiles;
       of_head[place / C::kRows].set(place % C::kRows, terms, head);
     }
+  }
+
+  // dout is rounded as it is for dout vᵀ, from which delta is subtracted.
+  static DEVICE float as_multiplied(float dout, float unit) {
+    if constexpr (kSame<typename C::Math, f16>) return widen(narrow<f16>(dout * inverse_of(unit))) * unit;
+    return kSame<typename C::Math, tf32> ? cut_to_tf32(add_half_unit(dout)) : dout;
   }
 };
 

@@ -16,6 +16,7 @@ struct WarpRows {
 template <typename C>
 struct Results {
   using Out = typename C::Out;
+  static constexpr float kGain = C::kIsNarrowed ? kForwardGain : 1;  // of the weights that multiply the values
 
   Batched<Out> out;            // [splits, T, N, Hv]
   Batched<float> statistics;   // [splits, K, T G]
@@ -25,13 +26,13 @@ struct Results {
   // Writes the rows' statistics, and returns the factors that turn their accumulators into outputs.
   template <typename Tile, bool kFindsAnchors, int kPacked>
   DEVICE auto close(const KeyHead<C>& head, const OnlineSoftmax<Tile, kFindsAnchors>& softmax, WarpRows<kPacked> mine,
-                    bool writes = true) const {
+                    uint32 written_slots = ~0u) const {
     typename Tile::PerRow normalizers;
     UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
       const int row = Tile::row_of(slot), query_head = mine.rows.head(row);
       const FinishedRow finished = softmax.finish(slot, mine.split == 0 ? head.sink(query_head) : nullptr);
-      normalizers[slot] = finished.normalizer * head.problem.dropout_scale;
-      if (!writes || row >= mine.count || lane_index() % 4) continue;
+      normalizers[slot] = finished.normalizer * (head.problem.dropout_scale / kGain);
+      if (!(written_slots >> slot & 1) || row >= mine.count || lane_index() % 4) continue;
       const int64 rows_before = mine.split * (int64(head.problem.key_heads) * head.queries() * C::kGroup);
       const int64 index = rows_before + head.row_index(mine.rows.query(row), query_head);
       view_as<RowStatistics>(statistics[head.batch] + 2 * index) = finished.statistics;

@@ -77,6 +77,18 @@ struct SoftmaxGradient {
         [&](Place place) { dlogits[place] = with_slope(dlogits[place], slopes[place], place, add_drift); });
   }
 
+  // In a narrowed problem each row is in its own unit, and sums over rows need the head's largest.
+  DEVICE void to_common_unit(Tile& weights, Tile& dlogits) const {
+    if constexpr (C::kIsNarrowed) {
+      const float inverse = inverse_of(head.sizes().unit.largest());
+      Tile::for_each_place([&](Place place) {
+        const float share = terms_at(place).unit * inverse;
+        weights[place] *= share * kBackwardGain;
+        dlogits[place] *= share;
+      });
+    }
+  }
+
  private:
   template <typename Pairs>
   DEVICE float less_delta(float dp, const Pairs& pairs, Place place) const {

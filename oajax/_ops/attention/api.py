@@ -15,6 +15,7 @@ from oajax._ops.attention.dispatch import dispatch, with_users_functions
 from oajax._ops.attention.gradients import LseUse, attend
 from oajax._ops.attention.operands import Inputs, Options
 from oajax._ops.attention.passes import Forward
+from oajax._ops.attention.planning.narrowed import narrowed_if_faster
 from oajax._runtime import Target, align
 from oajax.reference._signatures import with_signature_of
 
@@ -104,6 +105,7 @@ def _attention(given: Arguments, *, lse_use: LseUse) -> tuple[Array, Any]:
     checked = _, options, pairs = check_arguments(given)
 
     def in_kernels(options: Options, target: Target, inputs: Inputs) -> tuple[Array, Any]:
+        options = narrowed_if_faster(options, target, inputs)
         return attend(options, target, lse_use, *align(inputs.nbatch, (inputs,), Forward(options)))
 
     in_jnp = functools.partial(with_users_functions, given, options, pairs)

@@ -56,6 +56,8 @@ class Derivatives:
         if is_wide and all(x is not None for x in directions):
             parts = directions._replace(value=None), Directions(None, None, directions.value)
             return add_tangents(*(self.tangent(at, part) for part in parts))
+        if self.options.is_narrowed:
+            inputs = inputs._replace(loss_scales=float16.direction_scales(self.options, inputs, directions))
         return call(Tangent(self.options), self.target, inputs.nbatch, inputs, outputs, directions)
 
     def backward(self, at: Point, cotangents: Cotangents) -> Gradients:
@@ -126,7 +128,7 @@ def _of_tangent(op_pass: Tangent, call: Linearization) -> Tangents | None:
     (inputs, outputs, directions), (of_inputs, _, of_directions) = call.operands, call.tangents
     if reason := _second_obstacle(op_pass.options, inputs, of_inputs):
         return call.in_jnp(reason)
-    derivatives, at = Derivatives(op_pass.options, call.target), Point(inputs, outputs)
+    derivatives, at = Derivatives(op_pass.options, call.target), Point(inputs._replace(loss_scales=None), outputs)
 
     def push(saved: tuple[Point, Directions, Tangents], of_qkv: Directions) -> Tangents:
         at, directions, results = saved

@@ -1,6 +1,7 @@
-"""The loss scales that keep the gradients of the logits within float16's range."""
+"""The loss scales that keep derivatives within float16's range."""
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -61,6 +62,15 @@ def second_loss_scales(options: Options, inputs: Inputs, cotangents: Cotangents,
     scale = jax.lax.stop_gradient(inputs.scale)[..., None, None, None] if options.scale is None else options.scale
     of_values = 0 if directions.value is None else 4 * bounds_with(directions.value)
     return scales_within(bounds_with(inputs.value) * (1 + 8 * abs(scale) * of_logits) + of_values)
+
+
+def direction_scales(options: Options, inputs: Inputs, directions: Directions) -> Array:
+    """For a narrowed tangent. They take a head's largest direction to 16 or more, and leave room for its products."""
+    sizes = [largest_value(fallbacks.keys_in_use(options, inputs, x)) for x in directions[1:] if x is not None]
+    if directions.query is not None:
+        of_heads = largest_value(clear_padding(directions.query, inputs.query_length))
+        sizes.append(of_heads.reshape(*of_heads.shape[:-1], inputs.key.shape[-2], -1).max(-1))
+    return power_of_two(5 - exponent_of(functools.reduce(jnp.maximum, sizes)))
 
 
 def _mean_slopes(options: Options, target: Target, inputs: Inputs, statistics: Array) -> Array:

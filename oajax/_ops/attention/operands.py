@@ -57,7 +57,7 @@ class Inputs(NamedTuple):
     key_ids: Annotated[Any, "S"] = None
     query_ranges: Annotated[Any, "T / 32, 2"] = None  # of the ids: see masking/segments.py
     key_ranges: Annotated[Any, "S / 32, 2"] = None
-    loss_scales: Annotated[Any, "K"] = None  # in a float16 backward pass: see float16.py
+    loss_scales: Annotated[Any, "K"] = None  # where derivatives run in float16: see float16.py
 
     @property
     def nbatch(self) -> int:
@@ -145,6 +145,15 @@ class Options:
     mask_fn: PairFunction | None = None
     score_fn: PairFunction | None = None
     dropout_threshold: int = 0  # see oajax/reference/dropout.py
+    is_narrowed: bool = False  # see planning/narrowed.py
+
+    @property
+    def window_width(self) -> int | None:
+        """The most keys that a query sees, less one, if that is static. It only guides how work is split."""
+        lowest, highest = self.diagonals
+        if lowest is None or highest is None or lowest >= highest:  # A traced side has no static part.
+            return None
+        return highest - lowest
 
     def band(self, inputs: Inputs) -> tuple[Diagonal, Diagonal]:
         return (self.diagonals[0], inputs.lowest_offset), (self.diagonals[1], inputs.highest_offset)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from oajax._ops.attention import fallbacks, remainders
 from oajax._ops.attention.operands import Cotangents, Directions, Gradients, Inputs, Options, Outputs, Tangents
-from oajax._ops.attention.planning import preferences
+from oajax._ops.attention.planning import narrowed, preferences
 from oajax._ops.attention.planning.bias_gradient import plan_bias_gradient
 from oajax._ops.attention.planning.derivatives import DerivativeProblem
 from oajax._ops.attention.planning.problem import Problem
@@ -62,7 +62,8 @@ class Forward(AttentionPass):
         )
 
     def plan(self, plan: LaunchPlan, outputs: Outputs, inputs: Inputs) -> None:
-        preferences.plan_forward(Problem(plan, self.options, inputs, outputs.out, outputs))
+        planner = narrowed if self.options.is_narrowed else preferences
+        planner.plan_forward(Problem(plan, self.options, inputs, outputs.out, outputs))
 
 
 class Backward(AttentionPass):
@@ -86,7 +87,10 @@ class Backward(AttentionPass):
         self, plan: LaunchPlan, gradients: Gradients, inputs: Inputs, outputs: Outputs, cotangents: Cotangents
     ) -> None:
         problem = Problem(plan, self.options, inputs, gradients.dquery, outputs)
-        choose(plan, problem, preferences.BACKWARD).emit(problem, gradients, cotangents)
+        if self.options.is_narrowed:
+            narrowed.plan_backward(problem, gradients, cotangents)
+        else:
+            choose(plan, problem, preferences.BACKWARD).emit(problem, gradients, cotangents)
 
 
 class BiasGradient(AttentionPass):
@@ -119,7 +123,10 @@ class Tangent(AttentionPass):
 
     def plan(self, plan: LaunchPlan, tangents: Tangents, inputs: Inputs, outputs: Outputs, directions: Any) -> None:
         problem = DerivativeProblem(plan, self.options, inputs, tangents.out, outputs, directions=directions)
-        choose(plan, problem, preferences.DERIVATIVES).emit_tangent(problem, tangents)
+        if self.options.is_narrowed:
+            narrowed.plan_tangent(problem, tangents)
+        else:
+            choose(plan, problem, preferences.DERIVATIVES).emit_tangent(problem, tangents)
 
 
 class SecondDerivative(AttentionPass):

@@ -21,6 +21,7 @@ from oajax._ops.attention.gradients import scale_gradient
 from oajax._ops.attention.masking.segments import with_id_ranges
 from oajax._ops.attention.operands import Cotangents, Inputs, Options, Outputs
 from oajax._ops.attention.passes import Backward, Forward
+from oajax._ops.attention.planning.narrowed import narrowed_if_faster
 from oajax._ops.residuals import Residual
 from oajax._ops.sums import gradients_like
 from oajax._runtime import Implementation, Target, align, call, differentiable, push_through
@@ -81,6 +82,7 @@ def ring_attention(
             dot_product_attention, query, key, value, axis_name, **keywords, implementation=implementation
         )
     inputs = inputs._replace(highest_offset=jax.lax.broadcast_to_rank(index, inputs.nbatch))
+    options = narrowed_if_faster(options, target, inputs)
     return _ring(options, target, axis_name, *align(inputs.nbatch, (inputs,), Forward(options)))
 
 

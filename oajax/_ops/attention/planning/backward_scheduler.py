@@ -55,7 +55,7 @@ def _is_triangular(problem: Problem) -> bool:
 
 def _steps_in_reach(problem: Problem, steps: int, step: int) -> int:
     """A window bounds the steps of a block, which owns up to 128 tokens."""
-    width = problem.window_width
+    width = problem.options.window_width
     return steps if width is None else min(steps, ceil_div(width + 128, step) + 1)
 
 
@@ -76,7 +76,9 @@ class BackwardScheduler:
     def without_chains(cls, problem: Problem, rows: int, keys: int, packed: int, resident: int) -> Self:
         """For a kernel that leaves dq to another, so that its blocks wait for nothing."""
         scheduler = cls(problem, rows, keys, packed)
-        partial_bytes = scheduler._global_packs * problem.keys * problem.bytes_per_key
+        partial_bytes = (
+            scheduler._global_packs * problem.keys * (problem.dim + problem.value_dim) * problem.result_dtype.itemsize
+        )
         owners, tokens = scheduler._global_packs * scheduler.key_tiles, ceil_div(rows, packed)
         splits = count_splits(problem, owners, scheduler.row_tiles, tokens, partial_bytes, resident)
         return dataclasses.replace(scheduler, row_splits=splits)
@@ -162,7 +164,8 @@ def in_partials(
 ) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     """Gives the config and the members of a kernel that writes `count` partials of each gradient. Then it adds them."""
     # A small gradient is subnormal in float16, where each partial would be rounded as coarsely as their sum.
-    dtype = jnp.float32 if problem.dtype == jnp.float16 and count > MOST_FLOAT16_PARTIALS else problem.dtype
+    dtype = problem.result_dtype
+    dtype = jnp.dtype(jnp.float32) if dtype == jnp.float16 and count > MOST_FLOAT16_PARTIALS else dtype
     written = {name: getattr(gradients, name) for name in names}
     if count > 1:
         for name in names:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 
 from oajax._ops.attention.operands import Cotangents, Directions, Gradients, Tangents
+from oajax._ops.attention.planning import hopper
 from oajax._ops.attention.planning.backward_scheduler import BackwardScheduler, in_partials
 from oajax._ops.attention.planning.problem import Problem
 from oajax._ops.attention.planning.tiles import Tiles
@@ -24,11 +25,12 @@ _ALIGNMENT_BYTES = 2048  # that swizzled tiles may waste
 class DerivativeProblem(Problem):
     directions: Directions
 
-    def launch(self, kernel: str, config: Any, arguments: Any, **options: Any) -> None:
+    def members(self, tiles: Tiles, uses_wgmma: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The config and the members that all three kernels have."""
         directions = self.directions._asdict()
-        varies = {f"kVaries{name.title()}": x is not None for name, x in directions.items()}
-        members = arguments | {"directions": self.each_batched(**directions)}
-        super().launch(f"derivatives/{kernel}", config | varies, members, **options)
+        config = {f"kVaries{name.title()}": x is not None for name, x in directions.items()}
+        config |= {"kWgmma": uses_wgmma, "kOwnsKeys": tiles.owns_keys}
+        return config | {"kStages": tiles.stages}, {"directions": self.each_batched(**directions)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,13 +48,15 @@ class PortableDerivatives(Algorithm):
             return cls(8, 32 if problem.widest_dim <= 128 else 16, 16, 16)
         return cls(8, 64 if problem.widest_dim <= 128 else 32, 32, 32 if problem.widest_dim <= 64 else 16)
 
-    def emit_tangent(self, problem: DerivativeProblem, tangents: Tangents) -> None:
+    def emit_tangent(
+        self, problem: DerivativeProblem, tangents: Tangents, kernel: str = "derivatives/tangent.cu:AttentionTangent"
+    ) -> None:
         members = {
             "results": problem.each_batched(out=tangents.out, remainders=tangents.remainders),
             "lse_tangents": problem.batched(tangents.lse),
         }
         tiles = self._fit(problem, Tiles(self.warps, 16, self.tangent_keys), with_dout=False)
-        self._launch_by_rows(problem, tiles, "tangent.cu:AttentionTangent", members)
+        self._launch_by_rows(problem, tiles, kernel, members)
 
     def emit_second(
         self, problem: DerivativeProblem, gradients: Gradients, tangents: Tangents, cotangents: Cotangents
@@ -64,25 +68,21 @@ class PortableDerivatives(Algorithm):
         )
         members["output_tangents"] = problem.each_batched(out=tangents.out, remainders=tangents.remainders)
         tiles = self._fit(problem, Tiles(self.warps, 16, self.query_keys))
-        self._launch_by_rows(problem, tiles, "second_query.cu:AttentionSecondQuery", members)
+        self._launch_by_rows(problem, tiles, "derivatives/second_query.cu:AttentionSecondQuery", members)
 
         tiles = self._fit(problem, Tiles(self.warps, 16, self.key_value_rows, stages=2, owns_keys=True))
         scheduler = BackwardScheduler.without_chains(problem, tiles.rows, tiles.keys, problem.group, problem.tuning.sms)
-        with in_partials(problem, gradients, scheduler.key_partials, "dkey", "dvalue") as (config, partials):
-            members = shared | partials | {"scheduler": scheduler.members}
-            kernel = "second_key_value.cu:AttentionSecondKeyValue"
-            tiles.launch(problem, kernel, config | self._config(tiles), members, blocks=scheduler.tickets)
+        with in_partials(problem, gradients, scheduler.key_partials, "dkey", "dvalue") as (dtypes, partials):
+            config, directions = problem.members(tiles, self.uses_wgmma)
+            members = shared | directions | partials | {"scheduler": scheduler.members}
+            kernel = "derivatives/second_key_value.cu:AttentionSecondKeyValue"
+            tiles.launch(problem, kernel, config | dtypes, members, blocks=scheduler.tickets)
 
-    def _launch_by_rows(self, problem: Problem, tiles: Tiles, kernel: str, members: dict[str, Any]) -> None:
-        count, outputs = ceil_div(problem.rows, tiles.rows), problem.outputs
-        members = members | problem.each_batched(statistics=outputs.statistics, anchors=outputs.anchors)
+    def _launch_by_rows(self, problem: DerivativeProblem, tiles: Tiles, kernel: str, members: dict[str, Any]) -> None:
+        outputs, (config, directions) = problem.outputs, problem.members(tiles, self.uses_wgmma)
+        members = members | directions | problem.each_batched(statistics=outputs.statistics, anchors=outputs.anchors)
         members["outputs"] = problem.each_batched(out=outputs.out, remainders=outputs.remainders)
-        members["raster"] = problem.raster(count, 2 * problem.keys)  # The keys and values come with their tangents.
-        config = self._config(tiles) | {"Out": problem.dtype}
-        tiles.launch(problem, kernel, config, members, blocks=problem.plan.batch * (problem.key_heads * count))
-
-    def _config(self, tiles: Tiles) -> dict[str, Any]:
-        return {"kWgmma": self.uses_wgmma, "kOwnsKeys": tiles.owns_keys, "kStages": tiles.stages}
+        tiles.launch_by_rows(problem, kernel, config | {"Out": problem.result_dtype}, members, key_arrays=2)
 
     def _fit(self, problem: DerivativeProblem, tiles: Tiles, with_dout: bool = True) -> Tiles:
         if not self.uses_wgmma:
@@ -115,7 +115,7 @@ class HopperDerivatives(PortableDerivatives):
 
     @classmethod
     def unsupported(cls, problem: Problem) -> str | None:
-        return None if problem.dtype.itemsize == 2 else f"it takes bfloat16 and float16, not {problem.dtype.name}"
+        return None if problem.dtype.itemsize == 2 else hopper.NEEDS_16_BITS
 
     @classmethod
     def configure(cls, problem: Problem) -> Self:

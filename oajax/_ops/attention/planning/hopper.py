@@ -2,10 +2,12 @@
 
 from oajax._ops.attention.planning.problem import Problem
 
+NEEDS_16_BITS = "it takes float32 only in long calls at the default precision, outside batch_invariant"
+
 
 def unsupported(problem: Problem) -> str | None:
     if problem.dtype.itemsize != 2:
-        return f"it takes bfloat16 and float16, not {problem.dtype.name}"
+        return NEEDS_16_BITS
     if any(dim % 8 for dim in (problem.dim, problem.value_dim)):  # TMA needs strides of 16 bytes.
         return f"it needs head dims that are multiples of 8, got H = {problem.dim} and Hv = {problem.value_dim}"
     return None

@@ -58,9 +58,10 @@ class HopperFusedBackward(BackwardAlgorithm):
         counters, to_clear = counters_of(scheduler)
         accumulator = plan.scratch((*scheduler.dq_tiles, 2, WARPGROUP_ROWS * (self.dq_columns + 1)), jnp.float32)
         for_dq = {"dq_accumulator": accumulator, **counters}
-        terms = plan.scratch((problem.heads, scheduler.row_tiles, 3, rows), jnp.float32)
-        sizes = (rows, 3, scheduler.row_tiles, plan.batch * problem.heads)
-        strides = (4 * rows, 12 * rows, 12 * rows * scheduler.row_tiles)
+        planes = 4 if problem.narrowing else 3  # of `ColumnTerms`
+        terms = plan.scratch((problem.heads, scheduler.row_tiles, planes, rows), jnp.float32)
+        sizes = (rows, planes, scheduler.row_tiles, plan.batch * problem.heads)
+        strides = (4 * rows, 4 * planes * rows, 4 * planes * rows * scheduler.row_tiles)
         plan_preprocess(problem, gradients, cotangents, rows, column_terms=problem.batched(terms), **to_clear)
         config = {
             "kPaddedDim": self.dim,
@@ -80,7 +81,7 @@ class HopperFusedBackward(BackwardAlgorithm):
             arguments = {
                 **_tensor_maps(problem, cotangents, rows, _OWNED),
                 **for_dq,
-                "column_terms": TensorMap(terms, sizes, strides, (rows, 3, 1, 1)),
+                "column_terms": TensorMap(terms, sizes, strides, (rows, planes, 1, 1)),
                 "scheduler": scheduler.members,
                 **dkey_and_dvalue,
                 "postprocess": for_dq | dquery,
@@ -133,7 +134,7 @@ class HopperWideBackward(BackwardAlgorithm):
         options, sms, is_narrow = problem.options, problem.tuning.sms, sum(_padded_dims(problem)) <= WIDEST_PAIR
         streamed = 64 if is_narrow else 32
         heads, tiles = problem.plan.global_batch * problem.global_heads, ceil_div(problem.queries, _OWNED)
-        dq_bytes = heads * problem.queries * problem.dim * problem.dtype.itemsize
+        dq_bytes = heads * problem.queries * problem.dim * problem.result_dtype.itemsize
         splits = count_splits(problem, heads * tiles, ceil_div(problem.keys, streamed), streamed, dq_bytes, sms)
 
         def launch(rows: int, *gives: str, packs_first: bool = False) -> _KeyValueLaunch:

@@ -9,9 +9,9 @@ from oajax._ops.attention.operands import Cotangents, Gradients
 from oajax._ops.attention.planning.backward_scheduler import BackwardScheduler, dq_in_partials, in_partials
 from oajax._ops.attention.planning.preprocess import counters_of, plan_preprocess
 from oajax._ops.attention.planning.problem import WIDEST_PAIR, BackwardAlgorithm, Problem
-from oajax._ops.attention.planning.tiles import ALL_THREE, KEY_VALUE, QUERY, Tiles, choose_tiles
+from oajax._ops.attention.planning.tiles import ALL_THREE, KEY_VALUE, QUERY, REPAIR, Tiles, choose_tiles
 from oajax._ops.sizes import next_power_of_two, round_up
-from oajax._runtime import ceil_div
+from oajax._runtime import Buffer, ceil_div
 from oajax._runtime.expression import product
 
 NARROWEST_TILE = 16
@@ -29,6 +29,7 @@ class _KeyValueLaunch:
     scheduler: BackwardScheduler
     gives: tuple[str, ...]  # "dkey", "dvalue" or both
     warps_across: int = 1  # over a tile of dq, if it adds to that too
+    kernel: str = "portable/backward_key_value.cu:AttentionBackwardKeyValue"
 
     def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents, **for_dq: Any) -> None:
         scheduler, gives = self.scheduler, self.gives
@@ -39,8 +40,7 @@ class _KeyValueLaunch:
         with in_partials(problem, gradients, scheduler.key_partials, *gives) as (dtypes, partials):
             arguments = for_dq | problem.each_batched(dout=cotangents.dout, row_terms=gradients.row_terms)
             arguments |= {"scheduler": scheduler.members, **partials}
-            kernel = "portable/backward_key_value.cu:AttentionBackwardKeyValue"
-            self.tiles.launch(problem, kernel, config | dtypes, arguments, blocks=scheduler.tickets)
+            self.tiles.launch(problem, self.kernel, config | dtypes, arguments, blocks=scheduler.tickets)
 
 
 def _key_value_launches(problem: Problem) -> tuple[_KeyValueLaunch, ...]:
@@ -48,9 +48,11 @@ def _key_value_launches(problem: Problem) -> tuple[_KeyValueLaunch, ...]:
     tiles = choose_tiles(problem, KEY_VALUE, owns_keys=True)
     resident = problem.tuning.resident_warps // tiles.warps
     scheduler = BackwardScheduler.without_chains(problem, tiles.streamed, tiles.owned, problem.group, resident)
-    if problem.dim + problem.value_dim <= WIDEST_PAIR:
-        return (_KeyValueLaunch(tiles, scheduler, _BOTH),)
-    return tuple(_KeyValueLaunch(tiles, scheduler, (name,)) for name in _BOTH)
+    return tuple(_KeyValueLaunch(tiles, scheduler, gives) for gives in _launches_give(problem))
+
+
+def _launches_give(problem: Problem) -> list[tuple[str, ...]]:
+    return [_BOTH] if problem.dim + problem.value_dim <= WIDEST_PAIR else [(name,) for name in _BOTH]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,14 +99,26 @@ class TwoKernelBackward(BackwardAlgorithm):
 
     tiles: Tiles
     launches: tuple[_KeyValueLaunch, ...]
+    kernel: str = "portable/backward_query.cu:AttentionBackwardQuery"
 
     @classmethod
     def configure(cls, problem: Problem) -> Self:
         return cls(choose_tiles(problem, QUERY), _key_value_launches(problem))
 
-    def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents) -> None:
+    @classmethod
+    def for_repairs(cls, problem: Problem) -> Self:
+        """Each block judges a tile of a gradient, so there are no partials."""
+        tiles = choose_tiles(problem, REPAIR, owns_keys=True)
+        scheduler = BackwardScheduler(problem, tiles.streamed, tiles.owned, problem.group)
+        kernel = "narrowed/repair_backward.cu:AttentionRepair"
+        launches = (
+            _KeyValueLaunch(tiles, scheduler, gives, kernel=f"{kernel}KeyValue") for gives in _launches_give(problem)
+        )
+        return cls(choose_tiles(problem, REPAIR), tuple(launches), f"{kernel}Query")
+
+    def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents, **others: Buffer) -> None:
         arguments = problem.delta_sources(cotangents) | _dq_members(problem, gradients, cotangents)
-        _launch_by_rows(problem, self.tiles, "portable/backward_query.cu:AttentionBackwardQuery", {}, arguments)
+        self.tiles.launch_by_rows(problem, self.kernel, {}, arguments | problem.each_batched(**others))
         for launch in self.launches:
             launch.emit(problem, gradients, cotangents)
 
@@ -136,7 +150,7 @@ class OneTileBackward(BackwardAlgorithm):
             arguments = problem.each_batched(statistics=problem.outputs.statistics, **cotangents._asdict())
             arguments |= partials | _dq_members(problem, gradients, cotangents)
             kernel = "portable/backward_one_tile.cu:AttentionBackwardOneTile"
-            _launch_by_rows(problem, self.tiles, kernel, {"kGivesAll": gives_all} | dtypes, arguments)
+            self.tiles.launch_by_rows(problem, kernel, {"kGivesAll": gives_all} | dtypes, arguments)
         for launch in self.launches:
             launch.emit(problem, gradients, cotangents)
 
@@ -148,12 +162,6 @@ def _one_tile(problem: Problem) -> int:
 def _dq_members(problem: Problem, gradients: Gradients, cotangents: Cotangents) -> dict[str, Any]:
     written = problem.each_batched(dquery=gradients.dquery, row_terms=gradients.row_terms)
     return written | {"centring": problem.centring(cotangents, gradients.dscale)}
-
-
-def _launch_by_rows(problem: Problem, tiles: Tiles, kernel: str, config: dict[str, Any], members: Any) -> None:
-    count = ceil_div(problem.rows, tiles.owned)
-    arguments = members | {"raster": problem.raster(count, problem.keys)}
-    tiles.launch(problem, kernel, config, arguments, blocks=problem.plan.batch * (problem.key_heads * count))
 
 
 def _warps_across(tiles: Tiles, dim: int) -> int:

@@ -74,6 +74,7 @@ BACKWARD: Preferences[BackwardAlgorithm] = {
     FusedBackward: [_few_key_tiles],
     TwoKernelBackward: [],
 }
+NARROWED_BACKWARD: Preferences[BackwardAlgorithm] = {HopperFusedBackward: [], HopperWideBackward: [], FusedBackward: []}
 DERIVATIVES: Preferences[PortableDerivatives] = {
     HopperDerivatives: [_few_keys, _few_queries],
     PortableDerivatives: [],

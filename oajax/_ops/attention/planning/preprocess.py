@@ -18,6 +18,8 @@ def plan_preprocess(
 ) -> None:
     config = {"kThreads": _THREADS, "kLanes": 4 if problem.value_dim <= 64 else 8, "kRows": tile_rows}
     arguments = problem.delta_sources(cotangents) | {"row_terms": problem.batched(gradients.row_terms)}
+    if narrowing := problem.narrowing:
+        arguments |= problem.each_batched(dout=narrowing.dout, units=narrowing.units, true_terms=narrowing.row_terms)
     rows = ceil_div(problem.queries, tile_rows) * tile_rows * problem.heads
     blocks = problem.plan.batch * ceil_div(rows, _THREADS // config["kLanes"])
     problem.launch("softmax/preprocess.cu:AttentionBackwardPreprocess", config, arguments | others, blocks=blocks)

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from oajax._ops.attention.masking.generated import mask_struct, score_struct
 from oajax._ops.attention.operands import EXTREME_SCALE, Cotangents, Gradients, Inputs, Options, Outputs
@@ -24,6 +24,15 @@ _NO_OUTPUTS = Outputs(None, None)
 _FAR = 2**40  # beyond any position plus offset
 
 
+class Narrowing(NamedTuple):
+    """What a problem on float16 copies keeps of the float32 one."""
+
+    inputs: Inputs
+    dout: Buffer | None = None
+    units: Buffer | None = None  # of the rows of `dout`
+    row_terms: Buffer | None = None  # not in those units
+
+
 @dataclasses.dataclass
 class Problem:
     """One call's sizes, and what all of its launches are given."""
@@ -35,6 +44,8 @@ class Problem:
     outputs: Outputs = _NO_OUTPUTS  # that the forward pass writes, or that the backward pass reads
     latent_value_dim: int | None = None  # if a value is only the first columns of what is stored
     fixed_step: int | None = None  # inside `batch_invariant`: one block takes a row's keys, this many at a time
+    head_sizes: Buffer | None = None  # in a narrowed call
+    narrowing: Narrowing | None = None  # if the query, key and value are copies
 
     def __post_init__(self) -> None:
         plan, inputs = self.plan, self.inputs
@@ -53,6 +64,8 @@ class Problem:
         self.group = self.global_heads // global_key_heads
         self.rows = self.queries * self.group
         self.dtype = inputs.query.dtype
+        self.given = self.narrowing.inputs if self.narrowing else inputs
+        self.result_dtype = self.given.query.dtype
         self.bytes_per_key = (self.dim + self.value_dim) * self.dtype.itemsize  # with its value, in one head
         self.math = math_type(self.dtype, self.options.precision)
 
@@ -68,8 +81,8 @@ class Problem:
         return {member: self.batched(buffer) for member, buffer in buffers.items()}
 
     def centring(self, cotangents: Cotangents, dscale: Buffer | None) -> dict[str, Any]:
-        outputs = self.outputs
-        return self.each_batched(anchors=outputs.anchors, centres=outputs.centres, dlse=cotangents.dlse, dscale=dscale)
+        centres = self.each_batched(key=self.given.key, anchors=self.outputs.anchors, centres=self.outputs.centres)
+        return centres | self.each_batched(dlse=cotangents.dlse, query=dscale and self.given.query, dscale=dscale)
 
     def delta_sources(self, cotangents: Cotangents) -> dict[str, Any]:
         """What the kernel that writes the row terms reads."""
@@ -100,11 +113,6 @@ class Problem:
         return is_short and has_few_rows and self.dtype.itemsize == 2 and not self.plan.is_invariant
 
     @property
-    def is_long(self) -> bool:
-        has_many_rows = self.plan.global_batch * self.global_heads * self.queries >= self.tuning.long_call_rows
-        return has_many_rows and self.keys_in_reach >= self.tuning.long_call_keys
-
-    @property
     def has_uneven_keys(self) -> bool:
         """Whether only the device knows how many keys a sequence sees."""
         inputs = self.inputs
@@ -117,22 +125,18 @@ class Problem:
         return self.inputs.key_length is not None or any(x is not None and math.prod(x.shape) > 1 for x in offsets)
 
     @property
-    def window_width(self) -> int | None:
-        """The most keys that a query sees, less one, if that is static. It only guides how work is split."""
-        lowest, highest = self.options.diagonals
-        if lowest is None or highest is None or lowest >= highest:  # A traced side has no static part.
-            return None
-        return highest - lowest
-
-    @property
     def keys_in_reach(self) -> int:
         """Of all the queries of a sequence."""
-        return self.keys if self.window_width is None else min(self.keys, self.queries + self.window_width)
+        width = self.options.window_width
+        return self.keys if width is None else min(self.keys, self.queries + width)
 
     def _config(self) -> dict[str, Any]:
         bias, ids = self.inputs.bias, self.inputs.query_ids
         return {
             "Math": self.math,
+            "Result": self.result_dtype,
+            "kIsNarrowed": self.narrowing is not None,
+            "kMatchesNarrowed": self.options.is_narrowed and self.narrowing is None,
             "Bias": "float" if bias is None else bias.dtype,
             "Id": "int" if ids is None else ids.dtype,
             "MaskFn": mask_struct(self.options.mask_fn, self.inputs.mask_fn),
@@ -152,6 +156,7 @@ class Problem:
         members: dict[str, Any] = {
             # The kernels read the mask's packed bits instead.
             **array_members(inputs._replace(mask=None), self.batched),
+            "head_sizes": self.batched(self.head_sizes),
             "queries": self.queries,
             "keys": self.keys,
             "key_heads": self.key_heads,

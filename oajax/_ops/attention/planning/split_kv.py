@@ -57,7 +57,7 @@ def merged(problem: Problem, splits: Splits) -> Iterator[tuple[dict[str, Any], d
             statistics=plan.scratch((splits.most, *outputs.statistics.core_dims), jnp.float32),
             anchors=outputs.anchors and plan.scratch((splits.most, *outputs.anchors.core_dims), jnp.int32),
         )
-    config = {"Out": written.out.dtype, "kFindsAnchors": outputs.anchors is not None}
+    config = {"Out": written.out.dtype, "kFindsAnchors": outputs.anchors is not None, "kHasSplits": splits.most > 1}
     yield config, problem.each_batched(**written._asdict())
     if splits.most == 1:
         return

@@ -39,6 +39,14 @@ class Tiles:
         config = {"kWarps": self.warps, "kRows": self.rows, "kKeys": self.keys} | config
         problem.launch(kernel, config, arguments, blocks=blocks, blocks_per_sm=self.blocks_per_sm)
 
+    def launch_by_rows(
+        self, problem: Problem, kernel: str, config: dict[str, Any], arguments: dict[str, Any], key_arrays: int = 1
+    ) -> None:
+        """With a block for each tile of rows, which streams `key_arrays` times the keys and values."""
+        count = ceil_div(problem.rows, self.rows)
+        arguments = arguments | {"raster": problem.raster(count, key_arrays * problem.keys)}
+        self.launch(problem, kernel, config, arguments, blocks=problem.plan.batch * (problem.key_heads * count))
+
     def smaller(self, keeps_streamed: bool) -> "Tiles":
         steps = (("stages", 1), ("per_warp", 16), ("streamed", 32), ("warps", 2), ("streamed", 16), ("warps", 1))
         for name, floor in steps:
@@ -49,25 +57,17 @@ class Tiles:
 
 # By the arithmetic and the widest head dim, which set the registers that a warp needs.
 # A warp with 32 rows uses each operand from shared memory twice; with 16, shared memory limits the speed.
-# A long call may own more, but its forward step is the same: `batch_invariant` relies on that.
 Table = dict[str, dict[int, Tiles]]
 FORWARD: Table = {
     "16-bit": {64: Tiles(4, 32, 64, 3), 128: Tiles(4, 32, 64), 256: Tiles(4, 16, 64), 576: Tiles(4, 16, 32)},
     "tf32": {64: Tiles(4, 32, 64), 576: Tiles(4, 16, 32)},
-    "long tf32": {
-        64: Tiles(4, 32, 64),
-        128: Tiles(4, 32, 32),
-        160: Tiles(8, 32, 32),
-        192: Tiles(4, 16, 32),
-        576: Tiles(8, 16, 32),
-    },
     "tf32x3": {64: Tiles(4, 32, 32), 576: Tiles(4, 16, 32)},
+    "split_f16": {64: Tiles(4, 32, 32), 128: Tiles(4, 16, 64), 256: Tiles(4, 16, 32)},
 }
-_LONG_BACKWARD = {64: Tiles(4, 32, 32), 128: Tiles(4, 16, 32), 160: Tiles(8, 16, 32), 256: Tiles(4, 16, 32)}
+REPAIR: Table = {"tf32": {256: Tiles(4, 16, 32)}, "tf32x3": {256: Tiles(4, 16, 32)}}
 QUERY: Table = {
     "16-bit": {64: Tiles(4, 32, 32, 3), 128: Tiles(4, 32, 32), 256: Tiles(4, 16, 32)},
     "tf32": {64: Tiles(4, 32, 32), 256: Tiles(4, 16, 32)},
-    "long tf32": _LONG_BACKWARD,
     "tf32x3": {256: Tiles(4, 16, 32)},
 }
 KEY_VALUE: Table = {
@@ -78,8 +78,8 @@ KEY_VALUE: Table = {
         256: Tiles(4, 16, 32),
     },
     "tf32": {64: Tiles(4, 32, 32), 256: Tiles(4, 16, 32)},
-    "long tf32": _LONG_BACKWARD,
     "tf32x3": {256: Tiles(4, 16, 32)},
+    "split_f16": {256: Tiles(4, 16, 32)},
 }
 # The more keys a block owns, the less often it sends a tile of dq through memory.
 ALL_THREE: Table = {
@@ -91,6 +91,7 @@ ALL_THREE: Table = {
     },
     "tf32": {64: Tiles(8, 16, 64, stages=2), 128: Tiles(8, 16, 32), 160: Tiles(8, 16, 16), 256: Tiles(4, 16, 32)},
     "tf32x3": {256: Tiles(4, 16, 32)},
+    "split_f16": {128: Tiles(8, 16, 32), 256: Tiles(4, 16, 32)},
 }
 BIAS: Table = {
     "16-bit": {32: Tiles(4, 16, 64, 4), 256: Tiles(4, 16, 64)},
@@ -163,8 +164,7 @@ def _padded_dims(problem: Problem) -> tuple[int, int]:
 
 def _from_table(problem: Problem, table: Table) -> Tiles:
     kind = "16-bit" if problem.dtype.itemsize == 2 else problem.math
-    by_dim = table.get(f"long {kind}", table[kind]) if problem.is_long else table[kind]
-    return next(tiles for limit, tiles in by_dim.items() if max(_padded_dims(problem)) <= limit)
+    return next(tiles for limit, tiles in table[kind].items() if max(_padded_dims(problem)) <= limit)
 
 
 def shared_bytes(problem: Problem, tiles: Tiles, with_dout: bool, swapped: int) -> int:
