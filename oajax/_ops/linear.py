@@ -17,6 +17,7 @@ from oajax._ops.gemm.algorithms import plan_gemm
 from oajax._ops.gemm.factors import check_factors, for_gradients, size_obstacle
 from oajax._ops.gemm.problem import Gemm
 from oajax._ops.residuals import Residual
+from oajax._ops.rounding import may_round, rounded_if
 from oajax._ops.sums import add_tangents
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime import Buffer, Implementation, LaunchPlan, Pass, Target, align, call, differentiable
@@ -37,6 +38,7 @@ def linear(
         x: `[..., D]`.
         weight: `[D, F]`. If its dtype is not that of `x`, both are promoted as `jax.lax.dot` promotes them.
         precision: For float32, "highest" gives float32 accuracy; otherwise products use TF32.
+            "BF16_BF16_F32" allows bfloat16, as docs/precision.md describes.
         preferred_element_type: The float dtype of the result; by default the promoted one.
         implementation: As for `softmax`.
 
@@ -48,17 +50,21 @@ def linear(
     checks.rank("x", x, "D")
     checks.exact_rank("weight", weight, "D, F")
     checks.shape("weight", weight, "D, F", (x.shape[-1], weight.shape[1]))
+    rounds = may_round(precision, x, weight)  # even for few rows, whose bits must be those of many
     x, weight, dtype = check_factors(x, weight, preferred_element_type, names=("x", "weight"))
     precision = resolve_precision(precision)
     if implementation == "xla":
+        x, weight = rounded_if(rounds, (x, weight))
         return reference.linear(x, weight, precision, dtype)
-    return linear_on(target, x, weight, precision, dtype)
+    return linear_on(target, x, weight, precision, dtype, rounds=rounds)
 
 
-def linear_on(target: Target, x: Array, weight: Array, precision: Precision, dtype: np.dtype) -> Array:
-    """For checked factors of one dtype."""
+def linear_on(
+    target: Target, x: Array, weight: Array, precision: Precision, dtype: np.dtype, *, rounds: bool = False
+) -> Array:
+    """For checked factors of one dtype. With `rounds`, each pass rounds its own, so that the gradients stay float32."""
     given = Factors(x=x, weight=jax.lax.broadcast_to_rank(weight, x.ndim + 1))
-    return _linear(target, dtype, precision, *align(0, (given,), Linear(dtype, precision)))
+    return _linear(target, dtype, precision, rounds, *align(0, (given,), Linear(dtype, precision)))
 
 
 class Factors(NamedTuple):
@@ -116,20 +122,26 @@ class Linear(Pass):
         plan_gemm(Gemm(plan, self.precision, out, rows, weight, transposes_b=given.x is None))
 
 
-def _forward(target: Target, dtype: np.dtype, precision: Precision, given: Factors) -> tuple[Array, Factors]:
-    return Residual.LINEAR.tag(call(Linear(dtype, precision), target, 0, given).out), given
+def _forward(
+    target: Target, dtype: np.dtype, precision: Precision, rounds: bool, given: Factors
+) -> tuple[Array, Factors]:
+    return Residual.LINEAR.tag(call(Linear(dtype, precision), target, 0, rounded_if(rounds, given)).out), given
 
 
-def _backward(target: Target, _dtype: np.dtype, precision: Precision, given: Factors, dout: Array) -> tuple[Factors]:
+def _backward(
+    target: Target, _dtype: np.dtype, precision: Precision, rounds: bool, given: Factors, dout: Array
+) -> tuple[Factors]:
     gradient = Linear(given.x.dtype, precision)
-    x, weight, dout = for_gradients(given.x, given.weight, dout)
+    x, weight, dout = rounded_if(rounds, for_gradients(given.x, given.weight, dout))
     dx = call(gradient, target, 0, Factors(weight=weight, out=dout)).x
     return (Factors(x=dx, weight=call(gradient, target, 0, Factors(x=x, out=dout)).weight),)
 
 
-def _tangent(target: Target, dtype: np.dtype, precision: Precision, given: Factors, tangents: Factors) -> Array:
+def _tangent(
+    target: Target, dtype: np.dtype, precision: Precision, rounds: bool, given: Factors, tangents: Factors
+) -> Array:
     terms = (given._replace(**{name: x}) for name, x in tangents._asdict().items() if x is not None)
-    return add_tangents(*(_linear(target, dtype, precision, term) for term in terms))
+    return add_tangents(*(_linear(target, dtype, precision, rounds, term) for term in terms))
 
 
-_linear = differentiable(_forward, _backward, static=3, tangent=_tangent)
+_linear = differentiable(_forward, _backward, static=4, tangent=_tangent)

@@ -38,6 +38,10 @@ class Tuning:
     column_tiles_in_l2: int = 16  # With more, b no longer stays in L2 between row tiles.
     aligned_copy_size: int = 512  # If all sides are this long, a copy for TMA costs less than Hopper's kernel saves.
 
+    # With fewer rows on a float32 matrix or cache, a copy in bfloat16 costs more than its faster products save. This
+    # is an estimate, from the copy's 6 bytes for each value.
+    rounding_rows: int = 128
+
     scan_blocks: int = 128  # Mamba-3 splits a sequence until there are this many blocks that each fill an SM.
     scan_split_tokens: int = 256  # the fewest of a split
 

@@ -1,5 +1,6 @@
 """The Mamba-3 layer, as its authors define it."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -19,7 +20,7 @@ from oajax._ops.mamba3.arguments import check_lengths
 from oajax._runtime import is_batch_invariant
 from oajax._values import with_numbers
 from oajax.flax.invariant import layers_dot
-from oajax.reference._arrays import accumulator
+from oajax.reference._arrays import accumulator, allows_bfloat16
 from oajax.reference.mamba3 import real_tokens, without_padding
 
 # The authors' names, and where each lies in this layer. Their linear weights are [out, in].
@@ -173,7 +174,9 @@ class Mamba3(nnx.Module):
         # The kernels need z and v as whole arrays, and slicing the weights copies less than slicing their product.
         # The barrier keeps XLA from merging the three products again.
         parts = jnp.split(self.in_proj.kernel[...].astype(dtype), [inner, 2 * inner], -1)
-        z, v, rest = map(layers_dot(self.implementation), jax.lax.optimization_barrier((u.astype(dtype),) * 3), parts)
+        copies = jax.lax.optimization_barrier((u.astype(dtype),) * 3)
+        with _rounding_only_float32(dtype):
+            z, v, rest = map(layers_dot(self.implementation), copies, parts)
         k, q, *scalars = jnp.split(rest, list(itertools.accumulate(self.split_sizes[2:-1])), -1)
         wide = accumulator(v.dtype)
         dt, a, trap_logit, angles = (part.astype(wide) for part in scalars)
@@ -205,8 +208,15 @@ class Mamba3(nnx.Module):
     def _project(self, y: Array) -> Array:
         y = jax.lax.collapse(y, y.ndim - 2)
         if not is_batch_invariant():
-            return self.out_proj(y)
+            with _rounding_only_float32(y.dtype):
+                return self.out_proj(y)
         return oajax.linear(y, self.out_proj.kernel[...].astype(y.dtype), implementation=self.implementation)
+
+
+def _rounding_only_float32(dtype: DTypeLike) -> contextlib.AbstractContextManager[Any]:
+    """Under the preset BF16_BF16_F32, XLA's products would round float16 and float64 to bfloat16 too."""
+    spares = dtype != jnp.float32 and allows_bfloat16(None)
+    return jax.default_matmul_precision("default") if spares else contextlib.nullcontext()
 
 
 def _infer_sizes(given: Mapping[str, Array]) -> dict[str, Any]:

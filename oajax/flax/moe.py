@@ -13,7 +13,7 @@ import oajax
 from oajax._ops import checks
 from oajax._values import with_numbers
 from oajax.flax.invariant import layers_dot
-from oajax.reference._arrays import accumulator, with_rank
+from oajax.reference._arrays import accumulator, with_rank, without_bfloat16
 
 
 class SelectionBias(nnx.Variable):
@@ -125,7 +125,8 @@ class MoE(nnx.Module):
         """The router's logits `[..., E]` and its choice, for other losses or for moving the selection bias."""
         x = self._tokens(x)
         dot, wide = layers_dot(self.implementation), accumulator(x.dtype)
-        logits = dot(x, self.router[...].astype(x.dtype), preferred_element_type=wide)
+        precision = without_bfloat16(None)  # Rounding would send some tokens to other experts.
+        logits = dot(x, self.router[...].astype(x.dtype), precision=precision, preferred_element_type=wide)
         if self.router_bias is not None:
             logits += with_rank(self.router_bias[...].astype(wide), logits.ndim)
         return logits, oajax.moe_route(

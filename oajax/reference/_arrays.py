@@ -3,12 +3,33 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import DotAlgorithmPreset, Precision, PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 
 def accumulator(dtype: DTypeLike) -> jnp.dtype:
     """The dtype in which values of `dtype` are summed: at least float32."""
     return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
+
+
+def allows_bfloat16(precision: PrecisionLike) -> bool:
+    """Whether it is the preset BF16_BF16_F32, or is None where `jax.default_matmul_precision` is that."""
+    precision = _or_default(precision)
+    return precision is DotAlgorithmPreset.BF16_BF16_F32 or (
+        isinstance(precision, str) and precision == "BF16_BF16_F32"
+    )
+
+
+def without_bfloat16(precision: PrecisionLike) -> PrecisionLike:
+    """For a product of XLA's that the preset must not round, as it would round even float64.
+
+    It is never None, for which a backward pass would read the context again.
+    """
+    return Precision.DEFAULT if allows_bfloat16(precision) else _or_default(precision)
+
+
+def _or_default(precision: PrecisionLike) -> PrecisionLike:
+    return (jax.default_matmul_precision.value or Precision.DEFAULT) if precision is None else precision
 
 
 def rounded_like(number: float, dtype: DTypeLike) -> float:

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from oajax._values import as_number
 from oajax.reference import dropout
-from oajax.reference._arrays import accumulator, clip_to_int32, with_rank
+from oajax.reference._arrays import accumulator, clip_to_int32, with_rank, without_bfloat16
 from oajax.reference._signatures import with_signature_of
 from oajax.reference.pair_functions import MaskFn, ScoreFn, mask_from, scores_from
 from oajax.reference.softmaxes import shifted_exponentials
@@ -257,6 +257,7 @@ def masked_logits(
     keys, key_heads = key.shape[-3:-1]
     dtype = accumulator(query.dtype)
     grouped = query.reshape(*batch, queries, key_heads, heads // max(key_heads, 1), dim)
+    precision = without_bfloat16(precision)
     logits = jnp.einsum("...tkgh,...skh->...kgts", grouped, key, precision=precision, preferred_element_type=dtype)
     logits = logits.reshape(*batch, heads, queries, keys) * with_rank(jnp.asarray(scale, dtype), query.ndim)
     if softcap is not None:
@@ -286,7 +287,7 @@ def attend(
         weights = jnp.where(is_kept, weights * dropout.scale_of(threshold), 0)
     probabilities = (weights / jnp.where(total == 0, 1, total)).astype(value.dtype)
     grouped = probabilities.reshape(*batch, key_heads, heads // max(key_heads, 1), queries, keys)
-    out = jnp.einsum("...kgts,...skh->...tkgh", grouped, value, precision=precision)
+    out = jnp.einsum("...kgts,...skh->...tkgh", grouped, value, precision=without_bfloat16(precision))
     return out.reshape(*batch, queries, heads, dim), shift[..., 0], total[..., 0]
 
 

@@ -10,7 +10,7 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from oajax._values import as_number, brief
-from oajax.reference._arrays import accumulator, clip_to_int32
+from oajax.reference._arrays import accumulator, clip_to_int32, without_bfloat16
 
 
 class Plan(NamedTuple):
@@ -59,7 +59,7 @@ def moe_experts(
 
     def product(rows: Array, matrices: Array, bias: ArrayLike | None) -> Array:
         rows = jnp.where(is_valid[..., None], rows.astype(x.dtype).astype(wide), 0)
-        sums = jnp.einsum("...d,...df->...f", rows, of_each_slot(matrices), precision=precision)
+        sums = jnp.einsum("...d,...df->...f", rows, of_each_slot(matrices), precision=without_bfloat16(precision))
         return (sums if bias is None else sums + of_each_slot(bias)).astype(x.dtype).astype(wide)
 
     inputs = activation_inputs(up, down)
@@ -122,7 +122,7 @@ def ragged_dot(
     member = (starts[:, None, None] <= rows) & (rows < ends[:, None, None])
     wide = accumulator(lhs.dtype)
     factors = jnp.where(member, lhs[None], 0).astype(wide), rhs.astype(wide)
-    products = jnp.einsum("emd,edf->emf", *factors, precision=precision)
+    products = jnp.einsum("emd,edf->emf", *factors, precision=without_bfloat16(precision))
     return jnp.where(member, products, 0).sum(0).astype(preferred_element_type or lhs.dtype)
 
 

@@ -9,7 +9,7 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from oajax._values import as_number
-from oajax.reference._arrays import accumulator, clip_to_int32, with_rank
+from oajax.reference._arrays import accumulator, clip_to_int32, with_rank, without_bfloat16
 from oajax.reference.experts import promote_factors
 from oajax.reference.softmaxes import is_class, softmax_cross_entropy
 
@@ -21,6 +21,7 @@ def linear(
 ) -> Array:
     """The definition of `oajax.linear`."""
     x, weight = promote_factors(jnp.asarray(x), jnp.asarray(weight))
+    precision = without_bfloat16(precision)
     sums = jnp.einsum("...d,df->...f", x, weight, precision=precision, preferred_element_type=accumulator(x.dtype))
     return sums.astype(preferred_element_type or x.dtype)
 

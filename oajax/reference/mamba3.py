@@ -10,7 +10,7 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from oajax._values import as_number
-from oajax.reference._arrays import accumulator, clip_to_int32, with_rank
+from oajax.reference._arrays import accumulator, clip_to_int32, with_rank, without_bfloat16
 
 Rotary = Literal["half", "interleaved"]
 
@@ -136,11 +136,11 @@ def advance(
 
     def update(v: Array, keys: Array, share: Array) -> Array:
         values = ((dt * share)[:, None] * v)[:, None] * weights.mimo_v
-        return jnp.einsum("hrp,hrn->hpn", values, keys, precision=precision)
+        return jnp.einsum("hrp,hrn->hpn", values, keys, precision=without_bfloat16(precision))
 
     ssm = jnp.exp(log_decay)[:, None, None] * (state.ssm + update(state.v, state.k, jax.nn.sigmoid(-trap_logit)))
     ssm += update(v, keys, jax.nn.sigmoid(trap_logit))
-    mixed = jnp.einsum("hrn,hpn->hrp", queries, ssm, precision=precision)
+    mixed = jnp.einsum("hrn,hpn->hrp", queries, ssm, precision=without_bfloat16(precision))
     return output_stage(mixed, v[:, None] * weights.mimo_v, z, weights, eps), Mamba3State(theta, ssm, keys, v)
 
 

@@ -76,10 +76,10 @@ def assert_accurate(kernel, reference, inputs, *, cotangent=None, **options):
     return accuracy_check(kernel, reference, **options)(inputs, cotangent)
 
 
-def accuracy_check(kernel, reference, *, plain=None, tf32=False):
+def accuracy_check(kernel, reference, *, plain=None, tf32=False, bfloat16=False):
     """`assert_accurate` for many draws of the same shapes, which then compile once. Keywords get no gradient.
 
-    `plain` is the jnp baseline if that is not the reference. `tf32` rounds its products' operands.
+    `plain` is the jnp baseline if that is not the reference. `tf32` and `bfloat16` round its products' operands.
     """
 
     def differentiated(function):
@@ -101,7 +101,7 @@ def accuracy_check(kernel, reference, *, plain=None, tf32=False):
         cotangent = jax.tree.map(cotangent_like, shapes) if cotangent is None else cotangent
         arguments = (inputs, cotangent, keywords)
         ours = jax.device_get(run_ours(*arguments))
-        with rounded_products() if tf32 else contextlib.nullcontext():
+        with rounded_products(7 if bfloat16 else 10) if tf32 or bfloat16 else contextlib.nullcontext():
             baseline = run_plain(*arguments)
         exact = run_exact(*arguments)
         _apply_the_rule(ours, baseline, exact, functools.cache(lambda: run_terms(*arguments)), tf32)
@@ -156,16 +156,16 @@ def group_maxima(x):
 
 
 @contextlib.contextmanager
-def rounded_products():
-    """Makes `jnp.einsum` round its operands to TF32, forward and backward, as a GPU would and a CPU never does."""
+def rounded_products(mantissa=10):
+    """Makes `jnp.einsum` round its operands, by default to TF32, in both passes. A CPU never would."""
     einsum = jnp.einsum
 
-    def round_to_tf32(x):
-        return jax.lax.reduce_precision(x, 8, 10)
+    def rounded(x):
+        return jax.lax.reduce_precision(x, 8, mantissa)
 
     def rounded_einsum(subscripts, *operands, **options):
-        factors = (_linear(x, round_to_tf32, transpose=lambda x: x) for x in operands)
-        return _linear(einsum(subscripts, *factors, **options), lambda x: x, transpose=round_to_tf32)
+        factors = (_linear(x, rounded, transpose=lambda x: x) for x in operands)
+        return _linear(einsum(subscripts, *factors, **options), lambda x: x, transpose=rounded)
 
     with mock.patch.object(jnp, "einsum", rounded_einsum):
         yield

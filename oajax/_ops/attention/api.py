@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from oajax import reference
 from oajax._ops import checks
-from oajax._ops.attention.arguments import Arguments, check_arguments
+from oajax._ops.attention.arguments import Arguments, check_arguments, with_rounded_factors
 from oajax._ops.attention.dispatch import dispatch, with_users_functions
 from oajax._ops.attention.gradients import LseUse, attend
 from oajax._ops.attention.operands import Inputs, Options
@@ -48,6 +48,7 @@ def dot_product_attention(given: Arguments) -> Any:
         softcap: Logits become `softcap * tanh(logits / softcap)`.
         sinks: `[N]`, one more logit per head that has no value. It is not scaled, capped or masked.
         precision: For float32, "highest" gives float32 accuracy; otherwise GEMMs use TF32.
+            "BF16_BF16_F32" allows bfloat16, as docs/precision.md describes.
         mask_fn: `mask_fn(b, n, i, j)` says whether a pair is visible. It is a jnp function of int32 scalars: the
             index in the flattened batch, the query head, and the positions of the query and the key. It may close
             over arrays and index them. It is compiled into the kernels, which skip the tiles that it hides.
@@ -101,10 +102,12 @@ def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tup
 
 
 def _attention(given: Arguments, *, lse_use: LseUse) -> tuple[Array, Any]:
-    checked = _, options, pairs = check_arguments(given)
+    inputs, options, pairs = check_arguments(given)
+    checked = with_rounded_factors(inputs, given.precision), options, pairs
 
     def in_kernels(options: Options, target: Target, inputs: Inputs) -> tuple[Array, Any]:
         return attend(options, target, lse_use, *align(inputs.nbatch, (inputs,), Forward(options)))
 
     in_jnp = functools.partial(with_users_functions, given, options, pairs)
-    return dispatch("dot_product_attention", given, checked, in_kernels, in_jnp)
+    out, lse = dispatch("dot_product_attention", given, checked, in_kernels, in_jnp)
+    return out.astype(inputs.query.dtype), lse

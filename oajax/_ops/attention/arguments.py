@@ -8,12 +8,14 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import PrecisionLike
 
 from oajax._ops import checks
 from oajax._ops.attention.masking.functions import PairDomain
 from oajax._ops.attention.operands import Inputs, Options
+from oajax._ops.rounding import may_round, repays_rounding, rounded_if
 from oajax._ops.tensor_cores import resolve_precision
-from oajax._runtime import Implementation
+from oajax._runtime import Implementation, is_batch_invariant
 from oajax._runtime.declarations import axes_of, letter, may_be_shared
 from oajax._runtime.unstable import is_traced
 from oajax._values import as_number, brief
@@ -89,6 +91,19 @@ def check_options(given: Arguments, query: Array, keys: int, key_heads: int) -> 
         dropout_threshold=threshold,
     )
     return inputs, options, PairDomain(query, sizes["S"], offset)
+
+
+def with_rounded_factors(inputs: Inputs, precision: PrecisionLike) -> Inputs:
+    """With the query, key and value in bfloat16, if the precision allows that and it saves time.
+
+    A paged cache is never rounded, so inside `batch_invariant` no call is: they must have the same bits.
+    """
+    factors = inputs.query, inputs.key, inputs.value
+    if not may_round(precision, *factors) or is_batch_invariant():
+        return inputs
+    (queries, heads), (keys, key_heads) = inputs.query.shape[-3:-1], inputs.key.shape[-3:-1]
+    query, key, value = rounded_if(queries == keys or repays_rounding(queries * heads, key_heads), factors)
+    return inputs._replace(query=query, key=key, value=value)
 
 
 def _check_dropout(given: Arguments, batch: tuple[int, ...], heads: int) -> tuple[Array | None, int]:

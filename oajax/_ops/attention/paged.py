@@ -46,7 +46,8 @@ def paged_attention(paged: _Call) -> Array:
             position `lengths - query_lengths + i`. Later rows, and rows at negative positions, are 0.
         value_dim: With `value_pages=None`, a value is the first `value_dim` channels of its key.
         scale: As for `dot_product_attention`, like `local_window_size`, `softcap`, `sinks`, `mask_fn`, `score_fn` and
-            `precision`. The functions get positions in the sequence, not slots of the pool.
+            `precision`. The functions get positions in the sequence, not slots of the pool. "BF16_BF16_F32" leaves
+            a float32 cache as it is, because rounding would copy it.
         implementation: As for `softmax`.
 
     Returns:

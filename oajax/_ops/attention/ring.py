@@ -14,7 +14,7 @@ from oajax import reference
 from oajax._ops import checks
 from oajax._ops.attention import remainders
 from oajax._ops.attention.api import dot_product_attention
-from oajax._ops.attention.arguments import Arguments, check_arguments
+from oajax._ops.attention.arguments import Arguments, check_arguments, with_rounded_factors
 from oajax._ops.attention.fallbacks import EMPTY, unpack_rows
 from oajax._ops.attention.float16 import dlogit_bounds, largest_value, scales_within
 from oajax._ops.attention.gradients import scale_gradient
@@ -81,7 +81,8 @@ def ring_attention(
             dot_product_attention, query, key, value, axis_name, **keywords, implementation=implementation
         )
     inputs = inputs._replace(highest_offset=jax.lax.broadcast_to_rank(index, inputs.nbatch))
-    return _ring(options, target, axis_name, *align(inputs.nbatch, (inputs,), Forward(options)))
+    operands = align(inputs.nbatch, (with_rounded_factors(inputs, precision),), Forward(options))
+    return _ring(options, target, axis_name, *operands).astype(inputs.query.dtype)
 
 
 def _is_on_the_mesh(axis_name: Hashable) -> bool:

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from oajax._ops import checks
 from oajax._ops.head.chunks import Chunks
 from oajax._ops.head.passes import Head, each_loss, total_loss
+from oajax._ops.rounding import may_round, repays_rounding
 from oajax._ops.softmax.cross_entropy import LossOptions
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime import Implementation, align, over_tokens
@@ -45,6 +46,7 @@ def linear_cross_entropy(
         z_loss: As for `softmax_cross_entropy`.
         label_smoothing: As for `softmax_cross_entropy`.
         precision: For float32, "highest" gives float32 accuracy; otherwise products may use TF32.
+            "BF16_BF16_F32" allows bfloat16, as docs/precision.md describes.
         implementation: As for `softmax`.
 
     Returns:
@@ -60,11 +62,12 @@ def linear_cross_entropy(
     checks.indexable("the number of classes V", classes)
     checks.shape("labels", labels, "...", x.shape[:-1])
     checks.choice("reduction", reduction, *get_args(Reduction))
+    rounds = may_round(precision, x, weight) and x.dtype == jnp.float32 and repays_rounding(labels.size)
     options, precision = LossOptions.checked(softcap, z_loss, label_smoothing), resolve_precision(precision)
 
     def on_a_shard(tokens: tuple[Array, ...], weight: Array) -> Array:
         x, labels = tokens if tokens[1].ndim else (array[None] for array in tokens)
-        head = Head(options, precision, target, Chunks.of(x, classes, target.tuning), classes)
+        head = Head(options, precision, target, Chunks.of(x, classes, target.tuning), classes, rounds)
         operands: Any = align(0, (x, weight, labels))
         if implementation == "xla":
             losses = head.in_jnp(*operands)

@@ -19,6 +19,7 @@ from oajax._ops.head import float16
 from oajax._ops.head.chunks import Chunks
 from oajax._ops.linear import linear_on
 from oajax._ops.residuals import Residual
+from oajax._ops.rounding import rounded_if
 from oajax._ops.softmax.cross_entropy import Backward, Forward, ForwardAndBackward, LossOptions
 from oajax._runtime import Target, call, differentiable, push_through
 from oajax._runtime.differentiable import without_zeros
@@ -37,6 +38,7 @@ class Head:
     target: Target
     chunks: Chunks
     classes: int
+    rounds: bool  # float32 factors to bfloat16. The logits stay float32.
 
     def in_jnp(self, x: Array, weight: Array, labels: Array, dtype: Any = None) -> Array:
         """The losses under ordinary autodiff. `dtype` is that of the products, if x is wider."""
@@ -44,6 +46,10 @@ class Head:
         wide, options = weight.astype(accumulator(dtype)), vars(self.options)
 
         def step(x: Array, labels: Array) -> Array:
+            if self.rounds:
+                x, matrix = rounded_if(self.rounds, (_without_ignored(x, labels), wide))
+                logits = reference.linear(x, matrix, self.precision, dtype)
+                return reference.softmax_cross_entropy(logits, labels, **options)
             if dtype != jnp.float16:
                 return reference.linear_cross_entropy(
                     x.astype(dtype), wide, labels, precision=self.precision, **options
@@ -70,7 +76,8 @@ class Head:
         matrix, wide = self._matrix(weight, x.dtype), accumulator(x.dtype)
 
         def contract(spec: str, left: Array, right: Array) -> Array:
-            return jnp.einsum(spec, left, right, precision=self.precision, preferred_element_type=wide)
+            factors = rounded_if(self.rounds, (left, right))
+            return jnp.einsum(spec, *factors, precision=self.precision, preferred_element_type=wide)
 
         def step(x: Array, labels: Array, dloss: Array, known: Array | None, x_scales: Array | None = None) -> Any:
             losses, dlogits = self._differentiate(self._logits(x, matrix), labels, dloss, known)
@@ -94,12 +101,13 @@ class Head:
         return 0 if is_aligned or self.target.is_invariant else -self.classes % _ALIGNMENT
 
     def _matrix(self, weight: Array, dtype: Any) -> Array:
-        return jnp.pad(weight.astype(dtype), ((0, 0), (0, self._padding)))
+        return jnp.pad(rounded_if(self.rounds, weight.astype(dtype)), ((0, 0), (0, self._padding)))
 
     def _logits(self, x: Array, matrix: Array) -> Array:
+        rows = rounded_if(self.rounds, x)
         if self.target.is_invariant:
-            return linear_on(self.target, x, matrix, self.precision, x.dtype)
-        logits = jnp.einsum("...d,dv->...v", x, matrix, precision=self.precision)
+            return linear_on(self.target, rows, matrix, self.precision, x.dtype)
+        logits = jnp.einsum("...d,dv->...v", rows, matrix, precision=self.precision, preferred_element_type=x.dtype)
         return logits.at[..., self.classes :].set(-jnp.inf) if self._padding else logits
 
     def _differentiate(self, logits: Array, labels: Array, dloss: Array, summaries: Array | None) -> tuple[Any, Array]:

@@ -12,6 +12,7 @@ from oajax._ops import checks
 from oajax._ops.mamba3.arguments import check_arguments, check_lengths, check_segment_ids, check_state
 from oajax._ops.mamba3.gradients import run_sequence, run_step
 from oajax._ops.mamba3.operands import Inputs
+from oajax._ops.rounding import may_round, rounded_if
 from oajax._runtime import Implementation
 from oajax.reference.mamba3 import Mamba3State, Mamba3Weights, Rotary, segment_starts, zero_state
 
@@ -57,6 +58,7 @@ def mamba3_mimo(
         rotary: Angle a turns channels `(a, a + N/2)` with "half", and `(2a, 2a + 1)` with "interleaved".
         eps: Of the RMS norm.
         precision: For float32, "highest" gives float32 accuracy; otherwise products use TF32.
+            "BF16_BF16_F32" allows bfloat16, as docs/precision.md describes.
         lengths: Integers `[...]`, clamped to `[0, L]`. Later tokens never matter, even NaN. Their output and gradients
             are 0, and the final state is that after the last real token.
         implementation: As for `softmax`.
@@ -77,7 +79,9 @@ def mamba3_mimo(
     if length == 0:
         y, state = inputs.v, initial_state or zero_state(inputs.v.sum(-3), inputs.angles, inputs.weights)
     else:
-        y, state = run_sequence(options, target, inputs, starts, initial_state)
+        q, k, v, z = rounded_if(may_round(precision, inputs.v), (inputs.q, inputs.k, inputs.v, inputs.z))
+        y, state = run_sequence(options, target, inputs._replace(q=q, k=k, v=v, z=z), starts, initial_state)
+        y = y.astype(inputs.v.dtype)
     return (y, state) if return_state else y
 
 

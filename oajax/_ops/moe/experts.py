@@ -20,6 +20,7 @@ from oajax._ops.moe.grouped import GroupedGemm, GroupedWeightGradient
 from oajax._ops.moe.permute import Combine
 from oajax._ops.moe.sort import Sort
 from oajax._ops.residuals import Residual
+from oajax._ops.rounding import may_round, repays_rounding, rounded_if
 from oajax._ops.scalar.program import UntranslatableError
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._ops.unserved import Unserved
@@ -36,6 +37,9 @@ class Experts(NamedTuple):
     down: Any
     up_bias: Any
     down_bias: Any
+
+    def for_products_with(self, x: Array) -> "Experts":
+        return self._replace(up=self.up.astype(x.dtype), down=self.down.astype(x.dtype))
 
 
 def moe_experts(
@@ -67,6 +71,7 @@ def moe_experts(
         up_bias: `[E, 2 F]` or `[E, F]`, of any float dtype.
         down_bias: `[E, D]`, of any float dtype.
         precision: For float32, "highest" gives float32 accuracy; otherwise products use TF32.
+            "BF16_BF16_F32" allows bfloat16, as docs/precision.md describes.
         implementation: As for `softmax`.
 
     Returns:
@@ -79,6 +84,7 @@ def moe_experts(
     checks.shape("weights", weights, "..., K", indices.shape)
     checks.indexable("the number of routes in expert_indices", indices.size)
     experts = _check_experts(x, up, down, up_bias, down_bias)
+    rounds = may_round(precision, x) and repays_rounding(indices.size, experts.up.shape[0])
     inputs, precision = activation_inputs(experts.up, experts.down), resolve_precision(precision)
     function = DEFAULT_ACTIVATIONS[inputs] if activation is None else activation
     traced = activations.check(function, inputs, x.dtype)
@@ -96,8 +102,8 @@ def moe_experts(
         rows = (array.reshape(math.prod(array.shape[:-1]), array.shape[-1]) for array in tokens)
         return run(layer, *align(0, (*rows, experts))).reshape(tokens[0].shape)
 
-    tokens = (x, weights.astype(accumulator(x.dtype)), clip_to_int32(indices))
-    return over_tokens(on_a_shard, x.ndim - 1, tokens, experts)
+    tokens = (rounded_if(rounds, x), weights.astype(accumulator(x.dtype)), clip_to_int32(indices))
+    return over_tokens(on_a_shard, x.ndim - 1, tokens, experts).astype(x.dtype)
 
 
 def _check_experts(x: Array, up: Any, down: Any, up_bias: Any, down_bias: Any) -> Experts:
@@ -123,7 +129,10 @@ def _check_experts(x: Array, up: Any, down: Any, up_bias: Any, down_bias: Any) -
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """Its methods take `x [T, D]`, weights and indices `[T, K]`, and the `Experts`."""
+    """Its methods take `x [T, D]`, weights and indices `[T, K]`, and the `Experts`.
+
+    The matrices may be float32 beside a rounded x. Each pass then rounds them, and their gradients stay float32.
+    """
 
     activation: Any
     inputs: int
@@ -132,6 +141,7 @@ class Layer:
 
     def in_jnp(self, x: Array, weights: Array, indices: Array, experts: Experts) -> Array:
         """Under ordinary autodiff, with the user's function as it is."""
+        experts = experts.for_products_with(x)
         routes = Routes(reference.moe_plan(indices, len(experts.up)), None)
         hidden, _ = self._up(saves=False).fallback(routes, x, experts.up, experts.up_bias)
         y = Down(self.precision).fallback(routes, hidden, experts.down, experts.down_bias)
@@ -147,13 +157,14 @@ class Layer:
     def backward(self, saved: Any, dout: Array) -> Any:
         x, weights, indices, experts, routes, pre = saved
         target, precision, dtype, wide = self.target, self.precision, x.dtype, weights.dtype
-        sizes = routes.plan.group_sizes
+        sizes, matrix_dtype = routes.plan.group_sizes, experts.up.dtype
+        experts = experts.for_products_with(x)
         through_activation = ActivationGradient(precision, self.activation)
         dpre, weighted, dweights = call(through_activation, target, 0, routes, dout, experts.down, pre, weights)
         dpre = jax.lax.collapse(dpre, 1)
         drows = call(GroupedGemm(dtype, precision, transposed=True), target, 0, dpre, experts.up, sizes)
-        dup = call(WeightGradient(precision, "a", dtype), target, 0, routes, x, dpre)
-        ddown = call(WeightGradient(precision, "b", dtype), target, 0, routes, weighted, dout)
+        dup = call(WeightGradient(precision, "a", matrix_dtype), target, 0, routes, x, dpre)
+        ddown = call(WeightGradient(precision, "b", matrix_dtype), target, 0, routes, weighted, dout)
 
         # A bias is a matrix whose input is a column of ones, so a GEMM sums its gradient, in a fixed order.
         dup_bias = ddown_bias = None
@@ -169,6 +180,7 @@ class Layer:
 
     def _run(self, operands: Any, saves: bool) -> Any:
         (x, weights, indices, experts), target = operands, self.target
+        experts = experts.for_products_with(x)
         routes = Routes(*call(Sort(len(experts.up), inverts=True), target, 0, indices))
         hidden, pre = call(self._up(saves), target, 0, routes, x, experts.up, experts.up_bias)
         y = call(Down(self.precision), target, 0, routes, hidden, experts.down, experts.down_bias)

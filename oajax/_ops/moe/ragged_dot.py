@@ -11,6 +11,7 @@ from oajax._ops import checks
 from oajax._ops.gemm.factors import check_factors, for_gradients
 from oajax._ops.moe.grouped import GroupedGemm, GroupedWeightGradient
 from oajax._ops.residuals import Residual
+from oajax._ops.rounding import may_round, repays_rounding, rounded_if
 from oajax._ops.sums import add_tangents
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime import Implementation, Target, align, call, call_fallback, differentiable
@@ -39,6 +40,7 @@ def ragged_dot(
         rhs: `[E, D, F]`. If its dtype is not that of `lhs`, both are promoted as `jax.lax.ragged_dot` promotes them.
         group_sizes: Integers `[E]`.
         precision: For float32, "highest" gives float32 accuracy; otherwise products use TF32.
+            "BF16_BF16_F32" allows bfloat16, as docs/precision.md describes.
         preferred_element_type: The float dtype of the result; by default the promoted one.
         group_offset: Must be None. It is here so that calls written for `jax.lax.ragged_dot` work.
         out_sharding: Must be None too.
@@ -57,21 +59,26 @@ def ragged_dot(
     checks.shape("group_sizes", sizes, "E", rhs.shape[:1])
     checks.indexable("M", lhs.shape[0])
     checks.indexable("E", rhs.shape[0])
+    rounds = may_round(precision, lhs, rhs) and repays_rounding(lhs.shape[0], rhs.shape[0])
     lhs, rhs, dtype = check_factors(lhs, rhs, preferred_element_type, names=("lhs", "rhs"))
-    operands = (lhs, rhs, clip_to_int32(sizes))
+    sizes, precision = clip_to_int32(sizes), resolve_precision(precision)
     if implementation == "xla":
-        return call_fallback(GroupedGemm(dtype, resolve_precision(precision)), 0, *operands)
-    return _ragged_dot(target, dtype, resolve_precision(precision), *align(0, operands))
+        return call_fallback(GroupedGemm(dtype, precision), 0, *rounded_if(rounds, (lhs, rhs)), sizes)
+    return _ragged_dot(target, dtype, precision, rounds, *align(0, (lhs, rhs, sizes)))
 
 
-def _forward(target: Target, dtype: np.dtype, precision: Precision, *operands: Array) -> tuple[Array, Any]:
-    return Residual.MOE.tag(call(GroupedGemm(dtype, precision), target, 0, *operands)), operands
+def _forward(
+    target: Target, dtype: np.dtype, precision: Precision, rounds: bool, *operands: Array
+) -> tuple[Array, Any]:
+    *factors, sizes = operands
+    out = call(GroupedGemm(dtype, precision), target, 0, *rounded_if(rounds, factors), sizes)
+    return Residual.MOE.tag(out), operands
 
 
-def _backward(target: Target, _dtype: np.dtype, precision: Precision, saved: Any, dout: Array) -> Any:
+def _backward(target: Target, _dtype: np.dtype, precision: Precision, rounds: bool, saved: Any, dout: Array) -> Any:
     lhs, rhs, sizes = saved
     own = lhs.dtype
-    lhs, rhs, dout = for_gradients(lhs, rhs, dout)
+    lhs, rhs, dout = rounded_if(rounds, for_gradients(lhs, rhs, dout))
     return (
         call(GroupedGemm(own, precision, transposed=True), target, 0, dout, rhs, sizes),
         call(GroupedWeightGradient(own, precision), target, 0, lhs, dout, sizes),
@@ -79,10 +86,12 @@ def _backward(target: Target, _dtype: np.dtype, precision: Precision, saved: Any
     )
 
 
-def _tangent(target: Target, dtype: np.dtype, precision: Precision, saved: Any, *tangents: Array | None) -> Array:
+def _tangent(
+    target: Target, dtype: np.dtype, precision: Precision, rounds: bool, saved: Any, *tangents: Array | None
+) -> Array:
     (lhs, rhs, sizes), (of_lhs, of_rhs, _) = saved, tangents
     terms = [(left, right) for left, right in ((of_lhs, rhs), (lhs, of_rhs)) if left is not None and right is not None]
-    return add_tangents(*(_ragged_dot(target, dtype, precision, *factors, sizes) for factors in terms))
+    return add_tangents(*(_ragged_dot(target, dtype, precision, rounds, *factors, sizes) for factors in terms))
 
 
-_ragged_dot = differentiable(_forward, _backward, static=3, tangent=_tangent)
+_ragged_dot = differentiable(_forward, _backward, static=4, tangent=_tangent)
