@@ -182,6 +182,7 @@ ROWS = [
     Attention(4096, 32, 8, 8, 64),
     Attention(16, 1024, 16, 16, 64, "float32"),
     Attention(16, 1024, 16, 16, 64, "float32", precision="highest"),
+    Attention(16, 1024, 16, 16, 64, "float32", precision="BF16_BF16_F32"),
     Attention(8, 2048, 8, 8, 256, "float32", causal=False),
     Attention(4, 4096, 16, 16, 128, plan_for="sm_80"),
 ]

@@ -44,6 +44,19 @@ def expert_layer(tokens: int, width: int, hidden: int, experts: int = 128, slots
     return dataclasses.replace(case, others={"bare products": products}, flops=(flops, 3 * flops))
 
 
+@row_named("moe_experts {tokens}x{width}, {experts} of {hidden}, top {slots} float32 BF16_BF16_F32")
+def rounded_expert_layer(tokens: int, width: int, hidden: int, experts: int = 128, slots: int = 8) -> Case:
+    """Beside the same call without the preset, and beside the layer whose arrays are bfloat16 already."""
+    narrow = expert_layer(tokens, width, hidden, experts, slots).build()
+
+    def ours(*arguments: Array) -> Array:
+        with jax.default_matmul_precision("BF16_BF16_F32"):
+            return narrow.ours(*arguments)
+
+    inputs = tuple(x.astype(jnp.float32) for x in narrow.inputs)
+    return Case(ours, {"TF32": narrow.ours}, inputs, narrow.constants, others={"bfloat16": narrow}, flops=narrow.flops)
+
+
 @row_named("linear_cross_entropy {tokens}x{width}x{vocabulary} {reduction} bfloat16")
 def head(tokens: int, width: int, vocabulary: int, reduction: Reduction) -> Case:
     weight = normal(1, (width, vocabulary), jnp.bfloat16) * width**-0.5
@@ -66,6 +79,7 @@ ROWS = [
     expert_layer(24576, 1536, 256),
     expert_layer(1, 2048, 768),
     expert_layer(8, 2048, 768),
+    rounded_expert_layer(16384, 2048, 768),
     head(16384, 2048, 128256, "mean"),
     head(16384, 2048, 128256, "none"),
     head(16384, 768, 50257, "mean"),

@@ -1,6 +1,7 @@
 """Mamba-3 rows, at the shape for which the authors' kernel is tuned."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -26,22 +27,25 @@ class Mamba3:
     rank: int = RANK  # At 1 the pairs are interleaved, as in the authors' SISO models.
     dim: int = DIM
     filled: int | None = None  # the length of each sequence, if the rest is padding
+    precision: str | None = None
 
     @property
     def name(self) -> str:
         changes = f" rank {self.rank}" * (self.rank != RANK) + f" head dim {self.dim}" * (self.dim != DIM)
         changes += f" filled to {self.filled}" * (self.filled is not None)
-        return f"mamba3 {self.batch}x{self.length}{changes} {self.dtype}"
+        precision = f" {self.precision}" * (self.precision is not None)
+        return f"mamba3 {self.batch}x{self.length}{changes} {self.dtype}{precision}"
 
     def build(self) -> Case:
-        def function(z: Array, *inputs: Any, implementation: Any) -> Array:
+        def function(z: Array, *inputs: Any, **options: Any) -> Array:
             lengths = None if self.filled is None else jnp.full(self.batch, self.filled)
             rotary: Any = "interleaved" if self.rank == 1 else "half"
-            return oajax.mamba3_mimo(*inputs, z=z, rotary=rotary, lengths=lengths, implementation=implementation)
+            return oajax.mamba3_mimo(*inputs, z=z, rotary=rotary, lengths=lengths, **options)
 
-        ours, plain = with_implementations(function)
+        ours, plain = with_implementations(functools.partial(function, precision=self.precision))
+        judge = _in_float32(functools.partial(function, implementation="xla"))
         inputs = _inputs((self.batch, self.length), CHANNELS // self.dim, self.dtype, self.rank, self.dim)
-        return Case(ours, {"xla": plain}, inputs, judge=_in_float32(plain), recorded=_RECORDED.get(self.name, {}))
+        return Case(ours, {"xla": plain}, inputs, judge=judge, recorded=_RECORDED.get(self.name, {}))
 
 
 @row_named("mamba3 core MIMO {batch}x{length} bfloat16")
@@ -112,6 +116,7 @@ ROWS = [
     Mamba3(8, 2048, filled=512),
     Mamba3(1, 16384),
     Mamba3(8, 2048, "float32"),
+    Mamba3(8, 2048, "float32", precision="BF16_BF16_F32"),
     mimo_core(8, 2048),
     siso_core(8, 2048),
     step(128, 64),
