@@ -38,6 +38,8 @@ class Attention:
     value_dim: int | None = None  # if not `dim`
     filled: int | None = None  # the keys before the padding
     random_mask: bool = False
+    learns_scale: bool = False
+    beside_float16: bool = False
 
     @property
     def name(self) -> str:
@@ -51,6 +53,7 @@ class Attention:
             f"filled to {self.filled}": self.filled,
             "random mask": self.random_mask,
             "bias": self.bias,
+            "learned scale": self.learns_scale,
             f"{self.precision}": self.precision,
             f"as {self.plan_for}": self.plan_for,
         }
@@ -78,11 +81,21 @@ class Attention:
             (self.batch, keys, self.key_heads, value_dim),
             *[(1, self.heads, self.length, keys)] * self.bias,
         ]
-        inputs = normals(shapes, self.dtype)
+        inputs = normals(shapes, self.dtype) + (jnp.float32(self.dim**-0.5),) * self.learns_scale
         flops = 2.0 * self.batch * self.heads * (self.dim + value_dim) * self._visible_pairs()
         ours = functools.partial(self._ours, "cuda")
-        case = Case(ours, self._peers(), inputs, (self._constants(),), flops=(flops, 3.5 * flops))
+        case = Case(
+            ours, self._peers(), inputs, (self._constants(),), others=self._others(), flops=(flops, 3.5 * flops)
+        )
         return dataclasses.replace(case, peers_may_refuse=self.dtype != "float32" and not self.has_cudnn_gradient)
+
+    def _others(self) -> dict[str, Case]:
+        """Our own kernels on the call that this one should be nearly as fast as."""
+        if self.learns_scale:
+            return {"static scale": dataclasses.replace(self, learns_scale=False).build()}
+        if self.beside_float16:
+            return {"float16": dataclasses.replace(self, dtype="float16", precision=None, beside_float16=False).build()}
+        return {}
 
     def _constants(self) -> dict[str, Array]:
         constants: dict[str, Any] = {}
@@ -105,6 +118,8 @@ class Attention:
         return constants
 
     def _peers(self) -> dict[str, Function]:
+        if self.learns_scale:  # cuDNN takes only a static scale.
+            return {"xla": functools.partial(self._ours, "xla")}
         peers: dict[str, Function] = {}
         if self.documents and self.dtype != "float32" and has_private_cudnn():
             peers["cuDNN packed"] = lambda q, k, v, x: cudnn_packed_attention(q, k, v, x["lengths"], x["offsets"])
@@ -142,6 +157,8 @@ class Attention:
     def _ours(self, implementation: Any, *arguments: Any) -> Array:
         *inputs, constants = arguments
         options = self._options(constants)
+        if self.learns_scale:
+            options["scale"] = inputs.pop()
         if self.documents:
             options |= {"mask": None, "segment_ids": constants["segment_ids"]}
         with oajax.plan_for(self.plan_for) if self.plan_for else contextlib.nullcontext():
@@ -180,8 +197,13 @@ ROWS = [
     Attention(384, 384, 4, 4, 32, causal=False, bias=True),
     Attention(8, 2048, 16, 16, 64, causal=False, bias=True),
     Attention(4096, 32, 8, 8, 64),
-    Attention(16, 1024, 16, 16, 64, "float32"),
+    Attention(16, 1024, 16, 16, 64, "float32", beside_float16=True),
     Attention(16, 1024, 16, 16, 64, "float32", precision="highest"),
-    Attention(8, 2048, 8, 8, 256, "float32", causal=False),
+    Attention(16, 1024, 16, 16, 64, "float32", precision="BF16_BF16_F32"),
+    Attention(4, 4096, 16, 16, 128, "float32", beside_float16=True),
+    Attention(4, 4096, 16, 16, 128, "float32", precision="highest", beside_float16=True),
+    Attention(4, 4096, 16, 16, 128, "float32", plan_for="sm_80", beside_float16=True),
+    Attention(8, 2048, 8, 8, 256, "float32", causal=False, beside_float16=True),
     Attention(4, 4096, 16, 16, 128, plan_for="sm_80"),
+    Attention(4, 4096, 16, 16, 128, learns_scale=True),
 ]
