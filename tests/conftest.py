@@ -86,7 +86,7 @@ def large_attention(tune):
 @pytest.fixture
 def narrowed_attention(tune):
     """Short float32 calls then run on float16 copies, as long ones do."""
-    tune(small_call_rows=0, narrowed_tokens=65, narrowed_products=0)
+    tune(small_call_rows=0, narrowed_tokens=1, narrowed_products=0)
 
 
 @pytest.fixture

@@ -132,13 +132,15 @@ struct KeyHead {
 
   DEVICE const HeadSizes& sizes() const { return (&view_as<const HeadSizes>(problem.head_sizes[batch]))[index]; }
 
+  DEVICE float unit_of(const RowTerms& row) const { return C::kIsNarrowed ? row.share * sizes().unit.largest() : 1; }
+
   // A query or key of this size, times the error of a subnormal in the other, moves a logit by less than 2^-13.
   DEVICE float largest_factor() const { return fminf(0x1p12f / (fabsf(scale) * sqrtf(C::kHeadDim)), kLargestSize); }
 
-  // In its row's unit, a dlogit is at most this bound, whose last term is for dlse.
+  // A dlogit is at most its cotangent's size times this bound, whose last term is for dlse.
   DEVICE float narrowed_loss_scale() const {
-    const float bound = fmaf(sizes().value.largest(), C::kValueDim * problem.dropout_scale, 2);
-    return kLargestSize * inverse_of(power_of_two_within(fminf(bound, 0x1p100f)));
+    const float bound = fmaf(sizes().value.largest(), C::kValueDim * problem.dropout_scale / 2, 1);
+    return inverse_of(power_of_two_within(fminf(bound, 0x1p100f)));
   }
 
   // The s of centring.cuh, for a row with this shift.

@@ -29,16 +29,14 @@ def rising_sequence(length, dim, dtype):
     return q, (k.astype("f4") * np.linspace(1, 4, length, dtype="f4")[:, None, None]).astype(k.dtype), v
 
 
-@pytest.mark.parametrize("arithmetic", [kind for kind in tiles.FORWARD if not kind.startswith("long")])
+@pytest.mark.parametrize("arithmetic", ["16-bit", "tf32", "tf32x3"])
 def test_the_step_over_keys_follows_no_batch_and_no_length(arithmetic):
     """For each entry of the tables of tiles. These plans are not run, so they may be of any size."""
     dtype = "bfloat16" if arithmetic == "16-bit" else "float32"
     precision = "highest" if arithmetic == "tf32x3" else None
-    dims = {dim for kind, by_dim in tiles.FORWARD.items() if kind.removeprefix("long ") == arithmetic for dim in by_dim}
-    long = TUNING.long_call_keys
+    dims = tiles.FORWARD[arithmetic]
     calls = [
-        (TUNING.long_call_rows // long, long, long),
-        (TUNING.long_call_rows // long - 1, long, long),
+        (128, 2 * TUNING.narrowed_tokens, 2 * TUNING.narrowed_tokens),
         (1, 2 * WARPGROUP_ROWS, 2 * WARPGROUP_ROWS),  # small, outside the context
         (1, 1, WARPGROUP_ROWS // 4),
         (TUNING.two_pass_heads, 1, TUNING.two_pass_keys),
@@ -90,10 +88,10 @@ def test_decoding_on_both_sides_of_each_threshold_has_the_bits_of_the_training_p
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("each_tier")
-@pytest.mark.parametrize("dim", [min(dim, problem.WIDEST_ACCUMULATOR) for dim in tiles.FORWARD["long tf32"]])
+@pytest.mark.parametrize("dim", [64, 128, 256])
 def test_a_long_float32_call_has_the_bits_of_a_short_one(dim):
-    qkv = rising_sequence(TUNING.long_call_keys, dim, "float32")
-    copies = (jnp.repeat(x[None], TUNING.long_call_rows // len(x), 0) for x in qkv)
+    qkv = rising_sequence(2 * TUNING.narrowed_tokens, dim, "float32")
+    copies = (jnp.repeat(x[None], 128, 0) for x in qkv)
     np.testing.assert_array_equal(attention(*copies, is_causal=True)[-1], attention(*qkv, is_causal=True))
 
 

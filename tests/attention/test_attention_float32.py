@@ -60,7 +60,9 @@ def hard_inputs():
     yield "keys of every size", (q * 1e-12, by_token(k, rising), v), dout
     yield "tiny cotangents", (q, k, v), dout * 1e-22
     yield "huge cotangents", (q, k, v), dout * 1e22
-    yield "cotangents past every unit", (q, k, v * 1e3), dout * 3e-31
+    yield "cotangents past every unit", (q, k, v * 1e3), dout * 5e-30
+    for largest in (2.0**49, 2.0**51, 2.0**70):
+        yield f"cotangents up to {largest}", (q, k, v), by_token(dout, np.repeat([largest, 1 / largest], LENGTH // 2))
     yield "a cotangent on one token", (q, k, v), by_token(dout, np.arange(LENGTH) == 150)
     yield "a huge key without weight", (abs(q), unweighted, with_token(v, 70, 1e12)), dout
     yield "opposite channels", (q * channels, k / channels, v), dout
@@ -174,6 +176,14 @@ def test_options_with_and_without_repairs(name, precision):
 
 
 @narrowed
+@pytest.mark.usefixtures("hopper_tier")
+def test_a_cotangent_that_the_log_sum_exp_outweighs():
+    qkv, check = floats(), attention_check(np.float32, with_lse=True)
+    for size in (0, 1e-12, 1e-7, 1e7):
+        check((*qkv, {}), (normal(98, qkv[0].shape, scale=size), normal(99, qkv[0].shape[:-1])))
+
+
+@narrowed
 @pytest.mark.usefixtures("each_tier")
 def test_padding_never_matters():
     q, k, v = floats(batch=(2,))
@@ -234,7 +244,7 @@ def test_usual_inputs_need_no_repairs(precision, monkeypatch, tune):
             launch(plan, kernel, *arguments, **keywords)
 
     monkeypatch.setattr(LaunchPlan, "launch", launch_unless_a_repair)
-    tune(narrowed_tokens=66)  # so that no plan comes from a cache
+    tune(narrowed_tokens=2)  # so that no plan comes from a cache
     jax.tree.map(np.testing.assert_array_equal, run(), expected)
 
 
@@ -247,6 +257,8 @@ def test_usual_inputs_need_no_repairs(precision, monkeypatch, tune):
         (TUNING.narrowed_products // (1024 * 1024 * 64), 1024, 1024, 64, {}, True),
         (TUNING.narrowed_products // (1024 * 1024 * 64), 1024, 1023, 64, {}, False),
         (64, 4096, 4096, 64, {"local_window_size": 16}, False),
+        (64, 2 * TUNING.narrowed_tokens, 4096, 32, {}, True),
+        (64, 2 * TUNING.narrowed_tokens - 1, 4096, 32, {}, False),
         (64, 4096, 4096, 60, {}, False),
     ],
 )

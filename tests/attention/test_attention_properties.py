@@ -125,15 +125,16 @@ def test_a_mask_at_the_edges_of_its_cells_and_blocks(draw):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("each_tier")
-@pytest.mark.parametrize("dim", [min(dim, problem.WIDEST_ACCUMULATOR) for dim in tiles.FORWARD["long tf32"]])
-def test_the_tiles_of_long_float32_calls(dim):
+@pytest.mark.parametrize("precision", ["default", "highest"])
+@pytest.mark.parametrize("dim", [64, 128, 160, 256])
+def test_float32_on_both_sides_of_narrowing(dim, precision):
     """One sequence is judged. Copies of it make the call long."""
-    length = TUNING.long_call_keys + 1
-    qkv = random_qkv(length, length, 1, 1, dim, batch=(1,), dtype="float32")
+    length = 2 * TUNING.narrowed_tokens + 1
+    qkv, options = random_qkv(length, length, 1, 1, dim, batch=(1,), dtype="float32"), {"precision": precision}
 
     def last_of(copies, *qkv):
-        return attention(*(jnp.repeat(x, copies, 0) for x in qkv), is_causal=True)[-1:]
+        return attention(*(jnp.repeat(x, copies, 0) for x in qkv), is_causal=True, **options)[-1:]
 
-    theirs = functools.partial(reference.dot_product_attention, is_causal=True)
-    for copies in across(TUNING.long_call_rows // length):
-        assert_accurate(functools.partial(last_of, copies), theirs, qkv, tf32=True)
+    theirs = functools.partial(reference.dot_product_attention, is_causal=True, **options)
+    for copies in across(TUNING.narrowed_products // (length * length * dim)):
+        assert_accurate(functools.partial(last_of, copies), theirs, qkv, tf32=precision == "default")

@@ -48,6 +48,17 @@ def test_it_equals_attention_on_the_whole_sequence(implementation, is_causal, id
     assert_close(ours, on_cpu(gradient_of(whole, range(4)), *inputs))
 
 
+@pytest.mark.parametrize("size", [1, 1e-9])
+@pytest.mark.usefixtures("narrowed_attention")
+def test_float32_on_float16_copies(size):
+    """The first shard's values are of that size, and so may not fit."""
+    q, k, v = random_qkv(140, 32)
+    v[:, :70] *= size
+    whole = functools.partial(reference.dot_product_attention, is_causal=True)
+    with oajax.plan_for("sm_90"):
+        assert_accurate(on_ring(2, is_causal=True), whole, (q, k, v), tf32=True)
+
+
 @pytest.mark.usefixtures("large_attention")
 def test_bfloat16_on_the_hopper_tier():
     with oajax.plan_for("sm_90"):

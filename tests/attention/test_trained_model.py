@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from accuracy import in_float64, with_gradients
-from attention_cases import attention, derivative_check
+from attention_cases import attention, attention_check, derivative_check
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
@@ -63,8 +63,8 @@ def pythia():
 
 
 @functools.cache
-def activations():
-    """Each layer's q, k and v, and the cotangent of its output, in bfloat16."""
+def activations(dtype="bfloat16"):
+    """Each layer's q, k and v, and the cotangent of its output."""
 
     def run(nudges, weights, tokens):
         seen = []
@@ -79,7 +79,7 @@ def activations():
         cotangents, seen = jax.jit(jax.grad(run, has_aux=True))(
             [np.zeros((LENGTH, HEADS, DIM), "f4")] * LAYERS, *pythia()
         )
-    return jax.tree.map(lambda x: np.asarray(x).astype(jnp.bfloat16), list(zip(seen, cotangents, strict=True)))
+    return jax.tree.map(lambda x: np.asarray(x).astype(dtype), list(zip(seen, cotangents, strict=True)))
 
 
 def relative_error(ours, truth):
@@ -102,6 +102,14 @@ def test_each_layers_tangent_and_second_derivative():
     check = derivative_check(jnp.bfloat16, is_causal=True)
     for qkv, cotangent in activations():
         check((qkv, tuple(np.roll(x, 1, 0) - x for x in qkv)), cotangent)
+
+
+@pytest.mark.parametrize("precision", ["default", "highest"])
+@pytest.mark.usefixtures("hopper_tier", "narrowed_attention")
+def test_each_layer_in_float32(precision):
+    check = attention_check(np.float32, is_causal=True, precision=precision)
+    for layer in activations("float32"):
+        check((*layer[0], {}), layer[1])
 
 
 def whole_gradient(backward):

@@ -63,6 +63,10 @@ def learned(q, k, v, table):
     )
 
 
+def learned_scale(q, k, v, scale):
+    return oajax.dot_product_attention(q, k, v, scale=scale, is_causal=True)
+
+
 def shared_axes(q, bias):
     """The bias is shared along the middle one of three batch axes."""
     return oajax.dot_product_attention(q, q, q, bias)
@@ -88,7 +92,10 @@ VARIANTS = {
     "attention, dim 160": attention(512, 512, 160, "bfloat16"),
     "attention, decoding": attention(1, 4096, 72, "float16", softcap=30.0, sinks=np.ones(4)),
     "attention, widest": attention(512, 512, 256, "float32", Shaped((512, 512), "float32")),
-    "attention, long floats": attention(16384, 16384, 160, "float32"),
+    "attention, narrowed": attention(4096, 4096, 64, "float32", is_causal=True),
+    "attention, narrowed and widest": attention(4096, 4096, 256, "float32", Shaped((4096, 4096), "float32")),
+    "attention, highest and widest": attention(4096, 4096, 256, "float32", precision="highest"),
+    "attention, learned scale": (learned_scale, *attention(4096, 4096, 128, "float32", Shaped((), "float32"))[1:]),
     "attention, highest": attention(20, 20, 16, "float32", precision="highest"),
     "attention, programmable": (programmable, *attention(512, 512, 128, "bfloat16", Shaped((4, 9), "float32"))[1:]),
     "attention, learned distances": (learned, *attention(4096, 4096, 128, "bfloat16", Shaped((4, 128), "float32"))[1:]),
@@ -99,6 +106,7 @@ VARIANTS = {
     ),
     "tangent": tangent(512, 512, 128, "bfloat16", is_causal=True),
     "tangent, dim 64": tangent(512, 512, 64, "float16", sinks=np.ones(4)),
+    "tangent, narrowed": tangent(4096, 4096, 128, "float32"),
     "tangent, widest": tangent(512, 512, 256, "float32", mask=IDS[0] == 0, bias=np.ones((512, 512), "f4")),
     "tangent, widest second derivative": tangent(512, 512, 128, "float32", bias=np.ones((512, 512), "f4")),
     "paged, mixed": paged(100, 7, 128, "bfloat16", query_lengths=IDS[:, 0]),

@@ -50,7 +50,7 @@ LONG_SOFTMAX = functools.partial(oajax.softmax, floats(4, 131072))
     [
         (attention(is_causal=True), "hopper", {}),
         (attention(scale=np.ones(())), "hopper", {}),
-        (attention(dtype="float32"), "portable", {"hopper": "not float32"}),
+        (attention(dtype="float32"), "portable", {"hopper": "float32 only in long calls"}),
         (attention(dim=36), "portable", {"hopper": "multiples of 8, got H = 36"}),
         (attention(queries=1), "hopper", {}),
         (attention(dim=264), "jnp", {"kernels": "head dims up to 256"}),

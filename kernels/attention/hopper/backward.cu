@@ -187,16 +187,9 @@ struct AttentionHopperBackward {
       differentiate(weights, dlogits, bias, step, flags, shared.terms[stage], subtracted, shared.drifts[state % 2]);
 
       PackedTile<T, kRows> packed_weights, packed_dlogits;
-      if constexpr (!C::kIsNarrowed) packed_weights.pack(weights);
-      packed_dlogits.pack(dlogits);
       if constexpr (C::kStagesBias) __syncwarp();
-      packed_dlogits.store(shared.dlogits[state % 2], 16 * warp_index());
+      pack_and_swap(packed_weights, packed_dlogits, weights, dlogits, step, shared.terms[stage], shared.dlogits[state % 2]);
       signal(shared.swapped[state % 2]);
-      if constexpr (C::kIsNarrowed) {
-        to_common_unit(weights, dlogits, step, shared.terms[stage]);
-        packed_weights.pack(weights);
-        packed_dlogits.pack(dlogits);
-      }
 
       AtomAndSums dquery;
       ping_pong.take();
@@ -277,11 +270,17 @@ struct AttentionHopperBackward {
     if (problem.has_slopes() && !problem.has_softcap) drifts.store(drift);
   }
 
-  DEVICE void to_common_unit(Scores& weights, Scores& dlogits, const Step& step, const Terms& terms) const {
+  // A fragment at a time, because in a narrowed problem dq and dk each need their own rounding of the dlogits.
+  DEVICE void pack_and_swap(PackedTile<T, kRows>& for_dv, PackedTile<T, kRows>& for_dk, Scores& weights, Scores& dlogits,
+                            const Step& step, const Terms& terms, SwizzledTile<T, kKeys, kRows>& for_dq) const {
     const KeyHead<C> head(problem, step.batch, uint32(step.head) / C::kGroup);
-    softmax_gradient<Scores>(head, [&](Place place) {
-      return terms.at(place, false);
-    }).to_common_unit(weights, dlogits);
+    const auto softmax = softmax_gradient<Scores>(head, [&](Place place) { return terms.at(place, false); });
+    UNROLL for (int n = 0; n < Scores::kAcross; ++n) {
+      store_operand(for_dq, 16 * warp_index(), 16 * n, Operand<T>(dlogits.fragment[0][n]));
+      softmax.to_common_unit(weights, dlogits, n);
+      for_dv.fragment[n] = Operand<T>(weights.fragment[0][n]);
+      for_dk.fragment[n] = Operand<T>(dlogits.fragment[0][n]);
+    }
   }
 
   // Publishes this thread's stores to shared memory.

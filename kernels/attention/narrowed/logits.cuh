@@ -13,6 +13,7 @@ template <int kRows, bool kMirrored, typename C, typename Own, typename Other>
 DEVICE auto matched_dots(const KeyHead<C>& head, const Own& own, int first, const Other& other) {
   using Tile = WarpTile<kRows, Other::kRows>;
   using Narrow = NarrowMath<typename C::Math>;
+  using Wide = Select<kSame<Narrow, f16>, tf32, tf32x3_fine>;
   Tile dots{};
   Floats<2> own_sizes[Tile::kDown] = {}, other_sizes[Tile::kAcross] = {};
   auto measure_and_round = [](const Fragment& fragment, Floats<2>& sizes) {
@@ -44,8 +45,8 @@ DEVICE auto matched_dots(const KeyHead<C>& head, const Own& own, int first, cons
       if (!(rows[0] | rows[1] | columns[0] | columns[1])) continue;
       Fragment wide{};
       _Pragma("unroll 1") for (int k = 0; k < Own::kColumns; k += 16) {
-        multiply_add<kMirrored>(wide, load_operand<typename C::Math, Side::kLeft>(own, first + 16 * m, k),
-                                load_operand<typename C::Math, Side::kRight>(other, 16 * n, k));
+        multiply_add<kMirrored>(wide, load_operand<Wide, Side::kLeft>(own, first + 16 * m, k),
+                                load_operand<Wide, Side::kRight>(other, 16 * n, k));
       }
       UNROLL for (int i = 0; i < 8; ++i) {
         const uint32 either = rows[Fragment::half(i)] >> lane_index() | columns[i / 4] >> Fragment::column(i) % 8 * 4;

@@ -81,7 +81,7 @@ struct AttentionNarrow {
           size = max_or_nan(size, fabsf(dlse[head.batch][head.row_index(token, place.head)]));
         }
         size = __uint_as_float(reduce_lanes<Greatest, kLanes>(int(__float_as_uint(size) & 0x7fffffff)));
-        size = kRole == kCotangent ? power_of_two_within(fitted(size, 0x1p100f, 0x1p-100f))
+        size = kRole == kCotangent ? power_of_two_within(fitted(size, 0x1p100f, 0x1p-96f)) * (2 / kLargestSize)
                                    : fitted(size, kIsFactor ? head.largest_factor() : kLargestSize);
         range.include(size);
         live += size > 0;

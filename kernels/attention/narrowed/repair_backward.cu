@@ -17,11 +17,11 @@ struct AttentionRepairQuery : AttentionBackwardQuery<C> {
     int row_tile;
     const KeyHead<C> head = this->locate(row_tile);
     const auto rows = head.rows_from(row_tile * C::kRows);
-    const float factor = fabsf(head.scale) / head.narrowed_loss_scale();
+    const float factor = fabsf(head.scale) / head.narrowed_loss_scale() * head.sizes().unit.largest();
     auto floor_at = [&](int row) {
       const auto terms = view_as<const RowTerms>(narrowed_terms[head.batch] + 4 * head.row_index(rows.first + row));
       const Span keys = head.visibility.keys_seen_by({rows.query(row), rows.query(row) + 1});
-      return terms.statistics.is_empty() ? 0 : floor_of_sum(keys, head.sizes().key.largest()) * factor * terms.unit;
+      return terms.statistics.is_empty() ? 0 : floor_of_sum(keys, head.sizes().key.largest()) * factor * terms.share;
     };
     const auto memory = head.template query_rows<C::kHeadDim>(this->dquery[head.batch], rows);
     const int count = lesser(rows.count_before(head.queries()), C::kRows);
@@ -42,7 +42,7 @@ struct AttentionRepairKeyValue : AttentionBackwardKeyValue<C> {
     const float of_dk = head.sizes().query.largest() * fabsf(head.scale) / head.narrowed_loss_scale();
     bool stays = !head.sizes().spoils_derivatives();
     if constexpr (C::kForKeys) stays &= judge<C::kHeadDim>(shared, head, this->dkey, first_key, of_dk);
-    if constexpr (C::kForValues) stays &= judge<C::kValueDim>(shared, head, this->dvalue, first_key, 2 / kBackwardGain);
+    if constexpr (C::kForValues) stays &= judge<C::kValueDim>(shared, head, this->dvalue, first_key, kLargestSize / kBackwardGain);
     if (!stays) Base::run(shared);
   }
 

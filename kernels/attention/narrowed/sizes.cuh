@@ -2,7 +2,7 @@
 // is enough too. A token's size is its largest magnitude.
 //
 // narrow.cu rounds the queries, keys and values as they are, and makes a token 0 if its size does not fit. Cotangents
-// come in any size, so each row is first divided by its unit, a power of two. The kernels of either tier then run on
+// come in any size, so each row is first divided by its unit, the power of two that takes it to the top of the range. The kernels of either tier then run on
 // these copies, and write floats. Last, a repair kernel redoes in TF32 what they may have got wrong. On usual inputs
 // each of its blocks ends at once.
 #pragma once
@@ -50,8 +50,10 @@ struct SizeRange {
 
   DEVICE float largest() const { return __uint_as_float(of_largest); }
   DEVICE bool has_misfit() const { return of_largest == kInfinityBits; }
-  // Whether a large value may matter although its weight is subnormal. That is so with a misfit too.
-  DEVICE bool is_wide() const { return largest() >= __uint_as_float(kInfinityBits - of_smallest) * 0x1p16f; }
+  // A misfit passes any ratio. From the default on, a large value may matter although its weight is subnormal.
+  DEVICE bool is_wide(float ratio = 0x1p16f) const {
+    return largest() >= __uint_as_float(kInfinityBits - of_smallest) * ratio;
+  }
 };
 
 // Of the tokens in use of one key head, and of its query heads.
@@ -61,7 +63,7 @@ struct HeadSizes {
   int has_faint_channel;  // of the queries or keys, which float16 gives too few digits for a gradient
 
   DEVICE bool may_spoil_outputs() const { return query.has_misfit() || key.has_misfit() || value.is_wide(); }
-  DEVICE bool spoils_derivatives() const { return may_spoil_outputs() || unit.has_misfit() || has_faint_channel; }
+  DEVICE bool spoils_derivatives() const { return may_spoil_outputs() || unit.is_wide(0x1p100f) || has_faint_channel; }
 };
 
 }  // namespace oajax

@@ -72,7 +72,7 @@ struct Centring {
     }
     const T* any_memory = key[head.batch];
     Correction correction{applies ? centre : any_memory, excess, applies};
-    if constexpr (C::kIsNarrowed) correction.unit = terms[index].unit;
+    if constexpr (C::kIsNarrowed) correction.unit = head.unit_of(terms[index]);
     return correction;
   }
 
@@ -116,7 +116,7 @@ struct Centring {
 
   // What a row's dlogits should add up to.
   DEVICE float true_sum(const KeyHead<C>& head, const RowTerms& terms, int64 index, int query_head) const {
-    float sum = dlse ? dlse[head.batch][index] * (C::kIsNarrowed ? inverse_of(terms.unit) : 1) : 0;
+    float sum = dlse ? dlse[head.batch][index] * inverse_of(head.unit_of(terms)) : 0;
     if (head.problem.sinks) sum += head.sink_weight(terms.statistics, query_head) * terms.delta;
     return sum * head.loss_scale();
   }

@@ -8,7 +8,7 @@
 namespace oajax {
 
 // preprocess.cu writes one for each tile, and the backward kernel copies it to shared memory as it is.
-template <int kRows, bool kHasUnits>
+template <int kRows, bool kHasShares>
 struct alignas(128) ColumnTerms {
   // One value for each row. A lane's four columns of a fragment are adjacent.
   struct alignas(16) Plane {
@@ -21,8 +21,8 @@ struct alignas(128) ColumnTerms {
     }
   };
 
-  enum { kSubtracted, kOffset, kDelta, kUnit };
-  Plane planes[3 + kHasUnits];
+  enum { kSubtracted, kOffset, kDelta, kShare };
+  Plane planes[3 + kHasShares];
 
   template <typename C>
   DEVICE void set(int row, const RowTerms& terms, const KeyHead<C>& head) {
@@ -32,14 +32,14 @@ struct alignas(128) ColumnTerms {
     planes[kSubtracted][row] = subtracts ? shift : 0;
     planes[kOffset][row] = -(subtracts ? 0 : exponent) - log_total;
     planes[kDelta][row] = terms.delta;
-    if constexpr (kHasUnits) planes[kUnit][row] = terms.unit;
+    if constexpr (kHasShares) planes[kShare][row] = terms.share;
   }
 
   // Without `with_shift`, they are for logits that have been through subtract_shifts, or that need not.
   DEVICE RowTerms at(Place place, bool with_shift) const {
     RowTerms terms{{with_shift ? planes[kSubtracted].at(place) : 0, -planes[kOffset].at(place)},
                    planes[kDelta].at(place)};
-    if constexpr (kHasUnits) terms.unit = planes[kUnit].at(place);
+    if constexpr (kHasShares) terms.share = planes[kShare].at(place);
     return terms;
   }
 

@@ -20,7 +20,7 @@ struct alignas(8) RowStatistics {
 struct alignas(16) RowTerms {
   RowStatistics statistics;
   float delta;
-  float unit;  // of the row's cotangent, in a narrowed problem
+  float share;  // in a narrowed problem: the row's unit over its head's largest
 };
 
 // logit x rate - shift x rate is one instruction, but the rounding of a huge second product would swamp it.

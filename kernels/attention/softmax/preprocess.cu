@@ -71,7 +71,8 @@ struct AttentionBackwardPreprocess {
 
     if (true_terms && place == query) view_as<RowTerms>(true_terms[batch] + 4 * index) = {of_row, delta};
     if (units) delta *= inverse_of(unit);
-    const RowTerms terms = place == query ? RowTerms{of_row, delta, unit} : RowTerms{};
+    const float share = units ? unit * inverse_of(head.sizes().unit.largest()) : 0;
+    const RowTerms terms = place == query ? RowTerms{of_row, delta, share} : RowTerms{};
     if (place == query) view_as<RowTerms>(row_terms[batch] + 4 * index) = terms;
     if (column_terms) {
       auto* of_head = &view_as<ColumnTerms<C::kRows, C::kIsNarrowed>>(column_terms[batch]) + query_head * tiles;

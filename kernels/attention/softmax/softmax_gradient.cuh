@@ -77,15 +77,17 @@ struct SoftmaxGradient {
         [&](Place place) { dlogits[place] = with_slope(dlogits[place], slopes[place], place, add_drift); });
   }
 
-  // In a narrowed problem each row is in its own unit, and sums over rows need the head's largest.
+  // In a narrowed problem each row is in its own unit, and the sums over rows need a common one.
   DEVICE void to_common_unit(Tile& weights, Tile& dlogits) const {
-    if constexpr (C::kIsNarrowed) {
-      const float inverse = inverse_of(head.sizes().unit.largest());
-      Tile::for_each_place([&](Place place) {
-        const float share = terms_at(place).unit * inverse;
-        weights[place] *= share * kBackwardGain;
-        dlogits[place] *= share;
-      });
+    UNROLL for (int n = 0; n < Tile::kAcross; ++n) to_common_unit(weights, dlogits, n);
+  }
+
+  // For one column of fragments.
+  DEVICE void to_common_unit(Tile& weights, Tile& dlogits, int n) const {
+    UNROLL for (int value = 0; value < 8 * Tile::kDown && C::kIsNarrowed; ++value) {
+      const Place place{value / 8, n, value % 8};
+      weights[place] *= terms_at(place).share * kBackwardGain;
+      dlogits[place] *= terms_at(place).share;
     }
   }
 

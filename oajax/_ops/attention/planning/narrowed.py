@@ -12,7 +12,7 @@ from oajax._ops.attention.planning.derivatives import DerivativeProblem, Portabl
 from oajax._ops.attention.planning.portable_backward import TwoKernelBackward
 from oajax._ops.attention.planning.problem import Narrowing, Problem
 from oajax._ops.attention.planning.tiles import REPAIR, choose_tiles
-from oajax._ops.tensor_cores import WARPGROUP_ROWS
+from oajax._ops.tensor_cores import ATOM_COLUMNS, WARPGROUP_ROWS
 from oajax._runtime import Buffer, Target, ceil_div
 from oajax._runtime.algorithm import choose
 
@@ -34,7 +34,9 @@ def narrowed_if_faster(options: Options, target: Target, inputs: Inputs) -> Opti
     rows = queries * heads // max(key_heads, 1)
     reach = keys if width is None else min(keys, width + 2 * WARPGROUP_ROWS)
     products = inputs.query.size * reach
-    is_long = min(rows, reach) >= tuning.narrowed_tokens and products >= tuning.narrowed_products
+    # The softmax takes much of a narrow head's time, so its products gain less.
+    tokens = min(rows, reach) * min(max(dim, value_dim) / ATOM_COLUMNS, 1)
+    is_long = tokens >= tuning.narrowed_tokens and products >= tuning.narrowed_products
     return dataclasses.replace(options, is_narrowed=is_long)
 
 
