@@ -48,7 +48,7 @@ def dot_product_attention(given: Arguments) -> Any:
             `S - T` is FlashAttention's, and a cache length is decoding. An int, or integers `[...]`.
         softcap: Logits become `softcap * tanh(logits / softcap)`.
         sinks: `[N]`, one more logit per head that has no value. It is not scaled, capped or masked.
-        precision: For float32, "highest" gives float32 accuracy; otherwise GEMMs use TF32.
+        precision: For float32, "highest" gives float32 accuracy; otherwise GEMMs have that of TF32.
             "BF16_BF16_F32" allows bfloat16, as docs/precision.md describes.
         mask_fn: `mask_fn(b, n, i, j)` says whether a pair is visible. It is a jnp function of int32 scalars: the
             index in the flattened batch, the query head, and the positions of the query and the key. It may close
