@@ -188,7 +188,8 @@ struct AttentionHopperBackward {
 
       PackedTile<T, kRows> packed_weights, packed_dlogits;
       if constexpr (C::kStagesBias) __syncwarp();
-      pack_and_swap(packed_weights, packed_dlogits, weights, dlogits, step, shared.terms[stage], shared.dlogits[state % 2]);
+      pack_and_swap(packed_weights, packed_dlogits, weights, dlogits, step, shared.terms[stage],
+                    shared.dlogits[state % 2]);
       signal(shared.swapped[state % 2]);
 
       AtomAndSums dquery;
@@ -271,8 +272,9 @@ struct AttentionHopperBackward {
   }
 
   // A fragment at a time, because in a narrowed problem dq and dk each need their own rounding of the dlogits.
-  DEVICE void pack_and_swap(PackedTile<T, kRows>& for_dv, PackedTile<T, kRows>& for_dk, Scores& weights, Scores& dlogits,
-                            const Step& step, const Terms& terms, SwizzledTile<T, kKeys, kRows>& for_dq) const {
+  DEVICE void pack_and_swap(PackedTile<T, kRows>& for_dv, PackedTile<T, kRows>& for_dk, Scores& weights,
+                            Scores& dlogits, const Step& step, const Terms& terms,
+                            SwizzledTile<T, kKeys, kRows>& for_dq) const {
     const KeyHead<C> head(problem, step.batch, uint32(step.head) / C::kGroup);
     const auto softmax = softmax_gradient<Scores>(head, [&](Place place) { return terms.at(place, false); });
     UNROLL for (int n = 0; n < Scores::kAcross; ++n) {

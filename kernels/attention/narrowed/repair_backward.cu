@@ -42,7 +42,8 @@ struct AttentionRepairKeyValue : AttentionBackwardKeyValue<C> {
     const float of_dk = head.sizes().query.largest() * fabsf(head.scale) / head.narrowed_loss_scale();
     bool stays = !head.sizes().spoils_derivatives();
     if constexpr (C::kForKeys) stays &= judge<C::kHeadDim>(shared, head, this->dkey, first_key, of_dk);
-    if constexpr (C::kForValues) stays &= judge<C::kValueDim>(shared, head, this->dvalue, first_key, kLargestSize / kBackwardGain);
+    if constexpr (C::kForValues)
+      stays &= judge<C::kValueDim>(shared, head, this->dvalue, first_key, kLargestSize / kBackwardGain);
     if (!stays) Base::run(shared);
   }
 

@@ -67,9 +67,9 @@ struct AttentionRepairForward {
     wait_copies();
 
     const uint32 spoilt = seen[0].across_lanes<4>().is_wide() | seen[1].across_lanes<4>().is_wide() << 1;
-    const WarpRows<C::kGroup> mine{head.rows_from(rows.first + first), live - first};
-    acc.scale_rows(results.close(head, softmax, mine, spoilt));
-    acc.template store_columns<C::kValueDim>(results.out_rows(head, mine.rows, 0), mine.count, 0, spoilt);
+    const WarpRows<C::kGroup> mine{head.rows_from(rows.first + first), live - first, 0, spoilt};
+    acc.scale_rows(results.close(head, softmax, mine));
+    results.write_columns(head, acc, mine, 0);
   }
 
   // A key that does not fit had the logit of a key of zeros, and must have no weight with either logit.

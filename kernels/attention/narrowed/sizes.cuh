@@ -2,9 +2,9 @@
 // is enough too. A token's size is its largest magnitude.
 //
 // narrow.cu rounds the queries, keys and values as they are, and makes a token 0 if its size does not fit. Cotangents
-// come in any size, so each row is first divided by its unit, the power of two that takes it to the top of the range. The kernels of either tier then run on
-// these copies, and write floats. Last, a repair kernel redoes in TF32 what they may have got wrong. On usual inputs
-// each of its blocks ends at once.
+// come in any size, so each row is first divided by its unit, the power of two that takes it to the top of the range.
+// The kernels of either tier then run on these copies, and write floats. Last, a repair kernel redoes in TF32 what they
+// may have got wrong. On usual inputs each of its blocks ends at once.
 #pragma once
 
 #include "common/reduce.cuh"

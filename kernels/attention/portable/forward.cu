@@ -73,7 +73,7 @@ struct AttentionForward {
 
     const int stored_rows = rows.count_before(head.queries());
     const WarpRows<C::kGroup> mine{head.rows_from(rows.first + first), stored_rows - first, split};
-    acc.scale_rows(results.close(head, softmax, mine, first_column == 0 ? ~0u : 0));
+    acc.scale_rows(results.close(head, softmax, mine, first_column == 0));
     if constexpr (kColumnTiles == 1) {
       results.write_remainders(head, acc, mine);
       Tile::template write<C::kValueDim>(shared.out, acc, stored_rows, results.out_rows(head, rows, split));

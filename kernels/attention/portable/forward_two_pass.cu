@@ -137,7 +137,7 @@ struct AttentionTwoPassOutput {
     }
     if (!is_last) return;
     const WarpRows<C::kGroup> mine{head.rows_from(0), C::kUsedRows, 0};
-    acc.scale_rows(results.close(head, softmax, mine, first_column == 0 ? ~0u : 0));
+    acc.scale_rows(results.close(head, softmax, mine, first_column == 0));
     results.write_columns(head, acc, mine, first_column);
   }
 };

@@ -11,6 +11,7 @@ struct WarpRows {
   Rows<kPacked> rows;
   int count;  // of those that exist
   int split;
+  uint32 slots = ~0u;  // a bit for each of this lane's rows that is written
 };
 
 template <typename C>
@@ -26,13 +27,13 @@ struct Results {
   // Writes the rows' statistics, and returns the factors that turn their accumulators into outputs.
   template <typename Tile, bool kFindsAnchors, int kPacked>
   DEVICE auto close(const KeyHead<C>& head, const OnlineSoftmax<Tile, kFindsAnchors>& softmax, WarpRows<kPacked> mine,
-                    uint32 written_slots = ~0u) const {
+                    bool writes = true) const {
     typename Tile::PerRow normalizers;
     UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
       const int row = Tile::row_of(slot), query_head = mine.rows.head(row);
       const FinishedRow finished = softmax.finish(slot, mine.split == 0 ? head.sink(query_head) : nullptr);
       normalizers[slot] = finished.normalizer * (head.problem.dropout_scale / kGain);
-      if (!(written_slots >> slot & 1) || row >= mine.count || lane_index() % 4) continue;
+      if (!writes || !(mine.slots >> slot & 1) || row >= mine.count || lane_index() % 4) continue;
       const int64 rows_before = mine.split * (int64(head.problem.key_heads) * head.queries() * C::kGroup);
       const int64 index = rows_before + head.row_index(mine.rows.query(row), query_head);
       view_as<RowStatistics>(statistics[head.batch] + 2 * index) = finished.statistics;
@@ -59,7 +60,7 @@ struct Results {
   // Straight from the registers, for floats and for rows that are too few to be worth a pass through shared memory.
   template <typename Tile, int kPacked>
   DEVICE void write_columns(const KeyHead<C>& head, const Tile& outputs, WarpRows<kPacked> mine, int first) const {
-    outputs.template store_columns<C::kValueDim>(out_rows(head, mine.rows, mine.split), mine.count, first);
+    outputs.template store_columns<C::kValueDim>(out_rows(head, mine.rows, mine.split), mine.count, first, mine.slots);
   }
 };
 
