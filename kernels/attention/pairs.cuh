@@ -6,6 +6,7 @@
 #pragma once
 
 #include "attention/problem.cuh"
+#include "attention/softmax/tanh.cuh"
 
 namespace oajax {
 
@@ -85,6 +86,25 @@ struct Pairs {
     };
   }
 
+  // Calls use(pair_at) with the pairs for score_fn. If that clips all distances of the warp's tile alike, they get the
+  // same one, and the compiler looks it up in a table only once.
+  template <typename Use>
+  DEVICE void with_scored_pairs(Use use) const {
+    const auto pair_at = from_the_corner();
+    if constexpr (ScoreFn::kClips) {
+      const Span queries = own_queries(), keys = own_keys();
+      const int least = keys.first - (queries.end - 1), most = keys.end - 1 - queries.first;
+      if (most <= ScoreFn::kLeastDistance || least >= ScoreFn::kMostDistance) {
+        return use([=](Place place) {
+          Pair pair = pair_at(place);
+          pair.distance = least;
+          return pair;
+        });
+      }
+    }
+    use(pair_at);
+  }
+
   // Turns dot products into logits. bias(m, n) gives a fragment of the bias, and is called only if there is one.
   // A `gradient` is multiplied by the logits' slopes, leaving out the scale.
   template <typename Bias>
@@ -102,10 +122,8 @@ struct Pairs {
     }
     if (head.problem.has_softcap) {
       const float into_cap = head.scale / head.problem.softcap;
-      Tile::for_each_place([&](Place place) {
-        dots[place] = tanhf(__fmul_rn(dots[place], into_cap));
-        if (gradient) (*gradient)[place] *= fmaf(-dots[place], dots[place], 1);
-      });
+      apply_tanh(dots, into_cap);
+      if (gradient) gradient->zip(dots, [](float& x, float capped, int, int) { x *= fmaf(-capped, capped, 1); });
     }
     if constexpr (C::kHasBias) {
       UNROLL for (int m = 0; m < Tile::kDown; ++m) {
@@ -125,11 +143,12 @@ struct Pairs {
   DEVICE void score_and_hide(Tile& dots, Tile* gradient = nullptr) const {
     if constexpr (ScoreFn::kExists) {
       const auto score_fn = head.problem.score_fn[head.batch];
-      const auto pair_at = from_the_corner();
-      Tile::for_each_place([&](Place place) {
-        const auto score = score_fn(pair_at(place), dots[place], score_factor());
-        dots[place] = C::kHasBias && dots[place] == -kInfinity ? -kInfinity : score.value;
-        if (gradient && ScoreFn::kHasSlope) (*gradient)[place] *= score.slope;
+      with_scored_pairs([&](auto pair_at) INLINED {
+        Tile::for_each_place([&](Place place) {
+          const auto score = score_fn(pair_at(place), dots[place], score_factor());
+          dots[place] = C::kHasBias && dots[place] == -kInfinity ? -kInfinity : score.value;
+          if (gradient && ScoreFn::kHasSlope) (*gradient)[place] *= score.slope;
+        });
       });
     }
     hide(dots);
@@ -199,11 +218,19 @@ struct Pairs {
 
   DEVICE Pair first_pair(int slot) const { return at({slot / 2, 0, Fragment::index(slot % 2, 0)}); }
 
+  DEVICE Span own_queries() const {
+    const int first_row = kByKey ? 0 : first, last_row = first_row + 16 * (kByKey ? Tile::kAcross : Tile::kDown) - 1;
+    return {rows.query(first_row), rows.query(last_row) + 1};
+  }
+
+  DEVICE Span own_keys() const {
+    const int key = first_key + (kByKey ? first : 0);
+    return {key, key + 16 * (kByKey ? Tile::kDown : Tile::kAcross)};
+  }
+
   DEVICE bool is_within_band() const {
-    const int first_row = kByKey ? 0 : first, key = first_key + (kByKey ? first : 0);
-    const int last_row = first_row + 16 * (kByKey ? Tile::kAcross : Tile::kDown) - 1;
-    const Span keys{key, key + 16 * (kByKey ? Tile::kDown : Tile::kAcross)};
-    return head.visibility.band_holds({rows.query(first_row), rows.query(last_row) + 1}, keys);
+    const Span keys = own_keys();
+    return head.visibility.band_holds(own_queries(), keys);
   }
 
   // These give a word of `shown`. `pair` is the first of a row's pairs that this lane holds.

@@ -151,7 +151,7 @@ struct KeyHead {
   // The slope of the soft cap, from a logit without a bias. It is 0 for a hidden one.
   DEVICE float slope_at(float logit) const {
     const float size = fabsf(logit), inverse = 1 / problem.softcap;
-    return fmaxf((problem.softcap - size) * inverse * fmaf(size, inverse, 1), 0);
+    return __saturatef((problem.softcap - size) * fmaf(size, inverse * inverse, inverse));
   }
 
   DEVICE const float* sink(int head) const { return problem.sinks ? problem.sinks[batch] + head : nullptr; }

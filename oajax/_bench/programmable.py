@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import oajax
-from oajax._bench.case import Case, Function, normals, with_implementations
+from oajax._bench.case import Case, Function, beside_jnp, normals, with_implementations
 from oajax._bench.peers import cudnn_attention, has_private_cudnn, jax_nn_cudnn
 from oajax._bench.row import row_named
 from oajax._models.arrays import normal
@@ -43,6 +43,7 @@ def attention_with(feature: str, batch: int = 4, length: int = 4096, heads: int 
         "13x13 neighbours": lambda: _with_mask(qkv, _neighbours(i, i, i, j).reshape(square), _neighbours),
         "causal ALiBi": lambda: _with_alibi(qkv, j - i),
         "causal learned distances": lambda: _with_learned_distances(qkv),
+        "causal soft cap": lambda: _with_soft_cap(qkv),
         "causal dropout": lambda: _with_dropout(qkv, is_causal=True, dropout_rate=0.1),
         "full dropout": lambda: _with_dropout(qkv, is_causal=False, dropout_rate=0.1),
     }
@@ -68,6 +69,13 @@ def _with_dropout(qkv: tuple[Array, ...], **options: Any) -> Case:
     # cuDNN drops other weights, so only our own definition can judge the result.
     on_kernels, judge = with_implementations(dropped)
     return Case(on_kernels, peers if has_private_cudnn() else {"xla": judge}, qkv, (jax.random.key(0),), judge)
+
+
+def _with_soft_cap(qkv: tuple[Array, ...]) -> Case:
+    """Gemma 2's. `jax.nn` has no cap, so our own time without one stands beside it."""
+    uncapped = Case(functools.partial(_ours, is_causal=True), {}, qkv)
+    capped = functools.partial(oajax.dot_product_attention, is_causal=True, softcap=50.0)
+    return beside_jnp(capped, qkv, others={"no cap": uncapped})
 
 
 def _with_alibi(qkv: tuple[Array, ...], distances: Array) -> Case:
@@ -106,6 +114,7 @@ ROWS = [
     attention_with("13x13 neighbours"),
     attention_with("causal ALiBi"),
     attention_with("causal learned distances"),
+    attention_with("causal soft cap"),
     attention_with("causal dropout"),
     attention_with("full dropout", 64, 512, 12, 64),
 ]

@@ -9,6 +9,7 @@ import pytest
 from accuracy import in_float64, normal, on_cpu, with_gradients
 from attention_cases import attention, check_attention, random_qkv, with_shared_parts
 
+import oajax
 from oajax import reference
 
 pytestmark = pytest.mark.usefixtures("each_tier")
@@ -43,6 +44,26 @@ def test_values_that_share_a_large_part_under_even_weights(key_part):
 def test_shared_parts_where_a_row_does_not_sum_to_zero(dim):
     q, k, v = random_qkv(130, 200, 2, 1, dim, batch=())
     check_attention(with_shared_parts(q, k, v), {"sinks": normal(3, (2,))}, with_lse=True, softcap=50.0)
+
+
+@pytest.mark.parametrize("softcap", [0.5, 6.0, 1e6])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.usefixtures("large_attention")
+def test_logits_far_below_the_cap_and_far_above(dtype, softcap):
+    q, k, v = random_qkv(130, 200, 1, dim=128, batch=(), dtype=dtype)
+    q[64:] *= 4
+    check_attention((q, k, v), softcap=softcap, precision="highest")
+
+
+@pytest.mark.usefixtures("large_attention")
+def test_a_row_near_the_cap_changes_no_bit_of_its_neighbours():
+    """Their warp then takes another path through the tanh."""
+    q, k, v = random_qkv(130, 130, 1, dim=64, batch=())
+    run = jax.jit(functools.partial(oajax.attention_with_lse, softcap=20.0, implementation="cuda"))
+    before = jax.device_get(run(q, k, v))
+    q[::2] *= 16
+    for ours, earlier in zip(run(q, k, v), before, strict=True):
+        np.testing.assert_array_equal(ours[1::2], earlier[1::2])
 
 
 @pytest.mark.parametrize("hide", [{"is_causal": True}, {"segment_ids": np.arange(130) // 129}], ids=["later", "apart"])

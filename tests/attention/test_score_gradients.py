@@ -108,6 +108,7 @@ def test_a_table_whose_last_entries_hold_most_of_the_weight(sums_up, is_causal):
     draws(queries=around(16, TILES.owned), keys=around(TILES.streamed, 2 * TILES.streamed), bucket=[1, 64, 128]),
     ids=label,
 )
+@pytest.mark.usefixtures("each_tier")
 def test_sides_and_tables_across_the_edges_of_tiles(draw):
     """A tile's pairs read many entries of the table, or all read one."""
     queries, keys = draw["queries"], draw["keys"]

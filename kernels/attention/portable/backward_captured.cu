@@ -2,7 +2,7 @@
 // shapes.
 //
 // A block owns kRows queries or kKeys keys of one query head, and streams over the other side. The gradient of a side
-// is then a sum along a row of the block's tiles.
+// is then a sum along a row of the block's tiles. On Hopper, kWgmma makes a block of four warps one warpgroup.
 //
 // A row's dlogits should cancel, but delta is slightly off. A large derivative such as a distance would magnify what is
 // left, and so would an entry of a table that holds most of the weight. So the kernel for the queries adds that excess
@@ -14,6 +14,7 @@
 #include "attention/softmax/centring.cuh"
 #include "attention/softmax/softmax_gradient.cuh"
 #include "common/fixed_point.cuh"
+#include "common/hopper/warpgroup.cuh"
 
 namespace oajax {
 
@@ -42,7 +43,17 @@ struct CapturedGradient {
   using Scores = WarpTile<kPerWarp, kByKey ? C::kRows : C::kKeys>;
   using SideSums = CorrectableSum[Scores::kSlots][greater(kSides, 1)];
 
-  struct Shared : Tile::OneOfEach {
+  template <int kRows, int kWidth>
+  using Swizzled = SwizzledTile<Math, kRows, round_up(kWidth, kAtomColumns)>;
+  struct SwizzledTiles {
+    Swizzled<C::kRows, C::kHeadDim> query;
+    Swizzled<C::kRows, C::kValueDim> dout;
+    Swizzled<C::kKeys, C::kHeadDim> key;
+    Swizzled<C::kKeys, C::kValueDim> value;
+    typename Tile::Bias bias;
+  };
+
+  struct Shared : Select<C::kWgmma, SwizzledTiles, typename Tile::OneOfEach> {
     RowTerms terms[C::kRows];
     Span quiet[C::kWarps];
   };
@@ -74,6 +85,19 @@ struct CapturedGradient {
     Tile::load_value(shared.value, head, first_key);
   }
 
+  // The other blocks of the SM keep the tensor cores busy while this one takes its exponentials.
+  static DEVICE void multiply_by_warpgroups(Scores& dots, Scores& dp, const Shared& shared) {
+    const int first = warpgroup_index() * kWarpgroupRows;
+    if constexpr (kByKey) {
+      start_dot_rows<C::kHeadDim>(dots, shared.key, first, shared.query);
+      start_dot_rows<C::kValueDim>(dp, shared.value, first, shared.dout);
+    } else {
+      start_dot_rows<C::kHeadDim>(dots, shared.query, first, shared.key);
+      start_dot_rows<C::kValueDim>(dp, shared.dout, first, shared.value);
+    }
+    finish_products<0>(dots, dp);
+  }
+
   // Calls load_next() once it has finished with the streamed tiles, and then use(dlogits, weights, score_at).
   template <typename LoadNext, typename Use>
   DEVICE void differentiate(Shared& shared, const KeyHead<C>& head, Rows<1> rows, int first_key, LoadNext load_next,
@@ -84,10 +108,14 @@ struct CapturedGradient {
     const auto gradient = softmax_gradient<Scores>(head, [&](Place place) {
       return shared.terms[kByKey ? place.column() : first + Scores::row_of(place.slot())];
     });
-    await_tiles();
+    wait_copies();
+    if constexpr (C::kWgmma) fence_async_shared();
+    __syncthreads();
 
     Scores inputs, dlogits;
-    if constexpr (kByKey) {
+    if constexpr (C::kWgmma) {
+      multiply_by_warpgroups(inputs, dlogits, shared);
+    } else if constexpr (kByKey) {
       inputs = logit_dots<kPerWarp, true>(head, shared.key, first, shared.query);
       dlogits = dot_rows<Math, kPerWarp, true>(shared.value, first, shared.dout);
     } else {
@@ -106,8 +134,9 @@ struct CapturedGradient {
     gradient.to_dlogits(dlogits, weights);
 
     const auto score_fn = problem.score_fn[head.batch];
-    const auto pair_at = pairs.from_the_corner();
-    use(dlogits, weights, [&](Place place) { return score_fn(pair_at(place), inputs[place], pairs.score_factor()); });
+    pairs.with_scored_pairs([&](auto pair_at) INLINED {
+      use(dlogits, weights, [&](Place place) { return score_fn(pair_at(place), inputs[place], pairs.score_factor()); });
+    });
   }
 
   DEVICE void write_sides(const SideSums& sums, const KeyHead<C>& head, int first, int slot, float change) const {
@@ -277,6 +306,18 @@ struct AttentionBackwardCaptured : CapturedGradient<C, false> {
     return terms.delta - delta;
   }
 
+  // Each place of an upper row comes just before the one 8 down and 8 to the right of it.
+  template <typename Visit>
+  static DEVICE void for_each_place_by_diagonals(Visit visit) {
+    constexpr int kColumns = 4 * Scores::kAcross;  // of a lane
+    UNROLL for (int m = 0; m < Scores::kDown; ++m) {
+      UNROLL for (int upper = -2, lower = 0; upper < kColumns; ++upper, ++lower) {
+        if (upper >= 0) visit(Place{m, upper / 4, Fragment::index(0, upper % 4)});
+        if (lower < kColumns) visit(Place{m, lower / 4, Fragment::index(1, lower % 4)});
+      }
+    }
+  }
+
   DEVICE void add_to_tables(Shared& shared, Sums& sums, const KeyHead<C>& head, Rows<1> rows, int rank) const {
     FixedPointSums::OfBatch tables[kReads];
     UNROLL for (int read = 0; read < kReads; ++read) tables[read] = reads[read].of(head.batch, rank);
@@ -289,10 +330,12 @@ struct AttentionBackwardCaptured : CapturedGradient<C, false> {
 
     sweep(shared, head, rows, skipped, [&](Span steps, const Scores& dlogits, const Scores& weights, auto score_at) {
       if (steps.first >= sums.quiet.first && steps.first < sums.quiet.end) return;
-      Scores::for_each_place([&](Place place) {
+      // If entries go by distance, a lane's two rows read each in turn. One run for both then halves the additions.
+      constexpr bool kSharesRuns = C::ScoreFn::kClips;
+      for_each_place_by_diagonals([&](Place place) {
         const auto score = score_at(place);
         UNROLL for (int read = 0; read < kReads; ++read) {
-          Run& run = sums.runs[place.slot()][read];
+          Run& run = sums.runs[kSharesRuns ? 2 * place.m : place.slot()][read];
           if (run.place != score.places[read]) {
             end_run(run, read);
             run = {{}, score.places[read]};

@@ -3,6 +3,7 @@
 kernels/attention/portable/backward_captured.cu explains the sums.
 """
 
+import dataclasses
 import math
 from typing import Any
 
@@ -15,7 +16,8 @@ from oajax._ops.attention.passes import AttentionPass
 from oajax._ops.attention.planning.problem import Problem
 from oajax._ops.attention.planning.tiles import CAPTURED, CAPTURED_ONE, choose_tiles
 from oajax._ops.fixed_point import FixedPointSums
-from oajax._runtime import LaunchPlan, ceil_div
+from oajax._ops.tensor_cores import WARPGROUP_ROWS
+from oajax._runtime import HOPPER, LaunchPlan, ceil_div
 from oajax._runtime.expression import product
 
 
@@ -93,11 +95,23 @@ class CapturedGradient(AttentionPass):
 def _plan_sums(problem: Problem, members: dict[str, Any], by_key: bool) -> None:
     function = _function(problem.options)
     is_one = len(function.sides + function.reads) == 1 and not by_key
-    tiles = choose_tiles(problem, CAPTURED_ONE if is_one else CAPTURED, owns_keys=by_key)
+    uses_wgmma = problem.plan.try_tier(HOPPER, _against_wgmma(problem))
+    if uses_wgmma:
+        usual = next(tiles for limit, tiles in CAPTURED["16-bit"].items() if problem.widest_dim <= limit)
+        tiles = dataclasses.replace(usual, owns_keys=by_key)
+    else:
+        tiles = choose_tiles(problem, CAPTURED_ONE if is_one else CAPTURED, owns_keys=by_key)
     count = ceil_div(problem.keys if by_key else problem.queries, tiles.owned)
     heads = product(problem.whole.dims[: problem.inputs.nbatch]) * problem.heads
     kernel = f"portable/backward_captured.cu:AttentionBackward{'KeySides' if by_key else 'Captured'}"
-    tiles.launch(problem, kernel, {}, members | {"tiles": count}, blocks=heads * count)
+    tiles.launch(problem, kernel, {"kWgmma": uses_wgmma}, members | {"tiles": count}, blocks=heads * count)
+
+
+def _against_wgmma(problem: Problem) -> str | None:
+    if problem.dtype.itemsize != 2:
+        return f"it takes bfloat16 and float16, not {problem.dtype.name}"
+    is_short = min(problem.queries, problem.keys) <= WARPGROUP_ROWS
+    return f"it needs more than {WARPGROUP_ROWS} queries and keys" if is_short else None
 
 
 def _replaced(captured: Captured, sides: dict[int, Any], tables: dict[int, Any]) -> Captured:

@@ -3,6 +3,7 @@
 kernels/attention/masking/pair_arrays.cuh has the types that they use.
 """
 
+from oajax._ops.attention.masking.clipping import FAR, clipped_distances
 from oajax._ops.attention.operands import Captured, PairFunction
 from oajax._ops.scalar import cuda
 from oajax._runtime.plan import Struct
@@ -20,9 +21,12 @@ def score_struct(function: PairFunction | None, captured: Captured | None) -> St
     if function is None or captured is None:
         return "NoScoreFn"
     outputs = function.split([f"v{number}" for number in function.program.outputs])
+    least, most = clipped_distances(function.program)
     constants = [
         f"static constexpr bool kHasSlope = {str(function.has_slope).lower()};",
         f"static constexpr int kSides = {len(function.sides)}, kReads = {len(function.reads)};",
+        f"static constexpr bool kClips = {str((least, most) != (-FAR, FAR)).lower()};",
+        f"static constexpr int kLeastDistance = {least}, kMostDistance = {most};",
     ]
     lists = (f"{{{', '.join(names)}}}" for names in (outputs.of_sides, outputs.of_reads, outputs.places))
     result = f"{{{outputs.value}, {outputs.slope}, {', '.join(lists)}}}"
