@@ -61,10 +61,20 @@ DEVICE void clear_rows(Tile& tile, Span rows) {
   }
 }
 
-// Fragment n of this warp's rows of a tile of 64 rows.
+// A lane's address in fragment n of this warp's rows of a tile of 64 rows. Four offsets serve the loads and stores of
+// every such tile, where the compiler would keep many more in registers, and spill them.
+template <typename Tile>
+DEVICE const char* my_address(const Tile& tile, int n) {
+  constexpr int kPerAtom = kAtomColumns / 16;
+  const auto* mine = tile.at(first_row_of_warp(), n % kPerAtom * 16, lane_index() % 16, lane_index() / 16 * 8);
+  return &view_as<const char>(tile.atoms[n / kPerAtom]) + opaque_index((mine - tile.atoms[0][0]) * sizeof(*mine));
+}
+
 template <typename Tile>
 DEVICE auto load_my_operand(const Tile& tile, int n) {
-  return load_operand<typename Tile::Element, Side::kLeft>(tile, first_row_of_warp(), 16 * n);
+  Operand<typename Tile::Element> operand;
+  load_matrices<false>(operand.pair[0], operand.pair[1], operand.pair[2], operand.pair[3], my_address(tile, n));
+  return operand;
 }
 
 template <typename Tile>
@@ -74,7 +84,7 @@ DEVICE void store_operand(Tile& tile, int row, int column, const Operand<typenam
 
 template <typename Tile>
 DEVICE void store_my_operand(Tile& tile, int n, const Operand<typename Tile::Element>& operand) {
-  store_operand(tile, first_row_of_warp(), 16 * n, operand);
+  store_matrices(&view_as<char>(my_address(tile, n)), operand.pair);
 }
 
 // A warp's 16 rows, rounded to be the left factor of a product.

@@ -126,7 +126,9 @@ struct Mamba3HopperBackwardQuery : OutputStage<C> {
     }
 
     sums.dskip = reduce_lanes<Sum>(sums.dskip);
-    if (dskip && lane_index() == 0) *walk.my_term(dskip, 1) = sums.dskip;
+    store_sum_over_warps([&](auto put) {
+      if (dskip && lane_index() == 0) put(walk.my_term(dskip, 1), sums.dskip);
+    });
     if (dmimo_z) walk.template store_head_gradient<C::kRank>(dmimo_z, sums.dspread);
     if (dnorm) {
       walk.template store_head_gradient<1>(dnorm, sums.dout.times(walk.my_weights(this->mimo_o)));

@@ -144,21 +144,21 @@ struct ChunkWalk {
     return PerColumn<kPartDim>::load(weight[head.batch] + head.rank_index(Rows::rank()) * C::kDim + first_channel());
   }
 
-  // Every warp writes its own term of a weight's gradient, to [splits, warps, H, kRanks, P].
+  // A warpgroup writes the block's term of a weight's gradient, to [splits, H, kRanks, P].
   template <int kRanks>
   DEVICE void store_head_gradient(const Batched<float>& gradient, const PerColumn<kPartDim>& sums) const {
     float* of_head = term_of(gradient, head.split, kRanks * C::kDim);
-    sums.template store_sum<kRanks>(of_head + Rows::rank() % kRanks * C::kDim + first_channel());
+    sums.template store_total<kRanks>(of_head + Rows::rank() % kRanks * C::kDim + first_channel());
   }
 
-  // The same for a weight with no axis P, whose terms are [splits, parts, warps, H, size].
+  // The same for a weight with no axis P, whose terms are [splits, parts, H, size].
   DEVICE float* my_term(const Batched<float>& gradient, int size) const {
     return term_of(gradient, head.split * C::kParts + head.part, size);
   }
 
  private:
   DEVICE float* term_of(const Batched<float>& gradient, int block, int size) const {
-    return gradient[head.batch] + ((block * 4 + warp_index() % 4) * head.in.heads + head.index) * size;
+    return gradient[head.batch] + (block * head.in.heads + head.index) * size;
   }
 
   DEVICE void load(int step) const {

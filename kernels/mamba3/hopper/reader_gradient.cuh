@@ -8,7 +8,8 @@
 
 namespace oajax {
 
-constexpr int kResultRegisters = 152, kGradientRegisters = 184;
+// A spill is costly here: shared memory leaves L1 little room, so it often comes back from L2.
+constexpr int kResultRegisters = 160, kGradientRegisters = 176;
 
 template <typename C, bool kBackward>
 struct ReaderGradient {
@@ -29,7 +30,7 @@ struct ReaderGradient {
       walk.release(step);
     }
     float* of_head = walk.my_term(dbias, C::kRank * C::kState);
-    bias_sums.template store_sum<C::kRank>(of_head + ChunkRows<C::kRank>::rank() * C::kState);
+    bias_sums.template store_total<C::kRank>(of_head + ChunkRows<C::kRank>::rank() * C::kState);
   }
 
   DEVICE void finish(const Mamba3Head<C>& head, const Chunk<C>& chunk, PerColumn<C::kState>& bias_sums, float* along,

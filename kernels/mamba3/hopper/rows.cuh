@@ -20,6 +20,16 @@ struct ChunkRows {
   static DEVICE int token(int half) { return uint32(first_row_of_warp() + HeadTile::row_of(half)) / kRank; }
 };
 
+// Sums over a warpgroup in global memory, in the order of its warps. terms(put) calls put(address, term) on a lane's.
+template <typename Terms>
+DEVICE void store_sum_over_warps(Terms terms) {
+  if (first_row_of_warp() == 0) terms([](float* sum, float term) { *sum = term; });
+  _Pragma("unroll 1") for (int row = 16; row < kWarpgroupRows; row += 16) {
+    named_barrier_sync(1 + warpgroup_index(), kWarpgroupThreads);
+    if (first_row_of_warp() == row) terms([](float* sum, float term) { start_adding(sum, term); });
+  }
+}
+
 // A lane's columns of a row, and which of them lies under value i of fragment n.
 template <int kColumns>
 struct PerColumn : Floats<kColumns / 4> {
@@ -45,6 +55,17 @@ struct PerColumn : Floats<kColumns / 4> {
       const float sum = reduce_lanes<Sum, 8 / kPeriod, 4 * kPeriod>(this->items[i]);
       if (lane_index() < 4 * kPeriod) row[column(i)] = sum;
     }
+  }
+
+  // The same over the warpgroup's rows.
+  template <int kPeriod>
+  DEVICE void store_total(float* row) const {
+    PerColumn sums;
+    UNROLL for (int i = 0; i < kColumns / 4; ++i) sums[i] = reduce_lanes<Sum, 8 / kPeriod, 4 * kPeriod>(this->items[i]);
+    store_sum_over_warps([&](auto put) {
+      if (lane_index() >= 4 * kPeriod) return;
+      UNROLL for (int i = 0; i < kColumns / 4; ++i) put(row + column(i), sums[i]);
+    });
   }
 };
 

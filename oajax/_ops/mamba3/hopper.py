@@ -16,7 +16,6 @@ from oajax._runtime.expression import Constant, Integer, constant_if_known
 class HopperScans(Scans):
     span = 64
     block_channels = 64
-    terms_per_block = 4  # Each warp writes its own.
 
     def __init__(self, plan: LaunchPlan, options: Options, inputs: Inputs, division: Division) -> None:
         super().__init__(plan, options, inputs, division)

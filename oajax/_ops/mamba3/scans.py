@@ -39,7 +39,6 @@ class Scans(abc.ABC):
 
     span: ClassVar[int]  # tokens between saved states; whole chunks
     block_channels: ClassVar[int]  # the most of a head's that one block takes
-    terms_per_block: ClassVar[int] = 1  # of a weight's gradient
     terms_per_token = 1  # of the sums in `TokenSums`
     blocks_per_sm = 1
     chunk_tokens: int  # of the backward scans
@@ -141,7 +140,7 @@ class Scans(abc.ABC):
         """Where the blocks write their terms of the weights' gradients. A single term goes straight to the gradient."""
 
         def of(gradient: Buffer | None, axes: Axes) -> Buffer | None:
-            count = self.splits * self.terms_per_block * (1 if "P" in axes else self.parts)
+            count = self.splits * (1 if "P" in axes else self.parts)
             if gradient is None or count == 1:
                 return gradient
             return self.plan.scratch((count, *gradient.core_dims), jnp.float32)
