@@ -31,6 +31,36 @@ struct alignas(16) SharedTile {
   DEVICE const T* at(int corner_row, int corner_column, int down, int right) const {
     return row(corner_row) + corner_column + (offset(down) + right);
   }
+
+  // 16 divides `first`.
+  template <int kCount>
+  DEVICE const auto& rows_from(int first) const {
+    return view_as<const SharedTile<T, kCount, kColumns>>(row(first));
+  }
+};
+
+// The same for 16-bit values with almost no padding. Banks need only differ among eight neighbouring rows, so rows
+// that lie eight apart follow each other without a gap.
+template <typename T, int kRows_, int kColumns_>
+struct alignas(16) DenseTile {
+  using Element = T;
+  static constexpr int kRows = kRows_, kColumns = kColumns_, kStride = kRows / 8 * kColumns + 8;
+  static_assert(kRows % 16 == 0 && kColumns % 16 == 0 && sizeof(T) == 2);
+
+  static DEVICE constexpr int offset(uint32 row) { return row % 8 * kStride + row / 8 * kColumns; }
+
+  T data[8 * kStride];
+
+  DEVICE T* row(int index) { return data + offset(index); }
+  DEVICE T* run_at(int index, int column, int leap = 0) { return row(index) + column + offset(leap); }
+  DEVICE const T* run_at(int index, int column, int leap = 0) const {
+    return data + offset(index) + column + offset(leap);
+  }
+
+  // 8 divides `corner_row`.
+  DEVICE const T* at(int corner_row, int corner_column, int down, int right) const {
+    return data + corner_row * (kColumns / 8) + corner_column + (offset(down) + right);
+  }
 };
 
 // Calls visit(in the tile, in memory, valid) for this thread's share of a tile's runs of kRun columns.

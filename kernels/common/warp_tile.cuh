@@ -76,9 +76,9 @@ struct WarpTile {
   }
 
   template <typename Tile>
-  DEVICE void store(Tile& tile, int first) const {
+  DEVICE void store(Tile& tile, int first, int left = 0) const {
     UNROLL for (int m = 0; m < kDown; ++m) {
-      UNROLL for (int n = 0; n < kAcross; ++n) store_fragment(tile, first + 16 * m, 16 * n, fragment[m][n]);
+      UNROLL for (int n = 0; n < kAcross; ++n) store_fragment(tile, first + 16 * m, left + 16 * n, fragment[m][n]);
     }
   }
 

@@ -98,29 +98,32 @@ struct Tiles {
     }
   }
 
-  // For a warp that holds rows, or with kByKey keys, from `first` on within the block's tile.
+  // For a warp that holds rows, or with kByKey keys, from `first` on within the block's tile. With kByKey, its rows
+  // may start at `first_row`.
   template <typename Scores, bool kByKey, int kPacked>
-  static DEVICE auto pairs(const Head& head, Rows<kPacked> rows, int first_key, int first) {
+  static DEVICE auto pairs(const Head& head, Rows<kPacked> rows, int first_key, int first, int first_row = 0) {
     const bool is_masked = head.template is_masked<kRows, kKeys, kByKey>(rows, first_key);
+    rows.first += first_row;
     return pairs_of<Scores, kByKey>(head, rows, first_key, first, is_masked);
   }
 
   template <bool kByKey>
-  static DEVICE auto bias_of(const Bias& tile, int first) {
-    return [&tile, first](int m, int n) {
-      if constexpr (C::kHasBias) return load_fragment<kByKey>(tile, first + 16 * m, 16 * n);
+  static DEVICE auto bias_of(const Bias& tile, int first, int left = 0) {
+    return [&tile, first, left](int m, int n) {
+      if constexpr (C::kHasBias) return load_fragment<kByKey>(tile, first + 16 * m, left + 16 * n);
     };
   }
 
   // Writes the warps' tiles through shared memory, so that stores are whole vectors. Wider results do not fit there.
+  // A warp's tile, if it has one, starts at row `first`.
   template <int kWidth, int kWriters = kThreads, typename Staging, typename Tile, typename Memory>
-  static DEVICE void write(Staging& staging, const Tile& tile, int rows, Memory memory) {
-    const int first = warp_index() * Tile::kDown * 16;
+  static DEVICE void write(Staging& staging, const Tile& tile, int rows, Memory memory,
+                           int first = warp_index() * Tile::kDown * 16, bool has_tile = true) {
     await_tiles();
     if constexpr (!kSame<decltype(memory(0)), typename Staging::Element*>) {
-      tile.template store_columns<kWidth>([&](int row) { return memory(first + row); }, rows - first);
+      if (has_tile) tile.template store_columns<kWidth>([&](int row) { return memory(first + row); }, rows - first);
     } else {
-      tile.store(staging, first);
+      if (has_tile) tile.store(staging, first);
       __syncthreads();
       store_rows<kWriters, kWidth>(staging, rows, memory);
     }

@@ -5,8 +5,8 @@
 
 namespace oajax {
 
-// Lives in shared memory.
-template <int kWarps, int kRows>
+// Lives in shared memory. With several kParts, each run of kWarps / kParts warps has kRows rows of its own.
+template <int kWarps, int kRows, int kParts = 1>
 struct Drifts {
   static constexpr int kPerLane = kRows / 4;
   using OfLane = Floats<kPerLane>;
@@ -54,7 +54,10 @@ struct Drifts {
 
   DEVICE float total(int row) const {
     float sum = 0;
-    UNROLL for (int warp = 0; warp < kWarps; ++warp) sum += of_warp[warp][row];
+    const int part = kParts > 1 ? row / kRows : 0;
+    UNROLL for (int warp = 0; warp < kWarps / kParts; ++warp) {
+      sum += of_warp[part * (kWarps / kParts) + warp][row - part * kRows];
+    }
     return sum;
   }
 };

@@ -52,6 +52,7 @@ inline void sincospif(float x, float* sine, float* cosine) {
   *sine = __builtin_sin(x * 3.141592653589793);
   *cosine = __builtin_cos(x * 3.141592653589793);
 }
+inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 inline float __sinf(float x) { return __builtin_sinf(x); }
 inline float __cosf(float x) { return __builtin_cosf(x); }
 

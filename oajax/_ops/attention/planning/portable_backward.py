@@ -9,7 +9,7 @@ from oajax._ops.attention.operands import Cotangents, Gradients
 from oajax._ops.attention.planning.backward_scheduler import BackwardScheduler, dq_in_partials, in_partials
 from oajax._ops.attention.planning.preprocess import counters_of, plan_preprocess
 from oajax._ops.attention.planning.problem import WIDEST_PAIR, BackwardAlgorithm, Problem
-from oajax._ops.attention.planning.tiles import ALL_THREE, KEY_VALUE, QUERY, REPAIR, Tiles, choose_tiles
+from oajax._ops.attention.planning.tiles import ALL_THREE, KEY_VALUE, QUERY, REPAIR, Tiles, choose_tiles, fits_in_pairs
 from oajax._ops.sizes import next_power_of_two, round_up
 from oajax._runtime import Buffer, ceil_div
 from oajax._runtime.expression import product
@@ -29,12 +29,14 @@ class _KeyValueLaunch:
     scheduler: BackwardScheduler
     gives: tuple[str, ...]  # "dkey", "dvalue" or both
     warps_across: int = 1  # over a tile of dq, if it adds to that too
+    in_pairs: bool = False  # whether two warps share their keys
     kernel: str = "portable/backward_key_value.cu:AttentionBackwardKeyValue"
 
     def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents, **for_dq: Any) -> None:
         scheduler, gives = self.scheduler, self.gives
         config: dict[str, Any] = {"kPacked": scheduler.packed, "kStages": self.tiles.stages}
         config |= {"kForQueries": scheduler.has_chains, "kForKeys": "dkey" in gives, "kForValues": "dvalue" in gives}
+        config["kInPairs"] = self.in_pairs
         if scheduler.has_chains:
             config["kWarpsAcross"] = self.warps_across
         with in_partials(problem, gradients, scheduler.key_partials, *gives) as (dtypes, partials):
@@ -70,7 +72,8 @@ class FusedBackward(BackwardAlgorithm):
         scheduler = BackwardScheduler.with_chains(problem, tiles.streamed, tiles.owned, packed, resident)
         others = _key_value_launches(problem)[1:]
         warps_across = _warps_across(tiles, round_up(problem.dim, 16))
-        return cls(_KeyValueLaunch(tiles, scheduler, ("dkey",) if others else _BOTH, warps_across), others)
+        gives = ("dkey",) if others else _BOTH
+        return cls(_KeyValueLaunch(tiles, scheduler, gives, warps_across, fits_in_pairs(problem, tiles)), others)
 
     def emit(self, problem: Problem, gradients: Gradients, cotangents: Cotangents) -> None:
         plan, tiles, scheduler = problem.plan, self.main.tiles, self.main.scheduler

@@ -134,6 +134,18 @@ def forward_step(problem: Problem) -> int:
     return _fit(problem, _from_table(problem, FORWARD), keeps_streamed=False).streamed
 
 
+def fits_in_pairs(problem: Problem, tiles: Tiles) -> bool:
+    """Whether kernels/attention/portable/warp_pair.cuh serves these tiles of `ALL_THREE`."""
+    dim, value_dim = _padded_dims(problem)
+    if problem.dtype.itemsize != 2 or dim != value_dim or tiles != Tiles(8, 16, 64, stages=2, owns_keys=True):
+        return False
+    if problem.narrowing:  # Its dq and dk each have their own rounding of the dlogits.
+        return False
+    more_bytes = tiles.keys * (tiles.rows - 32)  # the weights of half the rows, less the padding of two tiles
+    needed = shared_bytes(problem, tiles, with_dout=True, swapped=1) + more_bytes
+    return needed <= problem.plan.architecture.shared_bytes
+
+
 def _usual(problem: Problem, table: Table, owns_keys: bool) -> Tiles:
     tiles = _from_table(problem, table)
     if problem.is_small:  # Ids leave more of a narrow tile of keys to skip.
