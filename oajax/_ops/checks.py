@@ -160,5 +160,6 @@ def scalar(name: str, value: Any) -> float | Array:
     if isinstance(value, numbers.Real):
         return number(name, value)
     value = array(name, value, "float", "integer")
-    shape(name, value, "", ())
+    if value.ndim:
+        raise ValueError(f"{name} must be a scalar, got shape {value.shape}")
     return value

@@ -18,7 +18,8 @@ ATOM_COLUMNS = 64
 WARPGROUP_ROWS = 64
 """The rows of one warpgroup."""
 
-_ACCURATE_ALGORITHMS = {"F32_F32_F32", "F64_F64_F64", "TF32_TF32_F32_X3", "BF16_BF16_F32_X6", "BF16_BF16_F32_X9"}
+# These have more digits than TF32.
+_ACCURATE_ALGORITHMS = {"F32_F32_F32", "F64_F64_F64", "TF32_TF32_F32_X3", *(f"BF16_BF16_F32_X{n}" for n in (3, 6, 9))}
 
 
 def resolve_precision(precision: PrecisionLike) -> Precision:
@@ -40,7 +41,7 @@ def _as_precision(precision: object) -> Precision:
     if isinstance(precision, str | int | Precision):
         with contextlib.suppress(ValueError):
             return Precision(precision)
-    expected = 'None, "default", "high", "highest" or a jax.lax.Precision'
+    expected = 'None, "default", "high", "highest", a jax.lax.Precision, or a preset such as "BF16_BF16_F32"'
     raise ValueError(f"precision must be {expected}, got {brief(precision)}")
 
 

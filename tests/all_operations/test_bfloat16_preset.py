@@ -216,3 +216,19 @@ def test_the_flax_layers_follow_the_context_but_the_router_does_not():
         for is_invariant in (False, True):
             with oajax.batch_invariant(is_invariant):
                 assert "bf16" not in program_of(oajax.flax.MoE.route, layers[0], x)
+
+
+@pytest.mark.parametrize(
+    ("precision", "is_accurate"),
+    [
+        ("BF16_BF16_F32_X3", True),
+        ("TF32_TF32_F32_X3", True),
+        ("float32", True),
+        ("TF32_TF32_F32", False),
+        ("high", False),
+    ],
+)
+def test_a_precision_with_more_digits_than_tf32_gets_them(precision, is_accurate):
+    x, weight = normal(0, (16, 64)), normal(1, (64, 16))
+    error = abs(np.asarray(oajax.linear(x, weight, precision, implementation="cuda")) - x.astype("f8") @ weight).max()
+    assert (error < 1e-4) == is_accurate

@@ -34,8 +34,8 @@ def dot_product_attention(given: Arguments) -> Any:
         bias: Broadcasts to `[..., N, T, S]`, and is differentiable. Neither it nor its gradient is expanded.
             It may be float32 beside 16-bit inputs. A bias of -inf hides its key.
         mask: Bool, broadcasts to `[..., N, T, S]`; true is visible.
-        scale: Defaults to `H ** -0.5`. It is rounded to float32, unless the inputs are float64. It may be traced,
-            and is differentiable.
+        scale: Defaults to `H ** -0.5`. It is rounded to float32, unless the inputs are float64. It is a
+            scalar of either sign. It may be traced, and is differentiable.
         is_causal: A query sees the keys up to its own position.
         query_seq_lengths: Integers `[...]`. Later rows see no key.
         key_value_seq_lengths: Integers `[...]`. What lies past either length never matters, even NaN.
@@ -46,7 +46,7 @@ def dot_product_attention(given: Arguments) -> Any:
         segment_ids: Integers `[..., T]` when T = S, or a pair for queries and keys. Equal ids see each other.
         query_offset: Query i has position `i + query_offset`; key j has position j. 0 is JAX's alignment,
             `S - T` is FlashAttention's, and a cache length is decoding. An int, or integers `[...]`.
-        softcap: Logits become `softcap * tanh(logits / softcap)`.
+        softcap: Logits become `softcap * tanh(logits / softcap)`. It must not be traced: learn a cap in `score_fn`.
         sinks: `[N]`, one more logit per head that has no value. It is not scaled, capped or masked.
         precision: For float32, "highest" gives float32 accuracy; otherwise GEMMs have that of TF32.
             "BF16_BF16_F32" allows bfloat16, as docs/precision.md describes.

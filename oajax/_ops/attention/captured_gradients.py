@@ -13,6 +13,7 @@ from jax import Array
 from oajax._ops.attention import fallbacks
 from oajax._ops.attention.operands import Captured, Cotangents, Gradients, Inputs, Options, PairFunction
 from oajax._ops.attention.passes import AttentionPass
+from oajax._ops.attention.planning import hopper
 from oajax._ops.attention.planning.problem import Problem
 from oajax._ops.attention.planning.tiles import CAPTURED, CAPTURED_ONE, choose_tiles
 from oajax._ops.fixed_point import FixedPointSums
@@ -109,7 +110,7 @@ def _plan_sums(problem: Problem, members: dict[str, Any], by_key: bool) -> None:
 
 def _against_wgmma(problem: Problem) -> str | None:
     if problem.dtype.itemsize != 2:
-        return f"it takes bfloat16 and float16, not {problem.dtype.name}"
+        return hopper.unsupported_dtype(problem)
     is_short = min(problem.queries, problem.keys) <= WARPGROUP_ROWS
     return f"it needs more than {WARPGROUP_ROWS} queries and keys" if is_short else None
 

@@ -115,7 +115,7 @@ class HopperDerivatives(PortableDerivatives):
 
     @classmethod
     def unsupported(cls, problem: Problem) -> str | None:
-        return None if problem.dtype.itemsize == 2 else hopper.NEEDS_16_BITS
+        return hopper.unsupported_dtype(problem)
 
     @classmethod
     def configure(cls, problem: Problem) -> Self:
