@@ -111,6 +111,11 @@ DEVICE void mma_tf32(float* c, const uint32* a, const uint32* b, int step, int h
   mma<float>(c, a[0], a[2], a[1], a[3], b[0], b[1]);
 }
 
+template <typename T>
+DEVICE void mma_pairs(float* c, const Operand<T>& a, const Operand<T>& b, int half) {
+  mma<T>(c, a.pair[0], a.pair[1], a.pair[2], a.pair[3], b.pair[half], b.pair[2 + half]);
+}
+
 // c += a bᵀ. With kMirrored, the result has exactly the bits of the transpose of b aᵀ.
 template <bool kMirrored = false, typename Math>
 DEVICE void multiply_add(Fragment& c, const Operand<Math>& a, const Operand<Math>& b) {
@@ -135,30 +140,16 @@ DEVICE void multiply_add(Fragment& c, const Operand<Math>& a, const Operand<Math
         mma_tf32(part, a.high, b.high, step, half);
         UNROLL for (int i = 0; i < 4; ++i) sums[i] += part[i];
       }
+    } else if constexpr (kSame<Math, split_f16>) {
+      float small[4] = {}, large[4] = {};
+      mma_pairs(small, kMirrored ? a.high : a.low, kMirrored ? b.low : b.high, half);
+      mma_pairs(small, kMirrored ? a.low : a.high, kMirrored ? b.high : b.low, half);
+      mma_pairs(large, a.high, b.high, half);
+      UNROLL for (int i = 0; i < 4; ++i) sums[i] += fmaf(small[i], 1 / split_f16::kLowGain, large[i]);
     } else {
-      mma<Math>(sums, a.pair[0], a.pair[1], a.pair[2], a.pair[3], b.pair[half], b.pair[2 + half]);
+      mma_pairs(sums, a, b, half);
     }
   }
-}
-
-// The same over kSteps fragments along the summed axis. Split operands leave the tensor cores once for all of them.
-template <bool kMirrored = false, typename Math, int kSteps>
-DEVICE void multiply_add(Fragment& c, const Operand<Math> (&a)[kSteps], const Operand<Math> (&b)[kSteps]) {
-  if constexpr (kSame<Math, split_f16>) {
-    Fragment small{}, large{};
-    UNROLL for (int k = 0; k < kSteps; ++k) {
-      multiply_add(small, kMirrored ? a[k].high : a[k].low, kMirrored ? b[k].low : b[k].high);
-      multiply_add(large, a[k].high, b[k].high);
-      multiply_add(small, kMirrored ? a[k].low : a[k].high, kMirrored ? b[k].high : b[k].low);
-    }
-    UNROLL for (int i = 0; i < 8; ++i) c.value[i] += fmaf(small.value[i], 1 / split_f16::kLowGain, large.value[i]);
-  } else {
-    UNROLL for (int k = 0; k < kSteps; ++k) multiply_add<kMirrored>(c, a[k], b[k]);
-  }
-}
-
-DEVICE void multiply_add(Fragment& c, const Operand<split_f16>& a, const Operand<split_f16>& b) {
-  multiply_add<false, split_f16, 1>(c, {a}, {b});
 }
 
 enum class Side { kLeft, kRight };

@@ -122,28 +122,18 @@ DEVICE float reduce_quad(float value) {
   return reduce_lanes<Operator, 4>(value);
 }
 
-// c += a bᵀ, where a's fragment (m, k) is left(m, k), and b's fragment (n, k) is right(n, k).
-template <typename Math, bool kMirrored, int kSteps, typename Sums, typename Left, typename Right>
-DEVICE void accumulate_fragments(Sums& c, Left left, Right right) {
-  constexpr int kTogether = kSame<Math, split_f16> ? alignment_of(kSteps, 2) : 1;  // More would truncate too often.
-  UNROLL for (int first = 0; first < kSteps; first += kTogether) {
-    Operand<Math> a[Sums::kDown][kTogether], b[kTogether];
-    UNROLL for (int m = 0; m < Sums::kDown; ++m) {
-      UNROLL for (int k = 0; k < kTogether; ++k) a[m][k] = left(m, first + k);
-    }
-    UNROLL for (int n = 0; n < Sums::kAcross; ++n) {
-      UNROLL for (int k = 0; k < kTogether; ++k) b[k] = right(n, first + k);
-      UNROLL for (int m = 0; m < Sums::kDown; ++m) multiply_add<kMirrored>(c.fragment[m][n], a[m], b);
-    }
-  }
-}
-
-// The same where b is a whole tile or its transpose.
+// c += a bᵀ, where a's fragment (m, k) is left(m, k) and b is a whole tile or its transpose.
 template <typename Math, bool kTransposed, bool kMirrored, int kRows, int kColumns, typename Left, typename Tile>
 DEVICE void accumulate_product(WarpTile<kRows, kColumns>& c, Left left, const Tile& b) {
   static_assert(kColumns == (kTransposed ? Tile::kColumns : Tile::kRows));
-  accumulate_fragments<Math, kMirrored, (kTransposed ? Tile::kRows : Tile::kColumns) / 16>(
-      c, left, [&](int n, int k) { return load_operand<Math, Side::kRight, kTransposed>(b, 16 * n, 16 * k); });
+  UNROLL for (int k = 0; k < (kTransposed ? Tile::kRows : Tile::kColumns) / 16; ++k) {
+    Operand<Math> a[kRows / 16];
+    UNROLL for (int m = 0; m < kRows / 16; ++m) a[m] = left(m, k);
+    UNROLL for (int n = 0; n < kColumns / 16; ++n) {
+      const auto right = load_operand<Math, Side::kRight, kTransposed>(b, 16 * n, 16 * k);
+      UNROLL for (int m = 0; m < kRows / 16; ++m) multiply_add<kMirrored>(c.fragment[m][n], a[m], right);
+    }
+  }
 }
 
 // The dot products of rows [first, first + kRows) of `a` with every row of `b`.

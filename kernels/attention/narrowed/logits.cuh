@@ -22,9 +22,16 @@ DEVICE auto matched_dots(const KeyHead<C>& head, const Own& own, int first, cons
     }
     return Operand<Narrow>(fragment);
   };
-  accumulate_fragments<Narrow, kMirrored, Own::kColumns / 16>(
-      dots, [&](int m, int k) { return measure_and_round(load_fragment(own, first + 16 * m, 16 * k), own_sizes[m]); },
-      [&](int n, int k) { return measure_and_round(load_fragment(other, 16 * n, 16 * k), other_sizes[n]); });
+  _Pragma("unroll 2") for (int k = 0; k < Own::kColumns; k += 16) {
+    Operand<Narrow> left[Tile::kDown];
+    UNROLL for (int m = 0; m < Tile::kDown; ++m) {
+      left[m] = measure_and_round(load_fragment(own, first + 16 * m, k), own_sizes[m]);
+    }
+    UNROLL for (int n = 0; n < Tile::kAcross; ++n) {
+      const auto right = measure_and_round(load_fragment(other, 16 * n, k), other_sizes[n]);
+      UNROLL for (int m = 0; m < Tile::kDown; ++m) multiply_add<kMirrored>(dots.fragment[m][n], left[m], right);
+    }
+  }
 
   // Bit 4 t of a word is set if token t of those eight does not fit.
   auto misfits = [&](float size) {
