@@ -60,7 +60,7 @@ def with_gradient(function):
 
 
 def program_of(function, *inputs):
-    return jax.jit(function).lower(*inputs).as_text()
+    return str(jax.make_jaxpr(function)(*inputs))
 
 
 def tiers(function, *inputs):
