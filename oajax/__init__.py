@@ -8,7 +8,7 @@ from oajax._ops.attention import (
     paged_attention,
     ring_attention,
 )
-from oajax._ops.head.api import linear_cross_entropy
+from oajax._ops.head.api import linear_cross_entropy, linear_token_loss
 from oajax._ops.linear import linear
 from oajax._ops.mamba3 import mamba3_mimo, mamba3_step
 from oajax._ops.moe.experts import moe_experts
@@ -46,6 +46,7 @@ __all__ = [
     "export_checks",
     "linear",
     "linear_cross_entropy",
+    "linear_token_loss",
     "log_softmax",
     "mamba3_mimo",
     "mamba3_step",

@@ -119,6 +119,14 @@ DEVICE uint32 fma_pairs(uint32 a, uint32 b, uint32 c) {
   return c;
 }
 
+// As fmaxf, on pairs of 16-bit values.
+template <typename T>
+DEVICE uint32 max_pairs(uint32 a, uint32 b) {
+  if constexpr (kSame<T, bf16>) asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  if constexpr (kSame<T, f16>) asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 DEVICE float widen(f16 x) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));

@@ -1,4 +1,4 @@
-// The epilogues of moe_experts, for the GEMMs of gemm.cuh on both tiers. For the row of a route with weight w:
+// The epilogues of moe_experts, on both tiers. For the row of a route with weight w:
 //
 //   Activate           pre = x[token] up[e] + bias[e]     out = activation(pre)
 //   ActivateBackward   g = dout[token] down[e]ᵀ           out = w activation(pre), for the gradient of `down`
@@ -9,7 +9,7 @@
 #pragma once
 
 #include "common/scalar.cuh"
-#include "gemm/gemm.cuh"
+#include "gemm/epilogue.cuh"
 
 namespace oajax {
 
@@ -27,7 +27,7 @@ DEVICE auto activate(const Fragment* inputs, int index) {
 }
 
 template <typename C>
-struct Activate : GroupedGemm<C> {
+struct Activate : Store<C> {
   using T = typename C::Out;
   static constexpr int kInputs = C::kSections, kResults = kInputs + 1;
 
@@ -47,7 +47,7 @@ struct Activate : GroupedGemm<C> {
 };
 
 template <typename C>
-struct ActivateBackward : GroupedGemm<C> {
+struct ActivateBackward : Store<C> {
   using T = typename C::Out;
   static constexpr int kInputs = C::Activation::kInputs, kSaved = kInputs, kResults = kInputs + 1;
   using Rounded =
@@ -55,7 +55,8 @@ struct ActivateBackward : GroupedGemm<C> {
 
   Batched<const T> pre;
   Batched<T> dpre;
-  Batched<const float> weights;  // by route
+  Batched<const int> routes;     // of each row
+  Batched<const float> weights;  // by route; without them, they are 1
   Batched<float> dweights;       // [tiles of columns, routes], for a later launch to sum
 
   struct Row {
@@ -73,8 +74,8 @@ struct ActivateBackward : GroupedGemm<C> {
     Rows rows;
     UNROLL for (int half = 0; half < 2; ++half) {
       const int row = down + Fragment::row(2 * half);
-      const int route = row < tile.rows ? this->routes[tile.batch][tile.row + row] : -1;
-      rows[half] = {route, route >= 0 ? weights[tile.batch][route] : 0, 0};
+      const int route = routes && row < tile.rows ? routes[tile.batch][tile.row + row] : -1;
+      rows[half] = {route, !weights ? 1 : route >= 0 ? weights[tile.batch][route] : 0, 0};
     }
     return rows;
   }
@@ -95,6 +96,7 @@ struct ActivateBackward : GroupedGemm<C> {
   }
 
   DEVICE void end_rows(const OutputTile& tile, const Rows& rows) const {
+    if (!dweights) return;
     float* of_tile = dweights[tile.batch] + int64(tile.column / C::kColumns) * this->height;
     UNROLL for (int half = 0; half < 2; ++half) {
       const float sum = reduce_quad<Sum>(rows[half].dweight);

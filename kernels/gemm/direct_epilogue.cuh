@@ -1,33 +1,36 @@
 // Runs a GEMM's epilogue on a warp's accumulator, straight from its registers to global memory.
 #pragma once
 
-#include "gemm/gemm.cuh"
+#include "common/hopper/ptx.cuh"
+#include "gemm/epilogue.cuh"
 
 namespace oajax {
 
-template <typename C, typename Problem>
+template <typename C, typename Epilogue>
 struct DirectEpilogue {
-  const Problem& gemm;
+  static_assert(!Epilogue::kSurveys);
+
+  const Epilogue& epilogue;
   const OutputTile& tile;
 
   // On the tile's rows from `down` on.
   template <int kRows>
   DEVICE void run(const WarpTile<kRows, C::kColumns>& acc, int down) const {
     UNROLL for (int m = 0; m < kRows / 16; ++m, down += 16) {
-      auto rows = gemm.begin_rows(tile, down);
-      UNROLL for (int right = 0; right < Problem::kTileWidth; right += 16) {
-        Fragment inputs[C::kSections], saved[greater(Problem::kSaved, 1)];
+      auto rows = epilogue.begin_rows(tile, down);
+      UNROLL for (int right = 0; right < kTileWidth<C>; right += 16) {
+        Fragment inputs[C::kSections], saved[greater(Epilogue::kSaved, 1)];
         UNROLL for (int i = 0; i < C::kSections; ++i) {
-          inputs[i] = acc.fragment[m][(i * Problem::kTileWidth + right) / 16];
-          if constexpr (Problem::kResults > 1) inputs[i] = unpacked(typename Problem::Rounded(inputs[i]));
+          inputs[i] = acc.fragment[m][(i * kTileWidth<C> + right) / 16];
+          if constexpr (Epilogue::kResults > 1) inputs[i] = unpacked(typename Epilogue::Rounded(inputs[i]));
         }
-        if constexpr (Problem::kSaved > 0) {
-          UNROLL for (int i = 0; i < Problem::kSaved; ++i) saved[i] = load(gemm.saved(i), down, right);
+        if constexpr (Epilogue::kSaved > 0) {
+          UNROLL for (int i = 0; i < Epilogue::kSaved; ++i) saved[i] = load(epilogue.saved(i), down, right);
         }
-        const auto results = gemm.finish(tile, right, inputs, saved, rows);
-        UNROLL for (int i = 0; i < Problem::kResults; ++i) store(results[i], gemm.result(i), down, right);
+        const auto results = epilogue.finish(tile, right, inputs, saved, rows);
+        UNROLL for (int i = 0; i < Epilogue::kResults; ++i) store(results[i], epilogue.result(i), down, right);
       }
-      gemm.end_rows(tile, rows);
+      epilogue.end_rows(tile, rows);
     }
   }
 
@@ -36,8 +39,8 @@ struct DirectEpilogue {
   DEVICE void for_each_pair(const Section<T>& section, int down, int right, Visit visit) const {
     UNROLL for (int i = 0; i < 8; i += 2) {
       const int row = down + Fragment::row(i), column = right + Fragment::column(i);
-      const int columns = row < tile.rows ? gemm.width - tile.column : 0;
-      visit(i, gemm.corner(section, tile, row, 0) + column, columns - column);
+      const int columns = row < tile.rows ? epilogue.width - tile.column : 0;
+      visit(i, epilogue.corner(section, tile, row, 0) + column, columns - column);
     }
   }
 
@@ -55,7 +58,10 @@ struct DirectEpilogue {
   DEVICE void store(const Fragment& fragment, const Section<T>& to, int down, int right) const {
     if (!to.array) return;
     for_each_pair(to, down, right, [&](int i, T* memory, int count) {
-      if constexpr (C::kEvenWidth) {
+      if constexpr (Epilogue::kAdds) {
+        static_assert(C::kEvenWidth);
+        start_adding_pair(memory, fragment.value[i], fragment.value[i + 1], count > 0);
+      } else if constexpr (C::kEvenWidth) {
         if (count > 0) store_vector<2>(memory, {fragment.value[i], fragment.value[i + 1]});
       } else {
         if (count > 0) store_vector<1>(memory, {fragment.value[i]});

@@ -1,4 +1,4 @@
-// The GEMMs of gemm.cuh on the portable tier.
+// The GEMMs of scheduler.cuh on the portable tier.
 //
 // A block owns one tile, and each warp 32 of its rows. The next step's operands load while this one's multiply.
 #include "gemm/activation.cuh"
@@ -6,8 +6,44 @@
 
 namespace oajax {
 
-template <typename C, typename Base = GroupedGemm<C>>
-struct Gemm : Base {
+// An operand in row-major order. With `routes`, its row r is row routes[r] / slots of the array.
+template <typename C, int kThreads>
+struct CopiedOperand {
+  using T = Storage<typename C::Math>;
+
+  Batched<const T> array;
+  int width;
+  Batched<const int> routes;
+  int slots;
+
+  // Starts filling a tile from (row, column) on, with zeros past `rows` x `columns`.
+  template <bool kGathers, typename Tile>
+  DEVICE void fill(Tile& to, int batch, int64 row, int rows, int column, int columns) const {
+    if constexpr (kGathers) {
+      constexpr int kNoPeriod = 2 * kThreads;  // The rows of a tile are no constant distance apart.
+      fill_tile<kThreads, C::kRun, kNoPeriod>(to, rows, columns, [&](int down, int right) {
+        const uint32 route = routes[batch][int(row) + lesser(down, rows - 1)];
+        return array[batch] + int64(route / uint32(slots)) * width + column + right;
+      });
+    } else {
+      const T* corner = array[batch] + row * width + column;
+      fill_tile<kThreads, C::kRun, 1>(to, rows, columns,
+                                      [&](int down, int right) { return corner + int64(down) * width + right; });
+    }
+  }
+
+  // The same with the tile's columns of each section.
+  template <typename Tile>
+  DEVICE void fill_sections(Tile& to, const OutputTile& tile, int64 row, int rows) const {
+    const T* top = array[tile.batch] + row * width;
+    fill_tile<kThreads, C::kRun, 1>(to, rows, C::kColumns, [&](int down, int right) {
+      return top + int64(down) * width + column_of<C>(tile, width / C::kSections, right, C::kRun);
+    });
+  }
+};
+
+template <typename C, typename Epilogue = Store<C>>
+struct Gemm {
   using Math = typename C::Math;
   using T = Storage<Math>;
   static constexpr int kWarpRows = 32, kThreads = C::kRows / kWarpRows * kWarpSize, kTileK = C::kTileK;
@@ -19,14 +55,16 @@ struct Gemm : Base {
   };
   using Shared = Array<Operands, 2>;
 
-  Batched<const T> a, b;
+  TileScheduler<C> scheduler;
+  CopiedOperand<C, kThreads> a, b;
+  Epilogue epilogue;
 
   DEVICE void run(Shared& shared) const {
-    const OutputTile tile = this->locate(blockIdx.x);
-    if (tile.rows == 0) return;
+    const OutputTile tile = scheduler.locate(blockIdx.x);
+    if (!tile.exists()) return;
     const int down = warp_index() * kWarpRows, steps = ceil_div(tile.k_length, kTileK);
     WarpTile<kWarpRows, C::kColumns> acc{};
-    if constexpr (C::kHasBias) this->load_bias(acc, tile);
+    if constexpr (C::kHasBias) epilogue.load_bias(acc, tile);
     if (steps) load(shared[0], tile, 0);
     for (int step = 0; step < steps; ++step) {
       await_tiles();
@@ -38,42 +76,24 @@ struct Gemm : Base {
       };
       accumulate_product<Math, !C::kTransposeB, false>(acc, left, now.b);
     }
-    DirectEpilogue<C, Base>{*this, tile}.run(acc, down);
+    DirectEpilogue<C, Epilogue>{epilogue, tile}.run(acc, down);
   }
 
   DEVICE void load(Operands& operands, const OutputTile& tile, int done) const {
-    const int first = tile.k_first + done, left = tile.k_length - done, columns = this->width - tile.column;
-    const T* matrix = b[tile.batch] + (C::kTransposeA ? 0 : int64(tile.group) * this->size_k * this->width);
+    const int first = tile.k_first + done, left = tile.k_length - done, columns = scheduler.width - tile.column;
     if constexpr (C::kTransposeA) {
-      fill<C::kGatherA>(operands.a, tile, a[tile.batch], this->height, first, left, tile.row, tile.rows);
+      a.template fill<C::kGatherA>(operands.a, tile.batch, first, left, tile.row, tile.rows);
     } else {
-      fill<C::kGatherA>(operands.a, tile, a[tile.batch], this->size_k, tile.row, tile.rows, first, left);
+      a.template fill<C::kGatherA>(operands.a, tile.batch, tile.row, tile.rows, first, left);
     }
+    const int64 group = C::kTransposeA ? 0 : tile.group;
     if constexpr (C::kTransposeB) {
-      fill<false>(operands.b, tile, matrix, this->size_k, tile.column, columns, first, left);
+      b.template fill<false>(operands.b, tile.batch, group * scheduler.width + tile.column, columns, first, left);
     } else if constexpr (C::kSections == 1) {
-      fill<C::kGatherB>(operands.b, tile, matrix, this->width, first, left, tile.column, columns);
+      b.template fill<C::kGatherB>(operands.b, tile.batch, group * scheduler.size_k + first, left, tile.column,
+                                   columns);
     } else {
-      const int stride = C::kSections * this->width;
-      const T* top = b[tile.batch] + (int64(tile.group) * this->size_k + first) * stride;
-      fill_tile<kThreads, C::kRun, 1>(operands.b, left, C::kColumns, [&](int down, int right) {
-        return top + int64(down) * stride + this->column_of(tile, right, C::kRun);
-      });
-    }
-  }
-
-  template <bool kGathers, typename Tile>
-  DEVICE void fill(Tile& to, const OutputTile& tile, const T* matrix, int stride, int row, int rows, int column,
-                   int columns) const {
-    if constexpr (kGathers) {
-      constexpr int kNoPeriod = 2 * kThreads;  // The rows of a tile are no constant distance apart.
-      fill_tile<kThreads, C::kRun, kNoPeriod>(to, rows, columns, [&](int down, int right) {
-        return matrix + int64(this->token_of(tile.batch, row + lesser(down, rows - 1))) * stride + column + right;
-      });
-    } else {
-      const T* corner = matrix + int64(row) * stride + column;
-      fill_tile<kThreads, C::kRun, 1>(to, rows, columns,
-                                      [=](int down, int right) { return corner + int64(down) * stride + right; });
+      b.fill_sections(operands.b, tile, group * scheduler.size_k + first, left);
     }
   }
 };

@@ -1,8 +1,8 @@
-// Turns group sizes [E] into the row ranges of gemm.cuh: with kWholeGroups, `splits` for each group, and else one for
-// each tile of rows. A negative size counts as 0, and groups end at the last row.
+// Turns group sizes [E] into the row ranges of scheduler.cuh: with kWholeGroups, `splits` for each group, and else one
+// for each tile of rows. A negative size counts as 0, and groups end at the last row.
 //
 // A block owns a batch element, and a thread a group.
-#include "gemm/gemm.cuh"
+#include "gemm/scheduler.cuh"
 
 namespace oajax {
 

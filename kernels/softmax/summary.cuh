@@ -76,6 +76,15 @@ struct LineReduction {
     return peak;
   }
 
+ private:
+  static DEVICE Summaries load(const Mine& slice, const float* stored) {
+    Summaries lines{};
+    UNROLL for (int line = 0; line < Mine::kLines; ++line) {
+      if (slice.exists) lines[line] = view_as<const Summary>(stored + 2 * (slice.flat_line + line));
+    }
+    return lines;
+  }
+
   // Of totals that each thread has taken under the same peak.
   DEVICE Summaries of_totals(const Mine& slice, float* stored, const typename Mine::PerLine& peak,
                              typename Mine::PerLine& total) {
@@ -88,15 +97,6 @@ struct LineReduction {
       }
     }
     if constexpr (C::kCluster > 1) lines[0] = join_cluster(slice.split, lines[0]);
-    return lines;
-  }
-
- private:
-  static DEVICE Summaries load(const Mine& slice, const float* stored) {
-    Summaries lines{};
-    UNROLL for (int line = 0; line < Mine::kLines; ++line) {
-      if (slice.exists) lines[line] = view_as<const Summary>(stored + 2 * (slice.flat_line + line));
-    }
     return lines;
   }
 

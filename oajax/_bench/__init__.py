@@ -31,6 +31,7 @@ ROWS: list[Any] = [
     ModelRow("transformer dense 4x4096 bfloat16", "transformer", DENSE),
     ModelRow("transformer experts 4x4096 bfloat16", "transformer", EXPERTS),
     ModelRow("transformer packed in Flax 4x4096 bfloat16", "transformer", dataclasses.replace(DENSE, documents=1000)),
+    ModelRow("GRPO step Qwen3-1.7B 8x2048 bfloat16", "grpo", dataclasses.replace(QWEN3, batch=8)),
     *invariance.ROWS,
     ModelRow("invariant transformer dense 4x4096 bfloat16", "invariant_model", DENSE),
     ModelRow("invariant transformer experts 4x4096 bfloat16", "invariant_model", EXPERTS),

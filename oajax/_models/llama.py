@@ -117,15 +117,33 @@ def causal_block(sizes: Sizes, operations: Operations) -> Mix:
 
 def features_of(parameters: Any, tokens: Array, mix: Mix, sizes: Sizes, operations: Operations) -> Array:
     """What the readout gets for `tokens [B, T]`."""
-    dot, x = operations.dot, parameters["embedding"][tokens]
+    x = parameters["embedding"][tokens]
     for index, layer in enumerate(parameters["layers"]):
-        x += mix(index, layer, operations.rms_norm(x, eps=_EPS))
-        rows = operations.rms_norm(x, eps=_EPS).reshape(-1, sizes.width)
-        if sizes.experts:
-            scores = dot(rows, layer["router"], preferred_element_type=jnp.float32)
-            x += operations.experts(rows, scores, layer["up"], layer["down"], sizes.slots).reshape(x.shape)
-        elif sizes.like_qwen3:
-            x += dot(jax.nn.silu(dot(rows, layer["gate"])) * dot(rows, layer["up"]), layer["down"]).reshape(x.shape)
-        else:
-            x += dot(swiglu(dot(rows, layer["up"])), layer["down"]).reshape(x.shape)
+        x = through_layer(x, layer, functools.partial(mix, index), sizes, operations)
     return operations.rms_norm(x, eps=_EPS)
+
+
+def scanned_features_of(parameters: Any, tokens: Array, mix: Mix, sizes: Sizes, operations: Operations) -> Array:
+    """The same for stacked layers, which run under `scan` and `checkpoint`."""
+
+    @jax.checkpoint
+    def step(x: Array, layer: dict[str, Array]) -> tuple[Array, None]:
+        return through_layer(x, layer, functools.partial(mix, 0), sizes, operations), None
+
+    x, _ = jax.lax.scan(step, parameters["embedding"][tokens], parameters["layers"])
+    return operations.rms_norm(x, eps=_EPS)
+
+
+def through_layer(
+    x: Array, layer: dict[str, Array], mix: Callable[..., Array], sizes: Sizes, operations: Operations
+) -> Array:
+    x += mix(layer, operations.rms_norm(x, eps=_EPS))
+    dot, rows = operations.dot, operations.rms_norm(x, eps=_EPS).reshape(-1, sizes.width)
+    if sizes.experts:
+        scores = dot(rows, layer["router"], preferred_element_type=jnp.float32)
+        update = operations.experts(rows, scores, layer["up"], layer["down"], sizes.slots)
+    elif sizes.like_qwen3:
+        update = dot(jax.nn.silu(dot(rows, layer["gate"])) * dot(rows, layer["up"]), layer["down"])
+    else:
+        update = dot(swiglu(dot(rows, layer["up"])), layer["down"])
+    return x + update.reshape(x.shape)

@@ -67,6 +67,15 @@ def shape(name: str, x: Array, axes: str, *allowed: Sequence[int]) -> None:
         raise ValueError(f"{name} must have shape [{axes}] = {expected}, got {x.shape}")
 
 
+def weight(x: Array, matrix: Array, columns: str) -> None:
+    """`[D, columns]`, for `x [..., D]`."""
+    rank("x", x, "D")
+    exact_rank("weight", matrix, f"D, {columns}")
+    if matrix.shape[0] != x.shape[-1]:
+        hint = ". Pass an embedding as `embedding.T`" if matrix.shape[1] == x.shape[-1] else ""
+        raise ValueError(f"weight must have shape [D, {columns}] with D = {x.shape[-1]}, got {matrix.shape}{hint}")
+
+
 def same_dtype(name: str, x: Array, other_name: str, other: Array) -> None:
     if x.dtype != other.dtype:
         raise TypeError(f"{name} must have the dtype of {other_name}, {other.dtype}, got {x.dtype}")
@@ -152,6 +161,20 @@ def softcap(value: Any) -> float | None:
     if (checked := number("softcap", value)) <= 0:
         raise ValueError(f"softcap must be positive or None, got {checked}")
     return checked
+
+
+def temperature(value: Any, tokens: Sequence[int], dtype: Any) -> Array | None:
+    """With the rank of `tokens`, and not expanded. It is None for the number 1."""
+    value = as_number(value)
+    if isinstance(value, numbers.Real):
+        with np.errstate(over="ignore"):
+            rounded = np.asarray(number("temperature", value), dtype)
+        if not jnp.finfo(dtype).tiny <= rounded < np.inf:
+            raise ValueError(f"temperature must be positive, and within the range of {dtype}, got {value}")
+        return None if value == 1 else jnp.full((1,) * len(tokens), rounded)
+    if value is None:
+        raise TypeError("temperature must be a number or an array, got None. The default is 1")
+    return broadcastable("temperature", array("temperature", value, "float", "integer"), "...", tokens).astype(dtype)
 
 
 def scalar(name: str, value: Any) -> float | Array:

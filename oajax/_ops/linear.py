@@ -18,9 +18,10 @@ from oajax._ops.gemm.factors import check_factors, for_gradients, size_obstacle
 from oajax._ops.gemm.problem import Gemm
 from oajax._ops.residuals import Residual
 from oajax._ops.rounding import may_round, rounded_if
-from oajax._ops.sums import add_tangents
+from oajax._ops.sums import add_tangents, sum_to
 from oajax._ops.tensor_cores import resolve_precision
-from oajax._runtime import Buffer, Implementation, LaunchPlan, Pass, Target, align, call, differentiable
+from oajax._runtime import Implementation, LaunchPlan, Pass, Target, align, call, differentiable
+from oajax._runtime.unstable import was_transposed
 from oajax.reference._arrays import accumulator
 
 
@@ -30,16 +31,19 @@ def linear(
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     *,
+    bias: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> Array:
-    """`x @ weight`. Unlike XLA's, a row's bits do not depend on the other rows, inside `batch_invariant` or outside it.
+    """`x @ weight + bias`. Unlike XLA's, a row's bits never depend on the other rows, even outside `batch_invariant`.
 
     Args:
         x: `[..., D]`.
         weight: `[D, F]`. If its dtype is not that of `x`, both are promoted as `jax.lax.dot` promotes them.
+            `embedding.T` is read in place, if the same jitted function transposes it.
         precision: For float32, "highest" gives float32 accuracy; otherwise products use TF32.
             "BF16_BF16_F32" allows bfloat16, as docs/precision.md describes.
         preferred_element_type: The float dtype of the result; by default the promoted one.
+        bias: `[F]`, of any float dtype. It is added in float32, before the result is rounded.
         implementation: As for `softmax`.
 
     Returns:
@@ -47,32 +51,46 @@ def linear(
     """
     target = checks.target("linear", implementation)
     x, weight = checks.array("x", x, "float", "integer"), checks.array("weight", weight, "float", "integer")
-    checks.rank("x", x, "D")
-    checks.exact_rank("weight", weight, "D, F")
-    checks.shape("weight", weight, "D, F", (x.shape[-1], weight.shape[1]))
+    checks.weight(x, weight, "F")
+    if bias is not None:
+        bias = checks.array("bias", bias, "float")
+        checks.shape("bias", bias, "F", weight.shape[1:])
     rounds = may_round(precision, x, weight)  # even for few rows, whose bits must be those of many
     x, weight, dtype = check_factors(x, weight, preferred_element_type, names=("x", "weight"))
     precision = resolve_precision(precision)
     if implementation == "xla":
         x, weight = rounded_if(rounds, (x, weight))
-        return reference.linear(x, weight, precision, dtype)
-    return linear_on(target, x, weight, precision, dtype, rounds=rounds)
-
-
-def linear_on(
-    target: Target, x: Array, weight: Array, precision: Precision, dtype: np.dtype, *, rounds: bool = False
-) -> Array:
-    """For checked factors of one dtype. With `rounds`, each pass rounds its own, so that the gradients stay float32."""
-    given = Factors(x=x, weight=jax.lax.broadcast_to_rank(weight, x.ndim + 1))
-    return _linear(target, dtype, precision, rounds, *align(0, (given,), Linear(dtype, precision)))
+        return reference.linear(x, weight, precision, dtype, bias=bias)
+    # XLA cancels the two transposes.
+    matrix = {"transposed": weight.T} if was_transposed(weight) else {"weight": weight}
+    bias = None if bias is None else bias.astype(accumulator(x.dtype))
+    return linear_on(target, Factors(x=x, bias=bias, **matrix), precision, dtype, rounds=rounds)
 
 
 class Factors(NamedTuple):
-    """The three sides of the GEMM. All have the leading axes of x, on which the weight has size 1."""
+    """The three sides of the GEMM. All have the leading axes of x, on which the weight and the bias have size 1."""
 
     x: Annotated[Any, "D"] = None
     out: Annotated[Any, "F"] = None
     weight: Annotated[Any, "D, F"] = None
+    transposed: Annotated[Any, "F, D"] = None  # in place of the weight
+    bias: Annotated[Any, "F"] = None
+
+    @property
+    def matrix(self) -> Any:
+        return self.weight if self.transposed is None else self.transposed
+
+    def rounded_if(self, rounds: bool) -> "Factors":
+        return rounded_if(rounds, self._replace(bias=None))._replace(bias=self.bias)
+
+
+def linear_on(target: Target, given: Factors, precision: Precision, dtype: np.dtype, *, rounds: bool = False) -> Array:
+    """For checked factors of one dtype, which get their leading axes here.
+
+    With `rounds`, each pass rounds its own, so that the gradients stay float32.
+    """
+    shared = jax.tree.map(lambda x: x.reshape((1,) * (given.x.ndim - 1) + x.shape), given._replace(x=None))
+    return _linear(target, dtype, precision, rounds, *align(0, (shared._replace(x=given.x),), Linear(dtype, precision)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,23 +100,24 @@ class Linear(Pass):
     name = "linear"
     dtype: np.dtype
     precision: Precision
+    gives_transposed: bool = False  # in place of the weight
 
     def fallback(self, given: Factors) -> Factors:
-        x, out, weight = given
+        x, out, wide = given.x, given.out, accumulator(jax.tree.leaves(given)[0].dtype)
 
         def contract(spec: str, left: Array, right: Array) -> Array:
-            wide = accumulator(left.dtype)
             acc = jnp.einsum(spec, left, right, precision=self.precision, preferred_element_type=wide)
-            return acc.astype(self.dtype)
+            return (acc if given.bias is None else acc + given.bias).astype(self.dtype)
 
-        if weight is None:
+        if given.matrix is None:
             rows = math.prod(x.shape[:-1])
             summed = contract("md,mf->df", x.reshape(rows, x.shape[-1]), out.reshape(rows, out.shape[-1]))
-            return Factors(weight=jax.lax.broadcast_to_rank(summed, x.ndim + 1))
-        matrix = weight.reshape(weight.shape[-2:])
+            summed = jax.lax.broadcast_to_rank(summed, x.ndim + 1)
+            return Factors(transposed=summed.mT) if self.gives_transposed else Factors(weight=summed)
+        matrix, axes = given.matrix.reshape(given.matrix.shape[-2:]), "df" if given.transposed is None else "fd"
         if out is None:
-            return Factors(out=contract("...d,df->...f", x, matrix))
-        return Factors(x=contract("...f,df->...d", out, matrix))
+            return Factors(out=contract(f"...d,{axes}->...f", x, matrix))
+        return Factors(x=contract(f"...f,{axes}->...d", out, matrix))
 
     def extents(self, given: Factors) -> tuple[int, ...]:
         return tuple(size for side in jax.tree.leaves(given) for size in side.shape)
@@ -112,36 +131,43 @@ class Linear(Pass):
         return [*range(rows.ndim - 1), ("F",)]
 
     def plan(self, plan: LaunchPlan, found: Factors, given: Factors) -> None:
-        if given.weight is None:
-            plan_gemm(Gemm(plan, self.precision, found.weight, given.x, given.out, is_weight_gradient=True))
+        if given.matrix is None:
+            a, b = (given.out, given.x) if self.gives_transposed else (given.x, given.out)
+            plan_gemm(Gemm(plan, self.precision, found.matrix, a, b, is_weight_gradient=True))
             return
-        buffers: list[Buffer] = [found.out or found.x, given.x or given.out, given.weight]
-        if math.prod(given.weight.shape[:-2]) == 1:  # What `vmap` adds is only more rows.
-            buffers = [dataclasses.replace(buffer, nbatch=0) for buffer in buffers]
-        out, rows, weight = buffers
-        plan_gemm(Gemm(plan, self.precision, out, rows, weight, transposes_b=given.x is None))
+        buffers: list[Any] = [found.out or found.x, given.x or given.out, given.matrix, given.bias]
+        # Unless it maps over the weight or the bias, `vmap` only adds rows.
+        if all(math.prod(x.shape[: x.nbatch]) == 1 for x in buffers[2:] if x):
+            buffers = [x and dataclasses.replace(x, nbatch=0) for x in buffers]
+        out, rows, matrix, bias = buffers
+        transposes = (given.x is None) == (given.transposed is None)
+        plan_gemm(Gemm(plan, self.precision, out, rows, matrix, transposes_b=transposes, bias=bias))
 
 
 def _forward(
     target: Target, dtype: np.dtype, precision: Precision, rounds: bool, given: Factors
 ) -> tuple[Array, Factors]:
-    return Residual.LINEAR.tag(call(Linear(dtype, precision), target, 0, rounded_if(rounds, given)).out), given
+    return Residual.LINEAR.tag(call(Linear(dtype, precision), target, 0, given.rounded_if(rounds)).out), given
 
 
 def _backward(
     target: Target, _dtype: np.dtype, precision: Precision, rounds: bool, given: Factors, dout: Array
 ) -> tuple[Factors]:
-    gradient = Linear(given.x.dtype, precision)
-    x, weight, dout = rounded_if(rounds, for_gradients(given.x, given.weight, dout))
-    dx = call(gradient, target, 0, Factors(weight=weight, out=dout)).x
-    return (Factors(x=dx, weight=call(gradient, target, 0, Factors(x=x, out=dout)).weight),)
+    name = "weight" if given.transposed is None else "transposed"
+    gradient = Linear(given.x.dtype, precision, gives_transposed=name == "transposed")
+    dbias = None if given.bias is None else sum_to(dout.astype(given.bias.dtype), given.bias)
+    x, matrix, dout = rounded_if(rounds, for_gradients(given.x, given.matrix, dout))
+    dx = call(gradient, target, 0, Factors(out=dout, **{name: matrix})).x
+    return (call(gradient, target, 0, Factors(x=x, out=dout))._replace(x=dx, bias=dbias),)
 
 
 def _tangent(
     target: Target, dtype: np.dtype, precision: Precision, rounds: bool, given: Factors, tangents: Factors
 ) -> Array:
-    terms = (given._replace(**{name: x}) for name, x in tangents._asdict().items() if x is not None)
-    return add_tangents(*(_linear(target, dtype, precision, rounds, term) for term in terms))
+    varied = {name: x for name, x in tangents._replace(bias=None)._asdict().items() if x is not None}
+    terms = (given._replace(bias=None, **{name: x}) for name, x in varied.items())
+    of_bias = None if tangents.bias is None else tangents.bias.astype(dtype)
+    return add_tangents(of_bias, *(_linear(target, dtype, precision, rounds, term) for term in terms))
 
 
 _linear = differentiable(_forward, _backward, static=4, tangent=_tangent)

@@ -41,7 +41,7 @@ def _as_precision(precision: object) -> Precision:
     if isinstance(precision, str | int | Precision):
         with contextlib.suppress(ValueError):
             return Precision(precision)
-    expected = 'None, "default", "high", "highest", a jax.lax.Precision, or a preset such as "BF16_BF16_F32"'
+    expected = 'None, "highest", "BF16_BF16_F32" or another precision of JAX'
     raise ValueError(f"precision must be {expected}, got {brief(precision)}")
 
 

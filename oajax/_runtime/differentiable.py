@@ -16,12 +16,19 @@ Rule = Callable[..., Any]
 
 
 def differentiable(
-    forward: Rule, backward: Rule, *, static: int, primal: Rule | None = None, tangent: Rule | None = None
+    forward: Rule,
+    backward: Rule,
+    *,
+    static: int,
+    primal: Rule | None = None,
+    tangent: Rule | None = None,
+    forward_for: Rule | None = None,
 ) -> Rule:
     """A `custom_vjp` with forward mode, whose first `static` arguments are options.
 
     Give a `primal` if it can do less than `forward`. `tangent(*options, saved, *tangents)` gives the results' tangents
     from what `forward` saved, where None is zero. Without it they come from transposing `backward`, in jnp.
+    `forward_for(*tangents)` may choose a rule in place of `forward`, which is faster where some tangents are zero.
 
     It is jitted so that an eager call is one dispatch, and a model's layers are traced once.
     """
@@ -31,16 +38,17 @@ def differentiable(
 
     rule = jax.custom_vjp(primal or results_alone, nondiff_argnums=range(static))
     rule.defvjp(forward, backward)
-    return jax.jit(with_forward_mode(rule, tangent), static_argnums=range(static), inline=True)
+    return jax.jit(with_forward_mode(rule, tangent, forward_for), static_argnums=range(static), inline=True)
 
 
-def with_forward_mode(rule: jax.custom_vjp, tangent: Rule | None = None) -> Rule:
+def with_forward_mode(rule: jax.custom_vjp, tangent: Rule | None = None, forward_for: Rule | None = None) -> Rule:
     """JAX allows no forward mode through a `custom_vjp`. So the tangents are a linear map, whose transpose is `bwd`."""
 
     def jvp(*arguments: Any) -> tuple[Any, Any]:
         *options, primals, tangents = arguments
-        results, saved = rule.fwd(*options, *primals)  # type: ignore[misc]
-        types, tangents = tangent_types(results), without_zeros(tangents)
+        tangents = without_zeros(tangents)
+        results, saved = (forward_for(*tangents) if forward_for else rule.fwd)(*options, *primals)  # type: ignore[misc]
+        types = tangent_types(results)
 
         def pull(saved: Any, cotangents: Any) -> Any:
             return tuple(rule.bwd(*options, saved, or_else(cotangents, types, unstable.zeros_of)))  # type: ignore[misc]

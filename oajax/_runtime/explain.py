@@ -1,17 +1,20 @@
 """What each oajax call in a function would run, and why."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import AxisType
 
 from oajax._runtime import planning, unstable
-from oajax._runtime.explicit import mesh_of
+from oajax._runtime.explicit import devices_along, mesh_of
 from oajax._runtime.linear_map import live_equations
 from oajax._runtime.lowering import installation_obstacle
+from oajax._runtime.passes import Composite
 from oajax._runtime.plan import IfItFits, Launch
 from oajax._runtime.primitive import Call, call_p
 from oajax._runtime.source import entry_name
@@ -100,6 +103,10 @@ def _calls_in(program: Any) -> Iterator[ExplainedCall]:
 
 def _explain_call(call: Call, operands: Sequence[Any]) -> Iterator[ExplainedCall]:
     """Decides as lowering does."""
+    if call.has_work(operands) and isinstance(call.op_pass, Composite):
+        # The first step of a loop may stand before it.
+        yield from {str(part): part for part in _calls_in(expanded(call, operands))}.values()
+        return
     if call.has_work(operands) and mesh_of(operands) is not None:
         yield from _calls_in(unstable.trace(call.bind_on_each_shard, operands))
         return
@@ -117,6 +124,13 @@ def _explain_call(call: Call, operands: Sequence[Any]) -> Iterator[ExplainedCall
         kernels = tuple(entry_name(step) for step in first_choices if isinstance(step, Launch))
         passed_over = {tier.name: reason for tier, reason in plan.passed_over.items()}
         yield ExplainedCall(call.op_pass.name, shown, plan.tier.name, kernels, passed_over)
+
+
+def expanded(call: Call, operands: Sequence[Any]) -> Any:
+    """The closed jaxpr of a `Composite`, for the local GPU and the mesh that the operands show."""
+    call = dataclasses.replace(call, target=call.target.on(jax.local_devices()))
+    devices = devices_along(operands[0], AxisType.Auto, AxisType.Explicit)
+    return unstable.trace(functools.partial(call.expansion, devices), operands)
 
 
 def _obstacle(call: Call, operands: Sequence[Any]) -> str | None:

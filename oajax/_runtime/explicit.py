@@ -1,5 +1,6 @@
 """Meshes whose shardings are part of an array's type: Explicit axes, and the manual ones of `shard_map`."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -41,6 +42,12 @@ def mesh_of(types: Sequence[Any]) -> Any:
     return next((t.sharding.mesh for t in types if t.sharding.mesh.explicit_axes), None)
 
 
+def devices_along(like: Any, *kinds: jax.sharding.AxisType) -> int:
+    """Of the mesh that this type shows."""
+    mesh = like.sharding.mesh
+    return math.prod(size for size, kind in zip(mesh.axis_sizes, mesh.axis_types or (), strict=True) if kind in kinds)
+
+
 def choose_specs(axes: Sequence[SplitAxis], operands: Sequence[Any], ranks: Sequence[int]) -> list[jax.P]:
     """Each split axis takes the first sharding that an operand has there, if that is free and divides it.
 
@@ -77,26 +84,46 @@ def on_each_shard(
     return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=list(result_specs), axis_names=names)(*operands)
 
 
-def over_tokens(
-    function: Callable[[Any, Any], Array], rank: int, tokens: Any, weights: Any, is_summed: bool = False
-) -> Array:
+def over_tokens(function: Callable[[Any, Any], Array], rank: int, tokens: Any, weights: Any) -> Array:
     """`function(tokens, weights)` on each device's own tokens, which are the first `rank` axes of those arrays.
 
-    The weights are gathered. The result has the axes of the tokens, or with `is_summed` is a sum over them.
+    The weights are gathered. The result has the axes of the tokens.
     """
     tokens, weights = align(rank, tokens), align(0, weights)
     sharding = jax.typeof(jax.tree.leaves(tokens)[0]).sharding
     spec = jax.P(*sharding.spec[:rank])
-    names = frozenset(_names(spec))
-    if not names:
+    if not (names := frozenset(_names(spec))):
         return function(tokens, weights)
+    specs: dict[str, Any] = {"in_specs": (spec, jax.P()), "out_specs": spec}
+    return jax.shard_map(function, mesh=sharding.mesh, axis_names=names, **specs)(tokens, weights)
 
-    def local(tokens: Any, weights: Any) -> Array:
-        result = function(tokens, weights)
-        return jax.lax.psum(result, tuple(sorted(names))) if is_summed else result
 
-    specs: dict[str, Any] = {"in_specs": (spec, jax.P()), "out_specs": jax.P() if is_summed else spec}
-    return jax.shard_map(local, mesh=sharding.mesh, axis_names=names, **specs)(tokens, weights)
+def vmap_over_tokens(function: Callable[[Any, Any], tuple[Any, Any]], rank: int, tokens: Any, weights: Any) -> Any:
+    """The same as a `vmap` over the shards. Unlike `shard_map`, that lets a user's function close over arrays.
+
+    `function` gives a pair: results with the axes of the tokens, and sums over the tokens.
+    """
+    tokens, weights = align(rank, tokens), align(0, weights)
+    sharding = jax.typeof(jax.tree.leaves(tokens)[0]).sharding
+    for axis, entry in enumerate(sharding.spec[:rank]):
+        if names := _names([entry]):
+            shards = math.prod(sharding.mesh.shape[name] for name in names)
+            function = functools.partial(_vmap_over_shards, function, axis, shards)
+    return function(tokens, weights)
+
+
+def _vmap_over_shards(function: Callable[..., Any], axis: int, shards: int, tokens: Any, weights: Any) -> Any:
+    def reshape(x: Array, axes: int, *sizes: int) -> Array:
+        """The first of the new sizes keeps the sharding."""
+        sharding = jax.typeof(x).sharding
+        spec = jax.P(*sharding.spec[: axis + 1], *[None] * (len(sizes) - 1), *sharding.spec[axis + axes :])
+        with jax.sharding.use_abstract_mesh(sharding.mesh):
+            return jax.lax.reshape(x, (*x.shape[:axis], *sizes, *x.shape[axis + axes :]), out_sharding=spec)
+
+    length = jax.tree.leaves(tokens)[0].shape[axis]
+    tokens = jax.tree.map(lambda x: reshape(x, 1, shards, length // shards), tokens)
+    of_tokens, sums = jax.vmap(function, (axis, None), (axis, 0))(tokens, weights)
+    return jax.tree.map(lambda x: reshape(x, 2, length), of_tokens), jax.tree.map(lambda x: x.sum(0), sums)
 
 
 def _names(spec: Any) -> set[str]:

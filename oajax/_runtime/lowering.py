@@ -15,6 +15,7 @@ from oajax._runtime import compiler, encoding, launcher, planning, toolchain, un
 from oajax._runtime.architecture import Architecture
 from oajax._runtime.explicit import mesh_of
 from oajax._runtime.partitioning import View
+from oajax._runtime.passes import Composite
 from oajax._runtime.plan import Buffer, LaunchPlan, launches_in
 from oajax._runtime.primitive import Call, call_p
 from oajax._runtime.source import KernelSource, generate
@@ -44,6 +45,8 @@ def installation_obstacle(target: Target) -> str | None:
 def lower_to_kernels(backend: Backend, context: LoweringContext, *operands: Any, call: Call) -> list[Any]:
     if not call.has_work(context.operands):
         return context.emit(call.fallback, operands)
+    if isinstance(call.op_pass, Composite):
+        return _expand(context, operands, dataclasses.replace(call, target=call.target.on(context.devices)))
     if mesh_of(context.operands) is not None:
         return context.emit(call.bind_on_each_shard, operands)
     call = dataclasses.replace(call, target=call.target.on(context.devices))
@@ -63,7 +66,13 @@ def lower_without_gpu(context: LoweringContext, *operands: Any, call: Call) -> l
             f'{call.op_pass.name} cannot run with implementation="cuda": it needs an NVIDIA GPU, '
             f"and the platform is {', '.join(context.platforms)}"
         )
+    if isinstance(call.op_pass, Composite) and call.has_work(context.operands):
+        return _expand(context, operands, call)
     return context.emit(call.fallback, operands)
+
+
+def _expand(context: LoweringContext, operands: Sequence[Any], call: Call) -> list[Any]:
+    return context.emit(functools.partial(call.expansion, context.automatic_devices), operands)
 
 
 def _lower_plan(

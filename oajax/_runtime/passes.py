@@ -1,11 +1,12 @@
 """What an operation hands to the primitive."""
 
 import abc
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 
 from oajax._runtime.plan import LaunchPlan
+from oajax._runtime.target import Target
 
 
 class Pass(abc.ABC):
@@ -53,3 +54,21 @@ class Pass(abc.ABC):
         from `dims`.
         """
         return []
+
+
+class Composite(Pass):
+    """A pass made of other passes and of jnp, in a way that depends on what only lowering knows.
+
+    It sees its operands with the types that its caller gave them, and so it leaves any sharding to its parts.
+    """
+
+    @abc.abstractmethod
+    def expand(self, target: Target, devices: int, *operands: Any, **kwargs: Any) -> Any:
+        """The results for one batch element, in a program that is not yet divided among `devices`."""
+
+    @abc.abstractmethod
+    def for_only(self, used: Any) -> Self:
+        """`used` has a bool in the place of each result. The others may then be anything."""
+
+    def plan(self, *_: Any) -> None:
+        raise AssertionError("only its parts are planned")

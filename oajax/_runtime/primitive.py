@@ -14,7 +14,7 @@ from oajax._runtime import unstable
 from oajax._runtime.axes import SplitAxis, split_axes
 from oajax._runtime.explicit import align, choose_specs, mesh_of, on_each_shard
 from oajax._runtime.linear_map import leaves_at, push_through
-from oajax._runtime.passes import Pass
+from oajax._runtime.passes import Composite, Pass
 from oajax._runtime.target import Target
 
 call_p = Primitive("oajax")
@@ -60,7 +60,7 @@ class Call:
     def on_each_shard(self, function: Callable[..., Any], *operands: Array) -> list[Array]:
         """Under an Explicit mesh the shards are known, so `function` never sees one."""
         types = list(map(jax.typeof, operands))
-        if mesh_of(types) is None:
+        if mesh_of(types) is None or isinstance(self.op_pass, Composite):
             return function(*operands)
         return on_each_shard(function, operands, self.result_specs(types))
 
@@ -73,15 +73,22 @@ class Call:
     def fallback_on_auto_axes(self, *operands: Array) -> list[Array]:
         """A derivative may be traced inside a `vmap` over an Explicit axis, where `shard_map` cannot take that axis."""
         types = list(map(jax.typeof, operands))
-        if (mesh := mesh_of(types)) is None:
+        if (mesh := mesh_of(types)) is None or isinstance(self.op_pass, Composite):
             return self._on_each_element(*operands)
         with jax.sharding.use_abstract_mesh(mesh):
             specs = self.result_specs(types)
             return jax.sharding.auto_axes(self._on_each_element, axes=mesh.explicit_axes, out_sharding=specs)(*operands)
 
+    def expansion(self, devices: int, *operands: Array) -> list[Array]:
+        assert isinstance(self.op_pass, Composite)
+        return self._map(functools.partial(self.op_pass.expand, self.target, devices), operands)
+
     def _on_each_element(self, *operands: Array) -> list[Array]:
+        return self._map(self.op_pass.fallback, operands)
+
+    def _map(self, of_element: Callable[..., Any], operands: Sequence[Array]) -> list[Array]:
         def element(*leaves: Array) -> list[Array]:
-            return jax.tree.leaves(self.op_pass.fallback(*self.operands.unflatten(leaves)))
+            return jax.tree.leaves(of_element(*self.operands.unflatten(leaves)))
 
         function: Callable[..., list[Array]] = element
         for _ in range(self.nbatch):
@@ -141,9 +148,13 @@ def jnp_scope(operation: str, reason: str) -> Any:
 
 
 def _apply(op_pass: Pass, target: Target, nbatch: int, operands: Any, run: Callable[..., Any]) -> Any:
-    leaves, structure = jax.tree.flatten(align(nbatch, operands, op_pass))
+    leaves, structure = jax.tree.flatten(_aligned(nbatch, operands, op_pass))
     call = Call(op_pass, target, structure, nbatch)
     return jax.tree.unflatten(jax.tree.structure(call.results(leaves)), run(call, *leaves))
+
+
+def _aligned(nbatch: int, operands: Any, op_pass: Pass) -> Any:
+    return operands if isinstance(op_pass, Composite) else align(nbatch, operands, op_pass)
 
 
 def _map_sharing(function: Callable[..., list[Array]], *operands: Array) -> list[Array]:
@@ -186,7 +197,9 @@ def _batch(_axis: Any, operands: Sequence[Array], axes: Sequence[int | None], *,
     """The mapped axis becomes one more batch axis: one launch, and an unmapped operand is not copied."""
     moved = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
     call = dataclasses.replace(call, nbatch=call.nbatch + 1)
-    results = call_p.bind(*jax.tree.leaves(align(call.nbatch, call.operands.unflatten(moved), call.op_pass)), call=call)
+    results = call_p.bind(
+        *jax.tree.leaves(_aligned(call.nbatch, call.operands.unflatten(moved), call.op_pass)), call=call
+    )
     return results, [0] * len(results)
 
 
@@ -195,6 +208,13 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> tu
     operands, of_operands = call.operands.unflatten(primals), call.operands.unflatten(tangents)
     at = Linearization(call, operands, of_operands, jax.tree.unflatten(structure, results))
     return results, leaves_at(structure, push_forward(call.op_pass, at))
+
+
+def _for_only(used: list[bool], operands: Sequence[Any], *, call: Call) -> dict[str, Any]:
+    if not isinstance(call.op_pass, Composite):
+        return {"call": call}
+    op_pass = call.op_pass.for_only(jax.tree.unflatten(jax.tree.structure(call.results(operands)), used))
+    return {"call": dataclasses.replace(call, op_pass=op_pass)}
 
 
 def _refuse_transpose(*_: Any, call: Call) -> NoReturn:
@@ -207,3 +227,4 @@ def _refuse_transpose(*_: Any, call: Call) -> NoReturn:
 unstable.define_transpose(call_p, _refuse_transpose)
 unstable.define_batching(call_p, _batch)
 unstable.define_jvp(call_p, _jvp)
+unstable.define_pruning(call_p, _for_only)

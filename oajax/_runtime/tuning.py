@@ -35,7 +35,7 @@ class Tuning:
 
     # GEMMs. With fewer rows in a split, writing and adding the partials takes longer than computing them.
     split_k_rows: int = 512
-    column_tiles_in_l2: int = 16  # With more, b no longer stays in L2 between row tiles.
+    raster_row_tiles: int = 16  # A wave of 16 x 8 tiles is square, and so reads the least from memory.
     aligned_copy_size: int = 512  # If all sides are this long, a copy for TMA costs less than Hopper's kernel saves.
 
     # With fewer rows on a float32 matrix or cache, a copy in bfloat16 costs more than its faster products save. This

@@ -28,6 +28,18 @@ def maps_over_numpy(x: Any) -> bool:
     return isinstance(x, np.ndarray)
 
 
+def was_transposed(x: Any) -> bool:
+    """Whether the function that is being traced has just transposed this matrix, and at most cast it since."""
+    while is_traced(x):
+        if not hasattr(x, "parent"):
+            x = getattr(x, "primal" if hasattr(x, "primal") else "val", None)
+        elif x.parent is not None and x.parent.primitive is jax.lax.convert_element_type_p:
+            (x,) = x.parent.in_tracers
+        else:
+            return x.parent is not None and x.parent.primitive is jax.lax.transpose_p
+    return False
+
+
 def varying_axes(x: jax.Array) -> frozenset[Any]:
     """The axes of an enclosing `shard_map` along which `x` differs between devices."""
     return jax.typeof(x).manual_axis_type.varying
@@ -99,11 +111,22 @@ def define_transpose(primitive: core.Primitive, rule: Callable[..., Any]) -> Non
     ad.primitive_transposes[primitive] = with_nones
 
 
+def define_pruning(primitive: core.Primitive, rule: Callable[..., dict[str, Any]]) -> None:
+    """Removing dead code gives an equation the parameters `rule(used, operand types, **parameters)`."""
+
+    def prune(used: list[bool], *others: Any) -> Any:
+        equation = others[-1]  # JAX 0.12 passes one more argument before it.
+        parameters = rule(used, [x.aval for x in equation.invars], **equation.params)
+        return [any(used)] * len(equation.invars), equation.replace(params=parameters) if any(used) else None
+
+    partial_eval.dce_rules[primitive] = prune
+
+
 def define_pruning_to_identity(primitive: core.Primitive, **parameters: Any) -> None:
     """For a primitive that returns its first operands. Removing dead code leaves only those that are used."""
 
     def prune(used: list[bool], *others: Any) -> Any:
-        equation = others[-1]  # JAX 0.12 passes one more argument before it.
+        equation = others[-1]
         invars, outvars = (list(itertools.compress(xs, used)) for xs in (equation.invars, equation.outvars))
         pruned = equation.replace(invars=invars, outvars=outvars, params=parameters) if any(used) else None
         return used + [False] * (len(equation.invars) - len(used)), pruned
@@ -207,11 +230,15 @@ def without_dead_code(function: Callable[..., Sequence[Any]], *operands: jax.Arr
     return jax.core.eval_jaxpr(pruned, program.consts, *operands)
 
 
-def without_closure(function: Callable[[], Any]) -> tuple[Callable[[list[Any]], Any], list[Any]]:
-    """`function` as one of the arrays that it closes over, and those arrays."""
-    program, shapes = jax.make_jaxpr(function, return_shape=True)()
+def without_closure(function: Callable[..., Any], *examples: Any) -> tuple[Callable[..., Any], list[Any]]:
+    """`function` with one more first argument, the arrays that it closes over, and those arrays."""
+    program, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
     jaxpr, structure = program.jaxpr, jax.tree.structure(shapes)
-    return lambda arrays: jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, arrays)), list(program.consts)
+
+    def evaluate(arrays: Sequence[Any], *arguments: Any) -> Any:
+        return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, arrays, *jax.tree.leaves(arguments)))
+
+    return evaluate, list(program.consts)
 
 
 def scopes_of(equation: Any) -> str:

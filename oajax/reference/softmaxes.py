@@ -34,7 +34,9 @@ def softmax_cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
     label_smoothing: float = 0.0,
-) -> Array:
+    temperature: ArrayLike = 1.0,
+    return_entropy: bool = False,
+) -> Any:
     """The definition of `oajax.softmax_cross_entropy`."""
     logits, labels = jnp.asarray(logits), clip_to_int32(labels)[..., None]
     softcap, z_loss = as_number(softcap), as_number(z_loss)
@@ -42,10 +44,14 @@ def softmax_cross_entropy(
     classes = logits.shape[-1]
     counts = is_class(labels, classes)
     logits = capped(jnp.where(counts, logits, 0), softcap)
+    if not is_one(temperature):
+        temperature = with_rank(jnp.asarray(as_number(temperature), logits.dtype)[..., None], logits.ndim)
+        logits = tempered(logits, jnp.where(counts, temperature, 1))
     peak = jax.lax.stop_gradient(jnp.max(logits, -1, initial=-jnp.inf))
-    shifted = logits - peak[..., None]
+    shifted = without_residue(logits, peak[..., None])
     is_label = labels == with_rank(jnp.arange(classes, dtype=jnp.int32), logits.ndim)
-    loss = log_total = jnp.log(jnp.exp(shifted).sum(-1))
+    total = jnp.exp(shifted).sum(-1)
+    loss = log_total = jnp.log(total)
     # A term of weight 0 is left out, because it may be infinite.
     if label_smoothing < 1:
         loss -= (1 - label_smoothing) * jnp.where(is_label, shifted, 0).sum(-1)
@@ -53,7 +59,34 @@ def softmax_cross_entropy(
         loss -= label_smoothing * (shifted / max(classes, 1)).sum(-1)
     if z_loss:
         loss += z_loss * jnp.square(peak + log_total)
-    return jnp.where(counts[..., 0], loss, 0)
+    loss = jnp.where(counts[..., 0], loss, 0)
+    if not return_entropy:
+        return loss
+    expected = (jnp.exp(shifted) * jnp.where(shifted == -jnp.inf, 0, shifted)).sum(-1) / total
+    return loss, jnp.where(counts[..., 0], log_total - expected, 0)
+
+
+def is_one(temperature: Any) -> bool:
+    """Whether it is known to be, so that it can be left out."""
+    return isinstance(as_number(temperature), int | float) and as_number(temperature) == 1
+
+
+def tempered(logits: Array, temperature: Array | None) -> Array:
+    """A temperature that is not positive gives NaN."""
+    if temperature is None:
+        return logits
+    temperature = jnp.where(temperature > 0, temperature, jnp.nan)
+    # A mask such as -inf or the dtype's minimum has no weight, but its slope in the temperature would overflow.
+    is_masked = logits < -(2.0**100)
+    return jnp.where(
+        is_masked, logits / jax.lax.stop_gradient(temperature), jnp.where(is_masked, 0, logits) / temperature
+    )
+
+
+def without_residue(logits: Array, shift: Array) -> Array:
+    """`logits - shift`. XLA may fuse a scale's product into that, and a huge peak would then not cancel itself."""
+    difference = logits - shift
+    return difference - jax.lax.stop_gradient(jnp.where(logits == shift, difference, 0))
 
 
 def as_axes(axis: Any) -> Any:
@@ -104,7 +137,5 @@ def shifted_exponentials(logits: Array, floor: Array | float = -jnp.inf) -> tupl
     """`exp(logits - shift)`, the shift and the sum along the last axis. A row of -inf has shift and sum 0."""
     peak = jnp.maximum(jnp.max(logits, -1, keepdims=True, initial=-jnp.inf), floor)
     shift = jax.lax.stop_gradient(jnp.where(peak == -jnp.inf, 0, peak))
-    # XLA may fuse a scale's product into this difference, and a huge peak would then not cancel itself.
-    difference = logits - shift
-    weights = jnp.exp(difference - jax.lax.stop_gradient(jnp.where(logits == shift, difference, 0)))
+    weights = jnp.exp(without_residue(logits, shift))
     return weights, shift, weights.sum(-1, keepdims=True)

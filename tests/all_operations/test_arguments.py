@@ -18,7 +18,7 @@ from oajax import reference
 from oajax._runtime import current_target
 
 QKV, X, LABELS = random_qkv(6, 9, dim=8), normal(0, (6, 8)), np.arange(6)
-LOSS = {"softcap": 2.5, "z_loss": 0.125, "label_smoothing": 0.25}
+LOSS = {"softcap": 2.5, "z_loss": 0.125, "label_smoothing": 0.25, "temperature": 0.625, "return_entropy": True}
 ATTENTION = {"scale": 0.375, "softcap": 2.5, "local_window_size": (3, 1)}
 # Each float fits bfloat16.
 CALLS = {
@@ -37,6 +37,10 @@ CALLS = {
     "masked_softmax": (lambda f, **options: f(X, **options), {"scale": 0.375, "is_causal": True}),
     "softmax_cross_entropy": (lambda f, **options: f(X, LABELS, **options), LOSS),
     "linear_cross_entropy": (lambda f, **options: f(X, X.T, LABELS, **options), LOSS),
+    "linear_token_loss": (
+        lambda f, **options: f(lambda log_prob, entropy, _: log_prob * entropy, X, X.T, LABELS, **options),
+        {"softcap": 2.5, "temperature": 0.625, "has_aux": False},
+    ),
     "rms_norm": (lambda f, **options: f(X, **options), {"eps": 0.125}),
     "moe_route": (
         lambda f, **options: f(X, **options),

@@ -60,7 +60,8 @@ def with_gradient(function):
 
 
 def program_of(function, *inputs):
-    return str(jax.make_jaxpr(function)(*inputs))
+    """As jnp, which holds no kernel and warns of no fallback."""
+    return jax.jit(function).trace(*inputs).lower(lowering_platforms=("cpu",)).as_text()
 
 
 def tiers(function, *inputs):
@@ -149,7 +150,7 @@ def test_the_backward_pass_follows_the_forward_pass_and_not_its_own_context(name
             with jax.default_matmul_precision(backward):
                 return pull(out)
 
-        return str(jax.make_jaxpr(run)(*inputs))
+        return program_of(run, *inputs)
 
     unrounded = program(None, PRESET)
     assert "bf16" not in unrounded and PRESET not in unrounded

@@ -218,7 +218,7 @@ def test_cudnn_is_another_name_for_cuda():
         ({"query": np.ones((2, 4, 2, 8), int)}, TypeError, "query must have a float dtype"),
         ({"bias": np.ones((5, 4))}, ValueError, "bias must broadcast"),
         ({"mask": np.ones((4, 5))}, TypeError, "mask must have a bool dtype"),
-        ({"scale": np.ones(2)}, ValueError, "scale must have shape"),
+        ({"scale": np.ones(2)}, ValueError, "scale must be a scalar"),
         ({"is_causal": 1.0}, TypeError, "is_causal must be"),
         ({"query_seq_lengths": np.ones(3, int)}, ValueError, "query_seq_lengths must broadcast"),
         ({"key_value_seq_lengths": np.ones(2)}, TypeError, "key_value_seq_lengths must have an integer"),

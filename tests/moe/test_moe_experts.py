@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import P
 from jax.sharding import AxisType
-from meshes import make_mesh, run_sharded
+from meshes import each_kind, make_mesh, run_sharded
 from operations import assert_close
+from thresholds import planned_launches
 
 import oajax
 from oajax import reference
@@ -50,6 +51,34 @@ def check(inputs, indices, **options):
 def test_gated_experts_with_biases():
     _, gradients = check(*operands(150, 2, 4, 72, 136, "bfloat16"), activation=gpt_oss)
     assert not any(gradient[-1].any() for gradient in gradients[2:])
+
+
+@pytest.mark.usefixtures("each_tier")
+@pytest.mark.parametrize(("dtype", "inputs"), [("bfloat16", 2), ("float16", 1)])
+def test_one_expert_is_a_dense_mlp(dtype, inputs):
+    floats, indices = operands(150, 2, 1, 72, 136, dtype, inputs)
+    out, _ = check(floats, indices)
+    floats[0][(indices != 0).all(1)] = floats[1][indices != 0] = np.nan
+    again, gradients = jax.jit(with_gradients(bind(experts, indices)))(floats, out)
+    np.testing.assert_array_equal(again, out)
+    assert all(np.isfinite(gradient).all() for gradient in gradients)
+    assert all(
+        launch.file.endswith(("gemm.cu", "portable.cu")) for launch in planned_launches(bind(experts, indices), *floats)
+    )
+
+
+@pytest.mark.usefixtures("host_executor")
+@each_kind
+def test_one_expert_leaves_sharded_tokens_where_they_are(kind):
+    floats, indices = operands(32, 1, 1, 8, 8)
+
+    def run(floats, indices, function=experts):
+        return jax.value_and_grad(lambda xs: jnp.sin(bind(function, indices, precision="highest")(*xs)).sum())(floats)
+
+    specs = (P("data"), P("data"), *[P()] * 4), P("data")
+    result, _, collectives = run_sharded(run, (floats, indices), make_mesh(kind), specs)
+    assert_close(result, on_cpu(functools.partial(run, function=reference.moe_experts), floats, indices))
+    assert collectives == {"all-reduce"}
 
 
 def test_tf32_does_not_round_the_sums_of_the_biases_gradients():

@@ -93,7 +93,7 @@ class TestProducts:
 
     @pytest.mark.parametrize(
         "width",
-        [16 * ATOM_COLUMNS + 8, pytest.param(2 * TUNING.column_tiles_in_l2 * COLUMNS[-1] + 8, marks=pytest.mark.gpu)],
+        [16 * ATOM_COLUMNS + 8, pytest.param(32 * COLUMNS[-1] + 8, marks=pytest.mark.gpu)],
     )
     def test_linear_has_the_same_bits_wherever_its_plan_changes(self, width):
         weight = normal(1, (ATOM_COLUMNS + 8, width), "bfloat16")

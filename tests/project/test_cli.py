@@ -16,7 +16,7 @@ from operations import assert_close
 
 import oajax
 from oajax import _bench
-from oajax._bench import attention, jla, layers, mamba3, measure, moe, softmax, steps, survey, transformer
+from oajax._bench import attention, grpo, jla, layers, mamba3, measure, moe, softmax, steps, survey, transformer
 from oajax._cli import bench, main
 from oajax._cli.text import load_text
 from oajax._models import llama
@@ -72,7 +72,8 @@ def test_the_model_has_kernels_for_all_five_operations_in_both_passes():
         "oajax_attention_forward": 1,
         "oajax_attention_backward_one_tile": 1,
         "oajax_mamba3_prepare": 2,
-        "oajax_softmax_forward": 3,  # masked, a router's, and the loss's
+        "oajax_softmax_forward": 2,
+        "oajax_cross_entropy_measure": 1,  # masked, a router's, and the loss's
         "oajax_softmax_backward": 2,
         "oajax_cross_entropy_backward": 1,
         "oajax_route_weights": 1,
@@ -210,8 +211,11 @@ def test_bench_checks_and_reports_each_pass(row, monkeypatch):
         (layers.expert_layer(8, 16, 8, experts=4, slots=2), {"five steps", "bare products"}),
         (layers.expert_layer(1, 16, 8, experts=4, slots=2), {"five steps"}),
         (layers.head(8, 16, 100, "mean"), {"two calls", "bare products"}),
+        (layers.dense_layer(8, 16, 8), {"jnp", "jnp apart"}),
+        (layers.frozen_head(8, 16, 100), {"two calls", "bare products"}),
+        (layers.token_loss(8, 16, 100, valid=5), {"stock", "bare products"}),
     ],
-    ids=["experts", "decoding", "head"],
+    ids=["experts", "decoding", "head", "dense", "frozen", "token loss"],
 )
 def test_bench_checks_a_layer_against_its_steps(row, peers, monkeypatch):
     monkeypatch.setattr(measure, "time_in_turns", lambda calls: (dict.fromkeys(calls, 1e-3), "wall"))
@@ -267,3 +271,16 @@ def test_the_transformers_contenders_compute_the_same(monkeypatch, kind):
     with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):
         without_cudnn = stock._replace(attend=jax.nn.dot_product_attention)
         assert_close(*(run(parameters, WINDOWS[:, :17], row, operations) for operations in (ours, without_cudnn)))
+
+
+def test_bench_checks_and_reports_a_grpo_step(monkeypatch):
+    monkeypatch.setattr(grpo, "in_threads", jax.tree.map)  # A thread would not see the context below.
+    monkeypatch.setattr(measure, "time_in_turns", lambda calls: (dict.fromkeys(calls, 1.0), "wall"))
+    monkeypatch.setitem(
+        grpo.CONTENDERS, "stock", grpo.CONTENDERS["stock"]._replace(attend=jax.nn.dot_product_attention)
+    )
+    small = {"layers": 2, "heads": 2, "key_heads": 1, "dim": 16, "hidden": 8, "width": 16, "vocabulary": 64}
+    sizes = dataclasses.replace(_bench.QWEN3, **small, batch=2, length=32)
+    with jax.numpy_dtype_promotion("standard"):
+        (result,) = bench._prepare(bench.ModelRow("small", "grpo", sizes))()
+    assert set(result["seconds"]) == {"oajax", "invariant", "stock"}

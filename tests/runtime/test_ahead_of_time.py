@@ -25,7 +25,7 @@ def for_an_absent_h100():
 
 
 def test_no_operation_writes_straight_into_the_slice_that_it_reads(for_an_absent_h100):
-    assert for_an_absent_h100["fused"] == dict.fromkeys(OPERATIONS, 0)
+    assert for_an_absent_h100["fused"] == dict.fromkeys([*OPERATIONS, "scanned head"], 0)
 
 
 def test_xla_keeps_little_more_than_the_pre_activations_of_each_expert_layer(for_an_absent_h100):

@@ -48,6 +48,14 @@ def expert_layer():
     return layer, *(Shaped(shape, "bfloat16") for shape in shapes)
 
 
+def dense_layer(x, up, down):
+    return oajax.moe_experts(x, x[:, :1], jnp.zeros((len(x), 1), int), up, down)
+
+
+def tied_head(x, embedding):
+    return oajax.linear_token_loss(lambda p, h, _: p * h, x, embedding.T, x.argmax(1), temperature=0.7)
+
+
 def programmable(q, k, v, table):
     options = {
         "mask_fn": lambda b, n, i, j: j // 3 <= i,
@@ -140,6 +148,8 @@ VARIANTS = {
     ),
     "experts": (experts, Shaped((2, 256), "bfloat16"), Shaped((16384, 256, 256), "bfloat16")),
     "expert layer": expert_layer(),
+    "dense layer": (dense_layer, *(Shaped(x, "bfloat16") for x in [(8192, 512), (1, 512, 4096), (1, 2048, 512)])),
+    "head": (tied_head, Shaped((8192, 512), "bfloat16"), Shaped((50257, 512), "bfloat16")),
     "odd widths": (
         functools.partial(oajax.ragged_dot, group_sizes=IDS[:, 0]),
         Shaped((4096, 515), "float16"),
@@ -195,6 +205,8 @@ def assert_compiles(variant, planned, compiled, monkeypatch):
     assert max(binary.shared_bytes for binary in binaries) <= SHARED_BYTES[compiled]
     # Spills take less. A kernel whose members the compiler failed to fold takes more.
     assert max(map(int, re.findall(r"(\d+) bytes stack frame", "".join(reports)))) < 2048
+    gemms = "".join(report for report in reports if re.search("hopper_(gemm|experts|logits|accumulate)", report))
+    assert max(map(int, re.findall(r"(\d+) bytes stack frame", gemms)), default=0) < 256
     # ptxas then waits for each product before it starts the next, which no result shows. With every option at once, the
     # backward pass has too few registers to avoid that.
     assert variant == "attention, programmable" or "serialized" not in "".join(reports)

@@ -144,8 +144,8 @@ def test_kernels_that_work_in_place_avoid_the_read_only_cache(monkeypatch):
 
     _, state = jax.eval_shape(functools.partial(oajax.reference.mamba3_step, None, **inputs))
     found = ptx_by_kernel(monkeypatch, program, ROWS, state)
-    assert "ld.global.nc" in found["oajax_softmax_forward"]
-    for name in ("oajax_cross_entropy_backward", "oajax_cross_entropy_and_gradient", "oajax_mamba3_step"):
+    assert "ld.global.nc" in found["oajax_cross_entropy_measure"]
+    for name in ("oajax_cross_entropy_backward", "oajax_mamba3_step"):
         assert "ld.global" in found[name] and "ld.global.nc" not in found[name], name
 
 

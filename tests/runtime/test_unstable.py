@@ -122,6 +122,28 @@ def test_removing_dead_code_leaves_an_identity_only_the_operands_that_are_used()
     assert (cosine.primitive.name, identity.invars, identity.params) == ("cos", cosine.outvars, {"count": None})
 
 
+def test_removing_dead_code_tells_an_equation_what_is_used():
+    primitive = Primitive("probe")
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(lambda x, used: [x, x])
+    unstable.define_pruning(primitive, lambda flags, _types, used: {"used": tuple(flags)})
+    (equation,) = unstable.live_equations(jax.make_jaxpr(lambda x: primitive.bind(x, used=None)[1])(X))
+    assert equation.params == {"used": (False, True)}
+    assert not list(unstable.live_equations(jax.make_jaxpr(lambda x: [primitive.bind(x, used=None), x][1])(X)))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.grad, jax.jacfwd, jax.checkpoint])
+def test_a_transpose_shows_through_tracers_and_casts(transform):
+    seen = []
+
+    def look(x):
+        seen.append(list(map(unstable.was_transposed, (x.T, x.T.astype("bfloat16"), x, x.T + 1, np.ones((2, 3)).T))))
+        return x.sum()
+
+    jax.make_jaxpr(transform(look))(np.ones((2, 3), "f4"))
+    assert seen == [[True, True, False, False, False]]
+
+
 def test_a_function_hands_over_what_it_closes_over():
     def outer(x):
         function, arrays = unstable.without_closure(lambda: {"sum": x + x})

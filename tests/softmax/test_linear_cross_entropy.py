@@ -1,15 +1,16 @@
 import functools
 
+import host
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from accuracy import assert_accurate, float64_program, in_float64, normal, on_cpu, with_gradients
 from jax import P
-from jax.extend.core import jaxprs_in_params
 from jax.sharding import AxisType
 from meshes import each_kind, make_mesh, run_sharded
 from operations import assert_close
+from thresholds import planned_launches
 
 import oajax
 from oajax import reference
@@ -149,22 +150,102 @@ def test_float16_second_derivatives(implementation):
     np.testing.assert_allclose(ours, exact, atol=0.01 * abs(exact).max())
 
 
-def products_run_by(jaxpr):
-    def of(equation):
-        within = sum(map(products_run_by, jaxprs_in_params(equation.params)))
-        return (equation.primitive.name == "dot_general") + equation.params.get("length", 1) * within
-
-    return sum(map(of, jaxpr.eqns))
-
-
-@pytest.mark.parametrize(("reduction", "products"), [("none", 4), ("sum", 3), ("mean", 3)])
-def test_the_number_of_products_and_the_size_of_the_logits(reduction, products):
+@pytest.mark.parametrize(
+    ("options", "differentiated", "products"),
+    [
+        ({"reduction": "none"}, (0, 1), 4),
+        ({"reduction": "sum"}, (0, 1), 3),
+        ({"reduction": "mean"}, (0, 1), 3),
+        ({"reduction": "mean", "return_entropy": True}, (0, 1), 4),
+        ({"reduction": "none"}, (0,), 2),
+        ({"reduction": "mean"}, (0,), 2),
+        ({"reduction": "mean"}, (1,), 2),
+    ],
+)
+def test_the_number_of_products_and_the_size_of_the_logits(options, differentiated, products):
     shapes = ((4, 4096, 2048), "bfloat16"), ((2048, 128256), "bfloat16"), ((4, 4096), "int32")
-    loss = jax.value_and_grad(lambda *xs: oajax.linear_cross_entropy(*xs, reduction=reduction).sum(), (0, 1))
-    traced = jax.jit(loss).trace(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
-    text = traced.lower().as_text()
-    assert products_run_by(traced.jaxpr.jaxpr) == 4 * products  # There are four chunks.
-    assert "4x1024x128256xbf16" in text and "4096x128256" not in text
+    inputs = [jax.ShapeDtypeStruct(*shape) for shape in shapes]
+    loss = jax.value_and_grad(lambda *xs: sum(jax.tree.leaves(head(*xs, **options))).sum(), differentiated)
+    with oajax.plan_for("sm_90"):
+        gemms = [launch for launch in planned_launches(loss, *inputs) if "gemm.cu" in launch.file]
+    assert len(gemms) == 2 * products  # for the first chunk, and in the loop
+    assert {x.arguments["epilogue.out.data"].shape for x in gemms if x.struct == "HopperLogits"} == {(4096, 128256)}
+
+
+@pytest.mark.usefixtures("each_tier")
+@pytest.mark.parametrize(
+    ("dtype", "classes", "is_tied", "options"),
+    [
+        ("bfloat16", 600, True, {"temperature": 0.7, "return_entropy": True}),
+        ("float16", 555, False, {"softcap": 5.0, "z_loss": 0.01, "label_smoothing": 0.1, "reduction": "sum"}),
+        ("bfloat16", 555, True, {"preferred_element_type": "float32", "reduction": "mean"}),
+    ],
+)
+def test_several_tiles_of_logits_in_each_chunk(dtype, classes, is_tied, options, tune):
+    """A third of the tokens are ignored, which leaves a whole chunk, one that ends inside a tile, and an empty one."""
+    tune(sms=1, head_chunk_tokens=(160, 160), split_k_rows=128, raster_row_tiles=2)
+    x, weight, labels = operands((2, 200), classes, (dtype, dtype), width=136)
+    labels[:, 5::3] = -100
+    ours, theirs = (
+        lambda x, weight, f=f: f(x, weight.T if is_tied else weight, labels, **options)
+        for f in (head, reference.linear_cross_entropy)
+    )
+    assert_accurate(ours, theirs, (x / 4, weight.T if is_tied else weight))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "width", "dtype", "reason"),
+    [
+        ("sm_90", 64, "bfloat16", None),
+        ("sm_90", 68, "bfloat16", "D is a multiple of 8"),
+        ("sm_90", 64, "float32", "x is bfloat16 or float16"),
+        ("sm_89", 64, "bfloat16", "sm_89 has no"),
+    ],
+)
+def test_explain_says_once_whose_products_run(architecture, width, dtype, reason):
+    shapes = ((9000, width), dtype), ((width, 1000), dtype), ((9000,), "int32")
+    loss = jax.grad(functools.partial(oajax.linear_cross_entropy, reduction="sum"), (0, 1))
+    with oajax.plan_for(architecture):
+        calls = oajax.explain(loss, *(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+    assert [call.tier for call in calls].count("hopper") == (0 if reason else 3)
+    assert reason in calls[0].passed_over["hopper"] if reason else not calls[0].passed_over
+
+
+@pytest.mark.usefixtures("hopper_tier")
+def test_logits_far_below_the_zeros_that_pad_them():
+    x, weight, labels = operands((20,), 101, ("bfloat16", "bfloat16"))
+    x[:, 0], weight[0] = 16, -16
+    ours, theirs = (functools.partial(f, labels=labels) for f in (head, reference.linear_cross_entropy))
+    assert_accurate(ours, theirs, (x, weight))
+
+
+@pytest.mark.usefixtures("small_chunks", "host_executor")
+@pytest.mark.parametrize("architecture", ["sm_89", "sm_90"])
+def test_chunks_without_a_valid_token(architecture):
+    """With XLA's products they do not run. Hopper's kernels run, and end at once."""
+    x, weight, _ = operands((64,), 101, ("bfloat16", "bfloat16"))
+    gradients = jax.jit(oajax.plan_for(architecture)(jax.grad(functools.partial(head, reduction="mean"), (0, 1))))
+    for valid, chunks in ((0, 1), (16, 1), (17, 2), (64, 4)):
+        is_valid = np.random.default_rng(0).permutation(64) < valid
+        inputs = np.where(is_valid[:, None], x, x.dtype.type("nan")), weight, np.where(is_valid, 7, -100)
+        host.take_calls()
+        dx, dweight = jax.device_get(gradients(*jax.device_put(inputs, jax.devices("cpu")[0])))
+        assert len(host.take_calls()) == (2 * chunks if architecture == "sm_89" else 4 * 4)
+        assert (dx.any(1) == is_valid).all() and np.isfinite(dweight).all() and dweight.any() == (valid > 0)
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_a_frozen_head_still_has_every_second_derivative():
+    x, weight, labels = operands((37,), 101)
+
+    def mixed(function):
+        def of_x(weight):
+            loss, dx = jax.value_and_grad(lambda x: jnp.sin(function(x, weight, labels, precision="highest")).sum())(x)
+            return loss + (dx**2).sum()
+
+        return jax.value_and_grad(of_x)
+
+    assert_close(jax.jit(mixed(head))(weight), on_cpu(mixed(reference.linear_cross_entropy), weight))
 
 
 @pytest.mark.usefixtures("small_chunks", "host_executor")
@@ -205,7 +286,6 @@ def test_a_sharded_vocabulary_is_gathered():
 @pytest.mark.usefixtures("each_tier")
 @pytest.mark.parametrize("options", [{}, {"softcap": 5.0, "z_loss": 0.01, "label_smoothing": 0.1}])
 def test_a_vocabulary_that_one_block_cannot_hold(options):
-    """A cluster holds such a line on Hopper, and elsewhere it is read twice."""
     *inputs, labels = operands((6,), 37_001, ("bfloat16", "bfloat16"), width=8)
     options = {"labels": labels, "reduction": "sum", **options}
     assert_accurate(*(functools.partial(f, **options) for f in (head, reference.linear_cross_entropy)), tuple(inputs))
@@ -235,11 +315,13 @@ def test_empty_axes_and_a_single_token(tokens, width, classes, reduction):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"weight": np.ones((7, 3))}, ValueError, r"weight must have shape \[D, V\] = \(3, 3\), got \(7, 3\)"),
+        ({"weight": np.ones((7, 3))}, ValueError, r"weight must have shape \[D, V\] with D = 3, got \(7, 3\)"),
         ({"labels": np.ones(3, int)}, ValueError, r"labels must have shape \[...\] = \(2,\)"),
         ({"labels": np.ones(2)}, TypeError, "labels must have an integer dtype"),
         ({"x": np.ones(())}, ValueError, "x must have shape"),
         ({"reduction": "average"}, ValueError, "reduction must be"),
+        ({"temperature": 0}, ValueError, "temperature must be positive"),
+        ({"preferred_element_type": int}, TypeError, "preferred_element_type must be a float dtype"),
         ({"softcap": -1.0}, ValueError, "softcap must be positive"),
     ],
 )

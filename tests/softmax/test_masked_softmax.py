@@ -95,7 +95,7 @@ def test_gradients_against_differences():
         (lambda: masked_softmax(np.ones(3)), ValueError, r"scores must have shape \[..., T, S\]"),
         (lambda: masked_softmax(np.ones((2, 3)), np.ones(2)), ValueError, r"mask must broadcast.*\(2,\)"),
         (lambda: masked_softmax(np.ones((2, 3)), np.ones(3, int)), TypeError, "mask must have a float or bool"),
-        (lambda: masked_softmax(np.ones((2, 3)), scale=np.ones(3)), ValueError, "scale must have shape"),
+        (lambda: masked_softmax(np.ones((2, 3)), scale=np.ones(3)), ValueError, "scale must be a scalar"),
         (lambda: masked_softmax(np.ones((2, 3)), is_causal="no"), TypeError, "is_causal must be True or False"),
     ],
 )

@@ -10,8 +10,8 @@ from thresholds import TUNING, across, draws, label
 
 import oajax
 from oajax import reference
-from oajax._ops.head import passes
-from oajax._ops.softmax import cross_entropy, plans, size_classes
+from oajax._ops.head import products
+from oajax._ops.softmax import cross_entropy_passes, plans, size_classes
 
 MERGED_AT_ONCE = 8 * 32  # `kInFlight` parts for each lane, in kernels/softmax/merge.cu
 LOSS_OPTIONS = {"softcap": 20.0, "z_loss": 0.01, "label_smoothing": 0.25}
@@ -84,7 +84,7 @@ def test_the_classes_of_clusters(draw):
 @pytest.mark.parametrize(
     ("rows", "length"),
     [
-        *zip(across(cross_entropy._THREADS), across(size_classes._LONGEST_PACKED), strict=True),
+        *zip(across(cross_entropy_passes._THREADS), across(size_classes._LONGEST_PACKED), strict=True),
         *zip(across(plans._MERGE_WARPS), across(size_classes._SPLIT_BYTES // 2), strict=True),
         (1, MERGED_AT_ONCE * size_classes._SPLIT_BYTES // 2 + 8),
     ],
@@ -118,7 +118,7 @@ def check_head(tokens, classes, dtype, **options):
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
-@pytest.mark.parametrize("classes", across(passes._ALIGNMENT))
+@pytest.mark.parametrize("classes", across(products._ALIGNMENT))
 def test_the_head_with_and_without_padded_classes(classes, reduction):
     """In float32, since 16 bits would round away a small error in each class's share of the smoothing."""
     check_head(131, classes, "float32", reduction=reduction, precision="highest")
@@ -128,4 +128,4 @@ def test_the_head_with_and_without_padded_classes(classes, reduction):
     "draw", draws(tokens=across(TUNING.head_chunk_tokens[1]), reduction=["none", "sum"]), ids=label
 )
 def test_the_head_in_one_chunk_or_two(draw):
-    check_head(classes=passes._ALIGNMENT + 1, dtype="bfloat16", **draw)
+    check_head(classes=products._ALIGNMENT + 1, dtype="bfloat16", **draw)

@@ -77,6 +77,19 @@ def tied_head(x, embedding):
     return oajax.linear_cross_entropy(x, embedding.T, x.argmax(1))
 
 
+def fused_calls_of_a_scanned_head(device):
+    """The `scan` stacks each step's gradient of the weight, to which the second chunk adds in place."""
+
+    def loss(xs, weight):
+        def step(total, x):
+            return total + oajax.linear_cross_entropy(x, weight, x.argmax(1), reduction="sum"), None
+
+        return jax.lax.scan(step, 0.0, xs)[0]
+
+    inputs = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((2, 8192, 256), (256, 1024))]
+    return lower(jax.grad(loss, (0, 1)), inputs, device).compile().as_text().count("calls=%dynamic-slice-fusion")
+
+
 def decoding_temporaries(device):
     """Of the loop in docs/serving.md, over the size of one of its matrices. A pool is as large."""
     page = (pathlib.Path(__file__).parents[2] / "docs/serving.md").read_text(encoding="utf-8")
@@ -100,5 +113,6 @@ if __name__ == "__main__":
     layer = [(2048, 8), (8, 2048, 1536), (8, 768, 2048)]
     report["experts"] = [temporaries(expert_layers, [(16384, 2048), *layer * count], device) for count in (1, 2)]
     report["head"] = temporaries(tied_head, [(16384, 2048), (128256, 2048)], device)
+    report["fused"]["scanned head"] = fused_calls_of_a_scanned_head(device)
     report["decoding"] = decoding_temporaries(device)
     print(json.dumps(report))

@@ -8,7 +8,8 @@ import math
 import jax
 import numpy as np
 
-from oajax._runtime import planning
+from oajax._runtime import Composite, planning
+from oajax._runtime.explain import expanded
 from oajax._runtime.linear_map import live_equations
 from oajax._runtime.plan import launches_in
 from oajax._runtime.primitive import call_p
@@ -58,10 +59,16 @@ def label(draw):
 
 def planned_launches(function, *inputs):
     """What `function` would launch. Nothing is compiled, and the inputs may be shapes."""
-    launches = []
-    for equation in live_equations(jax.make_jaxpr(lambda *inputs: function(*inputs))(*inputs)):
-        if equation.primitive is call_p:
-            call, operands = equation.params["call"], [x.aval for x in equation.invars]
+    return list(_launches_of(jax.make_jaxpr(lambda *inputs: function(*inputs))(*inputs)))
+
+
+def _launches_of(program):
+    for equation in live_equations(program):
+        if equation.primitive is not call_p:
+            continue
+        call, operands = equation.params["call"], [x.aval for x in equation.invars]
+        if isinstance(call.op_pass, Composite):
+            yield from _launches_of(expanded(call, operands))
+        else:
             results = jax.tree.leaves(call.result_shapes(operands))
-            launches += launches_in(planning.plan_call(call, operands, results).steps)
-    return launches
+            yield from launches_in(planning.plan_call(call, operands, results).steps)

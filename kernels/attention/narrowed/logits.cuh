@@ -13,7 +13,7 @@ template <int kRows, bool kMirrored, typename C, typename Own, typename Other>
 DEVICE auto matched_dots(const KeyHead<C>& head, const Own& own, int first, const Other& other) {
   using Tile = WarpTile<kRows, Other::kRows>;
   using Narrow = NarrowMath<typename C::Math>;
-  using Wide = Select<kSame<Narrow, f16>, tf32, tf32x3_fine>;
+  using Wide = typename C::Math;
   Tile dots{};
   Floats<2> own_sizes[Tile::kDown] = {}, other_sizes[Tile::kAcross] = {};
   auto measure_and_round = [](const Fragment& fragment, Floats<2>& sizes) {

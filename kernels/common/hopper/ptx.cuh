@@ -16,6 +16,14 @@ struct Barrier {
   DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
+  // At the same barrier in a block of the cluster.
+  DEVICE void arrive_in_block(int block) {
+    asm volatile(
+        "{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }" ::"r"(
+            shared_address(this)),
+        "r"(block)
+        : "memory");
+  }
   DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
@@ -93,6 +101,15 @@ DEVICE void load_box(void* shared, const TensorMap* map, int c0, int c1, int c2,
       : "memory");
 }
 
+// The same, to this place and this barrier in both blocks of a cluster of two.
+DEVICE void multicast_box(void* shared, const TensorMap* map, int c0, int c1, int c2, int c3, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, "
+      "%3, %4, %5}], [%6], %7;" ::"r"(shared_address(shared)),
+      "l"(map), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(shared_address(&barrier)), "h"(uint16(0b11))
+      : "memory");
+}
+
 // Brings such a box into L2.
 DEVICE void prefetch_box(const TensorMap* map, int c0, int c1, int c2, int c3) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map), "r"(c0), "r"(c1),
@@ -129,6 +146,12 @@ DEVICE void store_or_add_pairs(bf16* global, const uint32 (&pairs)[4], bool add)
       "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p red.global.add.noftz.v4.bf16x2 [%0], {%1, %2, %3, %4}; "
       "@!p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(global),
       "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(int(add)));
+}
+
+// start_adding for two neighbouring floats.
+DEVICE void start_adding_pair(float* global, float first, float second, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p red.global.add.v2.f32 [%0], {%1, %2}; }" ::"l"(global),
+               "f"(first), "f"(second), "r"(int(wanted)));
 }
 
 // The inverse of load_matrices<false>.

@@ -1,1 +1,1 @@
-"""The GEMMs of kernels/gemm/gemm.cuh, for `ragged_dot`, `linear` and `moe_experts`."""
+"""The GEMMs of kernels/gemm/scheduler.cuh, for `linear`, `ragged_dot`, `moe_experts` and the head."""

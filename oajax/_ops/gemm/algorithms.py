@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 
-from oajax._ops.gemm.problem import Gemm
-from oajax._ops.gemm.tiles import Tile, busy_tiles, hopper_tile, portable_tile
+from oajax._ops.gemm.problem import Epilogue, Gemm
+from oajax._ops.gemm.tiles import Tile, busy_tiles, hopper_tile, portable_tile, split_length
 from oajax._ops.sizes import round_up, vector_width
 from oajax._ops.sums import plan_sum
 from oajax._ops.tensor_cores import ATOM_COLUMNS, WARPGROUP_ROWS, math_type, tensor_map
@@ -17,9 +17,9 @@ from oajax._runtime.algorithm import Algorithm, Preferences, choose
 from oajax._runtime.expression import SMS, Constant, Integer, minimum
 
 _STAGE_BYTES = 208 << 10
-_MOST_RASTER_ROWS = 16
 _VECTOR = 8  # TMA needs strides of 16 bytes.
 _WIDEN_THREADS = 256
+_WARP_ROWS = 16
 # Up to here, a launch that finds the row ranges takes longer than a scan of the groups' sizes for each tile.
 _MOST_SCANNED_GROUPS, _MOST_SCANNED_ROWS = 384, 512
 _Members = dict[str, Any]
@@ -30,32 +30,37 @@ class GemmAlgorithm(Algorithm):
     tile: Tile
     scans_sizes: bool
     has_tickets: bool
-    raster_rows: int  # row tiles that go through the columns together, so that b stays in L2
+    raster_rows: int  # rows of clusters that go through the columns together, so that they share b in L2
 
     @classmethod
     def with_tile(cls, gemm: Gemm, tile: Tile) -> Self:
         tuning, is_grouped = gemm.plan.tuning, gemm.sizes is not None
-        is_small = busy_tiles(gemm, tile) <= 2 * tuning.sms
+        is_small = busy_tiles(gemm, tile) * tile.splits <= 2 * tuning.sms
         may_scan = is_grouped and not gemm.is_weight_gradient and gemm.groups <= _MOST_SCANNED_GROUPS
-        scans = may_scan and (is_small or gemm.global_rows <= _MOST_SCANNED_ROWS)
-        raster_rows = min(ceil_div(gemm.out.shape[-1], tile.columns) // tuning.column_tiles_in_l2, _MOST_RASTER_ROWS)
+        scans = may_scan and tile.cluster == 1 and (is_small or gemm.global_rows <= _MOST_SCANNED_ROWS)
+        is_wide = (
+            gemm.groups == 1 and ceil_div(gemm.global_columns, tile.columns) * tuning.raster_row_tiles > tuning.sms
+        )
         has_tickets = cls.tier is HOPPER and not scans and (is_grouped or not is_small)
-        return cls(tile, scans, has_tickets, 1 if is_grouped else raster_rows)
+        return cls(tile, scans, has_tickets, tuning.raster_row_tiles // tile.cluster if is_wide else 1)
 
     @abc.abstractmethod
-    def _launch(self, gemm: Gemm, kernel: str, config: _Members, arguments: _Members, tiles: Integer) -> None: ...
+    def _launch(self, gemm: Gemm, kernel: str, config: _Members, arguments: _Members, tiles: Integer) -> None:
+        """`tiles` counts those of clusters."""
 
     def emit(self, gemm: Gemm) -> None:
         plan, out, tile = gemm.plan, gemm.out, self.tile
         if tile.splits > 1:
-            out = plan.scratch((gemm.groups, tile.splits, *out.dims[-2:]), jnp.float32)
-        ranges = self._count_ranges(gemm)
-        row_tiles = gemm.batch * ranges * (ceil_div(gemm.height, tile.rows) if gemm.is_weight_gradient else 1)
+            matrices = gemm.groups if gemm.is_weight_gradient else 1
+            out = plan.scratch((matrices, tile.splits, *out.dims[-2:]), jnp.float32)
+        epilogue = gemm.epilogue or Epilogue("Gemm", {}, {})
         config: _Members = {
             "Math": math_type(gemm.a.dtype, gemm.precision),
             "Out": out.dtype,
             "kRows": tile.rows,
             "kColumns": tile.columns,
+            "kCluster": tile.cluster,
+            "kSplitsK": tile.splits > 1 and not gemm.is_weight_gradient,
             "kSections": gemm.sections,
             "kTransposeA": gemm.is_weight_gradient,
             "kTransposeB": gemm.transposes_b,
@@ -65,23 +70,14 @@ class GemmAlgorithm(Algorithm):
             "kHasBias": gemm.bias is not None,
             "kEvenWidth": gemm.alignment(out) % 2 == 0,
         }
+        sizes = {"groups": gemm.groups, "height": gemm.height, "width": gemm.width}
+        scheduler, tiles = self._emit_scheduler(gemm)
         arguments = {
-            **self._emit_scheduler(gemm, ranges),
-            "out": gemm.batched(out),
-            "bias": gemm.batched(gemm.bias),
-            "height": gemm.height,
-            "width": gemm.width,
-            "size_k": gemm.rows if gemm.is_weight_gradient else gemm.a.dims[-1],
-            "raster_rows": self.raster_rows if self.raster_rows > 1 else None,
-            "row_tiles": row_tiles,
+            "tickets": scheduler.pop("tickets"),
+            "scheduler": scheduler | sizes,
+            "epilogue": {"out": gemm.batched(out), "bias": gemm.batched(gemm.bias)} | sizes | epilogue.members,
         }
-        if gemm.gather:
-            arguments |= {"routes": gemm.batched(gemm.gather.routes), "slots": Constant(gemm.gather.slots)}
-        if gemm.epilogue:
-            config["Activation"] = gemm.epilogue.activation
-            arguments |= gemm.epilogue.members
-        tiles = row_tiles * ceil_div(gemm.width, tile.columns // gemm.sections)
-        self._launch(gemm, gemm.epilogue.kernel if gemm.epilogue else "Gemm", config, arguments, tiles)
+        self._launch(dataclasses.replace(gemm, out=out), epilogue.kernel, config | epilogue.config, arguments, tiles)
         if tile.splits > 1:
             plan_sum(plan, out, gemm.out, inner_axes=2)
 
@@ -89,20 +85,23 @@ class GemmAlgorithm(Algorithm):
         """Of one batch element's `RowRange`s."""
         if gemm.is_weight_gradient:
             return gemm.groups * self.tile.splits
-        if gemm.sizes is None:
-            return ceil_div(gemm.rows, self.tile.rows)
         # Every group, and the rows past them, may end in a tile that is not full.
-        return min(gemm.global_rows // self.tile.rows + gemm.groups + 1, gemm.global_rows)
+        most = min(gemm.global_rows // self.tile.rows + gemm.groups + 1, gemm.global_rows)
+        return self._whole_clusters(ceil_div(gemm.rows, self.tile.rows) if gemm.sizes is None else most)
 
-    def _emit_scheduler(self, gemm: Gemm, count: Integer) -> _Members:
-        plan, tile = gemm.plan, self.tile
+    def _whole_clusters(self, row_tiles: Integer) -> Integer:
+        return ceil_div(row_tiles, self.tile.cluster) * self.tile.cluster
+
+    def _emit_scheduler(self, gemm: Gemm) -> tuple[_Members, Integer]:
+        """Its members, and the number of its tiles."""
+        plan, tile, count = gemm.plan, self.tile, self._count_ranges(gemm)
         members: _Members = {"ranges_per_batch": count, "groups": gemm.groups}
         members["tickets"] = plan.scratch((1,), jnp.uint32) if self.has_tickets else None
         if self.scans_sizes:
             members["sizes"] = plan.batched(gemm.sizes)
         elif gemm.sizes is not None:
             members["ranges"] = plan.scratch((count, 4), jnp.int32)
-            splits = Constant(tile.splits) if tile.splits > 1 else None
+            splits = Constant(tile.splits) if tile.splits > 1 and gemm.is_weight_gradient else None
             plan.launch(
                 "gemm/schedule_groups.cu:ScheduleGroups",
                 {"kRows": tile.rows, "kWholeGroups": gemm.is_weight_gradient},
@@ -111,7 +110,16 @@ class GemmAlgorithm(Algorithm):
             )
         elif self.has_tickets:
             plan.zero(members["tickets"])
-        return members
+
+        in_range = self._whole_clusters(ceil_div(gemm.height, tile.rows)) if gemm.is_weight_gradient else 1
+        down = gemm.batch * count * in_range // tile.cluster
+        members |= {"size_k": gemm.size_k, "cluster_rows": down}
+        members["raster_rows"] = self.raster_rows if self.raster_rows > 1 else None
+        tiles = down * ceil_div(gemm.width, tile.columns // gemm.sections)
+        if gemm.is_weight_gradient or tile.splits == 1:
+            return members, tiles
+        length = split_length(gemm.a.shape[-1], tile.splits)
+        return members | {"split_length": length}, tiles * tile.splits
 
 
 class PortableGemm(GemmAlgorithm):
@@ -123,7 +131,7 @@ class PortableGemm(GemmAlgorithm):
         a, b = gemm.a, gemm.b
         run = min(vector_width(gemm.alignment(x), a.dtype.itemsize) for x in (a, gemm.out if gemm.sections > 1 else b))
         config |= {"kTileK": 128 // a.dtype.itemsize, "kRun": run}
-        arguments |= {"a": gemm.batched(a), "b": gemm.batched(b)}
+        arguments |= {"a": _copied(gemm, "a", a), "b": _copied(gemm, "b", b)}
         gemm.plan.launch(f"gemm/portable.cu:{kernel}", config, arguments, blocks=tiles)
 
 
@@ -154,19 +162,40 @@ class HopperGemm(GemmAlgorithm):
         }
         for name, operand in {"a": gemm.a, "b": gemm.b}.items():
             if gemm.is_gathered(name):
-                arguments["tokens"] = gemm.batched(operand)
+                arguments[name] = _copied(gemm, name, operand)
                 continue
             matrix = _aligned(gemm, operand)
             columns = matrix.dims[-1]
-            if gemm.is_weight_gradient:  # the overlapping windows of hopper/gemm.cu
-                arguments[name] = tensor_map(plan, matrix, ATOM_COLUMNS, (ATOM_COLUMNS, gemm.rows, columns), (1, 1))
+            if gemm.is_weight_gradient:  # the overlapping windows of hopper/operands.cuh
+                array = tensor_map(plan, matrix, ATOM_COLUMNS, (ATOM_COLUMNS, gemm.rows, columns), (1, 1))
             elif name == "a":
-                arguments[name] = tensor_map(plan, matrix, box_rows, (gemm.rows, 1, columns))
+                array = tensor_map(plan, matrix, box_rows, (gemm.rows, 1, columns))
             else:
-                rows, copied = matrix.dims[-2], tile.columns if gemm.transposes_b else tile.k
-                arguments[name] = tensor_map(plan, matrix, copied, (rows, gemm.groups, columns), (1, rows))
-        arguments["tiles"] = tiles
-        plan.launch(f"gemm/hopper/gemm.cu:Hopper{kernel}", config, arguments, blocks=minimum(SMS, tiles))
+                rows, copied = matrix.dims[-2], tile.columns // tile.cluster if gemm.transposes_b else tile.k
+                array = tensor_map(plan, matrix, copied, (rows, gemm.groups, columns), (1, rows))
+            arguments[name] = {
+                "array": array,
+                "section_width": gemm.width if name == "b" and gemm.sections > 1 else None,
+            }
+        arguments["only_size"] = gemm.sizes if gemm.may_skip_if_empty and plan.global_batch == 1 else None
+        arguments |= {"out": _stored_by_tma(gemm, config), "cluster_tiles": tiles}
+        blocks = minimum(SMS // tile.cluster, tiles) * tile.cluster
+        plan.launch(f"gemm/hopper/gemm.cu:Hopper{kernel}", config, arguments, blocks=blocks, cluster=tile.cluster)
+
+
+def _copied(gemm: Gemm, name: str, operand: Buffer) -> _Members:
+    """Of an operand that threads copy."""
+    members = {"array": gemm.batched(operand), "width": operand.dims[-1]}
+    if gemm.gather is None or not gemm.is_gathered(name):
+        return members
+    return members | {"routes": gemm.batched(gemm.gather.routes), "slots": Constant(gemm.gather.slots)}
+
+
+def _stored_by_tma(gemm: Gemm, config: _Members) -> _Members | None:
+    if gemm.out.dtype != gemm.a.dtype or not config["kWholeVectors"] or "Activation" in config:
+        return None
+    matrices = gemm.groups if gemm.is_weight_gradient else 1
+    return tensor_map(gemm.plan, gemm.out, _WARP_ROWS, (gemm.height, matrices, gemm.width), (1, gemm.height))
 
 
 def _unaligned(gemm: Gemm) -> str | None:

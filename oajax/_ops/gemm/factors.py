@@ -21,12 +21,16 @@ def check_factors(
     left, right = promote_factors(left, right)
     if not jnp.issubdtype(left.dtype, jnp.floating):
         raise TypeError(f"{names[0]} must have a float dtype if {names[1]} has none, got {left.dtype}")
+    return left, right, result_dtype(result, left.dtype)
+
+
+def result_dtype(result: DTypeLike | None, default: np.dtype) -> np.dtype:
     if isinstance(result, Array | np.ndarray):
         raise TypeError(f"preferred_element_type must be a float dtype, got {brief(result)}")
-    dtype = left.dtype if result is None else jax.dtypes.canonicalize_dtype(result)
+    dtype = default if result is None else jax.dtypes.canonicalize_dtype(result)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"preferred_element_type must be a float dtype, got {dtype}")
-    return left, right, dtype
+    return np.dtype(dtype)
 
 
 def for_gradients(left: Array, right: Array, dout: Array) -> tuple[Array, ...]:

@@ -8,7 +8,6 @@ from jax.lax import Precision
 
 from oajax._runtime import Buffer, LaunchPlan
 from oajax._runtime.expression import Extent, Integer, global_size, product
-from oajax._runtime.plan import Struct
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,12 +21,13 @@ class Gather:
 
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
-    """One of kernels/gemm/activation.cuh."""
+    """One that extends the plain `Store` of kernels/gemm/epilogue.cuh."""
 
     kernel: str
-    activation: Struct
+    config: dict[str, Any]
     members: dict[str, Any]
     sections: int = 1  # that lie side by side in b, each as wide as the result
+    widest_tile: int = 256  # on Hopper
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,8 @@ class Gemm:
     bias: Buffer | None = None
     gather: Gather | None = None
     epilogue: Epilogue | None = None
-    widest_tile: int = 256  # on Hopper
+    may_skip_if_empty: bool = False  # If its one group has no rows, `out` may stay as it is.
+    may_split_k: bool = False  # A row's bits then depend on the other rows.
 
     @property
     def batch(self) -> Integer:
@@ -61,6 +62,10 @@ class Gemm:
     @property
     def sections(self) -> int:
         return self.epilogue.sections if self.epilogue else 1
+
+    @property
+    def widest_tile(self) -> int:
+        return (self.epilogue or Epilogue).widest_tile
 
     @property
     def rows(self) -> Integer:
@@ -78,6 +83,10 @@ class Gemm:
     @property
     def width(self) -> Integer:
         return self.out.dims[-1]
+
+    @property
+    def size_k(self) -> Integer:
+        return self.rows if self.is_weight_gradient else self.a.dims[-1]
 
     @property
     def global_columns(self) -> int:

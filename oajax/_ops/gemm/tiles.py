@@ -1,7 +1,7 @@
 """Chooses a GEMM's tile.
 
-One block goes through all of an output's K in order, so no tile changes a bit. Only the weight gradient of a few small
-groups uses split-K, by a rule that follows the shapes alone.
+One block goes through all of an output's K in order, so no tile changes a bit. Only gradients use split-K, by rules
+that follow the shapes alone.
 """
 
 import dataclasses
@@ -13,6 +13,8 @@ from oajax._ops.tensor_cores import ATOM_COLUMNS
 from oajax._runtime import ceil_div
 
 _LOAD_RATE = 64  # of an SM, in bytes for each cycle
+_MOST_LONG_SPLITS = 8
+_SPLIT_COST = 512  # Writing and adding a tile's partial takes as long as this much of K.
 _DECODING_ROWS = 8  # of a group. Such a GEMM only reads its matrices, and small tiles share that out evenly.
 
 
@@ -22,6 +24,7 @@ class Tile:
     columns: int
     k: int = ATOM_COLUMNS
     splits: int = 1  # of K
+    cluster: int = 1  # blocks, one below the other, that share b
 
 
 # In the order of preference. Small ones share out the columns of a GEMM that has few rows.
@@ -40,12 +43,28 @@ def busy_tiles(gemm: Gemm, tile: Tile) -> int:
 
 
 def hopper_tile(gemm: Gemm) -> Tile:
+    tile = _hopper_block_tile(gemm)
+    return dataclasses.replace(tile, cluster=2) if _repays_a_cluster(gemm, tile) else tile
+
+
+def _repays_a_cluster(gemm: Gemm, tile: Tile) -> bool:
+    """With several groups, a short tile would keep its partner's pace, which costs more than sharing b saves."""
+    tuning = gemm.plan.tuning
+    if tile.rows < 128 or gemm.groups > 1 or gemm.gather or busy_tiles(gemm, tile) * tile.splits <= 2 * tuning.sms:
+        return False
+    down = ceil_div(gemm.out.shape[-2] if gemm.is_weight_gradient else gemm.global_rows, tile.rows)
+    return down % 2 == 0 or down >= tuning.raster_row_tiles
+
+
+def _hopper_block_tile(gemm: Gemm) -> Tile:
     sms, rows = gemm.plan.tuning.sms, gemm.global_rows
     largest = _HOPPER_TILES[min(gemm.global_columns, gemm.widest_tile) <= 128]
     busy = busy_tiles(gemm, largest)
     if gemm.is_weight_gradient:
         is_small = gemm.sizes is not None and 4 * busy <= sms
         return _with_split_k(gemm, _HOPPER_TILES[2] if is_small else largest)
+    if gemm.may_split_k and (split := _with_long_splits(gemm, largest)).splits > 1:
+        return split
     if gemm.groups > 1 and rows <= _DECODING_ROWS * gemm.groups and busy > sms:
         return _HOPPER_TILES[2]
     if busy >= 2 * sms:
@@ -67,8 +86,26 @@ def portable_tile(gemm: Gemm) -> Tile:
 
 
 def _with_split_k(gemm: Gemm, tile: Tile) -> Tile:
-    if not gemm.is_weight_gradient or gemm.sizes is None:
+    """For the weight gradient of a few small groups."""
+    if not gemm.is_weight_gradient or gemm.sizes is None or gemm.epilogue:
         return tile
     tuning = gemm.plan.tuning
     splits = min(tuning.sms // busy_tiles(gemm, tile), gemm.global_rows // (gemm.groups * tuning.split_k_rows))
     return dataclasses.replace(tile, splits=max(splits, 1))
+
+
+def _with_long_splits(gemm: Gemm, tile: Tile) -> Tile:
+    """For few tiles with a very long K. Splits fill the last wave, even if the group has half of the rows."""
+    busy, size_k, sms = busy_tiles(gemm, tile), gemm.a.shape[-1], gemm.plan.tuning.sms
+
+    def time(splits: int) -> float:
+        waves = sum(ceil_div(tiles * splits, sms) for tiles in (busy, busy // 2))
+        return waves * (size_k / splits + _SPLIT_COST)
+
+    most = min(size_k // gemm.plan.tuning.split_k_rows, _MOST_LONG_SPLITS)
+    splits = min(range(1, most + 1), key=time, default=1)
+    return dataclasses.replace(tile, splits=ceil_div(size_k, split_length(size_k, splits)))
+
+
+def split_length(size_k: int, splits: int) -> int:
+    return round_up(ceil_div(size_k, splits), ATOM_COLUMNS)

@@ -1,1 +1,1 @@
-"""A language model's output head: the GEMM with the vocabulary, and its cross-entropy."""
+"""A language model's output head: the GEMM with the vocabulary, and its losses."""

@@ -1,20 +1,25 @@
-"""The head's public function."""
+"""The head's public functions."""
 
+from collections.abc import Callable
 from typing import Any, get_args
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import PrecisionLike
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from oajax._ops import checks
-from oajax._ops.head.chunks import Chunks
-from oajax._ops.head.passes import Head, each_loss, total_loss
+from oajax._ops.gemm.factors import result_dtype
+from oajax._ops.head import rules
+from oajax._ops.head.problem import Head, Inputs
+from oajax._ops.head.token_function import TokenFunction, check_data, check_function
 from oajax._ops.rounding import may_round, repays_rounding
-from oajax._ops.softmax.cross_entropy import LossOptions
+from oajax._ops.softmax.cross_entropy_passes import LossOptions
 from oajax._ops.tensor_cores import resolve_precision
-from oajax._runtime import Implementation, align, over_tokens
-from oajax.reference._arrays import clip_to_int32
+from oajax._runtime import Implementation, Target, align, vmap_over_tokens
+from oajax._runtime.unstable import was_transposed
+from oajax.reference._arrays import accumulator, clip_to_int32
 from oajax.reference.layers import Reduction, mean_over
 from oajax.reference.softmaxes import is_class
 
@@ -29,12 +34,15 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     label_smoothing: float = 0.0,
     precision: PrecisionLike = None,
+    temperature: ArrayLike = 1.0,
+    return_entropy: bool = False,
+    preferred_element_type: DTypeLike | None = None,
     implementation: Implementation = None,
-) -> Array:
+) -> Any:
     """`softmax_cross_entropy(x @ weight, labels)`, holding the logits of at most a few thousand tokens at a time.
 
-    The logits are rounded to the dtype of `x`. With a gradient, "sum" and "mean" take three matrix products, and
-    "none" takes four. The products are XLA's, except that of the logits inside `batch_invariant`.
+    With a gradient, "sum" and "mean" take three matrix products. "none" and `return_entropy` take four, where
+    `linear_token_loss` takes three. Without the entropy, the gradient of `x` alone takes two.
 
     Args:
         x: `[..., D]`.
@@ -47,37 +55,117 @@ def linear_cross_entropy(
         label_smoothing: As for `softmax_cross_entropy`.
         precision: For float32, "highest" gives float32 accuracy; otherwise products may use TF32.
             "BF16_BF16_F32" allows bfloat16, as docs/precision.md describes.
+        temperature: As for `softmax_cross_entropy`.
+        return_entropy: As for `softmax_cross_entropy`. The entropy is reduced like the loss.
+        preferred_element_type: The float dtype to which the logits are rounded; by default that of `x`.
         implementation: As for `softmax`.
 
     Returns:
-        float32 `[...]`, or a scalar with a reduction.
+        float32 `[...]`, or a scalar with a reduction. With `return_entropy`, a pair of those.
     """
     target = checks.target("linear_cross_entropy", implementation)
+    options = LossOptions.checked(softcap, z_loss, label_smoothing, return_entropy)
+    head, inputs = _check(target, options, x, weight, labels, temperature, precision, preferred_element_type)
+    checks.choice("reduction", reduction, *get_args(Reduction))
+
+    def on_a_shard(inputs: Inputs) -> tuple[Any, Any]:
+        if implementation == "xla":
+            results = head.in_jnp(*inputs[:4])
+        elif reduction == "none" or options.return_entropy:
+            results = rules.each_token(head, target, inputs)
+        else:
+            return None, (rules.total(head, target, rules.sum_of_losses, inputs)[0], None)
+        return (results, None) if reduction == "none" else (None, jax.tree.map(jnp.sum, results))
+
+    each, sums = _over_tokens(on_a_shard, inputs)
+    if reduction == "mean":
+        sums = jax.tree.map(lambda total: mean_over(total, inputs.labels >= 0), sums)
+    return (each or sums) if options.return_entropy else (each or sums)[0]
+
+
+def linear_token_loss(
+    f: Callable[[Array, Array, Any], Any],
+    x: ArrayLike,
+    weight: ArrayLike,
+    labels: ArrayLike,
+    data: Any = None,
+    *,
+    has_aux: bool = False,
+    softcap: float | None = None,
+    temperature: ArrayLike = 1.0,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    implementation: Implementation = None,
+) -> Any:
+    """The sum of `f(log_prob, entropy, data)` over the tokens with a valid label, under `softmax(x @ weight)`.
+
+    It holds the logits of at most a few thousand tokens at a time. With a gradient it takes three matrix products,
+    whatever `f` is, or two if the weight is frozen. Call it under `jit`, since each call traces `f` again.
+
+    Args:
+        f: A jnp function of one token's scalars: its label's float32 log-probability, its entropy, and its entries of
+            `data`. It returns a float scalar. The arrays that it closes over get gradients.
+        x: As for `linear_cross_entropy`.
+        weight: As for `linear_cross_entropy`.
+        labels: As for `linear_cross_entropy`. An ignored token's `data` never matters either.
+        data: A pytree of arrays shaped like `labels`. Float ones get gradients.
+        has_aux: `f` returns `(loss, aux)`, where `aux` is any pytree.
+        softcap: As for `softmax_cross_entropy`.
+        temperature: As for `softmax_cross_entropy`.
+        precision: As for `linear_cross_entropy`.
+        preferred_element_type: As for `linear_cross_entropy`.
+        implementation: As for `softmax`.
+
+    Returns:
+        A float32 scalar, or with `has_aux` the pair `(total, aux)`. There each array of `aux` has the axes of `labels`
+        in front, is 0 for ignored tokens, and has no gradient.
+    """
+    target, has_aux = checks.target("linear_token_loss", implementation), checks.flag("has_aux", has_aux)
+    check_function(f)
+    options = LossOptions(checks.softcap(softcap), return_entropy=True)
+    head, inputs = _check(target, options, x, weight, labels, temperature, precision, preferred_element_type)
+
+    def on_a_shard(inputs: Inputs) -> tuple[Any, Array]:
+        labels, data = inputs.labels, inputs.data
+        function, closed = TokenFunction.trace(f, has_aux, labels, data, accumulator(head.logit_dtype))
+        if implementation == "xla":
+            results = head.in_jnp(*inputs[:4])
+            total = function(labels, results, data, closed)
+        else:
+            total, results = rules.total(head, target, function, inputs._replace(closed=closed))
+        return function.on_each(labels, *jax.lax.stop_gradient((results, data, closed)))[1], total
+
+    aux, total = _over_tokens(on_a_shard, inputs._replace(data=check_data(data, inputs.labels)))
+    return (total, aux) if has_aux else total
+
+
+def _check(
+    target: Target, options: LossOptions, x: Any, weight: Any, labels: Any, temperature: Any, precision: Any, dtype: Any
+) -> tuple[Head, Inputs]:
     x, weight = checks.array("x", x, "float"), checks.array("weight", weight, "float")
     labels = checks.array("labels", labels, "integer")
-    checks.rank("x", x, "D")
-    checks.exact_rank("weight", weight, "D, V")
+    checks.weight(x, weight, "V")
     classes = weight.shape[1]
-    checks.shape("weight", weight, "D, V", (x.shape[-1], classes))
     checks.indexable("the number of classes V", classes)
     checks.shape("labels", labels, "...", x.shape[:-1])
-    checks.choice("reduction", reduction, *get_args(Reduction))
+    dtype, is_transposed = result_dtype(dtype, x.dtype), was_transposed(weight)
     rounds = may_round(precision, x, weight) and x.dtype == jnp.float32 and repays_rounding(labels.size)
-    options, precision = LossOptions.checked(softcap, z_loss, label_smoothing), resolve_precision(precision)
-
-    def on_a_shard(tokens: tuple[Array, ...], weight: Array) -> Array:
-        x, labels = tokens if tokens[1].ndim else (array[None] for array in tokens)
-        head = Head(options, precision, target, Chunks.of(x, classes, target.tuning), classes, rounds)
-        operands: Any = align(0, (x, weight, labels))
-        if implementation == "xla":
-            losses = head.in_jnp(*operands)
-            return losses.reshape(tokens[1].shape) if reduction == "none" else losses.sum()
-        if reduction == "none":
-            return each_loss(head, *operands).reshape(tokens[1].shape)
-        return total_loss(head, (x.dtype, weight.dtype), *operands)
+    head = Head(options, resolve_precision(precision), target.tuning, x.dtype, dtype, rounds, is_transposed)
 
     labels = clip_to_int32(labels)
-    counts = is_class(labels, classes)
-    tokens = (x, jnp.where(counts, labels, -1))
-    loss = over_tokens(on_a_shard, labels.ndim, tokens, weight, is_summed=reduction != "none")
-    return mean_over(loss, counts) if reduction == "mean" else loss
+    labels = jnp.where(is_class(labels, classes), labels, -1)
+    temperature = checks.temperature(temperature, labels.shape, accumulator(dtype))
+    temperature = None if temperature is None else jnp.where(labels >= 0, temperature, 1)
+    return head, Inputs(x, weight.T if is_transposed else weight, labels, temperature)
+
+
+def _over_tokens(function: Callable[[Inputs], tuple[Any, Any]], inputs: Inputs) -> tuple[Any, Any]:
+    """`function` gets at least one axis of tokens."""
+    is_single = inputs.labels.ndim == 0
+
+    def on_a_shard(tokens: Inputs, weight: Array) -> tuple[Any, Any]:
+        tokens = jax.tree.map(lambda x: x[None], tokens) if is_single else tokens
+        each, sums = function(align(0, tokens._replace(weight=weight)))
+        return jax.tree.map(lambda x: x[0], each) if is_single else each, sums
+
+    return vmap_over_tokens(on_a_shard, inputs.labels.ndim, inputs._replace(weight=None), inputs.weight)

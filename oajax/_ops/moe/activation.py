@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from oajax._ops.gemm.problem import Epilogue
 from oajax._ops.scalar import cuda
 from oajax._ops.scalar.derivatives import partial_derivatives
 from oajax._ops.scalar.program import ARGUMENT, Program, UntranslatableError
@@ -53,7 +54,15 @@ class Activation:
         results = program.run(dict(zip(_ARGUMENTS[self.inputs], inputs, strict=True)), (), ())
         return [jnp.broadcast_to(x, inputs[0].shape) for x in results]
 
-    def struct(self, program: Program, dtype: np.dtype) -> Struct:
+    def forward_epilogue(self, dtype: np.dtype, members: dict[str, Any]) -> Epilogue:
+        return Epilogue("ExpertsUp", {"Activation": self._struct(self.value, dtype)}, members, sections=self.inputs)
+
+    def backward_epilogue(self, dtype: np.dtype, members: dict[str, Any]) -> Epilogue:
+        config = {"Activation": self._struct(self.with_slopes, dtype)}
+        # In float16, the accumulator waits for the epilogue unrounded, in twice the registers.
+        return Epilogue("ExpertsBackward", config, members, widest_tile=128 if dtype == jnp.float16 else 256)
+
+    def _struct(self, program: Program, dtype: np.dtype) -> Struct:
         """For kernels/gemm/activation.cuh, where the results are rounded to `dtype`."""
         arguments = {name: f"inputs[{index}]" for index, name in enumerate(_ARGUMENTS[self.inputs])}
         body = cuda.statements(program, arguments, functions=cuda.ROUGH if dtype.itemsize == 2 else cuda.FUNCTIONS)

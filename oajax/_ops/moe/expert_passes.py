@@ -13,7 +13,7 @@ from jax.lax import Precision
 
 from oajax._ops.gemm.algorithms import choose_gemm, plan_gemm
 from oajax._ops.gemm.factors import size_obstacle
-from oajax._ops.gemm.problem import Epilogue, Gather, Gemm
+from oajax._ops.gemm.problem import Gather, Gemm
 from oajax._ops.moe.activation import Activation
 from oajax._ops.moe.grouped import GroupedGemm, GroupedWeightGradient
 from oajax._ops.moe.padded import group_of_each
@@ -65,8 +65,8 @@ class Up(ExpertPass):
         return hidden.astype(x.dtype), pre if self.saves else None
 
     def plan(self, plan: LaunchPlan, results: Any, routes: Routes, x: Buffer, up: Buffer, bias: Buffer | None) -> None:
-        (hidden, pre), struct = results, self.activation.struct(self.activation.value, x.dtype)
-        epilogue = Epilogue("ExpertsUp", struct, plan.each_batched(pre=pre), sections=self.inputs)
+        hidden, pre = results
+        epilogue = self.activation.forward_epilogue(x.dtype, plan.each_batched(pre=pre))
         sizes, gather = routes.plan.group_sizes, routes.gather("a")
         plan_gemm(Gemm(plan, self.precision, hidden, x, up, sizes, bias=bias, gather=gather, epilogue=epilogue))
 
@@ -114,16 +114,18 @@ class ActivationGradient(ExpertPass):
     def plan(
         self, plan: LaunchPlan, results: Any, routes: Routes, dout: Buffer, down: Buffer, pre: Buffer, weights: Buffer
     ) -> None:
-        (dpre, weighted, dweights), struct = results, self.activation.struct(self.activation.with_slopes, dout.dtype)
+        dpre, weighted, dweights = results
+        members = plan.each_batched(pre=pre, dpre=dpre, routes=routes.of_row, weights=weights)
+        epilogue = self.activation.backward_epilogue(dout.dtype, members)
         sizes, gather = routes.plan.group_sizes, routes.gather("a")
-        gemm = Gemm(plan, self.precision, weighted, dout, down, sizes, transposes_b=True, gather=gather)
-        if dout.dtype == jnp.float16:  # Its accumulator waits for the epilogue unrounded, in twice the registers.
-            gemm = dataclasses.replace(gemm, widest_tile=128)
+        gemm = Gemm(
+            plan, self.precision, weighted, dout, down, sizes, transposes_b=True, gather=gather, epilogue=epilogue
+        )
         algorithm = choose_gemm(gemm)
         tiles = ceil_div(gemm.global_columns, algorithm.tile.columns)
         partials = dweights if tiles == 1 else plan.scratch((tiles, *dweights.core), jnp.float32)
-        members = plan.each_batched(pre=pre, dpre=dpre, weights=weights, dweights=partials)
-        algorithm.emit(dataclasses.replace(gemm, epilogue=Epilogue("ExpertsBackward", struct, members)))
+        epilogue = dataclasses.replace(epilogue, members=members | plan.each_batched(dweights=partials))
+        algorithm.emit(dataclasses.replace(gemm, epilogue=epilogue))
         if tiles > 1:
             plan_sum(plan, partials, dweights, inner_axes=2)
 

@@ -15,6 +15,7 @@ from oajax import reference
 from oajax._ops import checks
 from oajax._ops.linear import Factors, Linear
 from oajax._ops.moe import activation as activations
+from oajax._ops.moe.dense import dense_layer
 from oajax._ops.moe.expert_passes import ActivationGradient, Down, Routes, Up, WeightGradient
 from oajax._ops.moe.grouped import GroupedGemm, GroupedWeightGradient
 from oajax._ops.moe.permute import Combine
@@ -58,7 +59,8 @@ def moe_experts(
     """`Σ_k weights_k (activation(x @ up[e] + up_bias[e]) @ down[e] + down_bias[e])`, where e is slot k's expert.
 
     It is plan, dispatch, both products and combine as one operation. Beyond its inputs and the order of the routes, it
-    saves only the pre-activations for the backward pass. Every float operand gets a gradient.
+    saves only the pre-activations for the backward pass. Every float operand gets a gradient. With one expert it skips
+    the routing, and is a dense MLP.
 
     Args:
         x: `[..., D]`.
@@ -90,10 +92,11 @@ def moe_experts(
     traced = activations.check(function, inputs, x.dtype)
 
     layer = Layer(function, inputs, precision, target)
-    run = Layer.in_jnp
+    run: Callable[..., Array] = Layer.in_jnp
     if implementation != "xla":
         try:
             layer, run = dataclasses.replace(layer, activation=activations.Activation.translate(traced)), _in_kernels
+            run = Layer.dense if len(experts.up) == 1 else run
         except UntranslatableError as error:
             reason = f"the kernels cannot run activation, because it uses {error}"
             x = call(Unserved("moe_experts", reason), target, 0, x)
@@ -146,6 +149,9 @@ class Layer:
         hidden, _ = self._up(saves=False).fallback(routes, x, experts.up, experts.up_bias)
         y = Down(self.precision).fallback(routes, hidden, experts.down, experts.down_bias)
         return reference.moe_combine(y, weights, routes.plan)
+
+    def dense(self, *operands: Any) -> Array:
+        return dense_layer(self.activation, self.precision, self.target, *operands)
 
     def primal(self, *operands: Any) -> Array:
         return self._run(operands, saves=False)[0]

@@ -1,4 +1,4 @@
-"""The passes of the grouped GEMMs. kernels/gemm/gemm.cuh explains them."""
+"""The passes of the grouped GEMMs. kernels/gemm/scheduler.cuh explains them."""
 
 import dataclasses
 from typing import Any

@@ -61,11 +61,6 @@ class LinePlan:
     def splits(self) -> int:
         return self.size_class.splits(self.length)
 
-    @property
-    def are_whole_on_any_device(self) -> bool:
-        """Whether one launch holds each line on chip, in clusters that no device refuses."""
-        return self.splits == self.size_class.cluster <= size_classes.PORTABLE_CLUSTER
-
     def without_clusters(self) -> "LinePlan":
         other = copy.copy(self)
         other.size_class = size_classes.size_class(dataclasses.replace(self.kind, has_clusters=False))
@@ -79,27 +74,26 @@ class LinePlan:
                     self.without_clusters().run(kernel, config, arguments)
             return
         summaries = self.plan.scratch((self.lines, 2), jnp.float32)
-        self.measure(kernel, config, arguments, summaries=summaries)
+        self._measure(kernel, config, arguments, summaries)
         self.launch(kernel, FINISH, config, arguments | {"summaries": summaries})
 
-    def measure(self, kernel: str, config: dict[str, Any], arguments: dict[str, Any], **of_lines: Buffer) -> None:
-        """Fills arrays of each line's `Summary`, which are named as the kernel's members."""
+    def _measure(self, kernel: str, config: dict[str, Any], arguments: dict[str, Any], summaries: Buffer) -> None:
+        """Fills an array with each line's `Summary`."""
         if self.splits * self.fold == 1:
-            self.launch(kernel, MEASURE, config, arguments | of_lines)
+            self.launch(kernel, MEASURE, config, arguments | {"summaries": summaries})
             return
-        partials = {name: self.plan.scratch((self.lines, self.splits, 2), jnp.float32) for name in of_lines}
-        self.launch(kernel, MEASURE, config, arguments | partials)
+        partials = self.plan.scratch((self.lines, self.splits, 2), jnp.float32)
+        self.launch(kernel, MEASURE, config, arguments | {"summaries": partials})
         lines = self.plan.batch * (self.lines // self.fold)
         sizes = {"lines": lines, "splits": self.splits}
         if self.fold > 1:
             sizes |= {"fold": self.fold, "width": self.lines // self.fold}
-        for name in of_lines:
-            self.plan.launch(
-                "softmax/merge.cu:SoftmaxMergeSplits",
-                {"kWarps": _MERGE_WARPS},
-                {"partials": partials[name], "of_lines": of_lines[name], **sizes},
-                blocks=ceil_div(lines, _MERGE_WARPS),
-            )
+        self.plan.launch(
+            "softmax/merge.cu:SoftmaxMergeSplits",
+            {"kWarps": _MERGE_WARPS},
+            {"partials": partials, "of_lines": summaries, **sizes},
+            blocks=ceil_div(lines, _MERGE_WARPS),
+        )
 
     def launch(self, kernel: str, phase: int, config: dict[str, Any], arguments: dict[str, Any]) -> None:
         chosen, counts = self.size_class, {"lines": self.lines, "splits": self.splits}

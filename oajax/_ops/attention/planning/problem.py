@@ -132,11 +132,13 @@ class Problem:
 
     def _config(self) -> dict[str, Any]:
         bias, ids = self.inputs.bias, self.inputs.query_ids
+        matches_narrowed = self.options.is_narrowed and self.narrowing is None
         return {
-            "Math": self.math,
+            # The logits then have another arithmetic's errors too, which leaves less room for the other products'.
+            "Math": "tf32x3_fine" if matches_narrowed and self.math == "tf32x3" else self.math,
             "Result": self.result_dtype,
             "kIsNarrowed": self.narrowing is not None,
-            "kMatchesNarrowed": self.options.is_narrowed and self.narrowing is None,
+            "kMatchesNarrowed": matches_narrowed,
             "Bias": "float" if bias is None else bias.dtype,
             "Id": "int" if ids is None else ids.dtype,
             "MaskFn": mask_struct(self.options.mask_fn, self.inputs.mask_fn),

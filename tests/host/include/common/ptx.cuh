@@ -55,6 +55,14 @@ inline uint32 fma_pairs(uint32 a, uint32 b, uint32 c) {
   return pack_pair<bf16>(fmaf(at(a, 0), at(b, 0), at(c, 0)), fmaf(at(a, 16), at(b, 16), at(c, 16)));
 }
 
+template <typename T>
+uint32 max_pairs(uint32 a, uint32 b) {
+  auto at = [](uint32 pair, int shift) {
+    return host::widen(kSame<T, bf16> ? host::kBfloat16 : host::kFloat16, pair >> shift);
+  };
+  return pack_pair<T>(fmaxf(at(a, 0), at(b, 0)), fmaxf(at(a, 16), at(b, 16)));
+}
+
 inline float widen(f16 x) { return host::widen(host::kFloat16, x.bits); }
 
 template <int kBytes>

@@ -7,6 +7,10 @@
 namespace oajax {
 
 struct Barrier : host::SharedBarrier {
+  void arrive_in_block(int block) {
+    view_as<Barrier>(host::shared_memory_of(block) + shared_offset(this)).arrive();
+    host::wake_all_blocks();
+  }
   void arrive_after_copies() {
     host::finish_copies(host::kAnyThread);
     arrive();
@@ -40,7 +44,16 @@ template <int kRegisters>
 void claim_registers() {}
 
 inline void load_box(void* shared, const TensorMap* map, int c0, int c1, int c2, int c3, Barrier& barrier) {
-  host::start_box({static_cast<char*>(shared), map, {c0, c1, c2, c3}, &barrier});
+  host::start_box({static_cast<char*>(shared), map, {c0, c1, c2, c3}, &barrier}, host::resident_index());
+}
+
+inline void multicast_box(void* shared, const TensorMap* map, int c0, int c1, int c2, int c3, Barrier& barrier) {
+  host::let_any_block_run();
+  for (int block = 0; block < 2; ++block) {
+    char* memory = host::shared_memory_of(block);
+    auto& landed = view_as<Barrier>(memory + shared_offset(&barrier));
+    host::start_box({memory + shared_offset(shared), map, {c0, c1, c2, c3}, &landed}, block);
+  }
 }
 
 inline void prefetch_box(const TensorMap*, int, int, int, int) {}
@@ -54,6 +67,12 @@ using host::store_bulk, host::wait_bulk_read, host::wait_bulk_written;
 inline void store_or_add_pairs(bf16* global, const uint32 (&pairs)[4], bool add) {
   uint32* words = view_as<Words<16>>(global).word;
   for (int i = 0; i < 4; ++i) words[i] = add ? fma_pairs(words[i], 0x3f803f80, pairs[i]) : pairs[i];
+}
+
+inline void start_adding_pair(float* global, float first, float second, bool wanted) {
+  if (!wanted) return;
+  global[0] += first;
+  global[1] += second;
 }
 
 inline void store_matrices(void* row, const uint32 (&m)[4]) {
