@@ -20,6 +20,10 @@ template <typename Math>
 using Storage = Select<kSame<Math, tf32> || kSame<Math, tf32x3> || kSame<Math, tf32x3_fine>, float,
                        Select<kSame<Math, split_f16>, uint32, Math>>;
 
+// Whether its products have float32's accuracy.
+template <typename Math>
+constexpr bool kIsExact = kSame<Math, tf32x3> || kSame<Math, tf32x3_fine> || kSame<Math, split_f16>;
+
 // What is as accurate on operands that float16 has the range for.
 template <typename Math>
 using NarrowMath = Select<kSame<Math, tf32>, f16, split_f16>;

@@ -45,7 +45,7 @@ struct AttentionRepairForward {
     }
 
     WarpTile<16, Tile::kValueDim> acc{};
-    OnlineSoftmax<Scores, C::kFindsAnchors> softmax(head.rate());
+    OnlineSoftmax<Scores, C::kFindsAnchors, kIsExact<typename C::Math>> softmax(head.rate());
     Tile::load_query(shared.query, head, rows);
     for (KeyWalk<C, C::kRows, C::kKeys, C::kGroup> walk(head, rows); !walk.done(); walk.advance()) {
       const int first_key = walk.first_key();

@@ -62,7 +62,7 @@ struct AttentionBackwardQuery : QueryGradient<C> {
       UNROLL for (int k = 0; k < Outputs::kAcross; ++k) {
         const Fragment &seen = outputs.fragment[m][k], factors = load_fragment(douts, first + 16 * m, 16 * k);
         multiply_add(product, load_operand<Math, Side::kLeft>(douts, first + 16 * m, 16 * k), Operand<Math>(seen));
-        UNROLL for (int i = 0; i < 8 && !kSame<Math, tf32x3> && !kSame<Math, tf32x3_fine>; ++i) {
+        UNROLL for (int i = 0; i < 8 && !kIsExact<Math>; ++i) {
           const int slot = 2 * m + Fragment::half(i);
           dots[slot] += factors.value[i] * unseen_part(seen.value[i], low_words[slot][k], i / 4 * 2 + i % 2);
         }

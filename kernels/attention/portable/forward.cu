@@ -54,7 +54,7 @@ struct AttentionForward {
     load_keys();
 
     WarpTile<kWarpRows, Tile::kValueDim> acc{};
-    OnlineSoftmax<Scores, C::kFindsAnchors> softmax(head.rate());
+    OnlineSoftmax<Scores, C::kFindsAnchors, kIsExact<typename C::Math>> softmax(head.rate());
     while (!walk.done()) {
       await_tiles();
       const int first_key = walk.first_key();

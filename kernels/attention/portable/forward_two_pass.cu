@@ -103,7 +103,7 @@ struct AttentionTwoPassOutput {
     const int first_column = take_coordinate<uint32>(block, ceil_div(C::kValueDim, C::kColumns)) * C::kColumns;
     const KeyHead<C> head(problem, block);
     KeyWalk<C, 16, C::kStep, C::kGroup> walk(head, head.rows_from(0));
-    OnlineSoftmax<Scores, false> softmax(head.rate());
+    OnlineSoftmax<Scores, false, kIsExact<typename C::Math>> softmax(head.rate());
     Accumulator acc{};
     Scores loaded{};
     auto start_loads = [&](int steps_ahead, int round) {

@@ -14,6 +14,12 @@ struct alignas(8) RowStatistics {
   static DEVICE RowStatistics empty() { return {0, kEmpty}; }
   DEVICE bool is_empty() const { return log_total == kEmpty; }
   DEVICE float probability(float logit, float rate) const { return fast_exp2(fmaf(logit - shift, rate, -log_total)); }
+
+  // The same for float32 accuracy. With all of log_total in it, the exponent's rounding would be the largest error.
+  DEVICE float fine_probability(float logit, float rate) const {
+    const float whole = fminf(rintf(log_total), 30);
+    return fast_exp2(fmaf(logit - shift, rate, whole - log_total)) * fast_exp2(-whole);
+  }
 };
 
 // What the backward pass knows of a row. delta = Σ dout out - dlse, and dlogit = p (dp - delta).
@@ -48,7 +54,10 @@ struct FinishedRow {
 // powers of two, and most tiles need neither a reduction across lanes nor a rescaling of the accumulator.
 //
 // The key that raised it last is the row's anchor (centring.cuh), or -1 if there is none.
-template <typename Tile, bool kFindsAnchors>
+//
+// kExact spends a few instructions to keep the errors of the exponents and of a long total to those of float32
+// products.
+template <typename Tile, bool kFindsAnchors, bool kExact = false>
 struct OnlineSoftmax {
   using PerRow = typename Tile::PerRow;
   // Small, so that a key that outweighs all others is the anchor. Its weight is then 1, which no rounding changes.
@@ -74,10 +83,10 @@ struct OnlineSoftmax {
   DEVICE Shrink<Tile::kSlots> absorb(Tile& logits, int first_key) {
     PerRow highest = peak, offset;
     logits.for_each([&](float logit, int slot, int) { highest[slot] = fmaxf(highest[slot], logit); });
-    auto is_huge = [&](int slot) { return is_huge_exponent(offset[slot]); };
+    auto is_huge = [&](int slot) { return is_huge_exponent(kExact ? offset[slot] * rate : offset[slot]); };
     bool is_unusual = false;
     UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
-      offset[slot] = __fmul_rn(peak[slot], -rate);
+      offset[slot] = kExact ? -peak[slot] : __fmul_rn(peak[slot], -rate);
       is_unusual |= is_huge(slot) | must_rise(slot, highest);
     }
 
@@ -103,9 +112,10 @@ struct OnlineSoftmax {
       }
     }
     logits.for_each([&](float& value, int slot, int) {
-      value = fast_exp2(fmaf(value, rate, offset[slot]));
-      total[slot] += value;
+      value = fast_exp2(kExact ? __fadd_rn(value, offset[slot]) * rate : fmaf(value, rate, offset[slot]));
+      if (!kExact) total[slot] += value;
     });
+    if (kExact) count(logits);
     return shrink;
   }
 
@@ -130,7 +140,13 @@ struct OnlineSoftmax {
     UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
       total[slot] = __fmul_rn(before[slot], shrink.is_needed ? shrink.factors[slot] : 1);
     }
-    weights.for_each([&](float weight, int slot, int) { total[slot] += weight; });
+    count(weights);
+  }
+
+  DEVICE void count(Tile& weights) {
+    PerRow of_tile{};
+    weights.for_each([&](float weight, int slot, int) { (kExact ? of_tile : total)[slot] += weight; });
+    UNROLL for (int slot = 0; slot < Tile::kSlots && kExact; ++slot) total[slot] += of_tile[slot];
   }
 
   // A sink is a last logit that has no value. All lanes of a row get the same result.

@@ -25,9 +25,9 @@ struct Results {
   Batched<uint32> remainders;  // [T, N]
 
   // Writes the rows' statistics, and returns the factors that turn their accumulators into outputs.
-  template <typename Tile, bool kFindsAnchors, int kPacked>
-  DEVICE auto close(const KeyHead<C>& head, const OnlineSoftmax<Tile, kFindsAnchors>& softmax, WarpRows<kPacked> mine,
-                    bool writes = true) const {
+  template <typename Tile, bool kFindsAnchors, bool kExact, int kPacked>
+  DEVICE auto close(const KeyHead<C>& head, const OnlineSoftmax<Tile, kFindsAnchors, kExact>& softmax,
+                    WarpRows<kPacked> mine, bool writes = true) const {
     typename Tile::PerRow normalizers;
     UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
       const int row = Tile::row_of(slot), query_head = mine.rows.head(row);

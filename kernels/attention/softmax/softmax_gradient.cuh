@@ -98,7 +98,8 @@ struct SoftmaxGradient {
   }
 
   DEVICE float weight(float logit, Place place) const {
-    return terms_at(place).statistics.probability(logit, head.rate());
+    const RowStatistics row = terms_at(place).statistics;
+    return kIsExact<typename C::Math> ? row.fine_probability(logit, head.rate()) : row.probability(logit, head.rate());
   }
 
   // add_drift(place, term) takes this value's term of its row's drift, which centring.cuh defines.
