@@ -25,7 +25,7 @@ struct alignas(16) RowRange {
 
 struct alignas(16) OutputTile {
   int batch, group, row, column;
-  int rows;  // not positive if there is no such tile
+  int rows;  // 0 if there is no such tile
   int k_first, k_length;
   int split;  // of K, with kSplitsK. A weight gradient's splits are groups of their own instead.
 
@@ -48,28 +48,27 @@ DEVICE int column_of(const OutputTile& tile, int width, int column, int run) {
   return column / kTileWidth<C> * width + lesser(tile.column + column % kTileWidth<C>, width - run);
 }
 
-// The blocks of a cluster get tiles that lie one below the other.
 template <typename C>
 struct TileScheduler {
   const int* ranges = nullptr;  // a RowRange for each row tile, or with kTransposeA for each group
   Batched<const int> sizes;     // in place of the ranges
   int groups, ranges_per_batch;
-  uint32 cluster_rows, raster_rows = 1;
+  uint32 row_tiles, raster_rows = 1;
   int height, width, size_k;  // out is [height, width], or several of those; `size_k` is K over all groups
   int split_length;
 
-  // The rasterisation: `raster_rows` rows of clusters go through the columns together, so that neighbours share both
+  // The rasterisation: `raster_rows` row tiles go through the columns together, so that neighbours share both
   // operands in L2. A whole warp calls this.
-  DEVICE OutputTile locate(uint32 index, int rank = 0) const {
-    const uint32 across = ceil_div(width, kTileWidth<C>), split = C::kSplitsK ? index / (cluster_rows * across) : 0;
-    index -= split * cluster_rows * across;
+  DEVICE OutputTile locate(uint32 index) const {
+    const uint32 across = ceil_div(width, kTileWidth<C>), split = C::kSplitsK ? index / (row_tiles * across) : 0;
+    index -= split * row_tiles * across;
     const uint32 raster_start = index / (raster_rows * across) * raster_rows;
-    const uint32 raster_height = lesser(raster_rows, cluster_rows - raster_start);
+    const uint32 raster_height = lesser(raster_rows, row_tiles - raster_start);
     index -= raster_start * across;
-    uint32 down = (raster_start + (raster_rows == 1 ? 0 : take_coordinate(index, raster_height))) * C::kCluster + rank;
+    uint32 down = raster_start + (raster_rows == 1 ? 0 : take_coordinate(index, raster_height));
     const int column = index * kTileWidth<C>;
     if constexpr (C::kTransposeA) {
-      const int row = take_coordinate<uint32>(down, round_up(ceil_div(height, C::kRows), C::kCluster)) * C::kRows;
+      const int row = take_coordinate<uint32>(down, ceil_div(height, C::kRows)) * C::kRows;
       const auto [group, first, end, _] = range_at(down);
       return {int(down / ranges_per_batch), group, row, column, lesser(height - row, C::kRows), first, end - first};
     }

@@ -181,13 +181,13 @@ void SharedBarrier::wait(unsigned phase) {
   }
 }
 
-void start_box(const Box& box, int resident) {
+void start_box(const Box& box) {
   const oajax::TensorLayout& layout = layout_of(box);
-  if (reinterpret_cast<uintptr_t>(box.shared) % (layout.swizzle ? 1024 : 128)) fail("misaligned box");
-  if (resident == resident_index()) check_async_write(box.shared, box_bytes(layout));
+  if ((box.shared - shared_memory()) % (layout.swizzle ? 1024 : 128)) fail("misaligned box");
+  check_async_write(box.shared, box_bytes(layout));
   std::memset(box.shared, 0xff, box_bytes(layout));
-  by_resident[resident].incoming.push_back(box);
-  wake_all_blocks();
+  incoming().push_back(box);
+  wake_sleepers();
 }
 
 void store_box(const Box& box) {

@@ -38,8 +38,7 @@ struct Pipeline {
 
 // A block of consumer warpgroups and one that produces for them. With two consumers, the threads start with 168
 // registers each, and the producers give the consumers all but kProducerRegisters of theirs. One has enough as it is.
-// The blocks of a cluster may use each other's barriers throughout their roles.
-template <int kProducerRegisters, int kWarpgroups = 2, int kCluster = 1>
+template <int kProducerRegisters, int kWarpgroups = 2>
 struct WarpSpecialized {
   static constexpr int kWarps = 4 * kWarpgroups;  // of consumers
   static constexpr int kConsumers = kWarps * kWarpSize;
@@ -53,7 +52,6 @@ struct WarpSpecialized {
       fence_async_shared();
     }
     __syncthreads();
-    meet_cluster();
   }
 
   // Calls produce(warp) in the four producer warps, and consume(warpgroup) in the others. Both count from 0.
@@ -62,19 +60,9 @@ struct WarpSpecialized {
     if (const int warpgroup = warpgroup_index(); warpgroup == kWarpgroups) {
       if constexpr (kWarpgroups > 1) give_up_registers<kProducerRegisters>();
       produce(warp_index() - kWarps);
-      meet_cluster();
     } else {
       if constexpr (kWarpgroups > 1) claim_registers<(3 * 168 - kProducerRegisters) / 2>();
       consume(warpgroup);
-      meet_cluster();
-    }
-  }
-
- private:
-  static DEVICE void meet_cluster() {
-    if constexpr (kCluster > 1) {
-      __syncwarp();
-      cluster_sync();
     }
   }
 };

@@ -16,14 +16,6 @@ struct Barrier {
   DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
-  // At the same barrier in a block of the cluster.
-  DEVICE void arrive_in_block(int block) {
-    asm volatile(
-        "{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }" ::"r"(
-            shared_address(this)),
-        "r"(block)
-        : "memory");
-  }
   DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
@@ -98,15 +90,6 @@ DEVICE void load_box(void* shared, const TensorMap* map, int c0, int c1, int c2,
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, "
       "%5}], [%6];" ::"r"(shared_address(shared)),
       "l"(map), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(shared_address(&barrier))
-      : "memory");
-}
-
-// The same, to this place and this barrier in both blocks of a cluster of two.
-DEVICE void multicast_box(void* shared, const TensorMap* map, int c0, int c1, int c2, int c3, Barrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, "
-      "%3, %4, %5}], [%6], %7;" ::"r"(shared_address(shared)),
-      "l"(map), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(shared_address(&barrier)), "h"(uint16(0b11))
       : "memory");
 }
 

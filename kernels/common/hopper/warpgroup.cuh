@@ -16,7 +16,8 @@ DEVICE int warpgroup_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp
 DEVICE int first_row_of_warp() { return warp_index() % 4 * 16; }
 
 // Atoms of 64 columns. Within a row, 16-byte chunk c lies at c ^ (row % 8).
-template <typename T, int kRows_, int kColumns_>
+// In a cluster, an address also holds the block's rank, which kInCluster keeps out of the descriptors.
+template <typename T, int kRows_, int kColumns_, bool kInCluster = false>
 struct alignas(1024) SwizzledTile {
   using Element = T;
   static constexpr int kRows = kRows_, kColumns = kColumns_, kAtoms = kColumns / kAtomColumns;
@@ -37,14 +38,14 @@ struct alignas(1024) SwizzledTile {
   // Whole swizzle atoms, from column `first` on.
   template <int kWidth>
   DEVICE const auto& columns(int first) const {
-    return view_as<SwizzledTile<T, kRows, kWidth>>(atoms[first / kAtomColumns]);
+    return view_as<SwizzledTile<T, kRows, kWidth, kInCluster>>(atoms[first / kAtomColumns]);
   }
 
   // Of the operand that starts there. Groups of 8 rows lie 1024 bytes apart, and mode 1 is the 128-byte swizzle.
   DEVICE uint64 descriptor(int row, int column, uint32 to_next_atom = sizeof(atoms[0])) const {
     const uint32 offset =
         column / kAtomColumns * sizeof(atoms[0]) + row * sizeof(atoms[0][0]) + column % kAtomColumns * sizeof(T);
-    const uint32 start = shared_address(this) % (1 << 18);  // In a cluster, the higher bits hold the block's rank.
+    const uint32 start = kInCluster ? shared_address(this) % (1 << 18) : shared_address(this);
     const uint32 low = start / 16 + offset / 16 + (to_next_atom / 16 << 16);
     return uint64(1024 / 16 | 1 << 30) << 32 | low;
   }
@@ -115,8 +116,8 @@ DEVICE void pin(PackedTile<T, kColumns>& tile) {
   UNROLL for (int i = 0; i < kColumns / 4; ++i) pin(tile.fragment[i / 4].pair[i % 4]);
 }
 
-template <typename T, int kRows, int kColumns>
-DEVICE void pin(const SwizzledTile<T, kRows, kColumns>&) {}
+template <typename T, int kRows, int kColumns, bool kInCluster>
+DEVICE void pin(const SwizzledTile<T, kRows, kColumns, kInCluster>&) {}
 
 // Waits until at most kPending of the started products are unfinished. `tiles` are what the others used.
 template <int kPending, typename... Tiles>

@@ -56,7 +56,7 @@ struct GatheredOperand {
 
   // TMA has no part in it.
   static DEVICE int bytes(const OutputTile&) { return 0; }
-  DEVICE void start(Stage&, const LoadStep&) const {}
+  DEVICE void start(Stage&, const OutputTile&, int, Barrier&) const {}
 
   // For each of the tile's steps, calls step(start), where start(stage) starts this thread's copies.
   template <typename Step>

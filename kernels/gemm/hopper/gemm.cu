@@ -1,16 +1,12 @@
 // The GEMMs of ../scheduler.cuh on Hopper.
 //
-// Blocks are persistent (tile_queue.cuh). One thread loads their operands, running ahead into the next tile. Two more
-// warps load a gathered operand. Each consumer warpgroup owns 64 rows, and writes one tile's results between the steps
-// of the next.
-//
-// The two blocks of a cluster share b, unless one's tile lies past the group. Either may then write to a stage of the
-// other, so they always free their stages together, and a block with less to do waits out its partner's steps.
+// Blocks are persistent, and take tiles by ticket, or in turn if they are few and equal. One thread loads their
+// operands, running ahead into the next tile. Two more warps load a gathered operand. Each consumer warpgroup owns 64
+// rows, and writes one tile's results between the steps of the next.
 #include "gemm/activation.cuh"
 #include "gemm/direct_epilogue.cuh"
 #include "gemm/hopper/deferred_epilogue.cuh"
 #include "gemm/hopper/gather.cuh"
-#include "gemm/hopper/tile_queue.cuh"
 #include "gemm/logits.cuh"
 
 namespace oajax {
@@ -20,13 +16,11 @@ template <typename C, typename Epilogue = Store<C>,
           typename LoadB = Select<C::kGatherB, GatheredOperand<C, StageOfB<C>>, TmaB<C>>>
 struct HopperGemm {
   using T = typename C::Math;
-  using Block = WarpSpecialized<40, C::kRows / kWarpgroupRows, C::kCluster>;
+  using Block = WarpSpecialized<40, C::kRows / kWarpgroupRows>;
   using Accumulator = WarpTile<16, C::kColumns>;
   using Deferred = DeferredEpilogue<C, Epilogue>;
-  using Queue = TileQueue<C::kCluster>;
   static constexpr int kThreads = Block::kThreads;
   static constexpr bool kGathers = LoadA::kGathers || LoadB::kGathers;
-  static_assert(C::kCluster == 1 || !kGathers);
   static constexpr bool kDefers = kSame<typename C::Out, T> && C::kWholeVectors;
 
   struct Stage {
@@ -34,21 +28,13 @@ struct HopperGemm {
     typename LoadB::Stage b;
   };
 
-  struct Work {
-    OutputTile tile;
-    int steps;  // of the whole cluster; negative after the last tile
-
-    DEVICE int own_steps() const { return tile.exists() ? ceil_div(tile.k_length, C::kTileK) : 0; }
-  };
-
   struct Shared {
     Stage stages[C::kStages];
     typename Deferred::Staging staging[Block::kWarps];
-    Work work[2];
+    OutputTile tiles[2];
     Pipeline<C::kStages> pipeline;
     Signals<C::kStages> gathered;
-    Pipeline<2> work_pipeline;
-    typename Queue::Shared queue;
+    Pipeline<2> tile_pipeline;
   };
 
   TileScheduler<C> scheduler;
@@ -58,15 +44,14 @@ struct HopperGemm {
   TmaArray out;                    // the epilogue's result, if it has only one
   const int* only_size = nullptr;  // of its one group, where an empty one leaves nothing to write
   uint32* tickets = nullptr;
-  uint32 cluster_tiles;
+  uint32 tiles;
 
   DEVICE void run(Shared& shared) const {
     if (only_size && *only_size == 0) return;
     Block::set_up_barriers([&] {
-      shared.pipeline.initialize(1 + kGathers, Block::kWarps * C::kCluster);
+      shared.pipeline.initialize(1 + kGathers, Block::kWarps);
       if (kGathers) shared.gathered.initialize(kGatherThreads);
-      shared.work_pipeline.initialize(1, Block::kConsumers + kGathers * (kGatherThreads + kWarpSize));
-      if (C::kCluster > 1) shared.queue.pipeline.initialize(1, 1);
+      shared.tile_pipeline.initialize(1, Block::kConsumers + kGathers * (kGatherThreads + kWarpSize));
     });
     auto producer = [&](int warp) INLINED {
       if (warp == 0) produce(shared);
@@ -82,48 +67,44 @@ struct HopperGemm {
     Block::take_roles(producer, [&](int warpgroup) INLINED { consume(shared, warpgroup); });
   }
 
+  static DEVICE int steps_of(const OutputTile& tile) { return ceil_div(tile.k_length, C::kTileK); }
+
   DEVICE void produce(Shared& shared) const {
-    uint32 state = 0, work_state = 0;
-    auto announce = [&](const Work& work) {
-      shared.work_pipeline.wait_free(work_state);
-      shared.work[shared.work_pipeline.stage(work_state)] = work;
-      shared.work_pipeline.full.send(work_state);
+    uint32 state = 0, tile_state = 0;
+    auto announce = [&](const OutputTile& tile) {
+      shared.tile_pipeline.wait_free(tile_state);
+      shared.tiles[shared.tile_pipeline.stage(tile_state)] = tile;
+      shared.tile_pipeline.full.send(tile_state);
     };
-    const int rank = blockIdx.x % C::kCluster;
-    for (Queue queue{shared.queue, tickets}; queue.index < cluster_tiles; queue.advance()) {
-      const Work own{scheduler.locate(queue.index, rank)};
-      const Work partner = C::kCluster > 1 ? Work{scheduler.locate(queue.index, 1 - rank)} : Work{};
-      queue.draw();
-      const int own_steps = own.own_steps(), steps = greater(own_steps, partner.own_steps());
-      if (!own.tile.exists() && steps == 0) continue;
-      const bool shares_b = partner.tile.exists() && partner.tile.group == own.tile.group;
+    for (uint32 ticket = blockIdx.x; ticket < tiles; ticket = __shfl_sync(kAllLanes, ticket, 0)) {
+      const OutputTile tile = scheduler.locate(ticket);
+      ticket = gridDim.x + (tickets && lane_index() == 0 ? atomicAdd(tickets, 1u) : ticket);
+      if (!tile.exists()) continue;
       if (elect_one()) {
-        announce({own.tile, steps});
-        for (int step = 0; step < steps; ++step) {
-          const int index = shared.pipeline.stage(state + step);
-          const LoadStep load{own.tile, step * C::kTileK, shares_b, shared.pipeline.full[index]};
-          shared.pipeline.wait_free(state + step);
-          const bool loads = C::kCluster == 1 || own_steps > 0;
-          load.full.arrive_expecting(loads ? a.bytes(own.tile) + b.bytes(own.tile) : 0);
-          if (loads) b.start(shared.stages[index].b, load);
-          if (loads) a.start(shared.stages[index].a, load);
+        announce(tile);
+        for (uint32 done = 0, next = state; done < tile.k_length; done += C::kTileK, ++next) {
+          Stage& stage = shared.stages[shared.pipeline.stage(next)];
+          Barrier& full = shared.pipeline.full[shared.pipeline.stage(next)];
+          shared.pipeline.wait_free(next);
+          full.arrive_expecting(a.bytes(tile) + b.bytes(tile));
+          a.start(stage.a, tile, done, full);
+          b.start(stage.b, tile, done, full);
         }
       }
-      state += steps;
-      ++work_state;
+      state += steps_of(tile);
+      ++tile_state;
     }
-    if (elect_one()) announce({{}, -1});
+    if (elect_one()) announce({});
   }
 
-  static DEVICE Work take_work(Shared& shared, uint32 work_state) {
-    shared.work_pipeline.wait_full(work_state);
-    const auto [tile, steps] = shared.work[shared.work_pipeline.stage(work_state)];
-    shared.work_pipeline.release(work_state);
+  static DEVICE OutputTile take_tile(Shared& shared, uint32 tile_state) {
+    shared.tile_pipeline.wait_full(tile_state);
+    const OutputTile mine = shared.tiles[shared.tile_pipeline.stage(tile_state)];
+    shared.tile_pipeline.release(tile_state);
     // Values that the compiler knows to be uniform stay out of the threads' own registers.
     auto uniform = [](int x) { return __shfl_sync(kAllLanes, x, 0); };
-    return {{uniform(tile.batch), uniform(tile.group), uniform(tile.row), uniform(tile.column), uniform(tile.rows),
-             uniform(tile.k_first), uniform(tile.k_length), C::kSplitsK ? uniform(tile.split) : 0},
-            uniform(steps)};
+    return {uniform(mine.batch), uniform(mine.group),   uniform(mine.row),      uniform(mine.column),
+            uniform(mine.rows),  uniform(mine.k_first), uniform(mine.k_length), C::kSplitsK ? uniform(mine.split) : 0};
   }
 
   template <typename Operand>
@@ -134,19 +115,19 @@ struct HopperGemm {
       start(shared.stages[shared.pipeline.stage(state)].*part);
       shared.gathered[shared.pipeline.stage(state++)].arrive_after_copies();
     };
-    for (uint32 work_state = 0;; ++work_state) {
-      const Work work = take_work(shared, work_state);
-      if (work.steps < 0) return wait_copies();
-      if (work.steps > 0) operand.for_each_step(work.tile, step);
+    for (uint32 tile_state = 0;; ++tile_state) {
+      const OutputTile tile = take_tile(shared, tile_state);
+      if (!tile.exists()) return wait_copies();
+      if (tile.k_length > 0) operand.for_each_step(tile, step);
     }
   }
 
   // The tensor cores see gathered rows only after a proxy fence. In any other warp, that would wait for other accesses.
   static DEVICE void publish_gathered(Shared& shared) {
-    for (uint32 state = 0, work_state = 0;; ++work_state) {
-      const int steps = take_work(shared, work_state).steps;
-      if (steps < 0) return;
-      for (const uint32 end = state + steps; state != end; ++state) {
+    for (uint32 state = 0, tile_state = 0;; ++tile_state) {
+      const OutputTile tile = take_tile(shared, tile_state);
+      if (!tile.exists()) return;
+      for (const uint32 end = state + steps_of(tile); state != end; ++state) {
         shared.gathered.wait(state);
         fence_async_shared();
         if (elect_one()) shared.pipeline.full.send(state);
@@ -156,16 +137,15 @@ struct HopperGemm {
 
   DEVICE void consume(Shared& shared, int warpgroup) const {
     auto release = [&](uint32 state) {
-      Barrier& free = shared.pipeline.free[shared.pipeline.stage(state)];
-      if (lane_index() < C::kCluster) C::kCluster > 1 ? free.arrive_in_block(lane_index()) : free.arrive();
+      if (lane_index() == 0) shared.pipeline.release(state);
     };
     const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
     Deferred deferred{epilogue, out, shared.staging[warp], 16 * warp};
-    for (uint32 state = 0, work_state = 0;; ++work_state) {
-      const auto [tile, steps] = take_work(shared, work_state);
-      const uint32 start = state, end = state + greater(steps, 0);
-      const bool multiplies = tile.rows > warpgroup * kWarpgroupRows && tile.k_length > 0;
-      for (; !multiplies && state != end; ++state) {  // The other warpgroup gets the tensor cores to itself.
+    for (uint32 state = 0, tile_state = 0;; ++tile_state) {
+      const OutputTile tile = take_tile(shared, tile_state);
+      const uint32 start = state, end = state + steps_of(tile);
+      const bool has_rows = tile.rows > warpgroup * kWarpgroupRows;
+      for (; !has_rows && state != end; ++state) {  // The other warpgroup gets the tensor cores to itself.
         shared.pipeline.wait_full(state);
         __syncwarp();
         release(state);
@@ -186,8 +166,8 @@ struct HopperGemm {
         while (deferred.is_pending()) deferred.advance();
       }
       finish_products<0>(acc);
-      if (steps < 0) return wait_bulk_read();
-      if (multiplies) release(state - 1);
+      if (!tile.exists()) return wait_bulk_read();
+      if (has_rows && state != start) release(state - 1);
       if constexpr (kDefers) {
         deferred.hold(acc, tile);
       } else {

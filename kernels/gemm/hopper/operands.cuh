@@ -1,4 +1,5 @@
-// A GEMM's operands as TMA loads them, one step along K at a time. One thread starts all the copies.
+// A GEMM's operands as TMA loads them, one step along K at a time. One thread starts all the copies, for
+// the step that comes after `done` of a tile's K.
 #pragma once
 
 #include "common/hopper/pipeline.cuh"
@@ -12,13 +13,6 @@ using StageOfA = Array<SwizzledTile<typename C::Math, kWarpgroupRows, C::kTileK>
 template <typename C>
 using StageOfB = Select<C::kTransposeB, SwizzledTile<typename C::Math, C::kColumns, C::kTileK>,
                         SwizzledTile<typename C::Math, C::kTileK, C::kColumns>>;
-
-struct LoadStep {
-  const OutputTile& tile;
-  int done;       // of its K
-  bool shares_b;  // with the other block of the cluster
-  Barrier& full;
-};
 
 // In a weight gradient, a group's last step must not read the next group's rows: 0 times a NaN there would be NaN.
 // TMA fills in zeros only outside an axis, so those tensor maps have an extra axis, a window of 64 rows that
@@ -40,51 +34,38 @@ struct TmaA {
     return ceil_div(tile.rows, kWarpgroupRows) * C::kBoxRows * C::kTileK * sizeof(typename C::Math);
   }
 
-  DEVICE void start(Stage& stage, const LoadStep& step) const {
-    const OutputTile& tile = step.tile;
-    const int k = tile.k_first + step.done;
-    for (int half = 0; half * kWarpgroupRows < tile.rows; ++half) {
-      const int row = tile.row + half * kWarpgroupRows;
+  DEVICE void start(Stage& stage, const OutputTile& tile, int done, Barrier& full) const {
+    for (int half = 0; half < ceil_div(tile.rows, kWarpgroupRows); ++half) {
+      const int row = tile.row + half * kWarpgroupRows, k = tile.k_first + done;
       if constexpr (C::kTransposeA) {
-        start_tile(stage[half], array, tile.batch, k, place_in_window<C>(tile, step.done), step.full, row);
+        start_tile(stage[half], array, tile.batch, k, place_in_window<C>(tile, done), full, row);
       } else {
-        start_tile(stage[half], array, tile.batch, 0, row, step.full, k);
+        start_tile(stage[half], array, tile.batch, 0, row, full, k);
       }
     }
   }
 };
 
-// Where both blocks of a cluster need the same b, each multicasts half of its boxes.
 template <typename C>
 struct TmaB {
   using Stage = StageOfB<C>;
   static constexpr bool kGathers = false;
-  static constexpr int kBoxesInAtom = C::kTransposeB ? C::kCluster : 1, kBoxRows = Stage::kRows / kBoxesInAtom;
 
   TmaArray array;
   int section_width = 0;
 
   static DEVICE int bytes(const OutputTile&) { return sizeof(Stage); }
 
-  DEVICE void start(Stage& stage, const LoadStep& step) const {
-    const OutputTile& tile = step.tile;
-    const int k = tile.k_first + step.done, batch = array.batch(tile.batch);
-    UNROLL for (int box = 0; box < Stage::kAtoms * kBoxesInAtom; ++box) {
-      const int atom = box / kBoxesInAtom, down = box % kBoxesInAtom * kBoxRows, right = atom * kAtomColumns;
-      auto load = [&](int column, int head, int row) {
-        void* to = stage.atoms[atom][down];
-        if (!step.shares_b) {
-          load_box(to, array.map, column, head, row, batch, step.full);
-        } else if (box % C::kCluster == blockIdx.x % C::kCluster) {
-          multicast_box(to, array.map, column, head, row, batch, step.full);
-        }
-      };
-      if constexpr (C::kTransposeA) {
-        load(tile.column + right, k, place_in_window<C>(tile, step.done));
-      } else if constexpr (C::kTransposeB) {
-        load(k + right, tile.group, tile.column + down);
-      } else {
-        load(right / kTileWidth<C> * section_width + tile.column + right % kTileWidth<C>, tile.group, k);
+  DEVICE void start(Stage& stage, const OutputTile& tile, int done, Barrier& full) const {
+    const int k = tile.k_first + done;
+    if constexpr (C::kTransposeA) {
+      start_tile(stage, array, tile.batch, k, place_in_window<C>(tile, done), full, tile.column);
+    } else if constexpr (C::kTransposeB) {
+      start_tile(stage, array, tile.batch, tile.group, tile.column, full, k);
+    } else {
+      auto* sections = &view_as<SwizzledTile<typename C::Math, C::kTileK, kTileWidth<C>>>(&stage);
+      UNROLL for (int section = 0; section < C::kSections; ++section) {
+        start_tile(sections[section], array, tile.batch, tile.group, k, full, section * section_width + tile.column);
       }
     }
   }

@@ -26,9 +26,9 @@ struct ChunkTiles {
   using PerToken = TokenTile<C::kRank>;
   static constexpr int kTurnTiles = ceil_div(C::kAngles, kWarpSize);
 
-  SwizzledTile<bf16, kWarpgroupRows, C::kState> readers, writers, state;
+  SwizzledTile<bf16, kWarpgroupRows, C::kState, (C::kParts > 1)> readers, writers, state;
   // A kernel has room only for those that it uses.
-  SwizzledTile<bf16, kWarpgroupRows, kPartDim> per_row[1 + C::kHasCovalues];
+  SwizzledTile<bf16, kWarpgroupRows, kPartDim, (C::kParts > 1)> per_row[1 + C::kHasCovalues];
   PerToken per_token[kTurnTiles + 1 + C::kHasZ + C::kHasDy];
 
   DEVICE auto& values() { return per_row[0]; }

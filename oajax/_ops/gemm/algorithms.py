@@ -30,23 +30,22 @@ class GemmAlgorithm(Algorithm):
     tile: Tile
     scans_sizes: bool
     has_tickets: bool
-    raster_rows: int  # rows of clusters that go through the columns together, so that they share b in L2
+    raster_rows: int  # row tiles that go through the columns together, so that they share b in L2
 
     @classmethod
     def with_tile(cls, gemm: Gemm, tile: Tile) -> Self:
         tuning, is_grouped = gemm.plan.tuning, gemm.sizes is not None
         is_small = busy_tiles(gemm, tile) * tile.splits <= 2 * tuning.sms
         may_scan = is_grouped and not gemm.is_weight_gradient and gemm.groups <= _MOST_SCANNED_GROUPS
-        scans = may_scan and tile.cluster == 1 and (is_small or gemm.global_rows <= _MOST_SCANNED_ROWS)
+        scans = may_scan and (is_small or gemm.global_rows <= _MOST_SCANNED_ROWS)
         is_wide = (
             gemm.groups == 1 and ceil_div(gemm.global_columns, tile.columns) * tuning.raster_row_tiles > tuning.sms
         )
         has_tickets = cls.tier is HOPPER and not scans and (is_grouped or not is_small)
-        return cls(tile, scans, has_tickets, tuning.raster_row_tiles // tile.cluster if is_wide else 1)
+        return cls(tile, scans, has_tickets, tuning.raster_row_tiles if is_wide else 1)
 
     @abc.abstractmethod
-    def _launch(self, gemm: Gemm, kernel: str, config: _Members, arguments: _Members, tiles: Integer) -> None:
-        """`tiles` counts those of clusters."""
+    def _launch(self, gemm: Gemm, kernel: str, config: _Members, arguments: _Members, tiles: Integer) -> None: ...
 
     def emit(self, gemm: Gemm) -> None:
         plan, out, tile = gemm.plan, gemm.out, self.tile
@@ -59,7 +58,6 @@ class GemmAlgorithm(Algorithm):
             "Out": out.dtype,
             "kRows": tile.rows,
             "kColumns": tile.columns,
-            "kCluster": tile.cluster,
             "kSplitsK": tile.splits > 1 and not gemm.is_weight_gradient,
             "kSections": gemm.sections,
             "kTransposeA": gemm.is_weight_gradient,
@@ -85,12 +83,10 @@ class GemmAlgorithm(Algorithm):
         """Of one batch element's `RowRange`s."""
         if gemm.is_weight_gradient:
             return gemm.groups * self.tile.splits
+        if gemm.sizes is None:
+            return ceil_div(gemm.rows, self.tile.rows)
         # Every group, and the rows past them, may end in a tile that is not full.
-        most = min(gemm.global_rows // self.tile.rows + gemm.groups + 1, gemm.global_rows)
-        return self._whole_clusters(ceil_div(gemm.rows, self.tile.rows) if gemm.sizes is None else most)
-
-    def _whole_clusters(self, row_tiles: Integer) -> Integer:
-        return ceil_div(row_tiles, self.tile.cluster) * self.tile.cluster
+        return min(gemm.global_rows // self.tile.rows + gemm.groups + 1, gemm.global_rows)
 
     def _emit_scheduler(self, gemm: Gemm) -> tuple[_Members, Integer]:
         """Its members, and the number of its tiles."""
@@ -111,9 +107,8 @@ class GemmAlgorithm(Algorithm):
         elif self.has_tickets:
             plan.zero(members["tickets"])
 
-        in_range = self._whole_clusters(ceil_div(gemm.height, tile.rows)) if gemm.is_weight_gradient else 1
-        down = gemm.batch * count * in_range // tile.cluster
-        members |= {"size_k": gemm.size_k, "cluster_rows": down}
+        down = gemm.batch * count * (ceil_div(gemm.height, tile.rows) if gemm.is_weight_gradient else 1)
+        members |= {"size_k": gemm.size_k, "row_tiles": down}
         members["raster_rows"] = self.raster_rows if self.raster_rows > 1 else None
         tiles = down * ceil_div(gemm.width, tile.columns // gemm.sections)
         if gemm.is_weight_gradient or tile.splits == 1:
@@ -171,16 +166,15 @@ class HopperGemm(GemmAlgorithm):
             elif name == "a":
                 array = tensor_map(plan, matrix, box_rows, (gemm.rows, 1, columns))
             else:
-                rows, copied = matrix.dims[-2], tile.columns // tile.cluster if gemm.transposes_b else tile.k
+                rows, copied = matrix.dims[-2], tile.columns if gemm.transposes_b else tile.k
                 array = tensor_map(plan, matrix, copied, (rows, gemm.groups, columns), (1, rows))
             arguments[name] = {
                 "array": array,
                 "section_width": gemm.width if name == "b" and gemm.sections > 1 else None,
             }
         arguments["only_size"] = gemm.sizes if gemm.may_skip_if_empty and plan.global_batch == 1 else None
-        arguments |= {"out": _stored_by_tma(gemm, config), "cluster_tiles": tiles}
-        blocks = minimum(SMS // tile.cluster, tiles) * tile.cluster
-        plan.launch(f"gemm/hopper/gemm.cu:Hopper{kernel}", config, arguments, blocks=blocks, cluster=tile.cluster)
+        arguments |= {"out": _stored_by_tma(gemm, config), "tiles": tiles}
+        plan.launch(f"gemm/hopper/gemm.cu:Hopper{kernel}", config, arguments, blocks=minimum(SMS, tiles))
 
 
 def _copied(gemm: Gemm, name: str, operand: Buffer) -> _Members:

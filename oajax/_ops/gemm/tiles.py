@@ -14,7 +14,7 @@ from oajax._runtime import ceil_div
 
 _LOAD_RATE = 64  # of an SM, in bytes for each cycle
 _MOST_LONG_SPLITS = 8
-_SPLIT_COST = 512  # Writing and adding a tile's partial takes as long as this much of K.
+_SPLIT_COST = 1024  # Writing and adding a tile's partial takes as long as this much of K.
 _DECODING_ROWS = 8  # of a group. Such a GEMM only reads its matrices, and small tiles share that out evenly.
 
 
@@ -24,7 +24,6 @@ class Tile:
     columns: int
     k: int = ATOM_COLUMNS
     splits: int = 1  # of K
-    cluster: int = 1  # blocks, one below the other, that share b
 
 
 # In the order of preference. Small ones share out the columns of a GEMM that has few rows.
@@ -43,20 +42,6 @@ def busy_tiles(gemm: Gemm, tile: Tile) -> int:
 
 
 def hopper_tile(gemm: Gemm) -> Tile:
-    tile = _hopper_block_tile(gemm)
-    return dataclasses.replace(tile, cluster=2) if _repays_a_cluster(gemm, tile) else tile
-
-
-def _repays_a_cluster(gemm: Gemm, tile: Tile) -> bool:
-    """With several groups, a short tile would keep its partner's pace, which costs more than sharing b saves."""
-    tuning = gemm.plan.tuning
-    if tile.rows < 128 or gemm.groups > 1 or gemm.gather or busy_tiles(gemm, tile) * tile.splits <= 2 * tuning.sms:
-        return False
-    down = ceil_div(gemm.out.shape[-2] if gemm.is_weight_gradient else gemm.global_rows, tile.rows)
-    return down % 2 == 0 or down >= tuning.raster_row_tiles
-
-
-def _hopper_block_tile(gemm: Gemm) -> Tile:
     sms, rows = gemm.plan.tuning.sms, gemm.global_rows
     largest = _HOPPER_TILES[min(gemm.global_columns, gemm.widest_tile) <= 128]
     busy = busy_tiles(gemm, largest)
@@ -95,11 +80,11 @@ def _with_split_k(gemm: Gemm, tile: Tile) -> Tile:
 
 
 def _with_long_splits(gemm: Gemm, tile: Tile) -> Tile:
-    """For few tiles with a very long K. Splits fill the last wave, even if the group has half of the rows."""
+    """For few tiles with a very long K. Splits fill the last wave, of two full groups and of a half-full one."""
     busy, size_k, sms = busy_tiles(gemm, tile), gemm.a.shape[-1], gemm.plan.tuning.sms
 
     def time(splits: int) -> float:
-        waves = sum(ceil_div(tiles * splits, sms) for tiles in (busy, busy // 2))
+        waves = sum(ceil_div(tiles * splits, sms) for tiles in (busy, busy, busy // 2))
         return waves * (size_k / splits + _SPLIT_COST)
 
     most = min(size_k // gemm.plan.tuning.split_k_rows, _MOST_LONG_SPLITS)

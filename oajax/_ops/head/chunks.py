@@ -14,7 +14,7 @@ from oajax._ops.sizes import round_up
 from oajax._runtime import ceil_div
 from oajax._runtime.recomputed import recomputed
 
-_CLUSTER_ROWS = 256  # of the GEMM's largest tiles
+_TILE_ROWS = 128  # of the GEMM's largest tiles
 
 
 class Chunks(abc.ABC):
@@ -59,7 +59,7 @@ class ValidFirst(Chunks):
 
     def __init__(self, labels: Array, most: int) -> None:
         self.count = ceil_div(labels.size, most)
-        even = round_up(ceil_div(labels.size, self.count), _CLUSTER_ROWS)
+        even = round_up(ceil_div(labels.size, self.count), _TILE_ROWS)
         self.size, self.is_valid = min(even, most, labels.size), labels >= 0
         flat = self.is_valid.ravel()
         self.valid, self.order = flat.sum(dtype=jnp.int32), jnp.argsort(~flat, stable=True)

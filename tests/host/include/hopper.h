@@ -22,7 +22,7 @@ struct Box {
   int first[4];
   SharedBarrier* barrier;
 };
-void start_box(const Box& box, int resident);  // In a cluster, that is a block's rank.
+void start_box(const Box& box);
 void store_box(const Box& box);
 
 void store_bulk(float* global, const void* shared, int bytes, bool add);

@@ -7,10 +7,6 @@
 namespace oajax {
 
 struct Barrier : host::SharedBarrier {
-  void arrive_in_block(int block) {
-    view_as<Barrier>(host::shared_memory_of(block) + shared_offset(this)).arrive();
-    host::wake_all_blocks();
-  }
   void arrive_after_copies() {
     host::finish_copies(host::kAnyThread);
     arrive();
@@ -44,16 +40,7 @@ template <int kRegisters>
 void claim_registers() {}
 
 inline void load_box(void* shared, const TensorMap* map, int c0, int c1, int c2, int c3, Barrier& barrier) {
-  host::start_box({static_cast<char*>(shared), map, {c0, c1, c2, c3}, &barrier}, host::resident_index());
-}
-
-inline void multicast_box(void* shared, const TensorMap* map, int c0, int c1, int c2, int c3, Barrier& barrier) {
-  host::let_any_block_run();
-  for (int block = 0; block < 2; ++block) {
-    char* memory = host::shared_memory_of(block);
-    auto& landed = view_as<Barrier>(memory + shared_offset(&barrier));
-    host::start_box({memory + shared_offset(shared), map, {c0, c1, c2, c3}, &landed}, block);
-  }
+  host::start_box({static_cast<char*>(shared), map, {c0, c1, c2, c3}, &barrier});
 }
 
 inline void prefetch_box(const TensorMap*, int, int, int, int) {}
