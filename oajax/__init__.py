@@ -21,13 +21,14 @@ from oajax._ops.softmax.cross_entropy import softmax_cross_entropy
 from oajax._ops.softmax.masked import masked_softmax
 from oajax._ops.softmax.plain import log_softmax, softmax
 from oajax._ops.softmax.rms_norm import rms_norm
+from oajax._ops.softmax.sample import sample
 from oajax._runtime.compiler import CompileError
 from oajax._runtime.explain import ExplainedCall, Explanation, explain
 from oajax._runtime.launcher import export_checks
 from oajax._runtime.lowering import FallbackWarning
 from oajax._runtime.report import Status, status
 from oajax._runtime.target import batch_invariant, plan_for
-from oajax.reference import Mamba3State, Mamba3Weights, Plan, Routing
+from oajax.reference import Mamba3State, Mamba3Weights, Plan, Routing, Sample
 
 __all__ = [
     "CompileError",
@@ -38,6 +39,7 @@ __all__ = [
     "Mamba3Weights",
     "Plan",
     "Routing",
+    "Sample",
     "Status",
     "attention_with_lse",
     "batch_invariant",
@@ -65,6 +67,7 @@ __all__ = [
     "reference",
     "ring_attention",
     "rms_norm",
+    "sample",
     "softmax",
     "softmax_cross_entropy",
     "status",

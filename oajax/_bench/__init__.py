@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from oajax._bench import attention, derivatives, invariance, layers, mamba3, moe, programmable, serving, softmax
+from oajax._bench import attention, derivatives, invariance, layers, mamba3, moe, programmable, sample, serving, softmax
 from oajax._models.llama import Sizes
 
 
@@ -18,12 +18,14 @@ class ModelRow:
 
 DENSE, EXPERTS = Sizes(8, 8, 64, hidden=8192), Sizes(3, 4, 128, hidden=768, experts=128)
 QWEN3 = Sizes(28, 8, 128, hidden=6144, heads=16, vocabulary=151936, batch=32, length=2048, like_qwen3=True)
+LLAMA3 = Sizes(32, 8, 128, hidden=14336, width=4096, batch=32, length=2048)
 HYBRID = Sizes(8, 8, 128, hidden=1024, experts=32, slots=4, heads=8, width=1024, vocabulary=50257)
 ROWS: list[Any] = [
     *attention.ROWS,
     *programmable.ROWS,
     *derivatives.ROWS,
     *serving.ROWS,
+    *sample.ROWS,
     *mamba3.ROWS,
     *moe.ROWS,
     *layers.ROWS,
@@ -32,10 +34,11 @@ ROWS: list[Any] = [
     ModelRow("transformer experts 4x4096 bfloat16", "transformer", EXPERTS),
     ModelRow("transformer packed in Flax 4x4096 bfloat16", "transformer", dataclasses.replace(DENSE, documents=1000)),
     ModelRow("GRPO step Qwen3-1.7B 8x2048 bfloat16", "grpo", dataclasses.replace(QWEN3, batch=8)),
+    ModelRow("decoding step Qwen3-1.7B 32x2048 bfloat16", "decoding", QWEN3),
+    ModelRow("decoding step Llama-3-8B 32x2048 bfloat16", "decoding", LLAMA3),
     *invariance.ROWS,
     ModelRow("invariant transformer dense 4x4096 bfloat16", "invariant_model", DENSE),
     ModelRow("invariant transformer experts 4x4096 bfloat16", "invariant_model", EXPERTS),
-    ModelRow("invariant Qwen3-1.7B decoding 32x2048 bfloat16", "invariant_decoding", QWEN3),
 ]
 # The hybrid model's peer needs more memory than JAX takes of an 80 GB card by default.
 ONLY_BY_NAME: list[Any] = [*softmax.SWEEP, ModelRow("model 4x4096 bfloat16", "hybrid", HYBRID)]

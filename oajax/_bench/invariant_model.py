@@ -25,7 +25,7 @@ def prepare(sizes: llama.Sizes) -> Measure:
     with concurrent.futures.ThreadPoolExecutor() as pool:
         shares = pool.map(functools.partial(_share_that_differs, sizes), _MODES.values())
         training, decoding = pool.map(
-            lambda lower: compile_modes(lower, sizes), (transformer.lower_step, _lower_decoding)
+            lambda lower: _compile_modes(lower, sizes), (transformer.lower_step, _lower_decoding)
         )
     differing = dict(zip(_MODES, shares, strict=True))
     if differing["oajax"]:
@@ -36,7 +36,7 @@ def prepare(sizes: llama.Sizes) -> Measure:
     ]
 
 
-def compile_modes(lower: Callable[..., Any], sizes: llama.Sizes) -> dict[str, Any]:
+def _compile_modes(lower: Callable[..., Any], sizes: llama.Sizes) -> dict[str, Any]:
     def compile_mode(operations: llama.Operations) -> Any:
         with oajax.batch_invariant(operations is llama.INVARIANT):
             return lower(sizes, operations).compile(

@@ -13,9 +13,12 @@ import oajax
 from oajax._bench.case import Case, Function, beside_jnp, normals, with_implementations
 from oajax._bench.peers import cudnn_paged_attention, has_private_cudnn, jax_nn_cudnn
 from oajax._bench.row import row_named
+from oajax._models.arrays import normal
 
 _HEADS, _KEY_HEADS, _DIM = 32, 8, 128
-_LATENT_PAGE = 64
+_SMALL_MODEL_HEADS = 16
+_PAGE, _LATENT_PAGE = 16, 64
+_paged = functools.partial(oajax.paged_attention, implementation="cuda")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +95,53 @@ def latent(heads: int, batch: int = 128, length: int = 4096, dim: int = 576, val
     return dataclasses.replace(case, flops=(2.0 * batch * heads * length * (dim + value_dim), 0))
 
 
+def _pools_and_pages(pages: int) -> tuple[tuple[Array, ...], np.ndarray]:
+    return normals([(pages, _PAGE, _KEY_HEADS, _DIM)] * 2, "bfloat16"), np.random.default_rng(0).permutation(pages)
+
+
+@row_named("attention {decodes} decodes and a prefill of {prefill} on {keys} keys bfloat16 flat")
+def mixed(decodes: int, prefill: int, keys: int) -> Case:
+    """The peer knows at compile time where the prefill starts, which a server does not."""
+    pools, pages = _pools_and_pages((decodes + 1) * keys // _PAGE)
+    query = normal(2, (decodes + prefill, _SMALL_MODEL_HEADS, _DIM), "bfloat16")
+    starts = np.append(np.arange(decodes + 1), decodes + prefill)
+
+    def flat(query: Array, k: Array, v: Array, table: Array, lengths: Array, starts: Array) -> Array:
+        return _paged(query, k, v, table, lengths, query_starts=starts)
+
+    def two_calls(query: Array, k: Array, v: Array, table: Array, lengths: Array, _starts: Array) -> Array:
+        decoded = _paged(query[:decodes, None], k, v, table[:-1], lengths[:-1])
+        return jnp.concatenate([decoded[:, 0], _paged(query[decodes:], k, v, table[-1], lengths[-1])])
+
+    constants = jax.device_put((pages.reshape(decodes + 1, -1), np.full(decodes + 1, keys), starts))
+    return Case(flat, {"two calls": two_calls}, (query, *pools), constants, backward=False)
+
+
+@row_named("attention {groups}x{members} decodes on {shared} shared and {own} own keys bfloat16")
+def shared_prompt(groups: int, members: int, shared: int, own: int) -> Case:
+    """The recipe of docs/serving.md."""
+    batch, prompt_pages = groups * members, groups * shared // _PAGE
+    pools, pages = _pools_and_pages(prompt_pages + batch * own // _PAGE)
+    query = normal(2, (batch, 1, _SMALL_MODEL_HEADS, _DIM), "bfloat16")
+    prompts, owns = pages[:prompt_pages].reshape(groups, -1), pages[prompt_pages:].reshape(batch, -1)
+    caches = {
+        "prompts": (prompts, np.full(groups, shared)),
+        "own": (owns, np.full(batch, own)),
+        "whole": (np.hstack([prompts.repeat(members, 0), owns]), np.full(batch, shared + own)),
+    }
+
+    def recipe(query: Array, k: Array, v: Array, caches: Any) -> Array:
+        grouped = query.reshape(groups, members, *query.shape[2:])
+        out, lse = _paged(grouped, k, v, *caches["prompts"], is_causal=False, return_lse=True)
+        own_out, own_lse = _paged(query, k, v, *caches["own"], return_lse=True)
+        return oajax.merge_attention([out.reshape(own_out.shape), own_out], [lse.reshape(own_lse.shape), own_lse])[0]
+
+    def one_call(query: Array, k: Array, v: Array, caches: Any) -> Array:
+        return _paged(query, k, v, *caches["whole"])
+
+    return Case(recipe, {"one call": one_call}, (query, *pools), (jax.device_put(caches),), backward=False)
+
+
 ROWS = [
     Decoding(32, 8192),
     Decoding(64, 8192),
@@ -105,4 +155,6 @@ ROWS = [
     Decoding(1, 32768, queries=128),
     latent(16),
     latent(128),
+    mixed(63, 1024, 4096),
+    shared_prompt(4, 16, 4096, 256),
 ]

@@ -71,9 +71,8 @@ def _sample(model: Model, prompt: Array) -> Array:
     def extend(position: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
         tokens, caches = carry
         logits, caches = model.step(caches, tokens[position][None], position)
-        drawn = jax.random.categorical(
-            jax.random.fold_in(jax.random.key(0), position), logits[0].astype(jnp.float32) / _TEMPERATURE
-        )
+        key = jax.random.fold_in(jax.random.key(0), position)
+        drawn = oajax.sample(key, logits[0], temperature=_TEMPERATURE, implementation=model.implementation).token
         return tokens.at[position + 1].set(jnp.where(position + 1 < _PROMPT, tokens[position + 1], drawn)), caches
 
     tokens = jnp.pad(prompt, (0, _SAMPLE))

@@ -49,6 +49,7 @@ class Operations(NamedTuple):
     experts: Callable[..., Array] = _our_experts
     dot: Callable[..., Array] = jnp.dot
     rms_norm: Callable[..., Array] = oajax.reference.rms_norm
+    attend_to_pages: Callable[..., Array] = oajax.paged_attention
 
 
 INVARIANT = Operations(dot=oajax.linear, rms_norm=oajax.rms_norm)

@@ -14,7 +14,7 @@ from oajax._models import llama
 from oajax._runtime import ceil_div
 
 PAGE = 16
-COMPILER_OPTIONS = {"xla_allow_excess_precision": False}
+COMPILER_OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
 """XLA otherwise skips a rounding wherever it fuses two operations, and it fuses differently for each shape."""
 
 
@@ -46,8 +46,7 @@ def extend(
         pools[layer] = [
             pool.at[pages, positions % PAGE].set(x, mode="drop") for pool, x in zip(pools[layer], new, strict=True)
         ]
-        keys, values = pools[layer]
-        return oajax.paged_attention(query, keys, values, table, lengths, query_lengths=counts)
+        return operations.attend_to_pages(query, *pools[layer], table, lengths, query_lengths=counts)
 
     block = llama.attention_block(attend, positions, sizes, operations)
     features = llama.features_of(parameters, tokens, block, sizes, operations)

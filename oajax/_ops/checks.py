@@ -110,6 +110,18 @@ def routes(expert_indices: Any, dense: Array) -> Array:
     return indices
 
 
+def key(name: str, value: Any, rows: tuple[int, ...] = ()) -> Array:
+    """A typed or a raw JAX key, or one for each of `rows`."""
+    dtype = getattr(value, "dtype", None)
+    is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    is_raw = dtype == jnp.uint32 and value.shape[-1:] in ((2,), (4,))
+    if not (is_typed or is_raw) or value.shape[: value.ndim - is_raw] not in ((), rows):
+        got = type(value).__name__ if dtype is None else f"{dtype}{list(value.shape)}"
+        of_rows = f", or one for each row of [...] = {rows}" if rows else ""
+        raise TypeError(f"{name} must be one key from jax.random.key or jax.random.PRNGKey{of_rows}, got {got}")
+    return value
+
+
 def choice(name: str, value: Any, *choices: str) -> None:
     if not isinstance(value, str) or value not in choices:
         *others, last = (f'"{one}"' for one in choices)

@@ -20,6 +20,7 @@ C_TYPES = {
     "int32": "int",
     "uint32": "uint32",
     "int64": "int64",
+    "uint64": "uint64",
     "float16": "f16",
     "bfloat16": "bf16",
     "float32": "float",

@@ -57,7 +57,7 @@ def test_greedy_decoding_of_smollm2_from_pages_gives_the_tokens_of_the_whole_pas
             "norm": jnp.asarray(stored["model.norm.weight"], "float32"),
             "layers": [layer(i) for i in range(30)],
         }
-        answers = page["generate"](weights, prompts, 24)
+        answers = page["generate"](weights, prompts, 24, jax.random.key(0), temperature=0.0)
         for prompt, answer in zip(prompts, answers, strict=True):
             np.testing.assert_array_equal(page["whole_pass"](weights, np.append(prompt, answer[:-1]))[-24:], answer)
     assert "Paris" in tokenizer.decode(answers[0].tolist())
@@ -67,7 +67,8 @@ def test_greedy_decoding_of_smollm2_from_pages_gives_the_tokens_of_the_whole_pas
 def test_a_step_holds_no_copy_of_a_layers_cache(page):
     pool = jax.ShapeDtypeStruct((4096, 16, 2, 64), "float32")
     table, ones = np.zeros((8, 512), "i4"), np.ones(8, "i4")
-    step = page["extend"].lower(page["weights"], [[pool, pool]] * 3, table, ones[:, None], ones, ones).compile()
+    keys = jax.random.split(jax.random.key(0), 4)
+    step = page["decode"].lower(page["weights"], [[pool, pool]] * 3, table, ones, ones, keys, {}).compile()
     assert step.memory_analysis().temp_size_in_bytes < 4 * pool.size
 
 

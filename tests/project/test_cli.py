@@ -16,7 +16,22 @@ from operations import assert_close
 
 import oajax
 from oajax import _bench
-from oajax._bench import attention, grpo, jla, layers, mamba3, measure, moe, softmax, steps, survey, transformer
+from oajax._bench import (
+    attention,
+    decoding,
+    grpo,
+    jla,
+    layers,
+    mamba3,
+    measure,
+    moe,
+    sample,
+    serving,
+    softmax,
+    steps,
+    survey,
+    transformer,
+)
 from oajax._cli import bench, main
 from oajax._cli.text import load_text
 from oajax._models import llama
@@ -214,21 +229,34 @@ def test_bench_checks_and_reports_each_pass(row, monkeypatch):
         (layers.dense_layer(8, 16, 8), {"jnp", "jnp apart"}),
         (layers.frozen_head(8, 16, 100), {"two calls", "bare products"}),
         (layers.token_loss(8, 16, 100, valid=5), {"stock", "bare products"}),
+        (serving.mixed(2, 5, 32), {"two calls"}),
+        (serving.shared_prompt(2, 3, 32, 16), {"one call"}),
+        (sample.sample(2, 100, "top-p"), {"xla", "stock"}),
     ],
-    ids=["experts", "decoding", "head", "dense", "frozen", "token loss"],
+    ids=["experts", "decoding", "head", "dense", "frozen", "token loss", "flat", "shared prompt", "sample"],
 )
 def test_bench_checks_a_layer_against_its_steps(row, peers, monkeypatch):
     monkeypatch.setattr(measure, "time_in_turns", lambda calls: (dict.fromkeys(calls, 1e-3), "wall"))
     assert set(measured(row.build())[-1]["seconds"]) == {"oajax", *peers}
 
 
-def test_bench_reports_one_step_of_decoding_in_both_modes(monkeypatch):
+def test_bench_reports_one_step_of_decoding_for_each_contender(monkeypatch):
+    monkeypatch.setattr(decoding, "in_threads", jax.tree.map)  # A thread would not see the context below.
+    monkeypatch.setattr(decoding, "jax_nn_cudnn", jax.nn.dot_product_attention)
     monkeypatch.setattr(measure, "time_in_turns", lambda calls: (dict.fromkeys(calls, 8.0), "wall"))
     small = {"layers": 1, "heads": 2, "key_heads": 1, "dim": 16, "hidden": 8, "width": 16, "vocabulary": 64}
     sizes = dataclasses.replace(_bench.QWEN3, **small, batch=2, length=32)
     with jax.numpy_dtype_promotion("standard"):
-        (result,) = bench._prepare(bench.ModelRow("small", "invariant_decoding", sizes))()
-    assert result["seconds"] == {"oajax": 1, "default": 1}
+        greedy, top_p = bench._prepare(bench.ModelRow("small", "decoding", sizes))()
+    assert greedy["seconds"] == top_p["seconds"] == {"oajax": 1, "invariant": 1, "stock": 1}
+
+
+@pytest.mark.parametrize("kind", ["top-p", "top-k"])
+def test_the_stock_sampler_keeps_the_tokens_that_we_keep(kind):
+    case, row = sample.sample(1, 1, kind).build(), np.random.default_rng(0).permutation(60).astype("f4") / 100
+    ours, stock = (case.peers[who](np.tile(row, (2000, 1)), *case.constants) for who in ("xla", "stock"))
+    assert set(ours[0].tolist()) == set(stock[0].tolist()) != set(range(60))
+    assert_close(np.unique(ours[1]), np.unique(stock[1]))
 
 
 def test_bench_says_when_the_model_does_not_fit():

@@ -41,6 +41,10 @@ def test_the_serving_loop_copies_no_weights_and_no_cache(for_an_absent_h100):
     assert for_an_absent_h100["decoding"] < 1
 
 
+def test_all_layers_share_the_tiles_of_flat_queries(for_an_absent_h100):
+    assert for_an_absent_h100["flat"] <= 3  # our call, and the copies in and out
+
+
 def test_the_cubins_are_for_the_compile_target(for_an_absent_h100):
     assert for_an_absent_h100["architectures"] == ["sm_90a"]
 

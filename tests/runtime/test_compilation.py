@@ -91,6 +91,10 @@ def paged(queries, heads, dim, dtype, page=16, *, is_invariant=False, **options)
     return attend, Shaped((2, queries, heads, dim), dtype), Shaped((9, page, 1, dim), dtype)
 
 
+def sample(logits):
+    return oajax.sample(jax.random.key(0), logits, top_k=50, top_p=0.9, min_p=0.01, implementation="cuda").log_prob
+
+
 VARIANTS = {
     "attention": attention(512, 512, 128, "bfloat16", is_causal=True, segment_ids=IDS),
     "attention, dim 64": attention(512, 512, 64, "float16", softcap=30.0, query_seq_lengths=IDS[:, 0]),
@@ -160,6 +164,8 @@ VARIANTS = {
         Shaped((512, 50257), "bfloat16"),
     ),
     "route weights": (lambda p: oajax.moe_route_weights(p, jnp.zeros((9, 8), int)), Shaped((9, 128), "float32")),
+    "sample": (sample, Shaped((32, 151936), "bfloat16")),
+    "sample, widest whole row": (sample, Shaped((32, 9001), "float32")),
 }
 
 

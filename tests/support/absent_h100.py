@@ -98,9 +98,25 @@ def decoding_temporaries(device):
     matrix, norm, pool = (jax.ShapeDtypeStruct(x, "bfloat16") for x in ((4096, 4096), (4096,), (256, 16, 64, 64)))
     layer = dict.fromkeys([*"qkvo", "gate", "up", "down"], matrix) | {"attention_norm": norm, "mlp_norm": norm}
     weights, ones = {"embedding": matrix, "norm": norm, "layers": [layer] * 2}, np.ones(8, "i4")
-    inputs = (weights, [[pool, pool]] * 2, np.zeros((8, 32), "i4"), ones[:, None], ones, ones)
-    step = names["extend"].lower(*placed(inputs, device)).compile()
+    inputs = (weights, [[pool, pool]] * 2, np.zeros((8, 32), "i4"), ones, ones, np.zeros((4, 2), "u4"), {})
+    step = names["decode"].lower(*placed(inputs, device)).compile()
     return step.memory_analysis().temp_size_in_bytes / (2 * matrix.size)
+
+
+def launches_of_a_flat_layer(device):
+    """What one more call of `paged_attention` on the same starts adds."""
+
+    def launches(layers):
+        def model(query, pool, table, lengths, starts):
+            for _ in range(layers):
+                query = oajax.paged_attention(query, pool, pool, table, lengths, query_starts=starts)
+            return query
+
+        floats = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((1087, 16, 128), (4096, 16, 8, 128))]
+        text = lower(model, (*floats, *(np.zeros(x, "i4") for x in ((64, 256), 64, 65))), device).compile().as_text()
+        return len(re.findall(r" (?:fusion|custom-call|copy|while)\(", text.partition("ENTRY")[2]))
+
+    return (launches(4) - launches(2)) / 2
 
 
 if __name__ == "__main__":
@@ -115,4 +131,5 @@ if __name__ == "__main__":
     report["head"] = temporaries(tied_head, [(16384, 2048), (128256, 2048)], device)
     report["fused"]["scanned head"] = fused_calls_of_a_scanned_head(device)
     report["decoding"] = decoding_temporaries(device)
+    report["flat"] = launches_of_a_flat_layer(device)
     print(json.dumps(report))

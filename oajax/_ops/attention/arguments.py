@@ -115,11 +115,7 @@ def _check_dropout(given: Arguments, batch: tuple[int, ...], heads: int) -> tupl
         return None, 0
     if rng is None:
         raise ValueError(f"dropout_rng is needed with a dropout_rate of {rate}, got None")
-    dtype = getattr(rng, "dtype", None)
-    is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
-    if not (rng.shape == () if is_typed else dtype == jnp.uint32 and rng.shape in ((2,), (4,))):
-        got = type(rng).__name__ if dtype is None else f"{dtype}{list(rng.shape)}"
-        raise TypeError(f"dropout_rng must be one key from jax.random.key or jax.random.PRNGKey, got {got}")
+    checks.key("dropout_rng", rng)
     threshold = dropout.threshold_of(rate)
     return dropout.head_seeds(rng, batch, heads, broadcast=broadcast) if threshold else None, threshold
 

@@ -19,7 +19,7 @@ from oajax._ops.attention.planning.problem import Problem
 from oajax._runtime import Implementation, LaunchPlan, Pass, Target, call
 from oajax.reference._arrays import clip_to_int32
 from oajax.reference._signatures import with_signature_of
-from oajax.reference.paged import PagedArguments, attention_options, gather_cache
+from oajax.reference.paged import PagedArguments, attention_options, gather_cache, on_query_tiles
 
 MAX_KEY_DIM, MAX_VALUE_DIM = 576, 512
 
@@ -30,14 +30,14 @@ class _Call(PagedArguments):
 
 
 @with_signature_of(_Call)
-def paged_attention(paged: _Call) -> Array:
-    """Causal attention of each sequence's last tokens on a paged cache, which is never copied. It has no gradient.
+def paged_attention(paged: _Call) -> Any:
+    """Attention of each sequence's last tokens on a paged cache, which is never copied. It has no gradient.
 
     Key j of a sequence is `key_pages[page_table[j // page], j % page]`. Entries and slots past a length, or outside
     every query's window, never matter, even NaN. Any lengths and any table are safe.
 
     Args:
-        query: `[..., T, N, H]`.
+        query: `[..., T, N, H]`, or with `query_starts` the flat `[Q, N, H]`.
         key_pages: `[P, page, K, H]`, shared by the batch. The kernels serve any page size, and H up to 576.
         value_pages: `[P, page, K, Hv]` with Hv up to 512, or None for a latent cache.
         page_table: Integers `[..., M]`, clamped to `[0, P)`. Sequences may share pages.
@@ -48,11 +48,43 @@ def paged_attention(paged: _Call) -> Array:
         scale: As for `dot_product_attention`, like `local_window_size`, `softcap`, `sinks`, `mask_fn`, `score_fn` and
             `precision`. The functions get positions in the sequence, not slots of the pool. "BF16_BF16_F32" leaves
             a float32 cache as it is, because rounding would copy it.
+        query_starts: Integers `[B + 1]`, in place of `query_lengths`. The rows from `query_starts[b]` to
+            `query_starts[b + 1]` are the last tokens of sequence b. Rows of no sequence are 0, and may hold NaN.
+            The starts are clamped to `[0, Q]`, and one below its predecessor counts as equal to it.
+        is_causal: If false, every real query sees all the keys. A window or a function is then an error.
+        return_lse: Also return the float32 log-sum-exp, as `attention_with_lse` does.
         implementation: As for `softmax`.
 
     Returns:
-        `[..., T, N, Hv]`.
+        `[..., T, N, Hv]` or `[Q, N, Hv]`. With `return_lse`, a pair of that and `[..., T, N]` or `[Q, N]`.
     """
+    checks.flag("is_causal", paged.is_causal)
+    return_lse = checks.flag("return_lse", paged.return_lse)
+    out, lse = _without_gradient(_padded(paged) if paged.query_starts is None else _flat(paged))
+    return (out, lse) if return_lse else out
+
+
+def _flat(paged: _Call) -> tuple[Array, Array | None]:
+    if paged.query_lengths is not None:
+        raise ValueError("query_lengths must be None with query_starts, which says how many queries each sequence has")
+    query, starts = (
+        checks.array("query", paged.query, "float"),
+        checks.array("query_starts", paged.query_starts, "integer"),
+    )
+    if query.ndim != 3:
+        raise ValueError(f"query must have shape [Q, N, H] with query_starts, got {query.shape}")
+    if starts.ndim != 1 or starts.size == 0:
+        raise ValueError(f"query_starts must have shape [B + 1], got {starts.shape}")
+    _check_pool(query, paged.key_pages, paged.value_pages, paged.value_dim)
+    if checks.array("lengths", paged.lengths, "integer").shape == starts.shape and starts.size > 1:
+        raise ValueError(f"query_starts must have one more entry than lengths, for the end, got {starts.size} of each")
+    batch = (starts.size - 1,)
+    table, lengths = _check_table(paged.page_table, batch), per_sequence("lengths", paged.lengths, batch)
+    checked = dataclasses.replace(paged, query=query, page_table=table, lengths=lengths, query_starts=starts)
+    return on_query_tiles(_padded, checked)
+
+
+def _padded(paged: _Call) -> tuple[Array, Array | None]:
     query = checks.array("query", paged.query, "float")
     checks.rank("query", query, "T, N, H")
     batch = query.shape[:-3]
@@ -66,14 +98,14 @@ def paged_attention(paged: _Call) -> Array:
     given = Arguments(query, pool.key, pool.value, **keywords, implementation=paged.implementation)
     checked = _, options, pairs = check_options(given, query, capacity, pool.key.shape[2])
 
-    def in_kernels(options: Options, target: Target, inputs: Inputs) -> Array:
-        return _attend(options, target, value_dim, pool, inputs._replace(page_table=table))
+    def in_kernels(options: Options, target: Target, inputs: Inputs) -> tuple[Array, Array | None]:
+        return _attend(options, target, value_dim, bool(paged.return_lse), pool, inputs._replace(page_table=table))
 
-    def in_jnp(inputs: Inputs) -> Array:
+    def in_jnp(inputs: Inputs) -> tuple[Array, Array | None]:
         key, value = gather_cache(*pool, table, value_dim, batch)
-        return with_users_functions(given, options, pairs, inputs._replace(key=key, value=value))[0]
+        return with_users_functions(given, options, pairs, inputs._replace(key=key, value=value))
 
-    return _without_gradient(dispatch("paged_attention", given, checked, in_kernels, in_jnp))
+    return dispatch("paged_attention", given, checked, in_kernels, in_jnp)
 
 
 class Pool(NamedTuple):
@@ -119,17 +151,20 @@ class Paged(Pass):
         plan_forward(Problem(plan, self.options, inputs, outputs.out, outputs, self.value_dim))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def _attend(options: Options, target: Target, value_dim: int, pool: Pool, inputs: Inputs) -> Array:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=True)
+def _attend(
+    options: Options, target: Target, value_dim: int, with_lse: bool, pool: Pool, inputs: Inputs
+) -> tuple[Array, Array | None]:
     capacity = inputs.page_table.shape[-1] * pool.key.shape[1]
     inputs = inputs._replace(mask_fn_tiles=find_tile_maps(options, target, inputs, capacity)[1])
     shared = jax.tree.map(lambda pages: jax.lax.broadcast_to_rank(pages, inputs.nbatch + 4), pool)
-    return call(Paged(options, value_dim), target, inputs.nbatch, shared, inputs).out
+    outputs = call(Paged(options, value_dim), target, inputs.nbatch, shared, inputs)
+    return outputs.out, fallbacks.log_sum_exp(options, inputs, outputs.statistics) if with_lse else None
 
 
 @jax.custom_jvp
-def _without_gradient(out: Array) -> Array:
-    return out
+def _without_gradient(results: Any) -> Any:
+    return results
 
 
 @_without_gradient.defjvp
