@@ -48,9 +48,9 @@ test-newest:
 	$(NEWER_PYTHON) -m venv --clear build/newest
 	build/newest/bin/pip install --quiet --no-compile ".[nvrtc13]" filelock flatbuffers hypothesis pytest-xdist
 	build/newest/bin/python -m pytest $(ARGS) \
-		-k "unstable or translator or default or other_processes or [attention or -attention or whole_sequence" \
+		-k "unstable or check_invariant or translator or default or other_processes or [attention or -attention or whole_sequence" \
 		tests/translator tests/attention/test_ring_attention.py $(addprefix tests/runtime/test_,unstable.py other_processes.py) \
-		$(addprefix tests/all_operations/test_,transformations.py sharding.py derivatives.py)
+		$(addprefix tests/all_operations/test_,transformations.py sharding.py derivatives.py check_invariant.py)
 	build/newest/bin/pip install --quiet --no-compile jax-cuda13-plugin
 	JAX_PLATFORMS=cpu build/newest/bin/python -m pytest tests/runtime/test_ahead_of_time.py
 

@@ -8,6 +8,7 @@ from oajax._ops.attention import (
     paged_attention,
     ring_attention,
 )
+from oajax._ops.check_invariant import check_invariant
 from oajax._ops.head.api import linear_cross_entropy, linear_token_loss
 from oajax._ops.linear import linear
 from oajax._ops.mamba3 import mamba3_mimo, mamba3_step
@@ -43,6 +44,7 @@ __all__ = [
     "Status",
     "attention_with_lse",
     "batch_invariant",
+    "check_invariant",
     "dot_product_attention",
     "explain",
     "export_checks",

@@ -15,7 +15,7 @@ from jax import Array
 
 from oajax._runtime import Implementation, Target, current_target
 from oajax._runtime.declarations import Axes, letter, may_be_shared
-from oajax._runtime.explain import note_jnp
+from oajax._runtime.notes import note_jnp
 from oajax._runtime.unstable import is_traced, maps_over_numpy
 from oajax._values import as_number, brief
 

@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from oajax._runtime import unstable
 from oajax._runtime.linear_map import is_inexact, leaves_at, linear_map
+from oajax._runtime.notes import DERIVATIVE, without_promise
 from oajax._runtime.own_derivative import with_own_derivative
 
 Rule = Callable[..., Any]
@@ -51,7 +52,8 @@ def with_forward_mode(rule: jax.custom_vjp, tangent: Rule | None = None, forward
         types = tangent_types(results)
 
         def pull(saved: Any, cotangents: Any) -> Any:
-            return tuple(rule.bwd(*options, saved, or_else(cotangents, types, unstable.zeros_of)))  # type: ignore[misc]
+            with without_promise(*DERIVATIVE):
+                return tuple(rule.bwd(*options, saved, or_else(cotangents, types, unstable.zeros_of)))  # type: ignore[misc]
 
         def push(saved: Any, tangents: Any) -> Any:
             if tangent is None:

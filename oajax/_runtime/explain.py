@@ -7,20 +7,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType
 
 from oajax._runtime import planning, unstable
 from oajax._runtime.explicit import devices_along, mesh_of
 from oajax._runtime.linear_map import live_equations
 from oajax._runtime.lowering import installation_obstacle
+from oajax._runtime.notes import jnp_note_of, trace_with_notes
 from oajax._runtime.passes import Composite
 from oajax._runtime.plan import IfItFits, Launch
 from oajax._runtime.primitive import Call, call_p
 from oajax._runtime.source import entry_name
 from oajax._runtime.target import is_nvidia
-
-_explaining = jax.make_user_context(False)  # It is in `jit`'s cache key, so no program that runs holds a note.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,21 +68,7 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -
         The calls that the results depend on, in order. A call in a loop is listed once, and so is each branch's.
         So is each kind of derivative that runs as jnp.
     """
-    leaves, structure = jax.tree.flatten((arguments, keywords))
-    arrays = {index: x for index, x in enumerate(leaves) if hasattr(x, "shape") and not isinstance(x, type)}
-
-    def of_arrays(traced: dict[int, Any]) -> Any:
-        arguments, keywords = jax.tree.unflatten(structure, [traced.get(index, x) for index, x in enumerate(leaves)])
-        return function(*arguments, **keywords)
-
-    with _explaining(True):
-        return Explanation(_calls_in(jax.make_jaxpr(of_arrays)(arrays)))
-
-
-def note_jnp(operation: str, reason: str) -> None:
-    """Shows `explain` a call that never reaches the primitive. The callback only keeps the note from being dropped."""
-    if _explaining.value:
-        jax.debug.callback(lambda _: None, checkpoint_name(0, f"oajax:{operation}:{reason}"))
+    return Explanation(_calls_in(trace_with_notes(function, arguments, keywords)))
 
 
 def _calls_in(program: Any) -> Iterator[ExplainedCall]:
@@ -96,8 +80,8 @@ def _calls_in(program: Any) -> Iterator[ExplainedCall]:
                 yield ExplainedCall(scope[1], (), "jnp", (), {"kernels": scope[2]})
         elif equation.primitive is call_p:
             yield from _explain_call(equation.params["call"], [x.aval for x in equation.invars])
-        elif equation.primitive.name == "name" and equation.params["name"].startswith("oajax:"):
-            _, operation, reason = equation.params["name"].split(":", 2)
+        elif note := jnp_note_of(equation):
+            operation, reason = note
             yield ExplainedCall(operation, (), "jnp", (), {"kernels": reason})
 
 

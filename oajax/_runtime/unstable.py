@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -270,16 +270,53 @@ def value_of_literal(literal: Any) -> np.ndarray:
     return np.asarray(literal.val, literal.aval.dtype)
 
 
+def live_jaxpr(program: Any) -> Any:
+    """The jaxpr of a closed one, without dead code."""
+    return partial_eval.dce_jaxpr(program.jaxpr, [True] * len(program.out_avals))[0]
+
+
+def jaxprs_within(equation: Any) -> Iterator[Any]:
+    """Those of a loop, a branch or a call. Under `jax_custom_jvp3` and its like, an object holds the function."""
+    yield from core.jaxprs_in_params(equation.params)
+    holder = equation.params.get("_prim")
+    if (closed := getattr(getattr(holder, "traced", holder), "jaxpr", None)) is not None:
+        yield live_jaxpr(closed)
+
+
 def live_equations(program: Any) -> Iterator[Any]:
     """The equations of a closed jaxpr that its results need, in order, with those inside loops, branches and calls."""
 
     def within(jaxpr: Any) -> Iterator[Any]:
         for equation in jaxpr.eqns:
             yield equation
-            for inner in core.jaxprs_in_params(equation.params):
+            for inner in jaxprs_within(equation):
                 yield from within(inner)
 
-    return within(partial_eval.dce_jaxpr(program.jaxpr, [True] * len(program.out_avals))[0])
+    return within(live_jaxpr(program))
+
+
+def equations_behind_results(jaxpr: Any) -> list[Any]:
+    """Without those that only feed `jax.debug`, which removing dead code keeps."""
+    needed, kept = set(map(id, jaxpr.outvars)), []
+    for equation in reversed(jaxpr.eqns):
+        may_write = equation.effects and not equation.primitive.name.startswith("debug_")
+        if may_write or not needed.isdisjoint(map(id, equation.outvars)):
+            needed.update(map(id, equation.invars))
+            kept.append(equation)
+    return kept[::-1]
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+def own_frames(equation: Any) -> list[Frame]:
+    """From where an equation was made, up to the function of its jaxpr. `jit`'s cache leaves the callers stale."""
+    frames = equation.source_info.traceback.frames if equation.source_info.traceback else ()
+    own = itertools.takewhile(lambda frame: not frame.function_name.startswith("trace_to_jaxpr"), frames)
+    return [Frame(frame.file_name, frame.line_num, frame.function_name) for frame in own]
 
 
 def ffi_refusal(name: str, handler: Any) -> str | None:

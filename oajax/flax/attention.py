@@ -16,7 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 import oajax
 from oajax._ops.unserved import Unserved
 from oajax._runtime import call, current_target, is_batch_invariant
-from oajax._runtime.explain import note_jnp
+from oajax._runtime.notes import note_jnp
 from oajax.reference.attention import Window
 from oajax.reference.pair_functions import MaskFn, ScoreFn
 

@@ -6,6 +6,9 @@ from jax import Array
 from jax.lax import DotAlgorithmPreset, Precision, PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
+ANY_ORDER = "oajax_any_order"
+"""The `jax.named_scope` of a float sum whose order changes no result. `check_invariant` passes it."""
+
 
 def accumulator(dtype: DTypeLike) -> jnp.dtype:
     """The dtype in which values of `dtype` are summed: at least float32."""

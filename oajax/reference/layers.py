@@ -10,7 +10,7 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from oajax._values import as_number
-from oajax.reference._arrays import accumulator, clip_to_int32, with_rank, without_bfloat16
+from oajax.reference._arrays import ANY_ORDER, accumulator, clip_to_int32, with_rank, without_bfloat16
 from oajax.reference.experts import promote_factors
 from oajax.reference.softmaxes import is_class, softmax_cross_entropy
 
@@ -107,7 +107,8 @@ def on_valid_tokens(f: Callable[..., Any], counts: Array, *arguments: Any) -> An
     def with_stand_ins(x: ArrayLike) -> Array:
         x = jnp.asarray(x)
         first = jax.lax.stop_gradient(jnp.where(is_first, x, jnp.zeros_like(x)))
-        return jnp.where(counts, x, first.any() if x.dtype == jnp.bool_ else first.sum(dtype=x.dtype))
+        with jax.named_scope(ANY_ORDER):
+            return jnp.where(counts, x, first.any() if x.dtype == jnp.bool_ else first.sum(dtype=x.dtype))
 
     def unless_ignored(x: Array) -> Array:
         return jnp.where(counts.reshape(counts.shape + (1,) * (x.ndim - counts.ndim)), x, jnp.zeros_like(x))

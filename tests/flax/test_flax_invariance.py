@@ -211,3 +211,22 @@ def test_flaxs_own_attention_is_an_error_on_a_gpu():
         traced = jax.jit(lambda q: oajax.flax.attention_fn(q, q, q, einsum_dot_general=jax.lax.dot_general)).trace(q)
     with pytest.raises(ValueError, match=r"attention_fn cannot run inside batch_invariant\(\): einsum_dot_general"):
         traced.lower(lowering_platforms=("cuda",))
+
+
+def test_check_invariant_names_the_layers_until_they_are_converted():
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(
+        nnx.RMSNorm(16, rngs=rngs),
+        nnx.MultiHeadAttention(2, 16, decode=False, rngs=rngs),
+        oajax.flax.Mamba3(16, d_state=8, head_dim=8, norm=True, rngs=rngs),
+        lambda x: oajax.flax.MoE(16, 8, 4, 2, rngs=nnx.Rngs(1))(x)[0],
+    )
+    with pytest.raises(ValueError) as error:
+        oajax.check_invariant(nnx.jit(lambda model: model(X)), model)
+    assert [line.partition(": ")[2] for line in str(error.value).splitlines()[1:]] == [
+        "a float sum in flax's RMSNorm. Use oajax.rms_norm.",
+        "a matrix product in flax's LinearGeneral. Use oajax.linear.",
+        "a matrix product in flax's MultiHeadAttention. Use oajax.dot_product_attention.",
+        "a float sum in flax's MultiHeadAttention. Use oajax.dot_product_attention.",
+    ]
+    oajax.check_invariant(lambda model: model(X), oajax.flax.use_invariant_layers(model))

@@ -56,6 +56,7 @@ def test_every_public_name_has_a_docstring_and_a_definition():
     operations = {name for name in oajax.__all__ if getattr(oajax, name).__class__ is types.FunctionType}
     assert operations - set(oajax.reference.__all__) == {
         "batch_invariant",
+        "check_invariant",
         "explain",
         "export_checks",
         "plan_for",

@@ -17,7 +17,10 @@ from oajax._ops.attention.operands import Inputs, Options
 from oajax._ops.attention.passes import Forward
 from oajax._ops.attention.planning.narrowed import narrowed_if_faster
 from oajax._runtime import Target, align
+from oajax._runtime.notes import without_promise
 from oajax.reference._signatures import with_signature_of
+
+_UNPACK = "Give each document a row of its own, and pad it on the right"
 
 
 @with_signature_of(Arguments)
@@ -99,7 +102,8 @@ def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tup
         checks.shape(f"outs[{i}]", out, "..., T, N, Hv", parts[0].shape)
         checks.same_dtype(f"outs[{i}]", out, "outs[0]", parts[0])
         checks.shape(f"lses[{i}]", lse, "..., T, N", parts[0].shape[:-1])
-    return reference.merge_attention(parts, logs)
+    with without_promise("merge_attention", "Attend to all the keys in one call"):
+        return reference.merge_attention(parts, logs)
 
 
 def _attention(given: Arguments, *, lse_use: LseUse) -> tuple[Array, Any]:
@@ -111,5 +115,9 @@ def _attention(given: Arguments, *, lse_use: LseUse) -> tuple[Array, Any]:
         return attend(options, target, lse_use, *align(inputs.nbatch, (inputs,), Forward(options)))
 
     in_jnp = functools.partial(with_users_functions, given, options, pairs)
-    out, lse = dispatch("dot_product_attention", given, checked, in_kernels, in_jnp)
+    with (
+        without_promise("attention with dropout", "Turn dropout off", applies=options.dropout_threshold > 0),
+        without_promise("attention with segment_ids", _UNPACK, applies=given.segment_ids is not None),
+    ):
+        out, lse = dispatch("dot_product_attention", given, checked, in_kernels, in_jnp)
     return out.astype(inputs.query.dtype), lse

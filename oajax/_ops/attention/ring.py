@@ -25,6 +25,7 @@ from oajax._ops.attention.planning.narrowed import narrowed_if_faster
 from oajax._ops.residuals import Residual
 from oajax._ops.sums import gradients_like
 from oajax._runtime import Implementation, Target, align, call, differentiable, push_through
+from oajax._runtime.notes import without_promise
 from oajax._values import brief
 from oajax.reference._arrays import accumulator
 from oajax.reference.attention import SegmentIds, on_all_keys
@@ -83,7 +84,10 @@ def ring_attention(
         )
     inputs = inputs._replace(highest_offset=jax.lax.broadcast_to_rank(index, inputs.nbatch))
     (factors,) = align(inputs.nbatch, (with_rounded_factors(inputs, precision),), Forward(options))
-    return _ring(narrowed_if_faster(options, target, factors), target, axis_name, factors).astype(inputs.query.dtype)
+    with without_promise("ring_attention", "Gather the keys, and use oajax.dot_product_attention"):
+        return _ring(narrowed_if_faster(options, target, factors), target, axis_name, factors).astype(
+            inputs.query.dtype
+        )
 
 
 def _is_on_the_mesh(axis_name: Hashable) -> bool:

@@ -14,7 +14,10 @@ from oajax._ops.mamba3.gradients import run_sequence, run_step
 from oajax._ops.mamba3.operands import Inputs
 from oajax._ops.rounding import may_round, rounded_if
 from oajax._runtime import Implementation
+from oajax._runtime.notes import without_promise
 from oajax.reference.mamba3 import Mamba3State, Mamba3Weights, Rotary, segment_starts, zero_state
+
+_WHOLE_SEQUENCES = "Give mamba3_mimo each whole sequence in a row of its own"
 
 
 def mamba3_mimo(
@@ -80,7 +83,9 @@ def mamba3_mimo(
         y, state = inputs.v, initial_state or zero_state(inputs.v.sum(-3), inputs.angles, inputs.weights)
     else:
         q, k, v, z = rounded_if(may_round(precision, inputs.v), (inputs.q, inputs.k, inputs.v, inputs.z))
-        y, state = run_sequence(options, target, inputs._replace(q=q, k=k, v=v, z=z), starts, initial_state)
+        is_a_part = initial_state is not None or segment_ids is not None
+        with without_promise("mamba3_mimo in chunks or on packed documents", _WHOLE_SEQUENCES, applies=is_a_part):
+            y, state = run_sequence(options, target, inputs._replace(q=q, k=k, v=v, z=z), starts, initial_state)
         y = y.astype(inputs.v.dtype)
     return (y, state) if return_state else y
 
@@ -121,4 +126,5 @@ def mamba3_step(
         return reference.mamba3_step(
             state, q, k, v, log_decay, dt, trap_logit, angle_rate, weights, z=z, rotary=rotary, eps=eps
         )
-    return run_step(options, target, inputs, state)
+    with without_promise("mamba3_step", _WHOLE_SEQUENCES):
+        return run_step(options, target, inputs, state)

@@ -12,6 +12,7 @@ from jax import Array
 
 from oajax._ops.mamba3.documents import with_stand_ins
 from oajax._ops.mamba3.operands import Inputs, Options
+from oajax.reference._arrays import ANY_ORDER
 from oajax.reference.mamba3 import Mamba3State, rotate, spread_groups, without_padding, wrap_angle
 
 _PHASE_PER_RADIAN = 2**32 / math.tau
@@ -81,9 +82,10 @@ def _last_token(x: Array, axis: int, lengths: Array | None) -> Array:
 
 def _total_angle(turns: Array) -> Array:
     """The sum of `[..., L, H, A]` over L, modulo 2π. In float32 it wraps in fixed point, as the kernels' does."""
-    plain = turns.sum(-3)
     if turns.dtype != jnp.float32:
-        return wrap_angle(plain)
+        return wrap_angle(turns.sum(-3))
+    with jax.named_scope(ANY_ORDER):  # It gives only the derivative.
+        plain = turns.sum(-3)
     phases = jax.lax.stop_gradient(turns) * _PHASE_PER_RADIAN
     phases -= 2.0**32 * jnp.round(phases / 2.0**32)
     exact = jnp.round(phases).astype(jnp.int32).sum(-3, dtype=jnp.int32).astype(jnp.float32) / _PHASE_PER_RADIAN
