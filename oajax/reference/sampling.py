@@ -15,6 +15,7 @@ from oajax.reference.dropout import head_seeds
 from oajax.reference.softmaxes import capped, softmax_cross_entropy
 
 
+@functools.partial(jax.export.register_namedtuple_serialization, serialized_name="oajax.Sample")
 class Sample(NamedTuple):
     """A drawn token for each row, and its log-probability.
 
@@ -52,7 +53,7 @@ def sample(
         lambda x: jax.lax.stop_gradient(jnp.asarray(x, accumulator(logits.dtype))), (temperature, top_p, min_p)
     )
     options = RowOptions(temperature, None if top_k is None else clip_to_int32(top_k), top_p, min_p)
-    token = draw(row_seeds(key, logits.shape[:-1]), logits, options, softcap)
+    token = draw(logits, row_seeds(key, logits.shape[:-1]), options, softcap)
     return with_log_prob(softmax_cross_entropy, token, logits, temperature, softcap)
 
 
@@ -74,12 +75,15 @@ def with_log_prob(cross_entropy: Any, token: Array, logits: Array, temperature: 
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def draw(seeds: Array, logits: Array, options: RowOptions, softcap: float | None) -> Array:
+def draw(logits: Array, seeds: Array, options: RowOptions, softcap: float | None) -> Array:
     """The filters compare the logits as they come, since neither the cap nor the temperature changes their order."""
-    temperature, top_k, top_p, min_p = jax.tree.map(lambda x: with_rank(x[..., None], logits.ndim), options)
-    temperature = 1.0 if temperature is None else temperature
     logits = jnp.where(jnp.isnan(logits), -jnp.inf, logits)
     peak = logits.max(-1, keepdims=True)
+    # The zeros shard an option like the rows.
+    temperature, top_k, top_p, min_p = jax.tree.map(
+        lambda x: with_rank(x[..., None], peak.ndim) + jnp.zeros_like(peak, x.dtype), options
+    )
+    temperature = 1.0 if temperature is None else temperature
 
     def weights_of(values: Array) -> Array:
         weights = jnp.exp((capped(values, softcap) - capped(peak, softcap)) / temperature)

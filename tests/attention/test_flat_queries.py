@@ -188,6 +188,7 @@ CALL = flat_call([5, 9], [0, 3], 3)
         ({"query_starts": np.zeros(0, "i4")}, ValueError, r"query_starts must have shape \[B \+ 1\]"),
         ({"query_starts": np.zeros(3)}, TypeError, "query_starts must have an integer dtype"),
         ({"query_starts": np.zeros(5, "i4")}, ValueError, r"page_table must broadcast to \[..., M\] = \(4, 2\)"),
+        ({"query_starts": None}, ValueError, r"Pass query as \[B, T, N, H\], or pass query_starts"),
         ({"query_lengths": np.ones(2, "i4")}, ValueError, "query_lengths must be None with query_starts"),
         ({"key_pages": CALL.key_pages[0]}, ValueError, "key_pages must have shape"),
         ({"mask_fn": lambda i, j: True}, TypeError, r"mask_fn must take the arguments \(b, n, i, j\)"),

@@ -9,6 +9,7 @@ import pytest
 import scipy.stats
 from accuracy import normal
 from jax import P
+from jax.sharding import AxisType
 from meshes import each_kind, make_mesh, run_sharded
 from softmax_cases import class_edges
 from thresholds import draws, label
@@ -199,10 +200,8 @@ def test_the_log_probability_has_the_bits_of_the_cross_entropy(temperature):
     np.testing.assert_array_equal(log_prob, -loss)
 
 
-@pytest.mark.parametrize("function", [sample, oajax.sample, reference.sample])
+@pytest.mark.parametrize("function", [sample, functools.partial(oajax.sample, implementation="xla"), reference.sample])
 def test_the_gradient_is_zero(function):
-    if function is oajax.sample:
-        function = functools.partial(function, implementation="xla")
     total = lambda logits, t: function(KEY, logits, temperature=t, top_p=t).log_prob.sum()  # noqa: E731
     assert not any(x.any() for x in jax.grad(total, (0, 1))(normal(0, (2, 9)), 0.5))
 
@@ -225,6 +224,22 @@ def test_sharded_rows_stay_where_they_are(kind, keys):
     drawn, calls, collectives = run_sharded(draw, inputs, make_mesh(kind), specs)
     np.testing.assert_array_equal(drawn.token, reference.sample(*inputs[:2], top_p=inputs[2]).token)
     assert not collectives and {np.prod(shapes[0]) for _, shapes in calls} == {2 * SPLIT}
+
+
+@pytest.mark.usefixtures("host_executor")
+@pytest.mark.parametrize("implementation", [None, "cuda", "xla"])
+@pytest.mark.parametrize("spec", [P("data"), P("data", "model")], ids=str)
+def test_options_need_not_be_sharded_like_the_logits(implementation, spec):
+    logits, options = normal(0, (8, 100)), mixed_options(8)
+    draw = functools.partial(oajax.sample, KEY, **options, implementation=implementation)
+    drawn, _, _ = run_sharded(draw, (logits,), make_mesh(AxisType.Explicit, AxisType.Explicit), (spec,))
+    np.testing.assert_array_equal(drawn.token, reference.sample(KEY, logits, **options).token)
+
+
+def test_an_export_that_returns_a_sample_can_be_stored():
+    draw, logits = jax.jit(functools.partial(oajax.sample, KEY, top_k=3)), normal(0, (2, 9))
+    stored = jax.export.export(draw, disabled_checks=oajax.export_checks())(logits).serialize()
+    np.testing.assert_array_equal(jax.export.deserialize(stored).call(logits).token, draw(logits).token)
 
 
 def test_a_number_that_turns_a_filter_off_saves_its_launches():

@@ -52,7 +52,8 @@ def paged_attention(paged: _Call) -> Any:
             `query_starts[b + 1]` are the last tokens of sequence b. Rows of no sequence are 0, and may hold NaN.
             The starts are clamped to `[0, Q]`, and one below its predecessor counts as equal to it.
         is_causal: If false, every real query sees all the keys. A window or a function is then an error.
-        return_lse: Also return the float32 log-sum-exp, as `attention_with_lse` does.
+        return_lse: Also return the float32 log-sum-exp, as `attention_with_lse` does. For a row that sees no key, it
+            is the sink, or -inf without one.
         implementation: As for `softmax`.
 
     Returns:
@@ -206,4 +207,9 @@ def _check_pool(query: Array, key_pages: Any, value_pages: Any, value_dim: Any) 
 def _check_table(page_table: Any, batch: tuple[int, ...]) -> Array:
     table = checks.array("page_table", page_table, "integer")
     checks.rank("page_table", table, "M")
+    if not batch and table.ndim == 2:
+        raise ValueError(
+            f"page_table lists {len(table)} sequences, but query has shape [T, N, H], which is one. "
+            "Pass query as [B, T, N, H], or pass query_starts with flat queries"
+        )
     return checks.broadcastable("page_table", clip_to_int32(table), "..., M", (*batch, table.shape[-1]))

@@ -51,7 +51,8 @@ def sample(
     Returns:
         The int32 `token` and its float32 `log_prob`, both `[...]`. The latter is `-softmax_cross_entropy` of the token:
         it ignores the filters, and reads a temperature of 0 as 1. Its gradient is zero. It is NaN for a row that has a
-        NaN or no finite logit, or whose temperature in an array is negative. The token is always in `[0, V)`.
+        NaN, an uncapped +inf or no finite logit, or whose temperature in an array is negative. The token is always in
+        `[0, V)`.
     """
     target = checks.target("sample", implementation)
     logits = checks.array("logits", logits, "float")
@@ -63,10 +64,8 @@ def sample(
     seeds = row_seeds(checks.key("key", key, rows), rows)
     options = _check_options(RowOptions(temperature, top_k, top_p, min_p), rows, accumulator(logits.dtype))
     logits, options = jax.lax.stop_gradient((logits, options))
-    if implementation == "xla":
-        token = draw(seeds, logits, options, softcap)
-    else:
-        token = call(Draw(softcap), target, len(rows), *align(len(rows), (logits, seeds, options)))
+    operands = align(len(rows), (logits, seeds, options))
+    token = draw(*operands, softcap) if implementation == "xla" else call(Draw(softcap), target, len(rows), *operands)
     cross_entropy = functools.partial(softmax_cross_entropy, implementation=implementation)
     return with_log_prob(cross_entropy, token, logits, options.temperature, softcap)
 
@@ -106,7 +105,7 @@ class Draw(Pass):
     softcap: float | None
 
     def fallback(self, logits: Array, seeds: Array, options: RowOptions) -> Array:
-        return draw(seeds, logits, options, self.softcap)
+        return draw(logits, seeds, options, self.softcap)
 
     def plan(self, plan: LaunchPlan, tokens: Buffer, logits: Buffer, seeds: Buffer, options: RowOptions) -> None:
         lines = LinePlan(plan, [logits], logits.core[0], inner=False, whole=False)
