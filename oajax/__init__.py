@@ -20,8 +20,8 @@ from oajax._ops.moe.route_weights import moe_route_weights
 from oajax._ops.moe.sort import moe_plan
 from oajax._ops.softmax.cross_entropy import softmax_cross_entropy
 from oajax._ops.softmax.masked import masked_softmax
+from oajax._ops.softmax.norms import layer_norm, rms_norm
 from oajax._ops.softmax.plain import log_softmax, softmax
-from oajax._ops.softmax.rms_norm import rms_norm
 from oajax._ops.softmax.sample import sample
 from oajax._runtime.compiler import CompileError
 from oajax._runtime.explain import ExplainedCall, Explanation, explain
@@ -48,6 +48,7 @@ __all__ = [
     "dot_product_attention",
     "explain",
     "export_checks",
+    "layer_norm",
     "linear",
     "linear_cross_entropy",
     "linear_token_loss",

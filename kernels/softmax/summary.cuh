@@ -76,7 +76,6 @@ struct LineReduction {
     return peak;
   }
 
- private:
   static DEVICE Summaries load(const Mine& slice, const float* stored) {
     Summaries lines{};
     UNROLL for (int line = 0; line < Mine::kLines; ++line) {
@@ -85,6 +84,7 @@ struct LineReduction {
     return lines;
   }
 
+ private:
   // Of totals that each thread has taken under the same peak.
   DEVICE Summaries of_totals(const Mine& slice, float* stored, const typename Mine::PerLine& peak,
                              typename Mine::PerLine& total) {

@@ -3,7 +3,9 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax import Array
 
 import oajax
 from oajax._bench.attention import Attention
@@ -28,10 +30,18 @@ def linear(rows: int, k: int, width: int, backward: bool = False) -> Case:
     return Case(with_implementations(oajax.linear)[0], {"jnp.dot": jnp.dot}, inputs, backward=backward, **rate)
 
 
-@row_named("invariant rms_norm {rows}x{width} bfloat16")
-def rms_norm(rows: int, width: int) -> Case:
-    x, weight = normals([(rows, width), (width,)], "bfloat16")
-    return beside_jnp(oajax.rms_norm, (x, weight), bytes=(2 * x.nbytes, 5 * x.nbytes))
+@row_named("invariant {name} {rows}x{width} bfloat16")
+def norm(name: str, rows: int, width: int) -> Case:
+    """The layer norm's peer takes its two sums in one pass, as Flax does."""
+    x, weight, bias = normals([(rows, width), (width,), (width,)], "bfloat16")
+    rate: Any = {"bytes": (2 * x.nbytes, 5 * x.nbytes)}
+    if name == "rms_norm":
+        return beside_jnp(oajax.rms_norm, (x, weight), **rate)
+
+    def stock(x: Array, weight: Array, bias: Array) -> Array:
+        return jax.nn.standardize(x.astype(jnp.float32)).astype(x.dtype) * weight[None] + bias[None]
+
+    return Case(with_implementations(oajax.layer_norm)[0], {"jax.nn": stock}, (x, weight, bias), **rate)
 
 
 ROWS = [
@@ -42,5 +52,5 @@ ROWS = [
     linear(8, 4096, 14336),
     linear(8, 14336, 4096),
     linear(128, 4096, 4096),
-    rms_norm(65536, 4096),
+    *(norm(name, 65536, 4096) for name in ("rms_norm", "layer_norm")),
 ]

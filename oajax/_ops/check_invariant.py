@@ -27,7 +27,7 @@ from oajax.reference._arrays import ANY_ORDER
 
 _FRAMEWORKS = ("jax", "oajax", "flax", "equinox", "haiku", "keras", "optax", "chex", "jaxtyping", "einops")
 
-_SUM = "a float sum", "Within a token, use oajax.rms_norm, oajax.softmax, or oajax.linear with a column of ones"
+_SUM = "a float sum", "Within a token, use oajax's norms or softmax, or oajax.linear with a column of ones"
 _ELSEWHERE = "Compute it outside the function, or from elementwise operations"
 # By the name of a primitive: what it is, and what to use in its place.
 _UNORDERED = {
@@ -56,6 +56,7 @@ _UNORDERED = {
 _REPLACEMENTS = {
     r"^(Linear|Dense|EinsumDense|LoRA|Embed)\w*\.": "Use oajax.linear",
     r"^RMSNorm": "Use oajax.rms_norm",
+    r"^LayerNorm": "Use oajax.layer_norm",
     r"[Aa]ttention": "Use oajax.dot_product_attention",
     r"softmax|logsumexp": "Use oajax.softmax, oajax.log_softmax or oajax.softmax_cross_entropy",
 }

@@ -9,6 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 class Residual(enum.Enum):
     ATTENTION = "oajax_attention"
+    LAYER_NORM = "oajax_layer_norm"
     LINEAR = "oajax_linear"
     MAMBA3 = "oajax_mamba3"
     MOE = "oajax_moe"

@@ -7,12 +7,13 @@ if importlib.util.find_spec("flax") is None:
 
 from oajax.flax.attention import attention_fn, make_attention_fn
 from oajax.flax.conversion import use_invariant_layers
-from oajax.flax.invariant import Embed, LoRA, RMSNorm, dot_general
+from oajax.flax.invariant import Embed, LayerNorm, LoRA, RMSNorm, dot_general
 from oajax.flax.mamba3 import Mamba3
 from oajax.flax.moe import MoE, SelectionBias
 
 __all__ = [
     "Embed",
+    "LayerNorm",
     "LoRA",
     "Mamba3",
     "MoE",

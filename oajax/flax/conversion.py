@@ -11,25 +11,27 @@ from flax import linen, nnx
 
 from oajax._values import as_number
 from oajax.flax.attention import attention_fn
-from oajax.flax.invariant import Embed, LoRA, RMSNorm, dot_general
+from oajax.flax.invariant import Embed, LayerNorm, LoRA, RMSNorm, dot_general
 
 _Module = TypeVar("_Module", bound=nnx.Module)
 
 # Every layer of Flax's that we know. Any other may hold a product or a sum, and is refused.
 _WITHOUT_SUMS = (nnx.Module, nnx.Sequential, nnx.List, nnx.Dict, nnx.Dropout, nnx.PReLU)
 _LINEAR = (nnx.Linear, nnx.LinearGeneral, nnx.LoRALinear)
-_REPLACED = {nnx.RMSNorm: RMSNorm, nnx.LoRA: LoRA, nnx.Embed: Embed}
+_NORMS = (nnx.RMSNorm, nnx.LayerNorm)
+_REPLACED = {nnx.RMSNorm: RMSNorm, nnx.LayerNorm: LayerNorm, nnx.LoRA: LoRA, nnx.Embed: Embed}
 _CALL_IT = "Keep that layer itself as an attribute, and call it from a method of your module."
 
 
 def use_invariant_layers(model: _Module) -> _Module:
     """Puts the products and sums of Flax's layers in an NNX model on oajax's kernels, and returns the model.
 
-    It converts `Linear`, `LinearGeneral`, `LoRA`, `LoRALinear`, `RMSNorm`, `Embed.attend` and `MultiHeadAttention`,
-    and their subclasses. The parameters stay as they are. It does not look into the code of your own modules.
+    It converts `Linear`, `LinearGeneral`, `LoRA`, `LoRALinear`, `RMSNorm`, `LayerNorm`, `Embed.attend` and
+    `MultiHeadAttention`, and their subclasses. The parameters stay as they are. It does not look into the code of your
+    own modules.
 
     Raises:
-        ValueError: For any other of Flax's layers that holds a product or a sum, such as `LayerNorm`. Also for a layer
+        ValueError: For any other of Flax's layers that holds a product or a sum, such as `Conv`. Also for a layer
             that computes them with a function or a method of its own. The model is then unchanged.
     """
     if isinstance(model, linen.Module):
@@ -60,7 +62,7 @@ def _obstacle(layer: Any) -> str | None:
         return _own_function(layer, "dot_general", dot_general, defaults=(None, jax.lax.dot_general))
     if kind is nnx.MultiHeadAttention:
         return _own_function(layer, "attention_fn", attention_fn, defaults=(nnx.dot_product_attention,))
-    if kind is nnx.RMSNorm and not _may_serve_norm(layer):
+    if kind in _NORMS and not _may_serve_norm(layer):
         return "which is batch-invariant only over the last axis, and without an axis_name"
     if kind in _REPLACED:
         method = "attend" if kind is nnx.Embed else "__call__"
@@ -104,7 +106,7 @@ def _overrides(layer: Any, method: str) -> bool:
     return getattr(type(layer), method) is not getattr(_kind(layer), method)
 
 
-def _may_serve_norm(norm: nnx.RMSNorm) -> bool:
+def _may_serve_norm(norm: nnx.RMSNorm | nnx.LayerNorm) -> bool:
     """Only a call shows whether an axis that counts from the front is the last."""
     sides = map(jax.tree.leaves, (norm.reduction_axes, norm.feature_axes))
     return norm.axis_name is None and all(len(axes) == 1 and axes[0] >= -1 for axes in sides)
@@ -116,7 +118,7 @@ def _convert(layer: Any) -> None:
         layer.dot_general = dot_general
     if kind is nnx.MultiHeadAttention and not _is_ours(layer.attention_fn, attention_fn):
         layer.attention_fn = attention_fn
-    if kind is nnx.RMSNorm:
+    if kind in _NORMS:
         layer.epsilon = nnx.static(as_number(layer.epsilon))
     if kind in _REPLACED and not isinstance(layer, _REPLACED[kind]):
         own: type = type(layer)

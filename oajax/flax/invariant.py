@@ -1,4 +1,4 @@
-"""Puts `oajax.linear` and `oajax.rms_norm` into Flax's layers, whose products and sums are otherwise XLA's."""
+"""Puts `oajax.linear` and oajax's norms into Flax's layers, whose products and sums are otherwise XLA's."""
 
 import functools
 import math
@@ -52,11 +52,27 @@ class RMSNorm(nnx.RMSNorm):
     __init__ = with_numbers(nnx.RMSNorm.__init__)
 
     def __call__(self, x: Array, mask: Array | None = None) -> Array:
-        axes = {axis % x.ndim for axis in jax.tree.leaves((self.reduction_axes, self.feature_axes))}
-        if axes != {x.ndim - 1} or mask is not None or self.axis_name is not None:
-            raise ValueError("oajax.flax.RMSNorm normalises the last axis alone, with no mask and no axis_name")
+        _check_norm(self, x, mask)
         x, scale = self.promote_dtype((x, None if self.scale is None else self.scale[...]), dtype=self.dtype)
         return oajax.rms_norm(x, scale, eps=self.epsilon)
+
+
+class LayerNorm(nnx.LayerNorm):
+    """`nnx.LayerNorm` on `oajax.layer_norm`, with the same arguments and parameters. It serves the last axis alone."""
+
+    __init__ = with_numbers(nnx.LayerNorm.__init__)
+
+    def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
+        _check_norm(self, x, mask)
+        scale, bias = (None if parameter is None else parameter[...] for parameter in (self.scale, self.bias))
+        x, scale, bias = self.promote_dtype((x, scale, bias), dtype=self.dtype)
+        return oajax.layer_norm(x, scale, bias, eps=self.epsilon)
+
+
+def _check_norm(norm: RMSNorm | LayerNorm, x: Array, mask: Array | None) -> None:
+    axes = {axis % x.ndim for axis in jax.tree.leaves((norm.reduction_axes, norm.feature_axes))}
+    if axes != {x.ndim - 1} or mask is not None or norm.axis_name is not None:
+        raise ValueError(f"oajax's {type(norm).__name__} normalises the last axis alone, with no mask and no axis_name")
 
 
 class LoRA(nnx.LoRA):

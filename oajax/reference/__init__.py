@@ -2,7 +2,7 @@
 
 from oajax.reference.attention import attention_with_lse, dot_product_attention, merge_attention, ring_attention
 from oajax.reference.experts import Plan, moe_combine, moe_dispatch, moe_experts, moe_plan, ragged_dot
-from oajax.reference.layers import linear, linear_cross_entropy, linear_token_loss, rms_norm
+from oajax.reference.layers import layer_norm, linear, linear_cross_entropy, linear_token_loss, rms_norm
 from oajax.reference.mamba3 import Mamba3State, Mamba3Weights, mamba3_mimo, mamba3_step
 from oajax.reference.moe import Routing, moe_balance_loss, moe_route, moe_route_weights
 from oajax.reference.paged import paged_attention
@@ -17,6 +17,7 @@ __all__ = [
     "Sample",
     "attention_with_lse",
     "dot_product_attention",
+    "layer_norm",
     "linear",
     "linear_cross_entropy",
     "linear_token_loss",

@@ -129,8 +129,24 @@ def rms_norm(x: ArrayLike, weight: ArrayLike | None = None, *, eps: float = 1e-6
     return times_weight(wide * inverse_rms(wide, as_number(eps)), weight).astype(x.dtype)
 
 
+def layer_norm(
+    x: ArrayLike, weight: ArrayLike | None = None, bias: ArrayLike | None = None, *, eps: float = 1e-5
+) -> Array:
+    """The definition of `oajax.layer_norm`."""
+    x = jnp.asarray(x)
+    centred = x.astype(accumulator(x.dtype))
+    for _ in range(2):  # The second mean is the rounding error of the first, which may be as large as the spread.
+        centred -= row_mean(centred)
+    y = times_weight(centred * inverse_rms(centred, as_number(eps)), weight)
+    return (y if bias is None else y + with_rank(bias, y.ndim).astype(y.dtype)).astype(x.dtype)
+
+
+def row_mean(x: Array) -> Array:
+    return x.sum(-1, keepdims=True) / max(x.shape[-1], 1)
+
+
 def inverse_rms(x: Array, eps: float) -> Array:
-    return jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) / max(x.shape[-1], 1) + eps)
+    return jax.lax.rsqrt(row_mean(jnp.square(x)) + eps)
 
 
 def times_weight(x: Array, weight: ArrayLike | None) -> Array:

@@ -113,7 +113,7 @@ KEEPS = {
     )[1],
     "each token's loss": lambda x: oajax.linear_token_loss(lambda p, *_: (p, p), x, x[0], LABELS, has_aux=True)[1],
     "no dropout": lambda x: attend(x, x, x, dropout_rate=0.0),
-    "sample": lambda x: oajax.sample(jax.random.split(jax.random.key(0), (4, 8)), x, top_p=0.9, implementation="cuda"),
+    "sample": lambda x: oajax.sample(jax.random.split(jax.random.key(0), (4, 8)), x, top_p=0.9),
 }
 
 

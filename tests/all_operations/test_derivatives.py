@@ -159,6 +159,7 @@ REUSING = {
     "log_softmax, long": ("log_softmax", [(2, 600_001)], {}),
     "log_softmax, inner": ("log_softmax", [(70, 33)], {"axis": 0}),
     "masked_softmax": ("masked_softmax", [(2, 40, 40)], {"scale": 0.5, "is_causal": True}),
+    "layer_norm": ("layer_norm", [(5, 300), (300,), (300,)], {}),
     "rms_norm": ("rms_norm", [(5, 300), (300,)], {}),
     "linear": ("linear", [(70, 40), (40, 72)], {"precision": "highest"}),
     "ragged_dot": ("ragged_dot", [(70, 40), (2, 40, 72)], {"group_sizes": np.array([9, 50]), "precision": "highest"}),

@@ -99,6 +99,7 @@ ROW_FUNCTIONS = {
     "softmax": functools.partial(oajax.softmax, implementation="cuda"),
     "masked_softmax": functools.partial(oajax.masked_softmax, implementation="cuda"),
     "rms_norm": functools.partial(oajax.rms_norm, implementation="cuda"),
+    "layer_norm": functools.partial(oajax.layer_norm, implementation="cuda"),
     "cross_entropy": lambda x: oajax.softmax_cross_entropy(x, jnp.zeros(len(x), int), implementation="cuda"),
 }
 

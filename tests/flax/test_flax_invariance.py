@@ -74,12 +74,15 @@ def attention(rngs, kind=nnx.MultiHeadAttention, **options):
     return kind(2, 16, decode=False, rngs=rngs, **options)
 
 
-RANDOM = {"b_initializer": nnx.initializers.normal(1)}
+NORMAL = nnx.initializers.normal(1)
+RANDOM = {"b_initializer": NORMAL}
 CONVERTED = {
     "LoRA": lambda rngs: nnx.LoRA(16, 4, 8, base_module=nnx.Linear(16, 8, rngs=rngs), rngs=rngs, **RANDOM),
     "LoRALinear": lambda rngs: nnx.LoRALinear(16, 8, lora_rank=4, rngs=rngs, **RANDOM),
     "Embed": lambda rngs: Tied(nnx.Embed(9, 16, rngs=rngs)),
+    "LayerNorm": lambda rngs: nnx.LayerNorm(16, scale_init=NORMAL, bias_init=NORMAL, rngs=rngs),
     "attention": attention,
+    "attention with norms": lambda rngs: attention(rngs, normalize_qk=True),
     "attention with options": lambda rngs: attention(rngs, attention_fn=oajax.flax.make_attention_fn(is_causal=True)),
     "a partial": lambda rngs: attention(rngs, attention_fn=functools.partial(oajax.flax.attention_fn, softcap=1.0)),
     "a marked function": lambda rngs: attention(rngs, attention_fn=marked_attention),
@@ -108,10 +111,20 @@ def test_a_converted_layer_keeps_its_function_and_leaves_xla_no_sum(name):
 
 
 def test_a_converted_model_decodes_with_the_bits_of_its_training_pass(monkeypatch):
-    for name in ("linear", "rms_norm", "dot_product_attention"):  # The layers' default is jnp without a GPU.
+    for name in (
+        "linear",
+        "rms_norm",
+        "layer_norm",
+        "dot_product_attention",
+    ):  # The layers' default is jnp without a GPU.
         monkeypatch.setattr(oajax, name, on_the_kernels(getattr(oajax, name)))
     rngs = nnx.Rngs(0)
-    layers = [nnx.RMSNorm(16, rngs=rngs), CONVERTED["LoRALinear"](rngs), Tied(nnx.Embed(9, 8, rngs=rngs))]
+    layers = [
+        nnx.RMSNorm(16, rngs=rngs),
+        CONVERTED["LayerNorm"](rngs),
+        CONVERTED["LoRALinear"](rngs),
+        Tied(nnx.Embed(9, 8, rngs=rngs)),
+    ]
     mixer, tail = oajax.flax.use_invariant_layers(nnx.List([attention(rngs), nnx.Sequential(*layers)]))
     with oajax.batch_invariant():
         trained = nnx.jit(lambda mixer, tail: tail(mixer(X, is_causal=True)))(mixer, tail)
@@ -126,13 +139,13 @@ def on_the_kernels(operation):
 
 
 REFUSED = {
-    " is a LayerNorm, which has no": lambda rngs: nnx.LayerNorm(16, rngs=rngs),
+    " is a BatchNorm, which has no": lambda rngs: nnx.BatchNorm(16, rngs=rngs),
+    " is a LayerNorm.*last axis": lambda rngs: nnx.LayerNorm(16, reduction_axes=(1, 2), rngs=rngs),
     " is a ConvTranspose": lambda rngs: nnx.ConvTranspose(16, 16, 3, rngs=rngs),
     " is a GRUCell": lambda rngs: nnx.GRUCell(16, 16, rngs=rngs),
     " is a WeightNorm": lambda rngs: nnx.WeightNorm(nnx.Linear(16, 16, rngs=rngs), rngs=rngs),
     " is a ToNNX": lambda rngs: nnx.bridge.ToNNX(linen.Dense(16), rngs=rngs),
     " is a Own, whose base Conv has no": lambda rngs: subclass(nnx.Conv)(16, 16, 3, rngs=rngs),
-    ".key_ln is a LayerNorm": lambda rngs: attention(rngs, normalize_qk=True),
     ".*own attention_fn": lambda rngs: attention(rngs, attention_fn=functools.partial(nnx.dot_product_attention)),
     ".*own dot_general": lambda rngs: nnx.Linear(16, 16, dot_general=lambda *xs, **_: xs[0], rngs=rngs),
     ".*dot_general_cls": lambda rngs: nnx.LinearGeneral(16, 16, dot_general_cls=object, rngs=rngs),

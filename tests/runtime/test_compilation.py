@@ -92,7 +92,7 @@ def paged(queries, heads, dim, dtype, page=16, *, is_invariant=False, **options)
 
 
 def sample(logits):
-    return oajax.sample(jax.random.key(0), logits, top_k=50, top_p=0.9, min_p=0.01, implementation="cuda").log_prob
+    return oajax.sample(jax.random.key(0), logits, top_k=50, top_p=0.9, min_p=0.01).log_prob
 
 
 VARIANTS = {
@@ -164,6 +164,7 @@ VARIANTS = {
         Shaped((512, 50257), "bfloat16"),
     ),
     "route weights": (lambda p: oajax.moe_route_weights(p, jnp.zeros((9, 8), int)), Shaped((9, 128), "float32")),
+    "layer_norm": (oajax.layer_norm, Shaped((8, 65536), "bfloat16")),
     "sample": (sample, Shaped((32, 151936), "bfloat16")),
     "sample, widest whole row": (sample, Shaped((32, 9001), "float32")),
 }

@@ -1,4 +1,4 @@
-"""The softmax family, `rms_norm` and the head meet the accuracy rule on both sides of each size class."""
+"""The softmax family, the norms and the head meet the accuracy rule on both sides of each size class."""
 
 import functools
 
@@ -37,6 +37,8 @@ def check_rows(name, length, dtype, rows=3):
     x = rows_of(rows, length, dtype)
     if name == "rms_norm":
         check(name, (x, normal(1, (length,))))
+    elif name == "layer_norm":
+        check(name, (x, normal(1, (length,)), normal(2, (length,))))
     elif name == "softmax_cross_entropy":
         check(name, (x,), labels=labels_of(rows, length), **LOSS_OPTIONS)
     elif name == "masked_softmax":
@@ -53,7 +55,7 @@ def pairs_of(edges):
 @pytest.mark.parametrize(
     "draw",
     draws(
-        name=["rms_norm", "log_softmax", "masked_softmax"],
+        name=["rms_norm", "log_softmax", "masked_softmax", "layer_norm"],
         lengths=pairs_of(class_edges("float16", has_clusters=False)),
     ),
     ids=label,
@@ -68,7 +70,7 @@ def test_the_classes_of_whole_rows(draw):
 @pytest.mark.parametrize(
     "draw",
     draws(
-        name=["rms_norm", "log_softmax"],
+        name=["rms_norm", "log_softmax", "layer_norm"],
         length=[
             *across(size_classes._STAGED_BYTES // 2),
             size_classes.PORTABLE_CLUSTER * size_classes._STAGED_BYTES // 4 + 8,

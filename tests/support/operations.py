@@ -224,6 +224,7 @@ OPERATIONS = {
     "moe_route": _simple(_route, "oajax_moe", [(8,)], heads=([1], [None])),
     "linear": _simple(functools.partial(oajax.linear, precision="highest"), "oajax_linear", [(8, 6)]),
     "rms_norm": _simple(oajax.rms_norm, "oajax_rms_norm", [(8,)], heads=([1], [None])),
+    "layer_norm": _simple(oajax.layer_norm, "oajax_layer_norm", [(8,), (8,)], heads=([1], [None, None])),
     "experts": Operation(
         _experts,
         lambda batch: ([normal(0, (batch, 5, 4)), normal(1, (batch, 5, 2))], [normal(2, (3, 4, 4))]),

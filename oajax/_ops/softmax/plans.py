@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -66,24 +67,31 @@ class LinePlan:
         other.size_class = size_classes.size_class(dataclasses.replace(self.kind, has_clusters=False))
         return other
 
-    def run(self, kernel: str, config: dict[str, Any], arguments: dict[str, Any]) -> None:
+    def run(
+        self, kernel: str, config: dict[str, Any], arguments: dict[str, Any], sums: Sequence[str] = ("summaries",)
+    ) -> None:
+        """`sums` names the kernel's member for each of its reductions over a line, in their order."""
         if self.splits * self.fold == self.size_class.cluster:
             self.launch(kernel, WHOLE, config, arguments)
             if self.splits > size_classes.PORTABLE_CLUSTER:
                 with self.plan.where_refused():
-                    self.without_clusters().run(kernel, config, arguments)
+                    self.without_clusters().run(kernel, config, arguments, sums)
             return
-        summaries = self.plan.scratch((self.lines, 2), jnp.float32)
-        self._measure(kernel, config, arguments, summaries)
-        self.launch(kernel, FINISH, config, arguments | {"summaries": summaries})
+        for index, name in enumerate(sums):
+            summaries = self.plan.scratch((self.lines, 2), jnp.float32)
+            self._measure(kernel, config | {"kSum": index}, arguments, name, summaries)
+            arguments = arguments | {name: summaries}
+        self.launch(kernel, FINISH, config, arguments)
 
-    def _measure(self, kernel: str, config: dict[str, Any], arguments: dict[str, Any], summaries: Buffer) -> None:
+    def _measure(
+        self, kernel: str, config: dict[str, Any], arguments: dict[str, Any], name: str, summaries: Buffer
+    ) -> None:
         """Fills an array with each line's `Summary`."""
         if self.splits * self.fold == 1:
-            self.launch(kernel, MEASURE, config, arguments | {"summaries": summaries})
+            self.launch(kernel, MEASURE, config, arguments | {name: summaries})
             return
         partials = self.plan.scratch((self.lines, self.splits, 2), jnp.float32)
-        self.launch(kernel, MEASURE, config, arguments | {"summaries": partials})
+        self.launch(kernel, MEASURE, config, arguments | {name: partials})
         lines = self.plan.batch * (self.lines // self.fold)
         sizes = {"lines": lines, "splits": self.splits}
         if self.fold > 1:
