@@ -237,7 +237,7 @@ def test_a_gradient_saves_no_result_twice_and_no_argument_that_it_does_not_read(
     assert saved_shapes(layer) == saved_shapes(jax.checkpoint(layer, policy=policy)) == 2  # x, and the softmax
 
 
-IN_KERNELS = [OPERATIONS[name] for name in ("softmax", "log_softmax", "linear", "rms_norm")]
+IN_KERNELS = [OPERATIONS[name] for name in ("softmax", "log_softmax", "linear", "rms_norm", "layer_norm")]
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
