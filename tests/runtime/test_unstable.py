@@ -196,6 +196,16 @@ def test_xla_cuts_a_custom_call_as_its_attributes_say():
     assert [np.prod(shapes[0]) for _, shapes in host.take_calls()] == [10] * 4
 
 
+def test_an_equation_tells_its_own_frames_and_whether_a_result_needs_it():
+    def function(x):
+        jax.debug.print("{}", jax.lax.cos(x))
+        return jax.lax.sin(x)
+
+    (sine,) = unstable.equations_behind_results(unstable.live_jaxpr(jax.make_jaxpr(function)(1.0)))
+    lines = [frame.line for frame in unstable.own_frames(sine) if frame.file == __file__]
+    assert lines == [function.__code__.co_firstlineno + 2]
+
+
 def test_the_live_equations_include_those_of_loops():
     def function(x):
         return jax.lax.scan(lambda x, _: (jnp.sin(x), jnp.cos(x)), x, length=2)[0]

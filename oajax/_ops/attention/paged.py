@@ -68,10 +68,8 @@ def paged_attention(paged: _Call) -> Any:
 def _flat(paged: _Call) -> tuple[Array, Array | None]:
     if paged.query_lengths is not None:
         raise ValueError("query_lengths must be None with query_starts, which says how many queries each sequence has")
-    query, starts = (
-        checks.array("query", paged.query, "float"),
-        checks.array("query_starts", paged.query_starts, "integer"),
-    )
+    query = checks.array("query", paged.query, "float")
+    starts = checks.array("query_starts", paged.query_starts, "integer")
     if query.ndim != 3:
         raise ValueError(f"query must have shape [Q, N, H] with query_starts, got {query.shape}")
     if starts.ndim != 1 or starts.size == 0:

@@ -85,9 +85,8 @@ def ring_attention(
     inputs = inputs._replace(highest_offset=jax.lax.broadcast_to_rank(index, inputs.nbatch))
     (factors,) = align(inputs.nbatch, (with_rounded_factors(inputs, precision),), Forward(options))
     with without_promise("ring_attention", "Gather the keys, and use oajax.dot_product_attention"):
-        return _ring(narrowed_if_faster(options, target, factors), target, axis_name, factors).astype(
-            inputs.query.dtype
-        )
+        out = _ring(narrowed_if_faster(options, target, factors), target, axis_name, factors)
+    return out.astype(inputs.query.dtype)
 
 
 def _is_on_the_mesh(axis_name: Hashable) -> bool:
