@@ -115,11 +115,6 @@ DEVICE void mma_tf32(float* c, const uint32* a, const uint32* b, int step, int h
   mma<float>(c, a[0], a[2], a[1], a[3], b[0], b[1]);
 }
 
-template <typename T>
-DEVICE void mma_pairs(float* c, const Operand<T>& a, const Operand<T>& b, int half) {
-  mma<T>(c, a.pair[0], a.pair[1], a.pair[2], a.pair[3], b.pair[half], b.pair[2 + half]);
-}
-
 // c += a bᵀ. With kMirrored, the result has exactly the bits of the transpose of b aᵀ.
 template <bool kMirrored = false, typename Math>
 DEVICE void multiply_add(Fragment& c, const Operand<Math>& a, const Operand<Math>& b) {
@@ -144,17 +139,39 @@ DEVICE void multiply_add(Fragment& c, const Operand<Math>& a, const Operand<Math
         mma_tf32(part, a.high, b.high, step, half);
         UNROLL for (int i = 0; i < 4; ++i) sums[i] += part[i];
       }
-    } else if constexpr (kSame<Math, split_f16>) {
-      float small[4] = {}, large[4] = {};
-      mma_pairs(small, kMirrored ? a.high : a.low, kMirrored ? b.low : b.high, half);
-      mma_pairs(small, kMirrored ? a.low : a.high, kMirrored ? b.high : b.low, half);
-      mma_pairs(large, a.high, b.high, half);
-      UNROLL for (int i = 0; i < 4; ++i) sums[i] += fmaf(small[i], 1 / split_f16::kLowGain, large[i]);
     } else {
-      mma_pairs(sums, a, b, half);
+      mma<Math>(sums, a.pair[0], a.pair[1], a.pair[2], a.pair[3], b.pair[half], b.pair[2 + half]);
     }
   }
 }
+
+// multiply_add for a chain of products into one fragment, which finish() ends.
+template <typename Math>
+struct ProductChain {
+  template <bool kMirrored = false>
+  DEVICE void add(Fragment& c, const Operand<Math>& a, const Operand<Math>& b) {
+    multiply_add<kMirrored>(c, a, b);
+  }
+  DEVICE void finish(Fragment&) {}
+};
+
+// The truncation of the small terms is too small to matter, so only the large ones leave the tensor cores in each step.
+template <>
+struct ProductChain<split_f16> {
+  Fragment small{};
+
+  template <bool kMirrored = false>
+  DEVICE void add(Fragment& c, const Operand<split_f16>& a, const Operand<split_f16>& b) {
+    Fragment large{};
+    multiply_add(small, kMirrored ? a.high : a.low, kMirrored ? b.low : b.high);
+    multiply_add(large, a.high, b.high);
+    multiply_add(small, kMirrored ? a.low : a.high, kMirrored ? b.high : b.low);
+    UNROLL for (int i = 0; i < 8; ++i) c.value[i] += large.value[i];
+  }
+  DEVICE void finish(Fragment& c) {
+    UNROLL for (int i = 0; i < 8; ++i) c.value[i] = fmaf(small.value[i], 1 / split_f16::kLowGain, c.value[i]);
+  }
+};
 
 enum class Side { kLeft, kRight };
 

@@ -126,12 +126,21 @@ DEVICE float reduce_quad(float value) {
 template <typename Math, bool kTransposed, bool kMirrored, int kRows, int kColumns, typename Left, typename Tile>
 DEVICE void accumulate_product(WarpTile<kRows, kColumns>& c, Left left, const Tile& b) {
   static_assert(kColumns == (kTransposed ? Tile::kColumns : Tile::kRows));
-  UNROLL for (int k = 0; k < (kTransposed ? Tile::kRows : Tile::kColumns) / 16; ++k) {
-    Operand<Math> a[kRows / 16];
-    UNROLL for (int m = 0; m < kRows / 16; ++m) a[m] = left(m, k);
-    UNROLL for (int n = 0; n < kColumns / 16; ++n) {
-      const auto right = load_operand<Math, Side::kRight, kTransposed>(b, 16 * n, 16 * k);
-      UNROLL for (int m = 0; m < kRows / 16; ++m) multiply_add<kMirrored>(c.fragment[m][n], a[m], right);
+  constexpr int kSteps = (kTransposed ? Tile::kRows : Tile::kColumns) / 16, kDown = kRows / 16, kAcross = kColumns / 16;
+  // An open chain of split_f16 takes registers, so a wide result is made a column of fragments at a time.
+  constexpr int kAtOnce = kSame<Math, split_f16> && kSteps < kAcross ? 1 : kAcross;
+  Operand<Math> a[kSteps][kDown];
+  UNROLL for (int first = 0; first < kAcross; first += kAtOnce) {
+    ProductChain<Math> chains[kDown][kAtOnce];
+    UNROLL for (int k = 0; k < kSteps; ++k) {
+      UNROLL for (int m = 0; m < kDown && first == 0; ++m) a[k][m] = left(m, k);
+      UNROLL for (int n = 0; n < kAtOnce; ++n) {
+        const auto right = load_operand<Math, Side::kRight, kTransposed>(b, 16 * (first + n), 16 * k);
+        UNROLL for (int m = 0; m < kDown; ++m) {
+          chains[m][n].template add<kMirrored>(c.fragment[m][first + n], a[k][m], right);
+          if (k == kSteps - 1) chains[m][n].finish(c.fragment[m][first + n]);
+        }
+      }
     }
   }
 }

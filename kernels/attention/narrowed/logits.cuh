@@ -15,6 +15,7 @@ DEVICE auto matched_dots(const KeyHead<C>& head, const Own& own, int first, cons
   using Narrow = NarrowMath<typename C::Math>;
   using Wide = typename C::Math;
   Tile dots{};
+  ProductChain<Narrow> chains[Tile::kDown][Tile::kAcross];
   Floats<2> own_sizes[Tile::kDown] = {}, other_sizes[Tile::kAcross] = {};
   auto measure_and_round = [](const Fragment& fragment, Floats<2>& sizes) {
     UNROLL for (int i = 0; i < 8; ++i) {
@@ -29,7 +30,9 @@ DEVICE auto matched_dots(const KeyHead<C>& head, const Own& own, int first, cons
     }
     UNROLL for (int n = 0; n < Tile::kAcross; ++n) {
       const auto right = measure_and_round(load_fragment(other, 16 * n, k), other_sizes[n]);
-      UNROLL for (int m = 0; m < Tile::kDown; ++m) multiply_add<kMirrored>(dots.fragment[m][n], left[m], right);
+      UNROLL for (int m = 0; m < Tile::kDown; ++m) {
+        chains[m][n].template add<kMirrored>(dots.fragment[m][n], left[m], right);
+      }
     }
   }
 
@@ -41,6 +44,7 @@ DEVICE auto matched_dots(const KeyHead<C>& head, const Own& own, int first, cons
   UNROLL for (int m = 0; m < Tile::kDown; ++m) {
     const uint32 rows[2] = {misfits(own_sizes[m][0]), misfits(own_sizes[m][1])};
     UNROLL for (int n = 0; n < Tile::kAcross; ++n) {
+      chains[m][n].finish(dots.fragment[m][n]);
       const uint32 columns[2] = {misfits(other_sizes[n][0]), misfits(other_sizes[n][1])};
       if (!(rows[0] | rows[1] | columns[0] | columns[1])) continue;
       Fragment wide{};

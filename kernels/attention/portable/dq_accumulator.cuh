@@ -33,17 +33,22 @@ struct DqAccumulator {
     constexpr int kSlice = C::kKeys / kWarpsAcross;
     OfWarp acc{};
     Fragment sums[OfWarp::kDown] = {};  // The tensor cores round for these as they do for the GEMM with the keys.
+    ProductChain<Math> chains[OfWarp::kDown][OfWarp::kAcross], of_sums[OfWarp::kDown];
     UNROLL for (int step = 0; step < C::kKeys; step += 16) {
       const int k = (step / kSlice ^ column_of_warps) * kSlice + step % kSlice;
       Operand<Math> rows[OfWarp::kDown];
       UNROLL for (int m = 0; m < OfWarp::kDown; ++m) {
         rows[m] = load_operand<Math, Side::kLeft, true>(dlogits, 16 * (top + m), k);
-        if (step < kSlice) multiply_add(sums[m], rows[m], Operand<Math>(Fragment{1, 1, 1, 1, 1, 1, 1, 1}));
+        if (step < kSlice) of_sums[m].add(sums[m], rows[m], Operand<Math>(Fragment{1, 1, 1, 1, 1, 1, 1, 1}));
       }
       UNROLL for (int n = 0; n < OfWarp::kAcross; ++n) {
         const auto columns = load_operand<Math, Side::kRight, true>(key, exists(n) ? 16 * (left + n) : 0, k);
-        UNROLL for (int m = 0; m < OfWarp::kDown; ++m) multiply_add(acc.fragment[m][n], rows[m], columns);
+        UNROLL for (int m = 0; m < OfWarp::kDown; ++m) chains[m][n].add(acc.fragment[m][n], rows[m], columns);
       }
+    }
+    UNROLL for (int m = 0; m < OfWarp::kDown; ++m) {
+      of_sums[m].finish(sums[m]);
+      UNROLL for (int n = 0; n < OfWarp::kAcross; ++n) chains[m][n].finish(acc.fragment[m][n]);
     }
 
     auto for_each_term = [&](auto put) {

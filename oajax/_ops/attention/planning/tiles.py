@@ -62,7 +62,7 @@ FORWARD: Table = {
     "16-bit": {64: Tiles(4, 32, 64, 3), 128: Tiles(4, 32, 64), 256: Tiles(4, 16, 64), 576: Tiles(4, 16, 32)},
     "tf32": {64: Tiles(4, 32, 64), 576: Tiles(4, 16, 32)},
     "tf32x3": {64: Tiles(4, 32, 32), 576: Tiles(4, 16, 32)},
-    "split_f16": {128: Tiles(4, 16, 32, 3), 256: Tiles(4, 16, 32)},
+    "split_f16": {64: Tiles(4, 16, 32, 3), 256: Tiles(4, 16, 32)},
 }
 REPAIR: Table = {"tf32": {256: Tiles(4, 16, 32)}, "tf32x3": {256: Tiles(4, 16, 32)}}
 QUERY: Table = {
