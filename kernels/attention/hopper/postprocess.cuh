@@ -75,6 +75,7 @@ struct Postprocess {
       const float row_sum = is_written ? acc.row_sums[2 * lane_index() + slot] : 0;
       const auto correction = centring.of_row(head, terms, rows, Dq::row_of(lane_index(), slot), row_sum, key_split);
       if (atom * kAtomColumns < C::kHeadDim) prefetch(correction.centre + atom * kAtomColumns);
+      centring.prefetch_query(head, rows, Dq::row_of(lane_index(), slot), atom * kAtomColumns);
       corrections[lane_index()][slot] = correction;
     }
     __syncwarp();

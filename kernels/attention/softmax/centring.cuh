@@ -100,9 +100,19 @@ struct Centring {
   template <int kSize, int kPacked>
   DEVICE float dot_with_query(const Floats<kSize>& dq, const KeyHead<C>& head, Rows<kPacked> rows, int row,
                               int first_column) const {
-    if (rows.query(row) >= head.visibility.queries) return 0;
-    const T* values = head.template query_rows<C::kHeadDim>(query[head.batch], rows)(row);
-    return dot(dq, load_columns<kSize, C::kHeadDim>(values, first_column));
+    const float sum = dot(dq, load_columns<kSize, C::kHeadDim>(query_of(head, rows, row), first_column));
+    return rows.query(row) < head.visibility.queries ? sum : 0;
+  }
+
+  DEVICE void prefetch_query(const KeyHead<C>& head, Rows<1> rows, int row, int column) const {
+    if (dscale && column < C::kHeadDim) prefetch(query_of(head, rows, row) + column);
+  }
+
+  // A row past the end gets the first, so that no load waits behind a branch.
+  template <int kPacked>
+  DEVICE const T* query_of(const KeyHead<C>& head, Rows<kPacked> rows, int row) const {
+    const T* first = query[head.batch];
+    return rows.query(row) < head.queries() ? head.template query_rows<C::kHeadDim>(first, rows)(row) : first;
   }
 
   // kLanes neighbouring lanes hold the terms of a row.
