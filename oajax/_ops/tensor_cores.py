@@ -66,6 +66,7 @@ def tensor_map(
     view: tuple[Any, ...] | None = None,
     steps: tuple[Any, Any] | None = None,
     box_heads: int = 1,
+    box_columns: int = ATOM_COLUMNS,
 ) -> dict[str, Any]:
     """The members of a `TmaArray`, which sees each batch element as `view`: [rows, heads, columns].
 
@@ -76,6 +77,6 @@ def tensor_map(
     row_step, head_step = steps or (heads, 1)
     sizes = (columns, heads, rows, product(buffer.dims[: buffer.nbatch]))
     strides = (head_step * columns * itemsize, row_step * columns * itemsize, product(buffer.core_dims) * itemsize)
-    box_columns, swizzle = (ATOM_COLUMNS, 128) if itemsize == 2 else (buffer.shape[-1], 0)
+    box_columns, swizzle = (box_columns, 2 * box_columns) if itemsize == 2 else (buffer.shape[-1], 0)
     tensor = TensorMap(buffer, sizes, strides, (box_columns, box_heads, box_rows, 1), swizzle)
     return {"map": tensor, "batch": plan.batch_map(buffer), "present": True}

@@ -62,7 +62,8 @@ struct BlockInFlight {
 InFlight& mine() { return by_resident[resident_index()].by_thread[threadIdx.x]; }
 std::vector<Box>& incoming() { return by_resident[resident_index()].incoming; }
 
-char* swizzled(size_t address) { return shared_memory() + (address ^ (address >> 7 & 7) << 4); }
+// The swizzle spans `bytes`, which is 32, 64 or 128.
+char* swizzled(size_t address, int bytes) { return shared_memory() + (address ^ address >> 3 & bytes - 16); }
 
 const oajax::TensorLayout& layout_of(const Box& box) { return *static_cast<const oajax::TensorLayout*>(box.map); }
 int element_bytes(const oajax::TensorLayout& layout) { return layout.type == 2 || layout.type == 7 ? 4 : 2; }
@@ -85,7 +86,8 @@ void for_each_element(const Box& box, Copy copy) {
       global += position * (axis ? layout.byte_strides[axis - 1] : size);
     }
     char* shared = box.shared + offset;
-    copy(layout.swizzle ? swizzled(shared - shared_memory()) : shared, inside ? global : nullptr, size);
+    copy(layout.swizzle ? swizzled(shared - shared_memory(), 16 << layout.swizzle) : shared, inside ? global : nullptr,
+         size);
   }
 }
 
@@ -102,13 +104,14 @@ void end_phase_if_complete(SharedBarrier& barrier) {
   wake_sleepers();
 }
 
-// Element (row, k) of an operand under the 128-byte swizzle.
+// Element (row, k) of a swizzled operand.
 const char* element(uint64_t descriptor, bool transposed, int row, int k) {
   const size_t start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16,
                stride = (descriptor >> 32 & 0x3fff) * 16;
-  const size_t offset = transposed ? row / 64 * leading + row % 64 * 2 + k / 8 * stride + k % 8 * 128
-                                   : row / 8 * stride + row % 8 * 128 + k * 2;
-  return swizzled(start + offset);
+  const int bytes = 256 >> (descriptor >> 62);
+  const size_t offset = transposed ? 2 * row / bytes * leading + 2 * row % bytes + k / 8 * stride + k % 8 * bytes
+                                   : row / 8 * stride + row % 8 * bytes + k * 2;
+  return swizzled(start + offset, bytes);
 }
 
 float operand(Format format, uint64_t descriptor, bool transposed, int row, int k) {

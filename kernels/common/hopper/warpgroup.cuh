@@ -51,6 +51,18 @@ struct alignas(1024) SwizzledTile {
   }
 };
 
+// A right factor of half an atom's columns, which only TMA writes. Mode 2 is the 64-byte swizzle.
+template <typename T, int kRows>
+struct alignas(1024) HalfAtomTile {
+  static constexpr int kAtoms = 1;
+
+  T atoms[kAtoms][kRows][kAtomColumns / 2];
+
+  DEVICE uint64 descriptor(int row, int) const {
+    return uint64(512 / 16 | 2u << 30) << 32 | shared_address(this) / 16 + row * sizeof(atoms[0][0]) / 16;
+  }
+};
+
 // Sets some rows to 0. A whole warp calls this.
 template <typename Tile>
 DEVICE void clear_rows(Tile& tile, Span rows) {

@@ -21,7 +21,7 @@ struct HopperGemm {
   using Deferred = DeferredEpilogue<C, Epilogue>;
   static constexpr int kThreads = Block::kThreads;
   static constexpr bool kGathers = LoadA::kGathers || LoadB::kGathers;
-  static constexpr bool kDefers = kSame<typename C::Out, T> && C::kWholeVectors;
+  static constexpr bool kDefers = kSame<typename C::Out, T> && C::kWholeVectors && C::kColumns >= kAtomColumns;
 
   struct Stage {
     typename LoadA::Stage a;

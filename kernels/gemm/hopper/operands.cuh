@@ -10,9 +10,12 @@ namespace oajax {
 // Each tile lies as its operand does in memory. a has one for each warpgroup, which is square where it is transposed.
 template <typename C>
 using StageOfA = Array<SwizzledTile<typename C::Math, kWarpgroupRows, C::kTileK>, C::kRows / kWarpgroupRows>;
+template <typename C, int kColumns>
+using ColumnsOfB = Select<kColumns == kAtomColumns / 2, HalfAtomTile<typename C::Math, C::kTileK>,
+                          SwizzledTile<typename C::Math, C::kTileK, kColumns>>;
 template <typename C>
-using StageOfB = Select<C::kTransposeB, SwizzledTile<typename C::Math, C::kColumns, C::kTileK>,
-                        SwizzledTile<typename C::Math, C::kTileK, C::kColumns>>;
+using StageOfB =
+    Select<C::kTransposeB, SwizzledTile<typename C::Math, C::kColumns, C::kTileK>, ColumnsOfB<C, C::kColumns>>;
 
 // In a weight gradient, a group's last step must not read the next group's rows: 0 times a NaN there would be NaN.
 // TMA fills in zeros only outside an axis, so those tensor maps have an extra axis, a window of 64 rows that
@@ -63,7 +66,7 @@ struct TmaB {
     } else if constexpr (C::kTransposeB) {
       start_tile(stage, array, tile.batch, tile.group, tile.column, full, k);
     } else {
-      auto* sections = &view_as<SwizzledTile<typename C::Math, C::kTileK, kTileWidth<C>>>(&stage);
+      auto* sections = &view_as<ColumnsOfB<C, kTileWidth<C>>>(&stage);
       UNROLL for (int section = 0; section < C::kSections; ++section) {
         start_tile(sections[section], array, tile.batch, tile.group, k, full, section * section_width + tile.column);
       }

@@ -167,7 +167,8 @@ class HopperGemm(GemmAlgorithm):
                 array = tensor_map(plan, matrix, box_rows, (gemm.rows, 1, columns))
             else:
                 rows, copied = matrix.dims[-2], tile.columns if gemm.transposes_b else tile.k
-                array = tensor_map(plan, matrix, copied, (rows, gemm.groups, columns), (1, rows))
+                width = min(tile.k if gemm.transposes_b else tile.columns, ATOM_COLUMNS)
+                array = tensor_map(plan, matrix, copied, (rows, gemm.groups, columns), (1, rows), box_columns=width)
             arguments[name] = {
                 "array": array,
                 "section_width": gemm.width if name == "b" and gemm.sections > 1 else None,
@@ -186,7 +187,8 @@ def _copied(gemm: Gemm, name: str, operand: Buffer) -> _Members:
 
 
 def _stored_by_tma(gemm: Gemm, config: _Members) -> _Members | None:
-    if gemm.out.dtype != gemm.a.dtype or not config["kWholeVectors"] or "Activation" in config:
+    is_deferred = gemm.out.dtype == gemm.a.dtype and config["kWholeVectors"] and config["kColumns"] >= ATOM_COLUMNS
+    if not is_deferred or "Activation" in config:
         return None
     matrices = gemm.groups if gemm.is_weight_gradient else 1
     return tensor_map(gemm.plan, gemm.out, _WARP_ROWS, (gemm.height, matrices, gemm.width), (1, gemm.height))

@@ -27,7 +27,7 @@ class Tile:
 
 
 # In the order of preference. Small ones share out the columns of a GEMM that has few rows.
-_HOPPER_TILES = (Tile(128, 256), Tile(128, 128), Tile(64, 128), Tile(64, 64, 128))
+_HOPPER_TILES = (Tile(128, 256), Tile(128, 128), Tile(64, 128), Tile(64, 64, 128), Tile(64, 32, 128))
 _PORTABLE_TILES = (Tile(128, 128), Tile(128, 64), Tile(128, 32))
 
 
@@ -61,7 +61,8 @@ def hopper_tile(gemm: Gemm) -> Tile:
         waves = ceil_div(busy_tiles(gemm, tile), sms)
         return waves * max(tile.rows * tile.columns / 2048, loaded / _LOAD_RATE)
 
-    fitting = (tile for tile in _HOPPER_TILES if gemm.sections * ATOM_COLUMNS <= tile.columns <= gemm.widest_tile)
+    narrowest = gemm.sections * ATOM_COLUMNS if gemm.epilogue else 0
+    fitting = (tile for tile in _HOPPER_TILES if narrowest <= tile.columns <= gemm.widest_tile)
     return min(fitting, key=cycles)
 
 
