@@ -14,7 +14,6 @@ import jax
 import pytest
 
 import oajax
-from oajax._ops.softmax import norms, sample
 from oajax._runtime import HOPPER
 from oajax._runtime.target import current_target, local_architectures, with_tuning
 
@@ -32,10 +31,6 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
-
-# The suite is what tries these on a GPU, so here the default chooses their kernels too.
-for untested in (sample.Draw, norms.LayerNorm, norms.LayerNormBackward):
-    untested.has_run_on_a_gpu = True
 
 ON_GPU = jax.default_backend() == "gpu"
 if not ON_GPU:

@@ -85,6 +85,12 @@ DEVICE float fast_exp2(float x) {
   return x;
 }
 
+// Between 1/2 and 2 it errs by less than 2^-22, and elsewhere by 2 ulp.
+DEVICE float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Within 1 ulp.
 DEVICE float fast_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));

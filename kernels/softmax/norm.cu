@@ -23,14 +23,14 @@ struct Centre {
   float first = 0, rest = 0;
 
   DEVICE Centre(const Slice<C>& slice, const Batched<const typename C::T>& x) {
-    if (C::kCentres && slice.exists) first = widen(*x[slice.batch]);
+    if (C::kCentres && slice.exists) first = widen(x[slice.batch][slice.line * slice.shape.length]);
   }
 
   // It gives 0 outside the line.
   DEVICE auto subtract_from(typename Slice<C>::Vector values, const Slice<C>& slice, int step) const {
     if constexpr (C::kCentres) {
       Slice<C>::for_each_value(
-          [&](int i, int) { values[i] = slice.is_inside(step, i) ? values[i] - first - rest : 0; });
+          [&](int i, int) { values[i] = slice.is_inside(step, C::kRagged ? i : 0) ? values[i] - first - rest : 0; });
     }
     return values;
   }
@@ -124,13 +124,19 @@ struct NormBackward {
   float *first_summaries = nullptr, *summaries = nullptr;
 
   DEVICE void run(Shared& shared) const {
+    differentiate(shared, Mine(shape), [](int, int, float, float) {});
+  }
+
+  // Calls visit(step, i, r c, dy) on this thread's values.
+  template <typename Visit>
+  DEVICE void differentiate(Shared& shared, const Mine& slice, Visit visit) const {
     shared.reduction.begin();
-    const Mine slice(shape);
     Held<C, 0> inputs(shared.x, slice, x);
     Held<C, 1> cotangents(shared.dy, slice, dy);
-    const float factor = slice.exists ? statistics[slice.batch][0] : 0;
+    const float* of_line = statistics[slice.batch] + slice.line * (1 + C::kCentres);
+    const float factor = slice.exists ? of_line[0] : 0;
     Centre<C> centre(slice, x);
-    if (C::kCentres && slice.exists) centre.rest = statistics[slice.batch][1];
+    if (C::kCentres && slice.exists) centre.rest = of_line[1];
     auto centred = [&](int step) { return centre.subtract_from(inputs[step], slice, step); };
     auto weighted = [&](int step) { return times_weight(cotangents[step], weight, slice, step); };
     inputs.settle(slice, 0);
@@ -151,11 +157,59 @@ struct NormBackward {
     const float mean = lines[0].total / shape.length;
     inputs.write(slice, dx, [&](int step) {
       auto gradient = weighted(step);
-      const auto values = centred(step);
-      Mine::for_each_value(
-          [&](int i, int) { gradient[i] = factor * (gradient[i] - own_mean - values[i] * factor * mean); });
+      const auto values = centred(step), of_results = cotangents[step];
+      Mine::for_each_value([&](int i, int) {
+        gradient[i] = factor * (gradient[i] - own_mean - values[i] * factor * mean);
+        visit(step, i, values[i] * factor, of_results[i]);
+      });
       return gradient;
     });
+  }
+};
+
+// It also sums dweight = Σ r c dy and dbias = Σ dy, which would otherwise read both arrays again. A batch element's
+// `parts` blocks take its lines in turn, and each set of threads that shares a line writes a partial.
+template <typename C>
+struct NormBackwardWithSums : NormBackward<C> {
+  using Mine = Slice<C>;
+  static constexpr int kSums = 1 + C::kCentres;
+  using Shared = typename NormBackward<C>::Shared[2];  // One is free while threads still read the other.
+
+  float* partials;  // [batch, parts, kAcross, kSums, D]
+  uint32 parts;
+
+  DEVICE void run(Shared& shared) const {
+    const LineShape& shape = this->shape;
+    uint32 batch = blockIdx.x;
+    const uint32 part = take_coordinate(batch, parts);
+    auto slice_of = [&](uint32 round) {
+      Mine slice({1, shape.lines, shape.length}, part + round * parts);
+      slice.batch = batch;
+      return slice;
+    };
+    typename Mine::Vector sums[kSums][C::kSteps] = {};
+    for (uint32 round = 0; uint64(part + round * parts) * C::kAcross < shape.lines; ++round) {
+      prefetch_lines(slice_of(round + 1));
+      this->differentiate(shared[round % 2], slice_of(round), [&](int step, int i, float normalized, float dy) {
+        sums[0][step][i] = fmaf(normalized, dy, sums[0][step][i]);
+        if constexpr (C::kCentres) sums[1][step][i] += dy;
+      });
+    }
+    const int first = threadIdx.x % C::kAlong * C::kVector;
+    float* mine = partials + (int64(blockIdx.x) * C::kAcross + threadIdx.x / C::kAlong) * kSums * shape.length + first;
+    UNROLL for (int step = 0; step < C::kSteps; ++step) {
+      UNROLL for (int sum = 0; sum < kSums && first + step * Mine::kStep < shape.length; ++sum) {
+        store_vector(mine + sum * shape.length + step * Mine::kStep, sums[sum][step]);
+      }
+    }
+  }
+
+  // The registers leave room for few blocks on an SM, which alone would not keep the memory busy.
+  DEVICE void prefetch_lines(const Mine& slice) const {
+    UNROLL for (int step = 0; step < C::kSteps && step * Mine::kStep < slice.stored; ++step) {
+      prefetch_to_l2(this->x[slice.batch] + slice.offset + step * Mine::kStep);
+      prefetch_to_l2(this->dy[slice.batch] + slice.offset + step * Mine::kStep);
+    }
   }
 };
 

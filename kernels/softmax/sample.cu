@@ -26,7 +26,10 @@ DEVICE float exponential_of(uint32 first_seed, uint32 second_seed, uint32 token)
   x = (x ^ x >> 16) * 0x7FEB352Du;
   x = (x ^ x >> 15 ^ second_seed) * 0x846CA68Bu;
   x = (x ^ x >> 16) * 0x85EBCA77u;
-  return -log1pf(-fminf(fmaf(float(x), 0x1p-32f, 0x1p-33f), 1 - 0x1p-24f));
+  // This is -log(1 - u) to within 4e-6 of itself, in a third of log1pf's instructions.
+  const float u = fminf(fmaf(float(x), 0x1p-32f, 0x1p-33f), 1 - 0x1p-24f);
+  const float series = u * fmaf(u, fmaf(u, fmaf(u, 1 / 4.f, 1 / 3.f), 1 / 2.f), 1);
+  return u < 1 / 16.f ? series : fast_log2(1 - u) * (-1 / kLog2e);
 }
 
 template <typename C>
@@ -39,11 +42,16 @@ struct SamplePeaks {
 
   LineShape shape;
   Batched<const typename C::T> x;
-  float* peaks;  // [lines, splits]
+  float* peaks;                  // [lines, splits]
+  uint64* histograms = nullptr;  // which it clears
+  int bins_of_line = 0;
 
   DEVICE void run(Shared& shared) const {
     const Slice<C> slice(shape);
     Held<C, 0> logits(shared.x, slice, x);
+    for (int i = threadIdx.x; i < bins_of_line && slice.split == 0; i += kThreads) {
+      histograms[slice.batch * bins_of_line + i] = 0;
+    }
     logits.settle(slice, -kInfinity);
     const float peak = shared.line.peaks_of(logits)[0];
     if (slice.leads) peaks[slice.batch * shape.splits + slice.split] = peak;
@@ -58,13 +66,14 @@ struct SampleRace {
   enum Filter { kTopK, kTopP, kFilters };
   static constexpr int kThreads = C::kAlong, kRounds = Selection<T>::kRounds, kRace = kFilters * kRounds;
   static constexpr bool kIsWhole = C::kPhase == kWhole;
-  static constexpr float kPeakMass = 0x1p31f;
+  static constexpr float kPeakMass = 0x1p31f, kLeastFinite = -0x1.fffffep127f;
   static_assert(C::kAcross == 1 && kThreads % kWarpSize == 0);
   struct Shared {
     typename Logits::Shared x;
     LineReduction<C> line;
     Histogram<kThreads> histogram;
     uint64 bins[kIsWhole ? kBins : 1];
+    uint32 mailboxes[kRace];
   };
 
   LineShape shape;
@@ -94,25 +103,34 @@ struct SampleRace {
     Line line{option(temperature, 1.f), option(top_p, 1.f), option(min_p, 0.f), option(top_k, 0)};
     if (stage < kRace && !line.has(stage / kRounds)) return;
     Logits logits(shared.x, slice, x);
-    logits.settle(slice, -kInfinity);
+    if (kIsWhole) logits.settle(slice, -kInfinity);
     line.peak = kIsWhole ? shared.line.peaks_of(logits)[0] : peak_of_splits(slice.batch);
+    auto await_logits = [&] {  // The results of the earlier stages load meanwhile.
+      if (!kIsWhole) logits.settle(slice, -kInfinity);
+    };
 
-    uint32 lowest = 0;  // the key of the least value that is kept
+    float lowest = kLeastFinite;  // of the values that are kept, which NaN and -inf never are
     _Pragma("unroll 1") for (int filter = 0; filter < kFilters; ++filter) {
       if (!line.has(filter)) continue;
       auto goal_of = [&](uint64 total) -> uint64 {
         return filter == kTopK ? uint64(line.top_k) : uint64(fmaxf(line.top_p, 0) * float(total));
       };
+      auto measure_of = [&](float value) { return filter == kTopK ? 1 : mass_of(value, line); };
       Selection<T> selection;
       _Pragma("unroll 1") while (selection.round < kRounds) {
         const int index = filter * kRounds + selection.round;
         uint64* bins = kIsWhole ? shared.bins : histograms + (slice.batch * kRace + index) * kBins;
-        if (kIsWhole || index == stage) measure(shared.histogram, bins, logits, line, filter, selection, lowest);
+        if (kIsWhole || index == stage) {
+          shared.histogram.clear();
+          await_logits();
+          measure(shared.histogram, bins, logits, line, filter, selection, lowest);
+        }
         if (index == stage) return;
-        selection.advance(bins, goal_of);
+        selection.advance(bins, shared.mailboxes[index], goal_of, measure_of);
       }
-      lowest = selection.key;
+      lowest = fmaxf(selection.threshold(), kLeastFinite);
     }
+    await_logits();
     race(slice, logits, line, lowest);
   }
 
@@ -130,25 +148,22 @@ struct SampleRace {
     return value == line.peak ? 1 : fmaxf(weight, 0);
   }
 
-  // Calls visit(value, its key, its distance from the slice's position). NaN and -inf are never kept.
+  DEVICE uint32 mass_of(float value, const Line& line) const { return fmaf(weight_of(value, line), kPeakMass, 0.5f); }
+
+  // Calls visit(vector, step).
   template <typename Visit>
-  static DEVICE void for_each_kept(const Logits& logits, uint32 lowest, Visit visit) {
+  static DEVICE void for_each_vector(const Logits& logits, Visit visit) {
     constexpr int kUnrolled = C::kStaged ? 1 : C::kSteps;  // All steps would overflow the instruction cache.
-    _Pragma("unroll kUnrolled") for (int step = 0; step < C::kSteps; ++step) {
-      const auto values = logits[step];
-      Mine::for_each_value([&](int i, int) {
-        const uint32 key = ordered_key<T>(values[i]);
-        if (values[i] > -kInfinity && key >= lowest) visit(values[i], key, Mine::distance(step, i));
-      });
-    }
+    _Pragma("unroll kUnrolled") for (int step = 0; step < C::kSteps; ++step) visit(logits[step], step);
   }
 
   DEVICE void measure(Histogram<kThreads>& histogram, uint64* bins, const Logits& logits, const Line& line, int filter,
-                      const Selection<T>& selection, uint32 lowest) const {
-    histogram.clear();
-    for_each_kept(logits, lowest, [&](float value, uint32 key, int) {
-      if (!selection.is_candidate(key)) return;
-      histogram.add(selection.bin_of(key), filter == kTopK ? 1 : uint32(fmaf(weight_of(value, line), kPeakMass, 0.5f)));
+                      const Selection<T>& selection, float lowest) const {
+    for_each_vector(logits, [&](const auto& values, int) {
+      Array<uint32, C::kVector> mine;
+      Mine::for_each_value([&](int i, int) { mine[i] = values[i] >= lowest ? selection.bin_of(values[i]) : kBins; });
+      if (filter == kTopK || selection.is_last()) return histogram.count(mine);
+      histogram.add(mine, [&](int i) { return mass_of(values[i], line); });
     });
     histogram.for_each_bin([&](int bin, uint64 sum) {
       if (kIsWhole) bins[bin] = sum;
@@ -157,18 +172,24 @@ struct SampleRace {
     if (kIsWhole) __syncthreads();
   }
 
-  DEVICE void race(const Mine& slice, const Logits& logits, const Line& line, uint32 lowest) const {
+  DEVICE void race(const Mine& slice, const Logits& logits, const Line& line, float lowest) const {
     const uint32 first_seed = seeds[slice.batch][0], second_seed = seeds[slice.batch][1];
     float best = 0;
     uint32 leader = 0;
-    for_each_kept(logits, lowest, [&](float value, uint32, int distance) {
-      const float weight = weight_of(value, line);
-      if (weight < line.min_p && value != line.peak) return;
-      const uint32 token = uint32(slice.position) + distance;
-      const float score =
-          line.is_greedy() ? weight : weight * fast_reciprocal(exponential_of(first_seed, second_seed, token));
-      leader = score > best ? token : leader;
-      best = fmaxf(best, score);
+    for_each_vector(logits, [&](const auto& values, int step) {
+      bool has_kept = false;
+      Mine::for_each_value([&](int i, int) { has_kept |= values[i] >= lowest; });
+      if (!has_kept) return;  // as most vectors of a trained model's line do
+      Mine::for_each_value([&](int i, int) {
+        const float weight = weight_of(values[i], line);
+        const bool is_kept = values[i] >= lowest && !(min_p && weight < line.min_p && values[i] != line.peak);
+        const uint32 token = uint32(slice.position) + Mine::distance(step, i);
+        const float speed = fast_reciprocal(exponential_of(first_seed, second_seed, token));
+        const float score = weight * (line.is_greedy() ? 1 : speed);
+        const bool leads = is_kept & (score > best);
+        leader = leads ? token : leader;
+        best = leads ? score : best;
+      });
     });
     const uint64 entrant = reduce_lanes<Entrant>(Entrant::of(best, leader));
     const int64 block = slice.batch * shape.splits + slice.split;

@@ -42,11 +42,13 @@ struct Slice {
   bool is_first;        // among the threads that share its lines in this block
   bool exists, leads;   // whether this thread has lines, and whether it reports for them
 
-  DEVICE explicit Slice(const LineShape& shape) : shape(shape) {
+  // What was measured last is still in the cache.
+  DEVICE explicit Slice(const LineShape& shape)
+      : Slice(shape, C::kPhase == kFinish ? gridDim.x - 1 - blockIdx.x : blockIdx.x) {}
+
+  DEVICE Slice(const LineShape& shape, uint32 block) : shape(shape) {
     const uint32 along = C::kInner ? threadIdx.x / C::kAcross : threadIdx.x % C::kAlong;
     const uint32 across = C::kInner ? threadIdx.x % C::kAcross : threadIdx.x / C::kAlong;
-    // What was measured last is still in the cache.
-    uint32 block = C::kPhase == kFinish ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
     split = take_coordinate(block, C::kCluster > 1 ? uint32(C::kCluster) : shape.splits);
     uint64 index = flat_line = (uint64(block) * C::kAcross + across) * kLines;
     is_first = along == 0;

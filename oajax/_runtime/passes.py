@@ -19,8 +19,6 @@ class Pass(abc.ABC):
     name: ClassVar[str]
     first_stays_in_place: ClassVar[bool] = False
     """Whether the first operand is too large to copy or reshard, as a cache is. The others then follow its sharding."""
-    has_run_on_a_gpu: ClassVar[bool] = True
-    """Until its kernels have, they run only with `implementation="cuda"`."""
 
     @abc.abstractmethod
     def fallback(self, *operands: Any, **kwargs: Any) -> Any:

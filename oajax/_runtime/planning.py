@@ -25,11 +25,7 @@ def obstacle(call: Call, operands: Sequence[Any]) -> str | None:
         if not all(isinstance(size, int) for size in x.shape):
             return f"the kernels need concrete shapes, not {x.shape}"
     buffers = _buffers(call, operands, results=(), sharded=())
-    if cause := call.op_pass.obstacle(*call.operands.unflatten(buffers)) or call.target.obstacle():
-        return cause
-    if not call.op_pass.has_run_on_a_gpu and call.target.implementation != "cuda":
-        return 'its kernels have not been tested on a GPU; pass implementation="cuda" to use them, or "xla" for jnp'
-    return None
+    return call.op_pass.obstacle(*call.operands.unflatten(buffers)) or call.target.obstacle()
 
 
 def plan_call(call: Call, operands: Sequence[Any], results: Sequence[Any], devices: int = 1) -> LaunchPlan:

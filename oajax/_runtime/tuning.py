@@ -23,6 +23,7 @@ class Tuning:
     narrowed_products: int = 1 << 29
     long_stream_keys: int = 1 << 19  # over all warps of the portable kernel, which then fills the GPU
     hopper_split_keys: int = 4096  # the most that one block takes where other SMs would wait for it
+    shortest_document: int = 256  # that gets tiles of its own, of which the last is partly empty
     split_kv_bytes: int = 32 << 20  # of scratch
     # With more key heads in the batch, or fewer keys, one block for each head is as fast as two passes.
     two_pass_heads: int = 64
@@ -41,6 +42,8 @@ class Tuning:
     # With fewer rows on a float32 matrix or cache, a copy in bfloat16 costs more than its faster products save. This
     # is an estimate, from the copy's 6 bytes for each value.
     rounding_rows: int = 128
+
+    norm_sum_rows: int = 2048  # With fewer, the partials of a norm's weight gradient are as large as its rows.
 
     scan_blocks: int = 128  # Mamba-3 splits a sequence until there are this many blocks that each fill an SM.
     scan_split_tokens: int = 256  # the fewest of a split

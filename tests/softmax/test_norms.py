@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from accuracy import assert_accurate, in_float64, normal, with_gradients
+from thresholds import TUNING, planned_launches
 
 import oajax
 from oajax import reference
@@ -39,6 +40,47 @@ def test_accuracy_and_that_a_row_stands_alone(width, dtype, weight_dtype):
     bias = normal(2, (width,), dtype)
     (out, _), _ = assert_accurate(layer_norm, reference.layer_norm, (x, weight, bias))
     np.testing.assert_array_equal(layer_norm(x[1, 2], weight, bias), out[1, 2])
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "dtype"),
+    [
+        (2048, 3, "float32"),
+        (2047, 128, "bfloat16"),
+        (40000, 24, "bfloat16"),
+        (33, 1001, "float16"),
+        (5, 8192, "float32"),
+    ],
+)
+def test_the_kernel_that_sums_the_weights_gradient(rows, width, dtype, tune):
+    tune(norm_sum_rows=5)
+    x, weight, bias = normal(0, (rows, width), dtype, 3), normal(1, (width,)), normal(2, (width,))
+    assert_accurate(rms_norm, reference.rms_norm, (x, weight))
+    assert_accurate(layer_norm, reference.layer_norm, (x, weight, bias))
+
+
+@pytest.mark.usefixtures("host_executor")
+def test_that_kernel_under_vmap_and_on_meshes(tune):
+    tune(norm_sum_rows=5)
+    x, weight, bias = normal(0, (4, 6, 40)), normal(1, (4, 40)), normal(2, (40,))
+    assert_accurate(*(jax.vmap(norm, (0, 0, None)) for norm in (layer_norm, reference.layer_norm)), (x, weight, bias))
+    run = jax.jit(with_gradients(lambda x, bias: layer_norm(x, None, bias)))
+    expected = run((x, bias), x)
+    for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+        with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), (kind, kind), devices=jax.devices("cpu"))):
+            sharded = jax.device_put(x, jax.P("a", "b"))
+            results = run((sharded, bias), sharded)
+        jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), results, expected)
+
+
+def test_which_calls_get_that_kernel():
+    def has_sums(rows, width):
+        x, weight = (jax.ShapeDtypeStruct(shape, "f4") for shape in [(rows, width), (width,)])
+        launches = planned_launches(with_gradients(rms_norm), (x, weight), x)
+        return "NormBackwardWithSums" in [launch.struct for launch in launches]
+
+    rows = TUNING.norm_sum_rows
+    assert (has_sums(rows, 8192), has_sums(rows - 1, 8192), has_sums(rows, 8193)) == (True, False, False)
 
 
 @pytest.mark.parametrize("implementation", ["cuda", None, "xla"])

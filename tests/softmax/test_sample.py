@@ -16,7 +16,6 @@ from thresholds import draws, label
 
 import oajax
 from oajax import reference
-from oajax._ops.softmax.sample import Draw
 from oajax._ops.softmax.size_classes import split_class
 from oajax.reference.sampling import exponentials, row_seeds
 
@@ -253,16 +252,6 @@ def test_a_number_that_turns_a_filter_off_saves_its_launches():
 
     assert launches() == launches(top_k=0, top_p=1, min_p=0) == launches(top_k=2**40) == 3
     assert (launches(top_k=1), launches(top_p=0.99), launches(top_k=1, top_p=0.99)) == (5, 5, 7)
-
-
-def test_kernels_that_have_not_run_on_a_gpu_must_be_asked_for(monkeypatch):
-    def lower(function):
-        return jax.jit(lambda x: function(KEY, x).token).trace(np.ones(9, "f4")).lower(lowering_platforms=("cuda",))
-
-    monkeypatch.setattr(Draw, "has_run_on_a_gpu", False)
-    with pytest.warns(oajax.FallbackWarning, match="not been tested on a GPU"):
-        assert "oajax_launch" not in lower(oajax.sample).as_text()
-    assert "oajax_launch" in lower(sample).as_text()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The RMS norm and the layer norm. They reduce lines as softmax does, and share its kernels' division of the work."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -11,11 +12,15 @@ from jax.typing import ArrayLike
 from oajax import reference
 from oajax._ops import checks
 from oajax._ops.residuals import Residual
-from oajax._ops.softmax.plans import LinePlan
-from oajax._ops.sums import add_tangents, sum_to
+from oajax._ops.sizes import next_power_of_two
+from oajax._ops.softmax.plans import WHOLE, LinePlan
+from oajax._ops.sums import add_tangents, plan_sum, sum_to
 from oajax._runtime import Buffer, Implementation, LaunchPlan, Pass, Target, align, call, differentiable
 from oajax.reference._arrays import accumulator
 from oajax.reference.layers import inverse_rms, row_mean, times_weight
+
+_LONGEST_SUMMED = 8192  # A block has the registers for such a row's sums.
+_MOST_PARTS, _SUMMED_AT_ONCE = 1024, 64
 
 
 def rms_norm(
@@ -99,16 +104,17 @@ class RmsNorm(Pass):
     def plan(self, plan: LaunchPlan, results: Any, x: Buffer, weight: Buffer | None, bias: Buffer | None) -> None:
         y, statistics = results
         lines = LinePlan(plan, [x], x.core[0], inner=False, is_invariant=True)
+        if _is_centred(statistics):  # The compiler would keep three forms of each value, and halve the blocks on an SM.
+            lines.threads_per_sm = 1024
         arguments = plan.each_batched(x=x, y=y, statistics=statistics) | {"eps": self.eps}
         _run(lines, "NormForward", statistics, arguments, weight=weight, bias=bias)
 
-    def backward(self) -> Pass:
+    def backward(self) -> "RmsNormBackward":
         return RmsNormBackward()
 
 
 class LayerNorm(RmsNorm):
     name = "layer_norm"
-    has_run_on_a_gpu = False
 
     def in_jnp(self, x: Array, weight: Array | None, bias: Array | None) -> Array:
         return reference.layer_norm(x, weight, bias, eps=self.eps)
@@ -119,7 +125,7 @@ class LayerNorm(RmsNorm):
         statistics = jnp.concatenate([inverse_rms(shifted - rest, self.eps), rest], -1)
         return self.in_jnp(x, weight, bias), statistics
 
-    def backward(self) -> Pass:
+    def backward(self) -> "RmsNormBackward":
         return LayerNormBackward()
 
 
@@ -130,7 +136,9 @@ class RmsNormBackward(Pass):
     def fallback(self, x: Array, weight: Array | None, statistics: Array, dy: Array) -> Array:
         normalized, weighted = _normalized(x, statistics), times_weight(dy.astype(statistics.dtype), weight)
         own_mean = row_mean(weighted) if _is_centred(statistics) else 0
-        return (statistics[:1] * (weighted - own_mean - normalized * row_mean(weighted * normalized))).astype(x.dtype)
+        return (statistics[..., :1] * (weighted - own_mean - normalized * row_mean(weighted * normalized))).astype(
+            x.dtype
+        )
 
     def result_types(self, x: Any, *_: Any) -> Any:
         return x
@@ -148,7 +156,44 @@ class RmsNormBackward(Pass):
 
 class LayerNormBackward(RmsNormBackward):
     name = "layer_norm's gradient"
-    has_run_on_a_gpu = False
+
+
+@dataclasses.dataclass(frozen=True)
+class BackwardWithSums(Pass):
+    """Its core is all the rows. It also gives the weight's gradient, and for the layer norm the bias's after it."""
+
+    of_row: RmsNormBackward
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.of_row.name
+
+    def fallback(self, x: Array, weight: Array | None, statistics: Array, dy: Array) -> tuple[Array, Array]:
+        wide = dy.astype(statistics.dtype)
+        terms = [_normalized(x, statistics) * wide, wide][: statistics.shape[-1]]
+        sums = jnp.stack([term.sum(range(x.ndim - 1), keepdims=True) for term in terms], -2)
+        return self.of_row.fallback(x, weight, statistics, dy), sums
+
+    def split_axes(self, x: Any, *_: Any) -> list[Any]:
+        return list(range(x.ndim - 1))
+
+    def plan(self, plan: LaunchPlan, results: Any, x: Buffer, weight: Any, statistics: Buffer, dy: Buffer) -> None:
+        dx, sums = results
+        lines = LinePlan(plan, [x, dy], x.core[-1], inner=False, can_stage=False)
+        lines.size_class = lines.size_class.with_spare_registers()
+        across, of_partial = lines.size_class.across, sums.core[-2:]
+        parts = next_power_of_two(min(math.prod(x.core[:-1]) // across, _MOST_PARTS // plan.global_batch) or 1)
+        count = parts * across
+        partials = plan.scratch((count, *of_partial), jnp.float32)
+        arguments = plan.each_batched(x=x, statistics=statistics, dy=dy, dx=dx) | {"partials": partials, "parts": parts}
+        config = _config(lines, statistics, arguments, weight=weight)
+        lines.launch("softmax/norm.cu:NormBackwardWithSums", WHOLE, config, arguments, blocks=plan.batch * parts)
+        while count > _SUMMED_AT_ONCE:
+            count //= _SUMMED_AT_ONCE
+            fewer = plan.scratch((count, *of_partial), jnp.float32)
+            plan_sum(plan, partials, fewer, inner_axes=3)
+            partials = fewer
+        plan_sum(plan, partials, sums, inner_axes=2)
 
 
 def _is_centred(statistics: Array | Buffer) -> bool:
@@ -165,12 +210,18 @@ def _normalized(x: Array, statistics: Array) -> Array:
     return centred * statistics[..., :1]
 
 
-def _run(lines: LinePlan, kernel: str, statistics: Buffer, arguments: dict[str, Any], **of_channels: Any) -> None:
+def _config(lines: LinePlan, statistics: Buffer, arguments: dict[str, Any], **of_channels: Any) -> dict[str, Any]:
+    """It adds the arrays of the channels to `arguments`."""
     config = {"Mask": "float", "kCentres": _is_centred(statistics), "kSum": 0}
     for name, buffer in of_channels.items():
         if buffer is not None:
             arguments[name] = {"array": lines.plan.batched(buffer), "position_stride": 1, "has_vectors": True}
             config["Mask"] = buffer.dtype
+    return config
+
+
+def _run(lines: LinePlan, kernel: str, statistics: Buffer, arguments: dict[str, Any], **of_channels: Any) -> None:
+    config = _config(lines, statistics, arguments, **of_channels)
     sums = ("first_summaries", "summaries") if config["kCentres"] else ("summaries",)
     lines.run(f"softmax/norm.cu:{kernel}", config, arguments, sums)
 
@@ -183,9 +234,20 @@ def _forward(norm: RmsNorm, target: Target, x: Array, weight: Array | None, bias
 
 def _backward(norm: RmsNorm, target: Target, saved: Any, dy: Array) -> tuple[Array, Array | None, Array | None]:
     x, weight, bias, statistics = saved
+    if (weight is not None or bias is not None) and _has_many_short_rows(x, target):
+        dx, sums = call(BackwardWithSums(norm.backward()), target, 0, x, weight, statistics, dy)
+        pairs = zip((weight, bias), (sums[..., 0, :], sums[..., -1, :]), strict=True)
+        dweight, dbias = (None if like is None else gradient.astype(like.dtype) for like, gradient in pairs)
+        return dx, dweight, dbias
     dx, wide = call(norm.backward(), target, x.ndim - 1, x, weight, statistics, dy), dy.astype(statistics.dtype)
     dweight = None if weight is None else sum_to(_normalized(x, statistics) * wide, weight)
     return dx, dweight, None if bias is None else sum_to(wide, bias)
+
+
+def _has_many_short_rows(x: Array, target: Target) -> bool:
+    if not all(isinstance(size, int) for size in x.shape):
+        return False
+    return 0 < x.shape[-1] <= _LONGEST_SUMMED and math.prod(x.shape[:-1]) >= target.tuning.norm_sum_rows
 
 
 def _tangent(norm: RmsNorm, target: Target, saved: Any, of_x: Any, of_weight: Any, of_bias: Any) -> Array:

@@ -55,6 +55,7 @@ class LinePlan:
             self.size_class = self.without_clusters().size_class
         if self.size_class.width:
             self.lines = self.size_class.across
+        self.threads_per_sm = 0  # It caps the registers of lines that are not staged.
         self.fold = self.size_class.fold
         self.length, self.lines = length // self.fold, self.lines * self.fold
 
@@ -103,15 +104,20 @@ class LinePlan:
             blocks=ceil_div(lines, _MERGE_WARPS),
         )
 
-    def launch(self, kernel: str, phase: int, config: dict[str, Any], arguments: dict[str, Any]) -> None:
+    def launch(
+        self, kernel: str, phase: int, config: dict[str, Any], arguments: dict[str, Any], blocks: Any = None
+    ) -> None:
+        """By default a block has one set of lines."""
         chosen, counts = self.size_class, {"lines": self.lines, "splits": self.splits}
         shape = {"batches": self.plan.batch, "length": self.length} | {name: n for name, n in counts.items() if n != 1}
         defaults = {"kLog": False, "kInPlace": False, "Mask": "bool"}
+        of_all_lines = ceil_div(self.plan.batch * self.lines, chosen.lines_per_block) * self.splits
+        threads = chosen.along * chosen.across
         self.plan.launch(
             kernel,
             {"T": self.dtype, "kPhase": phase, **defaults, **chosen.config, **config},
             arguments | {"shape": shape},
-            blocks=ceil_div(self.plan.batch * self.lines, chosen.lines_per_block) * self.splits,
+            blocks=of_all_lines if blocks is None else blocks,
             cluster=chosen.cluster,
-            blocks_per_sm=(3 if chosen.along * chosen.across <= 256 else 2) if chosen.staged else 1,
+            blocks_per_sm=(3 if threads <= 256 else 2) if chosen.staged else max(self.threads_per_sm // threads, 1),
         )

@@ -101,7 +101,6 @@ def _check_options(given: RowOptions, rows: tuple[int, ...], dtype: Any) -> RowO
 @dataclasses.dataclass(frozen=True)
 class Draw(Pass):
     name = "sample"
-    has_run_on_a_gpu = False
     softcap: float | None
 
     def fallback(self, logits: Array, seeds: Array, options: RowOptions) -> Array:
@@ -109,7 +108,7 @@ class Draw(Pass):
 
     def plan(self, plan: LaunchPlan, tokens: Buffer, logits: Buffer, seeds: Buffer, options: RowOptions) -> None:
         lines = LinePlan(plan, [logits], logits.core[0], inner=False, whole=False)
-        # The threads of a line share a histogram, and each of its warps searches that.
+        # The threads of a line share a histogram, which a whole warp searches.
         lines.size_class = dataclasses.replace(lines.size_class, along=max(lines.size_class.along, _WARP), across=1)
         warps = lines.splits * lines.size_class.along // _WARP
         arguments = plan.each_batched(x=logits, seeds=seeds, **options._asdict())
@@ -132,9 +131,10 @@ def _plan_stages(plan: LaunchPlan, lines: LinePlan, options: RowOptions, argumen
     filters, rounds = (options.top_k, options.top_p), lines.dtype.itemsize
     race = len(filters) * rounds
     arguments = arguments | {"peaks": plan.scratch((lines.splits,), jnp.float32)}
+    for_peaks = {name: arguments[name] for name in ("x", "peaks")}
     if any(filters):
         arguments["histograms"] = plan.scratch((race, _BINS), jnp.uint64)
-        plan.zero(arguments["histograms"])
-    lines.launch("softmax/sample.cu:SamplePeaks", MEASURE, {}, {name: arguments[name] for name in ("x", "peaks")})
+        for_peaks |= {"histograms": arguments["histograms"], "bins_of_line": race * _BINS}
+    lines.launch("softmax/sample.cu:SamplePeaks", MEASURE, {}, for_peaks)
     for stage in [*(stage for stage in range(race) if filters[stage // rounds]), race]:
         lines.launch("softmax/sample.cu:SampleRace", FINISH, {}, arguments | {"stage": stage})

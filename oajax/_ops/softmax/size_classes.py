@@ -77,6 +77,14 @@ class SizeClass:
         span = self.along * self.steps * (1 if self.inner else self.vector)
         return max(ceil_div(length + self.ragged * (self.vector - 1), span), self.cluster)
 
+    def with_spare_registers(self) -> "SizeClass":
+        """Twice the threads share a line that would fill their registers, for a kernel that needs those for more."""
+        if self.staged or self.packed or self.cluster > 1 or 2 * self.steps * self.vector <= _MAX_VALUES:
+            return self
+        along = min(2 * self.along, _MAX_THREADS)
+        steps = ceil_div(self.steps * self.along, along)
+        return dataclasses.replace(self, steps=steps, along=along, across=max(_THREADS // along, 1))
+
     @property
     def lines_per_block(self) -> int:
         return self.across * (self.vector if self.inner else 1)

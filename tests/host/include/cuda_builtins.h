@@ -27,8 +27,10 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
 }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
+inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 inline long long __float2ll_rn(float x) { return __builtin_llrintf(x); }
 inline void atomicMax(int* to, int x) { *to = *to > x ? *to : x; }
+inline void atomicMin(int* to, int x) { *to = *to < x ? *to : x; }
 
 template <typename T>
 T atomicAdd(T* to, T x) {
@@ -88,6 +90,11 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
     for (int lane = 0; lane < host::kLanes; ++lane) *lanes[lane] = votes;
   });
   return mine;
+}
+
+inline int __reduce_add_sync(unsigned lanes, int x) {
+  for (int distance = 1; distance < 32; distance *= 2) x += __shfl_xor_sync(lanes, x, distance);
+  return x;
 }
 
 inline int __any_sync(unsigned lanes, bool vote) { return __ballot_sync(lanes, vote) != 0; }

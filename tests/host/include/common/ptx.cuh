@@ -36,6 +36,7 @@ inline uint32 shared_offset(const void* pointer) { return static_cast<const char
 inline uint32 shared_address(const void* pointer) { return host::rank_in_cluster() << 24 | shared_offset(pointer); }
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
+inline float fast_log2(float x) { return __builtin_log2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 inline float max_or_nan(float a, float b) { return a != a || b != b ? a + b : fmaxf(a, b); }
 inline float min_or_nan(float a, float b) { return a != a || b != b ? a + b : fminf(a, b); }
