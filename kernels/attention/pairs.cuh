@@ -254,6 +254,9 @@ struct Pairs {
     const TileMap& tiles = head.problem.mask_tiles;
     if (!kHasWords || !tiles) return ~0u;
     const auto words = (kByKey ? tiles.by_key : tiles.by_query)[head.batch];
+    if (!head.visibility.is_aligned) {
+      return unaligned_bits_from(words, pair.head, pair.clamped_query(), pair.key, pair.last_key);
+    }
     return bits_from(words, pair.head, kByKey ? pair.clamped_key() : pair.clamped_query(),
                      kByKey ? pair.query : pair.key);
   }

@@ -105,7 +105,7 @@ struct KeyHead {
     // Rows past the last query hold zeros, and add nothing unless a bias or a score makes their weights overflow.
     constexpr bool kHidesTail = C::ScoreFn::kExists || (C::kHasBias && kByKey);
     return (kHidesTail && rows.query(kRows - 1) >= queries()) ||
-           !visibility.sees_all(rows.queries(kRows, queries()), {first_key, first_key + kKeys});
+           !visibility.sees_all(rows.queries(kRows, visibility.end_query), {first_key, first_key + kKeys});
   }
 
   // With kRawLogits, nothing but the scale touches the logits. They are then left as dot products, and the scale's size

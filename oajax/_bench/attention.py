@@ -177,6 +177,7 @@ class Attention:
         return flash_mha(q, k, v, is_causal=self.causal, window_size=self._window or (-1, -1))
 
 
+PACKED = [Attention(2, 8192, 16, 16, 128, documents=length) for length in (1000, 16)]
 ROWS = [
     Attention(16, 1024, 16, 16, 128),
     Attention(4, 4096, 16, 16, 128),
@@ -187,7 +188,7 @@ ROWS = [
     Attention(4, 4096, 32, 32, 64),
     Attention(4, 4096, 8, 8, 256),
     Attention(4, 4096, 16, 16, 128, causal=False),
-    Attention(2, 8192, 16, 16, 128, documents=1000),
+    *PACKED,
     Attention(64, 512, 12, 12, 64, causal=False, filled=400),
     Attention(8, 64, 8, 8, 64, causal=False, keys=16384),
     Attention(8, 1, 32, 32, 40, causal=False, keys=8192),

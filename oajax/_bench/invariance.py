@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import oajax
-from oajax._bench.attention import Attention
+from oajax._bench.attention import PACKED, Attention
 from oajax._bench.case import Case, beside_jnp, normals, with_implementations
 from oajax._bench.row import row_named
 from oajax._bench.serving import Decoding
@@ -19,7 +19,8 @@ def invariant(row: Any) -> Case:
     """Another row, beside itself outside the context."""
     case = row.build()
     inside = oajax.batch_invariant()(case.ours)
-    return dataclasses.replace(case, ours=inside, peers={"default": case.ours}, judge=None, recorded={})
+    peers = {"default": case.ours} | {who: peer for who, peer in case.peers.items() if who == "cuDNN packed"}
+    return dataclasses.replace(case, ours=inside, peers=peers, judge=None, recorded={})
 
 
 @row_named("invariant linear {rows}x{k}x{width} bfloat16")
@@ -46,6 +47,7 @@ def norm(name: str, rows: int, width: int) -> Case:
 
 ROWS = [
     invariant(Attention(4, 4096, 16, 16, 128)),
+    *map(invariant, PACKED),
     *(invariant(Decoding(batch, 8192, uneven=True)) for batch in (64, 8, 1)),
     invariant(Decoding(1, 32768)),
     linear(16384, 4096, 4096, backward=True),

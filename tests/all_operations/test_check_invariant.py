@@ -56,7 +56,6 @@ BREAKS = {
     "a matrix product in oajax's linear. Call the kernels": lambda x: oajax.reference.linear(x, x[0]),
     "linear_cross_entropy. Return each": lambda x: oajax.linear_cross_entropy(x, x[0], LABELS, reduction="mean"),
     "attention with dropout": lambda x: attend(x, x, x, dropout_rate=0.1, dropout_rng=jax.random.key(0)),
-    "attention with segment_ids": lambda x: attend(x, x, x, segment_ids=LABELS[:, 0]),
     "merge_attention": lambda x: oajax.merge_attention([x, x], [x[..., 0]] * 2),
     "without kernels. The cause is that the kernels serve head": lambda x: attend(*[jnp.tile(x, (1, 1, 33))] * 3),
     "softmax inside batch_invariant(False)": lambda x: oajax.batch_invariant(False)(oajax.softmax)(x),

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("each_tier")
 
 @pytest.fixture
 def small_gpu(tune):
-    """Small inputs then take the paths of large ones: tickets, sorted work, and more splits for long sequences."""
+    """Small inputs then take the paths of large ones: tickets, ordered work, and more splits for long sequences."""
     tune(sms=16, hopper_split_keys=512, resident_warps=16)
 
 
@@ -44,6 +44,16 @@ def test_uneven_lengths_with_nan_past_them():
     k[np.arange(1536) >= lengths[:, None]] = v[np.arange(1536) >= lengths[:, None]] = np.nan
     assert "merge_splits" in kernels_of(functools.partial(attention, key_value_seq_lengths=lengths), q, k, v)
     check_output((q, k, v), key_value_seq_lengths=lengths)
+
+
+@pytest.mark.parametrize("batch", [17, 64, 65, 1024, 1025])
+@pytest.mark.usefixtures("small_gpu")
+def test_the_order_of_work_leaves_out_no_sequence(batch):
+    """Up to 64 of them are dealt out without tickets, and up to 1024 are ordered."""
+    if batch > 65 and jax.default_backend() != "gpu":
+        pytest.skip("too many for the host executor")
+    lengths = np.random.default_rng(batch).integers(0, 400, batch)
+    check_output(random_qkv(1, 400, 2, 1, 72, batch=(batch,)), key_value_seq_lengths=lengths)
 
 
 @pytest.mark.usefixtures("small_gpu")

@@ -97,6 +97,10 @@ def sample(logits):
 
 VARIANTS = {
     "attention": attention(512, 512, 128, "bfloat16", is_causal=True, segment_ids=IDS),
+    "attention, widest documents": (
+        oajax.batch_invariant()(attention(512, 512, 256, "float16", segment_ids=IDS, mask=IDS[0] == 0)[0]),
+        *attention(512, 512, 256, "float16", Shaped((512, 512), "float32"))[1:],
+    ),
     "attention, dim 64": attention(512, 512, 64, "float16", softcap=30.0, query_seq_lengths=IDS[:, 0]),
     "attention, dim 128": attention(4096, 4096, 128, "bfloat16", softcap=30.0, is_causal=True),
     "attention, dim 256": attention(512, 512, 256, "bfloat16", softcap=30.0),
@@ -165,6 +169,7 @@ VARIANTS = {
     ),
     "route weights": (lambda p: oajax.moe_route_weights(p, jnp.zeros((9, 8), int)), Shaped((9, 128), "float32")),
     "layer_norm": (oajax.layer_norm, Shaped((8, 65536), "bfloat16")),
+    "layer_norm, many rows": (oajax.layer_norm, Shaped((4096, 768), "bfloat16"), Shaped((768,), "float32")),
     "sample": (sample, Shaped((32, 151936), "bfloat16")),
     "sample, widest whole row": (sample, Shaped((32, 9001), "float32")),
 }

@@ -35,6 +35,7 @@ struct AttentionHopperForward {
   Results<C> results;
 
   DEVICE void run(Shared& shared) const {
+    producer.scheduler.set_up(problem, shared.stream.order);
     Block::set_up_barriers([&] { shared.stream.initialize(Block::kConsumers, Block::kConsumers); });
     auto produce = [&](int warp) INLINED { producer.produce(warp, problem, shared.tiles, shared.stream); };
     Block::take_roles(produce, [&](int warpgroup) INLINED { consume(shared, warpgroup); });
@@ -43,31 +44,73 @@ struct AttentionHopperForward {
   DEVICE KeyHead<C> head_of(RowTile tile) const { return producer.scheduler.head_of(problem, tile); }
   DEVICE auto my_rows(RowTile tile) const { return producer.warp_rows(problem, tile, 16 * warp_index()); }
 
+  // Where a warpgroup is in the stream.
+  struct Progress {
+    uint32 state = 0, query_state = 0;
+
+    DEVICE void release_keys(typename Producer::Stream& stream, const Step& step) {
+      stream.keys.release(state);
+      if (step.is(Step::kCloses)) stream.queries.release(query_state);
+      query_state += step.is(Step::kCloses);
+    }
+  };
+
   DEVICE void consume(Shared& shared, int warpgroup) const {
+    Progress progress;
+    Step step = await_step(shared, 0);
+    if (step.is(Step::kStop)) return;
+    const PingPong<kWarpgroups> ping_pong(warpgroup);
+    do {
+      step =
+          is_idle(step, warpgroup) ? skip(shared, ping_pong, progress, step) : work(shared, ping_pong, progress, step);
+    } while (C::kMayIdle && !step.is(Step::kStop));
+    ping_pong.end();
+  }
+
+  DEVICE Step await_step(Shared& shared, uint32 state) const {
+    const Step step = shared.stream.await(state);
+    if (C::kStagesBias && !step.is(Step::kStop)) bias_of(shared, step).start();
+    return step;
+  }
+
+  // Beside a prefill, the second warpgroup has no queries in a sequence that decodes. Its GEMMs would slow the first.
+  DEVICE bool is_idle(const Step& step, int warpgroup) const {
+    if (!C::kMayIdle || warpgroup == 0 || !step.is(Step::kOpens)) return false;
+    const int rows = producer.scheduler.rows_of(step.tile).count_before(head_of(step.tile).visibility.queries);
+    return __shfl_sync(kAllLanes, rows <= kWarpgroupRows, 0);
+  }
+
+  // Passes over one item, and returns the step after it.
+  DEVICE Step skip(Shared& shared, const PingPong<kWarpgroups>& ping_pong, Progress& progress, Step step) const {
+    Accumulator zeros{};
+    write(shared, zeros, close(open(step.tile), step.tile), step.tile);
+    for (bool is_open = true; is_open; step = await_step(shared, ++progress.state)) {
+      is_open = !step.is(Step::kCloses);
+      ping_pong.take();
+      ping_pong.pass();
+      progress.release_keys(shared.stream, step);
+      shared.stream.values.wait_full(progress.state);
+      shared.stream.values.release(progress.state);
+    }
+    return step;
+  }
+
+  // Up to the end of the stream or an item to skip, whose first step it returns.
+  DEVICE Step work(Shared& shared, const PingPong<kWarpgroups>& ping_pong, Progress& progress,
+                   const Step& first_step) const {
     auto& stream = shared.stream;
+    const int warpgroup = ping_pong.warpgroup;
+    uint32 &state = progress.state, &query_state = progress.query_state;
     Scores scores;
     PackedTile<T, kKeys> weights;
     Accumulator acc{};
-    uint32 state = 0, query_state = 0;
 
     auto queries = [&](uint32 state) -> auto& { return shared.tiles.query[stream.queries.stage(state)]; };
     auto keys = [&](uint32 state) -> auto& { return shared.tiles.key[stream.keys.stage(state)]; };
     auto values = [&](uint32 state) -> auto& { return shared.tiles.value[stream.values.stage(state)]; };
-    auto release_keys = [&](const Step& step) {
-      stream.keys.release(state);
-      if (step.is(Step::kCloses)) stream.queries.release(query_state);
-      query_state += step.is(Step::kCloses);
-    };
-    auto await_step = [&](uint32 state) {
-      const Step step = stream.await(state);
-      if (C::kStagesBias && !step.is(Step::kStop)) bias_of(shared, step).start();
-      return step;
-    };
+    auto release_keys = [&](const Step& step) { progress.release_keys(stream, step); };
 
-    const Step first_step = await_step(0);
-    if (first_step.is(Step::kStop)) return;
-    const PingPong<kWarpgroups> ping_pong(warpgroup);
-    stream.queries.wait_full(0);
+    stream.queries.wait_full(query_state);
     RowTile tile = first_step.tile;
     Softmax softmax = open(tile);
     ping_pong.take();
@@ -76,7 +119,8 @@ struct AttentionHopperForward {
     absorb<0>(shared, softmax, scores, first_step, release_keys);
     weights.pack(scores);
 
-    for (Step step = await_step(++state); !step.is(Step::kStop);) {
+    Step step = await_step(shared, ++state);
+    while (!step.is(Step::kStop) && !is_idle(step, warpgroup)) {
       if (step.is(Step::kOpens)) stream.queries.wait_full(query_state);
       ping_pong.take();
       start_dot_rows<C::kHeadDim>(scores, queries(query_state), warpgroup * kWarpgroupRows, keys(state));
@@ -93,7 +137,7 @@ struct AttentionHopperForward {
       pin(scores);
 
       // This wait is a loop, which keeps ptxas from hoisting the next one above the exponentials.
-      const Step next = await_step(state + 1);
+      const Step next = await_step(shared, state + 1);
       finish_products<0>(acc, weights);
       stream.values.release(state - 1);
       if (step.is(Step::kOpens)) {
@@ -113,8 +157,9 @@ struct AttentionHopperForward {
     start_add_product(acc, weights, values(state - 1));
     const auto normalizers = close(softmax, tile);
     finish_products<0>(acc, weights);
+    if (C::kMayIdle) stream.values.release(state - 1);
     write(shared, acc, normalizers, tile);
-    ping_pong.end();
+    return step;
   }
 
   DEVICE Softmax open(RowTile tile) const { return Softmax(head_of(tile).rate()); }

@@ -40,6 +40,7 @@ struct AttentionHopperForwardLatent {
   Results<C> results;
 
   DEVICE void run(Shared& shared) const {
+    producer.scheduler.set_up(problem, shared.stream.order);
     Block::set_up_barriers([&] {
       shared.stream.initialize(kWarpgroupThreads, Block::kConsumers);
       shared.updates.initialize(kWarpgroupThreads, kWarpgroupThreads);

@@ -12,13 +12,14 @@
 
 namespace oajax {
 
-// Without splits, one 16-byte load. Key tiles start at multiples of 64, which leaves the low bits for flags.
+// Without splits, one 16-byte load. Key tiles start a multiple of 64 after their document's first key, which
+// leaves the low bits for flags.
 struct alignas(16) Step {
   enum Flag { kOpens = 1, kCloses = 2, kMasked = 4, kStop = 8, kEmpty = 16, kMixesIds = 32 };
   int key_and_flags;
   RowTile tile;
 
-  DEVICE int first_key() const { return key_and_flags & -64; }
+  DEVICE int first_key() const { return tile.document.keys.first + (key_and_flags & -64); }
   DEVICE bool is(Flag flag) const { return key_and_flags & flag; }
 };
 
@@ -54,6 +55,7 @@ struct ForwardProducer {
     Pipeline<C::kStages> keys, values;
     PaddedTile padded;
     Pipeline<1> to_clear;  // full when that tile has landed
+    typename Scheduler::Order order;
 
     DEVICE void initialize(int query_readers, int readers) {
       queries.initialize(1, query_readers);
@@ -69,6 +71,7 @@ struct ForwardProducer {
       Step step = steps[keys.stage(state)];
       step.key_and_flags = __shfl_sync(kAllLanes, step.key_and_flags, 0);  // tells the compiler that it is uniform
       if (!kHasSplits) step.tile.split = 0;
+      if (!C::kHasDocuments) step.tile.document = {};
       return step;
     }
   };
@@ -90,7 +93,7 @@ struct ForwardProducer {
   // The 16 rows of a tile from `first` on.
   static DEVICE WarpRows<C::kPacked> warp_rows(const Problem<C>& problem, RowTile tile, int first) {
     const auto rows = Scheduler::rows_of(tile, first);
-    const int count = rows.count_before(problem.queries);
+    const int count = C::kHasDocuments ? tile.document.rows.end - rows.first : rows.count_before(problem.queries);
     return {rows, Scheduler::kRows == C::kRows ? count : lesser(count, Scheduler::kRows - first), tile.split};
   }
 
@@ -123,22 +126,17 @@ struct ForwardProducer {
       start(tiles.values(stage), value, box, values_land_at(stage, box.valid));
     };
 
-    const uint32 tickets = scheduler.ticket_count();
-    for (uint32 ticket = blockIdx.x; ticket < tickets;) {
-      const RowTile tile = scheduler.locate(problem, scheduler.item_of(ticket));
+    auto load_tile = [&](const RowTile& tile) INLINED {
       const KeyHead<C> head = scheduler.head_of(problem, tile);
-      const int splits = scheduler.splits.count(head.visibility);
-      if (tile.split >= splits) {
-        ticket = scheduler.next_ticket();
-        continue;
-      }
+      const int splits = scheduler.splits.count(head.visibility), origin = head.visibility.first_key;
+      if (tile.split >= splits) return;
       KeyWalk<C, Scheduler::kRows, kKeys, C::kPacked> walk(head, scheduler.rows_of(tile), tile.split, splits);
       auto look_up_page = [&] { return walk.done() ? 0 : head.page_of(walk.first_key() + my_box); };
       int page = look_up_page();
 
       // Rows that see no key take one step too, in which everything is masked.
       for (bool opens = true; opens || !walk.done(); opens = false, ++state) {
-        const int first_key = walk.done() ? 0 : walk.first_key(), stage = stream.keys.stage(state);
+        const int first_key = walk.done() ? origin : walk.first_key(), stage = stream.keys.stage(state);
         const int hiding = walk.done() ? Step::kMasked | Step::kEmpty : walk.is_masked() * Step::kMasked;
         const Span used = walk.done() ? Span{0, 0} : head.visibility.keys_in_use();
         const int box_key = first_key + my_box;
@@ -155,11 +153,18 @@ struct ForwardProducer {
         box = {tile.batch, head.index, box_row, {used.first - first_key, used.end - first_key}};
         stream.keys.wait_free(state);
         const int flags = opens * Step::kOpens | walk.done() * Step::kCloses | hiding | mixes_ids * Step::kMixesIds;
-        if (lane_index() == 0) stream.steps[stage] = {first_key | flags, tile};
+        if (lane_index() == 0) stream.steps[stage] = {first_key - origin | flags, tile};
         __syncwarp();
         start(tiles.key[stage], key, box, kLoadsValues ? stream.keys.full[stage] : values_land_at(stage, box.valid));
-        if (opens) ticket = scheduler.next_ticket();
       }
+    };
+    // An early ticket may give a long item to the block that is busy the longest. But documents make items short, and
+    // their lists are one more trip to memory.
+    const uint32 tickets = scheduler.ticket_count(problem, stream.order);
+    for (uint32 ticket = blockIdx.x, next; ticket < tickets; ticket = __shfl_sync(kAllLanes, next, 0)) {
+      if constexpr (C::kHasDocuments) next = scheduler.ticket_after(ticket);
+      scheduler.for_each_tile(scheduler.locate(problem, stream.order, ticket), load_tile);
+      if constexpr (!C::kHasDocuments) next = scheduler.ticket_after(ticket);
     }
     load_latest_values();
     __syncwarp();

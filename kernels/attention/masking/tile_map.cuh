@@ -22,6 +22,19 @@ DEVICE uint32 bits_from(const PairView<uint32>& words, int head, int row, uint32
   return *words.at(head, row, column / kMapBlock * 4 + column % 8 / 2) >> (column % kMapBlock / 8 * 2 + column % 2);
 }
 
+// The same in a tile that starts at any column. A lane's even and odd columns may then lie in different words, and in
+// two blocks. The bits past `last_column` are undefined.
+DEVICE uint32 unaligned_bits_from(const PairView<uint32>& words, int head, int row, int column, int last_column) {
+  uint32 bits = 0;
+  UNROLL for (int parity = 0; parity < 2; ++parity) {
+    const uint32 first = lesser(column + parity, last_column), block = first / kMapBlock;
+    auto word_in = [&](uint32 block) -> uint64 { return *words.at(head, row, block * 4 + first % 8 / 2); };
+    const uint64 both = word_in(block) | word_in(lesser<uint32>(block + 1, last_column / kMapBlock)) << 32;
+    bits |= (uint32(both >> (first % kMapBlock / 8 * 2 + first % 2)) & 0x55555555) << parity;
+  }
+  return bits;
+}
+
 struct TileMap {
   PairArray<uint32> blocks, by_query, by_key;
 

@@ -1,6 +1,7 @@
 // Which query sees which key. Every attention kernel asks here, about whole tiles and about the span that one row sees.
 #pragma once
 
+#include "attention/masking/document_tiles.cuh"
 #include "attention/masking/tile_map.cuh"
 #include "common/reduce.cuh"
 
@@ -58,6 +59,10 @@ struct Visibility {
   int64 batch;
   Span heads;
   int queries, keys, lowest, highest;
+  // These change only within a DocumentTile.
+  int first_key = 0;  // from which the tiles of keys count
+  int end_query = masking.queries;
+  bool is_aligned = true, is_one_document = false;
 
   DEVICE Visibility(const Masking<C>& m, int64 batch, Span heads) : masking(m), batch(batch), heads(heads) {
     queries = m.query_length ? clamp(*m.query_length[batch], 0, m.queries) : m.queries;
@@ -70,9 +75,21 @@ struct Visibility {
     if (m.has_lowest && m.has_highest && lowest > highest) keys = 0;  // The spans below assume a band.
   }
 
+  // What the rows after the tile's see is then undefined.
+  template <int kPacked>
+  DEVICE void enter(const DocumentTile& tile) {
+    first_key = tile.keys.first;
+    keys = lesser(keys, tile.keys.end);
+    end_query = ceil_div<uint32>(tile.rows.end, kPacked);
+    is_aligned = false;
+    is_one_document = tile.is_one_document;
+  }
+
   DEVICE bool has_segments() const { return bool(masking.query_ids); }
   // Whether a tile within the band can be hidden.
-  DEVICE bool may_skip() const { return bool(masking.query_ranges) || masking.mask_tiles || masking.mask_fn_tiles; }
+  DEVICE bool may_skip() const {
+    return (masking.query_ranges && !is_one_document) || masking.mask_tiles || masking.mask_fn_tiles;
+  }
 
   DEVICE Span keys_seen_by(Span some) const {
     const int end = lesser(some.end, queries);
@@ -93,16 +110,16 @@ struct Visibility {
     return {greater(some.first - highest, 0), lesser(end - lowest, queries)};
   }
 
-  // Short sequences come without ranges. All their tiles then seem to meet, and to have several ids.
-  DEVICE IdRange<Id> without_ranges() const { return {0, has_segments()}; }
+  // Short sequences come without ranges. All their tiles then seem to meet, and outside a document to have several ids.
+  DEVICE IdRange<Id> without_ranges() const { return {0, has_segments() && !is_one_document}; }
 
   DEVICE IdRange<Id> query_ids(Span some) const {
-    if (!masking.query_ranges) return without_ranges();
+    if (!masking.query_ranges || is_one_document) return without_ranges();
     return range_of(masking.query_ranges[batch], {some.first, lesser(some.end, masking.queries)});
   }
 
   DEVICE IdRange<Id> key_ids(Span some) const {
-    if (!masking.key_ranges) return without_ranges();
+    if (!masking.key_ranges || is_one_document) return without_ranges();
     return range_of(masking.key_ranges[batch], {some.first, lesser(some.end, masking.keys)});
   }
 

@@ -3,7 +3,8 @@
 // A block owns kRows rows of one key head, and streams over the key tiles that they see. Each warp owns
 // some of the rows. Values load while q kᵀ runs, and the next keys while p v runs.
 //
-// Several blocks may split the keys (split_kv.cuh), or the columns of values that are too wide for one.
+// Several blocks may split the keys (split_kv.cuh), or the columns of values that are too wide for one. With documents,
+// a block takes several tiles of rows in turn (document_tiles.cuh).
 #include "attention/portable/tiles.cuh"
 #include "attention/schedule/split_kv.cuh"
 #include "attention/softmax/results.cuh"
@@ -32,6 +33,7 @@ struct AttentionForward {
   Rasterization raster;
   Splits splits;
   Results<C> results;
+  const int* documents;  // with kHasDocuments, a DocumentList for each even tile
 
   DEVICE void run(Shared& shared) const {
     uint32 block = blockIdx.x, flat_head, rank;
@@ -39,7 +41,24 @@ struct AttentionForward {
     const int split = take_coordinate<uint32>(block, splits.most);
     raster.locate(block, flat_head, rank);
     const KeyHead<C> head(problem, flat_head);
-    const auto rows = head.rows_from((raster.tiles - 1 - rank) * C::kRows);  // Later rows see more keys.
+    const int even_tile = raster.tiles - 1 - rank;  // Later rows see more keys.
+    if constexpr (C::kHasDocuments) {
+      const auto& list =
+          (&view_as<const DocumentList<C::kRows, C::kGroup>>(documents))[head.batch * raster.tiles + even_tile];
+      for (const DocumentTile* tile = list.tiles; tile->exists(); ++tile) {
+        KeyHead<C> within = head;
+        within.visibility.template enter<C::kGroup>(*tile);
+        attend(shared, within, tile->rows, split, first_column);
+        await_tiles();
+      }
+    } else {
+      attend(shared, head, {even_tile * C::kRows, head.queries() * C::kGroup}, split, first_column);
+    }
+  }
+
+  // To the first kRows of these rows.
+  DEVICE void attend(Shared& shared, const KeyHead<C>& head, Span stored, int split, int first_column) const {
+    const auto rows = head.rows_from(stored.first);
     const int first = warp_index() * kWarpRows;
     const int split_count = splits.count(head.visibility);
     if (split >= split_count) return;
@@ -59,7 +78,8 @@ struct AttentionForward {
       await_tiles();
       const int first_key = walk.first_key();
       Tile::load_value(shared.in.value, head, first_key, first_column);
-      const auto pairs = pairs_of<Scores, false>(head, rows, first_key, first, walk.is_masked());
+      const auto pairs =
+          pairs_of<Scores, false>(head, rows, first_key, first, walk.is_masked(), !head.visibility.is_one_document);
       Scores scores = dot_rows<Math, kWarpRows>(shared.in.query, first, shared.in.key);
       pairs.to_logits(scores, Tile::template bias_of<false>(shared.in.bias, first));
       await_tiles();
@@ -71,7 +91,7 @@ struct AttentionForward {
       add_product<Math>(acc, scores, shared.in.value);
     }
 
-    const int stored_rows = rows.count_before(head.queries());
+    const int stored_rows = stored.end - stored.first;
     const WarpRows<C::kGroup> mine{head.rows_from(rows.first + first), stored_rows - first, split};
     acc.scale_rows(results.close(head, softmax, mine, first_column == 0));
     if constexpr (kColumnTiles == 1) {

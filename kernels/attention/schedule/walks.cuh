@@ -23,7 +23,9 @@ struct KeyWalk {
 
   // Splits take the tiles in turn, so they are equally long wherever a mask leaves keys visible.
   DEVICE KeyWalk(const KeyHead<C>& head, Rows<kPacked> rows, int split = 0, int splits = 1) : head(head), rows(rows) {
-    const Span all = tiles_over<kKeys>(head.visibility.keys_seen_by(queries()));
+    const Span seen_keys = head.visibility.keys_seen_by(queries());
+    const int start = head.visibility.first_key;
+    const Span all = tiles_over<kKeys>({greater(seen_keys.first - start, 0), seen_keys.end - start});
     tiles = {0, ceil_div(all.end - all.first - split, splits)};
     origin = kFalls ? all.end - 1 - split : all.first + split;
     stride = kFalls ? -splits : splits;
@@ -44,8 +46,8 @@ struct KeyWalk {
   }
 
  private:
-  DEVICE int first_key_of(int tile) const { return (origin + tile * stride) * kKeys; }
-  DEVICE Span queries() const { return rows.queries(kRows, head.queries()); }
+  DEVICE int first_key_of(int tile) const { return head.visibility.first_key + (origin + tile * stride) * kKeys; }
+  DEVICE Span queries() const { return rows.queries(kRows, head.visibility.end_query); }
   DEVICE bool has_hidden_pair(int tile) const {
     return head.template is_masked<kRows, kKeys, false>(rows, first_key_of(tile));
   }

@@ -20,8 +20,6 @@ from oajax._runtime import Target, align
 from oajax._runtime.notes import without_promise
 from oajax.reference._signatures import with_signature_of
 
-_UNPACK = "Give each document a row of its own, and pad it on the right"
-
 
 @with_signature_of(Arguments)
 def dot_product_attention(given: Arguments) -> Any:
@@ -115,9 +113,6 @@ def _attention(given: Arguments, *, lse_use: LseUse) -> tuple[Array, Any]:
         return attend(options, target, lse_use, *align(inputs.nbatch, (inputs,), Forward(options)))
 
     in_jnp = functools.partial(with_users_functions, given, options, pairs)
-    with (
-        without_promise("attention with dropout", "Turn dropout off", applies=options.dropout_threshold > 0),
-        without_promise("attention with segment_ids", _UNPACK, applies=given.segment_ids is not None),
-    ):
+    with without_promise("attention with dropout", "Turn dropout off", applies=options.dropout_threshold > 0):
         out, lse = dispatch("dot_product_attention", given, checked, in_kernels, in_jnp)
     return out.astype(inputs.query.dtype), lse

@@ -7,6 +7,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 
 from oajax._ops.attention.planning import hopper
+from oajax._ops.attention.planning.documents import emit_document_tiles, must_follow_documents
 from oajax._ops.attention.planning.problem import WIDEST_ACCUMULATOR, ForwardAlgorithm, Problem
 from oajax._ops.attention.planning.split_kv import Splits, choose_splits, merged, most_splits
 from oajax._ops.sizes import round_up
@@ -16,8 +17,9 @@ from oajax._runtime.expression import SMS, Integer, minimum
 
 _SWIZZLE_ROWS = 8
 _TILE_BYTES = 224 << 10
+_FEW_WAVES = 4  # of ordered items. Up to here, tickets gain less than it costs to clear their counter.
 _DECODING_BOX = 32  # Smaller boxes read less past the end of a sequence.
-_SORT_THREADS, _MOST_SORTED_TILES = 512, 8192  # With more, the last item is a small fraction of the time.
+_MOST_ORDERED, _MOST_ORDERED_LATENT = 1024, 256  # sequences, for which the tiles leave shared memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +67,8 @@ class HopperForward(ForwardAlgorithm):
     splits: Splits
     pipeline: Pipeline
     box_keys: int  # of one copy
-    is_persistent: bool
-    sorts_tiles: bool
+    has_tickets: bool
+    most_ordered: int  # sequences; 0 if they are taken as they come
 
     @classmethod
     def unsupported(cls, problem: Problem) -> str | None:
@@ -83,13 +85,16 @@ class HopperForward(ForwardAlgorithm):
         pipeline = _choose_pipeline(tiles, splits)
         is_decoding = tiles.per_pack == 1 and problem.has_uneven_keys
         is_serving = problem.page_size > 0 or problem.queries < problem.keys // 2
+        room = _MOST_ORDERED_LATENT if _is_latent(problem) else _MOST_ORDERED
+        waves = ceil_div(tiles.count * splits.most, problem.tuning.sms)
+        is_ordered = is_serving and problem.has_uneven_keys and waves > 1 and problem.plan.global_batch <= room
         return cls(
             tiles,
             splits,
             pipeline,
             box_keys=math.gcd(problem.page_size, _DECODING_BOX if is_decoding else pipeline.keys),
-            is_persistent=tiles.count * splits.most > problem.tuning.sms,
-            sorts_tiles=is_serving and problem.has_uneven_keys and tiles.count <= _MOST_SORTED_TILES,
+            has_tickets=waves > (_FEW_WAVES if is_ordered else 1),
+            most_ordered=room * is_ordered,
         )
 
     def emit(self, problem: Problem) -> None:
@@ -101,21 +106,26 @@ class HopperForward(ForwardAlgorithm):
             *slots, heads, columns = buffer.core_dims
             return tensor_map(plan, buffer, self.box_keys, (math.prod(slots), heads, columns))
 
-        shape = {"kRows": tiles.rows, "kPacked": tiles.packed, "kKeys": pipeline.keys}
-        scheduler, blocks = self._emit_scheduler(problem, shape)
+        of_documents, documents = emit_document_tiles(problem, self.splits, tiles.queries * tiles.packed, tiles.packed)
+        scheduler, blocks = self._emit_scheduler(problem)
         producer = {
-            "scheduler": scheduler,
+            "scheduler": scheduler | {"documents": documents},
             "query": tensor_map(plan, inputs.query, tiles.queries, box_heads=tiles.packed),
             "key": tma_keys(inputs.key),
             "value": None if is_latent else tma_keys(inputs.value),
         }
-        config = shape | {
+        config = of_documents | {
+            "kRows": tiles.rows,
+            "kPacked": tiles.packed,
+            "kKeys": pipeline.keys,
+            "kMostOrdered": self.most_ordered,
             "kPaddedDim": dim,
             "kPaddedValueDim": value_dim,
             "kBoxKeys": self.box_keys,
             "kStages": pipeline.stages,
             "kQueryStages": pipeline.query_stages,
             "kStagesBias": pipeline.stages_bias,
+            "kMayIdle": tiles.rows > WARPGROUP_ROWS and problem.page_size > 0 and inputs.query_length is not None,
             "kStagesOut": _stages_out(tiles, self.splits),
         }
         with merged(problem, self.splits) as (of_results, results):
@@ -123,7 +133,7 @@ class HopperForward(ForwardAlgorithm):
                 f"hopper/{kernel}", of_results | config, {"producer": producer, "results": results}, blocks=blocks
             )
 
-    def _emit_scheduler(self, problem: Problem, shape: dict[str, Any]) -> tuple[dict[str, Any], Integer]:
+    def _emit_scheduler(self, problem: Problem) -> tuple[dict[str, Any], Integer]:
         """The members of a `TileScheduler`, and the number of blocks."""
         plan, tiles, packs = problem.plan, self.tiles, problem.group // self.tiles.packed
         scheduler: dict[str, Any] = {
@@ -131,15 +141,11 @@ class HopperForward(ForwardAlgorithm):
             "splits": self.splits.members,
         }
         items = problem.key_heads * (packs * tiles.per_pack * self.splits.most)  # of a sequence
-        if not self.is_persistent:
-            return scheduler, plan.batch * items
-        scheduler["tickets"] = plan.scratch((1,), jnp.uint32)
-        if self.sorts_tiles:
-            scheduler["sorted"] = plan.scratch((1 + items,), jnp.uint32)
-            config = shape | {"kThreads": _SORT_THREADS}
-            problem.launch("hopper/sort_tiles.cu:AttentionSortTiles", config, {"scheduler": scheduler}, blocks=1)
-        else:
+        if self.has_tickets:
+            scheduler["tickets"] = plan.scratch((1,), jnp.uint32)
             plan.zero(scheduler["tickets"])
+        elif not self.most_ordered:
+            return scheduler, plan.batch * items
         return scheduler, minimum(SMS, plan.batch * items)
 
 
@@ -163,6 +169,10 @@ def usual_pipeline(problem: Problem) -> Pipeline:
     return next(pipeline for limit, pipeline in PIPELINES.items() if dim + max(dim, value_dim) <= limit)
 
 
+def _can_stage_bias(problem: Problem) -> bool:
+    return hopper.can_stage_bias(problem) and not must_follow_documents(problem)
+
+
 def _stages_out(tiles: RowTiles, splits: Splits) -> bool:
     """Whether the output passes through shared memory.
 
@@ -174,7 +184,7 @@ def _stages_out(tiles: RowTiles, splits: Splits) -> bool:
 def _choose_pipeline(tiles: RowTiles, splits: Splits) -> Pipeline:
     problem = tiles.problem
     usual, (dim, value_dim) = usual_pipeline(problem), _padded_dims(problem)
-    if tiles.packed == 1 and hopper.can_stage_bias(problem) and max(dim, value_dim) <= 2 * ATOM_COLUMNS:
+    if tiles.packed == 1 and _can_stage_bias(problem) and max(dim, value_dim) <= 2 * ATOM_COLUMNS:
         if max(dim, value_dim) == ATOM_COLUMNS:
             return dataclasses.replace(usual, stages_bias=True)
         keys = 256 // problem.inputs.bias.dtype.itemsize  # The bias takes the place of the second stage of queries.
@@ -190,7 +200,7 @@ def _choose_pipeline(tiles: RowTiles, splits: Splits) -> Pipeline:
 def _choose_row_tiles(problem: Problem) -> RowTiles:
     rows = WARPGROUP_ROWS if problem.rows <= WARPGROUP_ROWS or _is_latent(problem) else 2 * WARPGROUP_ROWS
     choices = [RowTiles(problem, rows, packed) for packed in range(1, rows + 1) if problem.group % packed == 0]
-    if hopper.can_stage_bias(problem) and problem.queries > WARPGROUP_ROWS:
+    if _can_stage_bias(problem) and problem.queries > WARPGROUP_ROWS:
         return choices[0]
     fewest = min(tiles.count for tiles in choices)
     good = [tiles for tiles in choices if tiles.count <= 1.1 * fewest]
@@ -214,15 +224,13 @@ def _choose_splits(tiles: RowTiles) -> Splits:
         wanted = min(range(1, min(most_splits(problem, shortest), sms) + 1), key=time_in_steps)
     # Half of the SMs draw all that the memory can give.
     alone = sms // 2 // tiles.per_sequence
-    longest = _longest_split(tiles, wanted)
+    longest = _longest_split(tiles)
     return choose_splits(problem, wanted=wanted, alone=alone, shortest=shortest, longest=longest)
 
 
-def _longest_split(tiles: RowTiles, wanted: int) -> int:
+def _longest_split(tiles: RowTiles) -> int:
     keys = tiles.problem.tuning.hopper_split_keys
     if tiles.count >= 256:  # A long item starts first, and the more others there are, the longer it may take.
         return keys * min(tiles.count // 128, 4)
-    if wanted > 1 and tiles.problem.keys_in_reach <= wanted * keys:  # Each item then has a block.
-        return keys
     # Short items end together, but each writes its rows.
     return keys * min(max(tiles.problem.rows, 4), 16) // 16

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Self
 
+from oajax._ops.attention.planning.documents import emit_document_tiles
 from oajax._ops.attention.planning.problem import WIDEST_ACCUMULATOR, ForwardAlgorithm, Problem
 from oajax._ops.attention.planning.split_kv import Splits, choose_splits, merged
 from oajax._ops.attention.planning.tiles import FORWARD, Tiles, choose_tiles
@@ -39,6 +40,8 @@ class PortableForward(ForwardAlgorithm):
     def emit(self, problem: Problem) -> None:
         raster = problem.raster(self.row_tiles, problem.keys)
         blocks = problem.plan.batch * (problem.key_heads * (self.row_tiles * self.splits.most * self.column_tiles))
-        with merged(problem, self.splits) as (config, results):
-            arguments = {"raster": raster, "splits": self.splits.members, "results": results}
+        of_documents, documents = emit_document_tiles(problem, self.splits, self.tiles.owned, problem.group)
+        with merged(problem, self.splits) as (of_results, results):
+            config = of_results | of_documents
+            arguments = {"raster": raster, "splits": self.splits.members, "results": results, "documents": documents}
             self.tiles.launch(problem, "portable/forward.cu:AttentionForward", config, arguments, blocks=blocks)

@@ -8,6 +8,7 @@ from typing import Self
 
 import jax.numpy as jnp
 
+from oajax._ops.attention.planning.documents import must_follow_documents
 from oajax._ops.attention.planning.problem import ForwardAlgorithm, Problem
 from oajax._ops.sizes import round_up
 from oajax._runtime import ceil_div
@@ -33,6 +34,8 @@ class TwoPassForward(ForwardAlgorithm):
             return "it needs a fixed step"
         if problem.rows > WARP_ROWS or outputs.anchors or outputs.remainders or problem.options.dropout_threshold:
             return "it only decodes"
+        if must_follow_documents(problem):
+            return "its steps cannot start where a document does"
         logit_bytes = 4 * problem.global_key_heads_in_batch * problem.rows * problem.keys
         return "the logits pass its scratch" if logit_bytes > problem.tuning.two_pass_bytes else None
 
