@@ -29,7 +29,7 @@ from oajax._runtime.launcher import export_checks
 from oajax._runtime.lowering import FallbackWarning
 from oajax._runtime.report import Status, status
 from oajax._runtime.target import batch_invariant, plan_for
-from oajax.reference import Mamba3State, Mamba3Weights, Plan, Routing, Sample
+from oajax.reference import Mamba3State, Mamba3Weights, Plan, Quantized, Routing, Sample, quantize
 
 __all__ = [
     "CompileError",
@@ -39,6 +39,7 @@ __all__ = [
     "Mamba3State",
     "Mamba3Weights",
     "Plan",
+    "Quantized",
     "Routing",
     "Sample",
     "Status",
@@ -66,6 +67,7 @@ __all__ = [
     "moe_route_weights",
     "paged_attention",
     "plan_for",
+    "quantize",
     "ragged_dot",
     "reference",
     "ring_attention",

@@ -42,8 +42,11 @@ struct Rasterization {
 template <typename C>
 struct Problem : Masking<C> {
   using T = Storage<typename C::Math>;
+  static constexpr bool kIsQuantized = kSame<typename C::Stored, e4m3>;
 
-  Batched<const T> query, key, value;
+  Batched<const T> query;
+  Batched<const typename C::Stored> key, value;
+  Batched<const float> key_scales, value_scales;  // [S, K], if an eight-bit cache has any
   Batched<const int> page_table;
   int pages = 0;  // in the pool
   PairArray<typename C::Bias> bias;

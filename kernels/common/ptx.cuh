@@ -97,6 +97,20 @@ DEVICE float fast_reciprocal(float x) {
   return x;
 }
 
+// From the two low bytes to two float16 values, which is exact.
+DEVICE uint32 widen_e4m3_pair(uint32 bytes) {
+  uint32 pair;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16(bytes)));
+#else
+  // In float16's places the bits stand for 2^-8 of the value. Only NaN's carry into one more bit, which completes it.
+  const uint32 apart = (bytes & 0xff) << 8 | (bytes & 0xff00) << 16, sizes = apart >> 1 & 0x3f803f80;
+  const uint32 bits = (apart & 0x80008000) | sizes | ((sizes + 0x00800080) & 0x40004000);
+  asm("mul.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(bits), "r"(0x5c005c00));
+#endif
+  return pair;
+}
+
 // Unlike fmaxf and fminf, these give NaN if either value is.
 DEVICE float max_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -163,6 +177,13 @@ DEVICE void copy_async(void* shared, const void* global, bool valid) {
 // Waits for this thread's copies. Other threads see them after a barrier.
 DEVICE void wait_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Closes a group of this thread's copies, and waits for all but the last kPending groups.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kPending>
+DEVICE void wait_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 // Flags between blocks. What came before publish() is visible after the wait for its value.
 DEVICE void wait_until_equal(const int* flag, int value, int nanoseconds_between_looks = 0) {
   for (int seen;;) {
@@ -223,6 +244,14 @@ DEVICE void load_matrices(uint32& m0, uint32& m1, uint32& m2, uint32& m3, const 
                  : "r"(shared_address(row))
                  : "memory");
   }
+}
+
+// The same for two transposed matrices, whose rows the first 16 lanes give.
+DEVICE void load_two_transposed(uint32 (&m)[2], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+               : "=r"(m[0]), "=r"(m[1])
+               : "r"(shared_address(row))
+               : "memory");
 }
 
 #define OAJAX_MMA(shape_and_types)                                                                           \

@@ -20,6 +20,10 @@ struct f16 {
   uint16 bits;
 };
 
+struct e4m3 {
+  unsigned char bits;
+};
+
 // A CUtensorMap, which the launcher fills.
 struct alignas(128) TensorMap {
   uint64 opaque[16];

@@ -4,6 +4,7 @@
 // more, into kResults fragments. direct_epilogue.cuh and hopper/deferred_epilogue.cuh call it, and move its data.
 #pragma once
 
+#include "common/quantized_tile.cuh"
 #include "gemm/scheduler.cuh"
 
 namespace oajax {
@@ -27,11 +28,11 @@ struct Store {
   int groups, height, width;
 
   // The accumulator starts from it. A branch around these loads would make the compiler serialise Hopper's wgmma.
-  template <typename Accumulator>
+  template <bool kInterleaved = false, typename Accumulator>
   DEVICE void load_bias(Accumulator& acc, const OutputTile& tile) const {
     const float* mine = bias[tile.batch] + int64(lesser(tile.group, groups - 1)) * C::kSections * width;
     acc.for_each([&](float& start, int, int column) {
-      const float value = mine[column_of<C>(tile, width, column, 1)];
+      const float value = mine[column_of<C>(tile, width, kInterleaved ? interleaved_column(column) : column, 1)];
       start = tile.group < groups ? value : 0;
     });
   }

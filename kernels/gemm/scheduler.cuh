@@ -38,7 +38,8 @@ DEVICE int matrix_of(const OutputTile& tile) {
   return C::kTransposeA ? tile.group : C::kSplitsK ? tile.split : 0;
 }
 
-// A tile takes the same columns of each of b's sections, which are the gate and the linear half.
+// A tile takes the same columns of each of b's sections, which are the gate and the linear half. Where a block
+// has several kWarpsAcross, kColumns are one warp's, and to the epilogue they are a tile of their own.
 template <typename C>
 constexpr int kTileWidth = C::kColumns / C::kSections;
 
@@ -60,13 +61,14 @@ struct TileScheduler {
   // The rasterisation: `raster_rows` row tiles go through the columns together, so that neighbours share both
   // operands in L2. A whole warp calls this.
   DEVICE OutputTile locate(uint32 index) const {
-    const uint32 across = ceil_div(width, kTileWidth<C>), split = C::kSplitsK ? index / (row_tiles * across) : 0;
+    constexpr int kWidth = C::kWarpsAcross * kTileWidth<C>;
+    const uint32 across = ceil_div(width, kWidth), split = C::kSplitsK ? index / (row_tiles * across) : 0;
     index -= split * row_tiles * across;
     const uint32 raster_start = index / (raster_rows * across) * raster_rows;
     const uint32 raster_height = lesser(raster_rows, row_tiles - raster_start);
     index -= raster_start * across;
     uint32 down = raster_start + (raster_rows == 1 ? 0 : take_coordinate(index, raster_height));
-    const int column = index * kTileWidth<C>;
+    const int column = index * kWidth;
     if constexpr (C::kTransposeA) {
       const int row = take_coordinate<uint32>(down, ceil_div(height, C::kRows)) * C::kRows;
       const auto [group, first, end, _] = range_at(down);

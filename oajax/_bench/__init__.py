@@ -3,7 +3,19 @@
 import dataclasses
 from typing import Any
 
-from oajax._bench import attention, derivatives, invariance, layers, mamba3, moe, programmable, sample, serving, softmax
+from oajax._bench import (
+    attention,
+    derivatives,
+    eight_bits,
+    invariance,
+    layers,
+    mamba3,
+    moe,
+    programmable,
+    sample,
+    serving,
+    softmax,
+)
 from oajax._models.llama import Sizes
 
 
@@ -36,6 +48,8 @@ ROWS: list[Any] = [
     ModelRow("GRPO step Qwen3-1.7B 8x2048 bfloat16", "grpo", dataclasses.replace(QWEN3, batch=8)),
     ModelRow("decoding step Qwen3-1.7B 32x2048 bfloat16", "decoding", QWEN3),
     ModelRow("decoding step Llama-3-8B 32x2048 bfloat16", "decoding", LLAMA3),
+    *eight_bits.ROWS,
+    ModelRow("eight bits: decoding step Qwen3-1.7B 32x2048", "eight_bit_decoding", QWEN3),
     *invariance.ROWS,
     ModelRow("invariant transformer dense 4x4096 bfloat16", "invariant_model", DENSE),
     ModelRow("invariant transformer experts 4x4096 bfloat16", "invariant_model", EXPERTS),

@@ -1,6 +1,7 @@
 """Steps of decoding, greedy and with top-p: on oajax, inside `batch_invariant`, and on stock JAX."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -31,37 +32,45 @@ CONTENDERS = {
 }
 
 
-def prepare(sizes: llama.Sizes) -> Measure:
+def start_and_steps_request(sizes: llama.Sizes) -> tuple[Callable[[], Any], sampling.Request]:
     start, request = start_and_request(sizes, sizes.batch, shortest=sizes.length // 4)
-    request = request._replace(lengths=jnp.minimum(request.lengths, sizes.length - _STEPS))
+    return start, request._replace(lengths=jnp.minimum(request.lengths, sizes.length - _STEPS))
+
+
+def measure_one_step(name: str, programs: dict[str, Any], start: Callable[[], Any], request: Any) -> dict[str, Any]:
+    result = measure_steps(programs, start, request)
+    return result | {"pass": name, "seconds": {who: time / _STEPS for who, time in result["seconds"].items()}}
+
+
+def prepare(sizes: llama.Sizes) -> Measure:
+    start, request = start_and_steps_request(sizes)
 
     def compile_steps(is_greedy: bool, name: str) -> Any:
-        decode = jax.jit(functools.partial(_decode, sizes, name, is_greedy), donate_argnums=0)
+        steps = jax.jit(functools.partial(decode, sizes, CONTENDERS[name], is_greedy), donate_argnums=0)
         with oajax.batch_invariant(name == "invariant"):
-            lowered = decode.lower(jax.eval_shape(start), request)
+            lowered = steps.lower(jax.eval_shape(start), request)
         return lowered.compile(sampling.COMPILER_OPTIONS if name == "invariant" else None)
-
-    def measure(name: str) -> dict[str, Any]:
-        result = measure_steps(programs[name], start, request)
-        return result | {"pass": name, "seconds": {who: time / _STEPS for who, time in result["seconds"].items()}}
 
     def compile_contenders(is_greedy: bool) -> dict[str, Any]:
         return in_threads(functools.partial(compile_steps, is_greedy), {name: name for name in CONTENDERS})
 
     programs = in_threads(compile_contenders, {"greedy": True, "top-p": False})
-    return lambda: list(map(measure, programs))
+    return lambda: [measure_one_step(name, contenders, start, request) for name, contenders in programs.items()]
 
 
-def _decode(sizes: llama.Sizes, name: str, is_greedy: bool, state: Any, request: sampling.Request) -> Any:
+def decode(
+    sizes: llama.Sizes, operations: llama.Operations, is_greedy: bool, state: Any, request: sampling.Request
+) -> Any:
     """The next state, and the first step's mean largest logit to check. Later steps may follow different tokens."""
     parameters, pools = state
-    if name == "stock":
+    is_stock = operations is CONTENDERS["stock"]
+    if is_stock:
         request = request._replace(table=jnp.arange(request.table.size, dtype=jnp.int32).reshape(request.table.shape))
-    draw = sample.stock_top_p if name == "stock" else functools.partial(sample.ours, top_p=sample.TOP_P)
+    draw = sample.stock_top_p if is_stock else functools.partial(sample.ours, top_p=sample.TOP_P)
 
     def step(carry: Any, key: Array) -> tuple[Any, Array]:
         pools, request = carry
-        logits, pools = sampling.extend(parameters, pools, request, sizes, CONTENDERS[name])
+        logits, pools = sampling.extend(parameters, pools, request, sizes, operations)
         tokens = logits.argmax(-1) if is_greedy else draw(logits, key)[0]
         return (pools, request._replace(tokens=tokens[:, None], lengths=request.lengths + 1)), logits.max(-1)
 

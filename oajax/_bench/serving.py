@@ -64,7 +64,8 @@ class Decoding:
         peers["xla"] = in_jnp
         case = Case(ours, peers, normals(shapes, "bfloat16"), (jax.device_put(constants),), backward=False)
         if self.queries > 1:
-            return dataclasses.replace(case, flops=(4.0 * self.queries * _HEADS * _DIM * int(lengths.sum()), 0))
+            keys = int(lengths.sum()) - bool(self.page) * self.batch * self.queries // 2  # On pages it is causal.
+            return dataclasses.replace(case, flops=(4.0 * self.queries * _HEADS * _DIM * keys, 0))
         return dataclasses.replace(case, bytes=(4.0 * _KEY_HEADS * _DIM * int(lengths.sum()), 0))
 
     def _ours(self, q: Array, k: Array, v: Array, constants: dict[str, Array], implementation: Any) -> Array:

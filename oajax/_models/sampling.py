@@ -40,12 +40,14 @@ def extend(
     pools, steps = list(pools), jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
     positions = (lengths - counts)[:, None] + steps
     pages = jnp.take_along_axis(table, positions // PAGE, 1, mode="clip")
-    pages = jnp.where(steps < counts[:, None], pages, len(pools[0][0]))  # Padding goes nowhere.
+    pages = jnp.where(steps < counts[:, None], pages, pools[0][0].shape[0])  # Padding goes nowhere.
+
+    def write(pool: Any, rows: Any) -> Any:
+        rows = oajax.quantize(rows, pool.block) if isinstance(pool, oajax.Quantized) else rows
+        return jax.tree.map(lambda old, new: old.at[pages, positions % PAGE].set(new, mode="drop"), pool, rows)
 
     def attend(layer: int, query: Array, *new: Array) -> Array:
-        pools[layer] = [
-            pool.at[pages, positions % PAGE].set(x, mode="drop") for pool, x in zip(pools[layer], new, strict=True)
-        ]
+        pools[layer] = [write(pool, x) for pool, x in zip(pools[layer], new, strict=True)]
         return operations.attend_to_pages(query, *pools[layer], table, lengths, query_lengths=counts)
 
     block = llama.attention_block(attend, positions, sizes, operations)

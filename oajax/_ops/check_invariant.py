@@ -141,7 +141,8 @@ def _in_context(stack: Sequence[Frame], what: str, advice: str) -> tuple[str, st
     matches = (text for pattern, text in _REPLACEMENTS.items() for _, name in called if re.search(pattern, name))
     for owner, name in called:
         if owner not in ("jax", "python") and name.endswith((".__call__", ".call")):
-            return f"{what} in {owner}'s {name.partition('.')[0]}", next(matches, advice)
+            hint = ", or oajax.flax.use_invariant_layers on an NNX model" * (owner == "flax")
+            return f"{what} in {owner}'s {name.partition('.')[0]}", next(matches, advice) + hint
     return what, next(matches, advice)
 
 

@@ -16,6 +16,7 @@ from oajax._ops import checks
 from oajax._ops.gemm.algorithms import plan_gemm
 from oajax._ops.gemm.factors import check_factors, for_gradients, size_obstacle
 from oajax._ops.gemm.problem import Gemm
+from oajax._ops.quantized import check_operand, for_rows, has_whole_blocks_across
 from oajax._ops.residuals import Residual
 from oajax._ops.rounding import may_round, rounded_if
 from oajax._ops.sums import add_tangents, sum_to
@@ -23,11 +24,12 @@ from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime import Implementation, LaunchPlan, Pass, Target, align, call, differentiable
 from oajax._runtime.unstable import was_transposed
 from oajax.reference._arrays import accumulator
+from oajax.reference.quantization import Quantized, dequantized, is_quantized, values_of
 
 
 def linear(
     x: ArrayLike,
-    weight: ArrayLike,
+    weight: ArrayLike | Quantized,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     *,
@@ -39,7 +41,7 @@ def linear(
     Args:
         x: `[..., D]`.
         weight: `[D, F]`. If its dtype is not that of `x`, both are promoted as `jax.lax.dot` promotes them.
-            `embedding.T` is read in place, if the same jitted function transposes it.
+            `embedding.T` is read in place, if the same jitted function transposes it. It may be `Quantized`.
         precision: For float32, "highest" gives float32 accuracy; otherwise products use TF32.
             "BF16_BF16_F32" allows bfloat16, as docs/precision.md describes.
         preferred_element_type: The float dtype of the result; by default the promoted one.
@@ -50,8 +52,9 @@ def linear(
         `[..., F]`.
     """
     target = checks.target("linear", implementation)
-    x, weight = checks.array("x", x, "float", "integer"), checks.array("weight", weight, "float", "integer")
-    checks.weight(x, weight, "F")
+    x = checks.array("x", x, "float", "integer")
+    weight = check_operand("weight", weight, ("x", x), "float", "integer")
+    checks.weight(x, values_of(weight), "F")
     if bias is not None:
         bias = checks.array("bias", bias, "float")
         checks.shape("bias", bias, "F", weight.shape[1:])
@@ -60,9 +63,9 @@ def linear(
     precision = resolve_precision(precision)
     if implementation == "xla":
         x, weight = rounded_if(rounds, (x, weight))
-        return reference.linear(x, weight, precision, dtype, bias=bias)
+        return reference.linear(x, dequantized(weight, x.dtype), precision, dtype, bias=bias)
     # XLA cancels the two transposes.
-    matrix = {"transposed": weight.T} if was_transposed(weight) else {"weight": weight}
+    matrix = {"transposed": weight.T} if not is_quantized(weight) and was_transposed(weight) else {"weight": weight}
     bias = None if bias is None else bias.astype(accumulator(x.dtype))
     return linear_on(target, Factors(x=x, bias=bias, **matrix), precision, dtype, rounds=rounds)
 
@@ -114,7 +117,8 @@ class Linear(Pass):
             summed = contract("md,mf->df", x.reshape(rows, x.shape[-1]), out.reshape(rows, out.shape[-1]))
             summed = jax.lax.broadcast_to_rank(summed, x.ndim + 1)
             return Factors(transposed=summed.mT) if self.gives_transposed else Factors(weight=summed)
-        matrix, axes = given.matrix.reshape(given.matrix.shape[-2:]), "df" if given.transposed is None else "fd"
+        matrix = dequantized(given.matrix, (out if x is None else x).dtype).reshape(given.matrix.shape[-2:])
+        axes = "df" if given.transposed is None else "fd"
         if out is None:
             return Factors(out=contract(f"...d,{axes}->...f", x, matrix))
         return Factors(x=contract(f"...f,{axes}->...d", out, matrix))
@@ -128,7 +132,7 @@ class Linear(Pass):
 
     def split_axes(self, given: Factors) -> list[Any]:
         rows = given.out if given.x is None else given.x
-        return [*range(rows.ndim - 1), ("F",)]
+        return [*range(rows.ndim - 1), *[("F",)] * has_whole_blocks_across(given.matrix)]
 
     def plan(self, plan: LaunchPlan, found: Factors, given: Factors) -> None:
         if given.matrix is None:
@@ -137,8 +141,8 @@ class Linear(Pass):
             return
         buffers: list[Any] = [found.out or found.x, given.x or given.out, given.matrix, given.bias]
         # Unless it maps over the weight or the bias, `vmap` only adds rows.
-        if all(math.prod(x.shape[: x.nbatch]) == 1 for x in buffers[2:] if x):
-            buffers = [x and dataclasses.replace(x, nbatch=0) for x in buffers]
+        if all(math.prod(x.shape[: x.nbatch]) == 1 for x in jax.tree.leaves(buffers[2:])):
+            buffers = jax.tree.map(lambda x: dataclasses.replace(x, nbatch=0), buffers)
         out, rows, matrix, bias = buffers
         transposes = (given.x is None) == (given.transposed is None)
         plan_gemm(Gemm(plan, self.precision, out, rows, matrix, transposes_b=transposes, bias=bias))
@@ -147,7 +151,9 @@ class Linear(Pass):
 def _forward(
     target: Target, dtype: np.dtype, precision: Precision, rounds: bool, given: Factors
 ) -> tuple[Array, Factors]:
-    return Residual.LINEAR.tag(call(Linear(dtype, precision), target, 0, given.rounded_if(rounds)).out), given
+    factors = given.rounded_if(rounds)
+    factors = factors._replace(weight=for_rows(target, factors.weight, factors.x))
+    return Residual.LINEAR.tag(call(Linear(dtype, precision), target, 0, factors).out), given
 
 
 def _backward(
@@ -157,14 +163,15 @@ def _backward(
     gradient = Linear(given.x.dtype, precision, gives_transposed=name == "transposed")
     dbias = None if given.bias is None else sum_to(dout.astype(given.bias.dtype), given.bias)
     x, matrix, dout = rounded_if(rounds, for_gradients(given.x, given.matrix, dout))
-    dx = call(gradient, target, 0, Factors(out=dout, **{name: matrix})).x
-    return (call(gradient, target, 0, Factors(x=x, out=dout))._replace(x=dx, bias=dbias),)
+    dx = call(gradient, target, 0, Factors(out=dout, **{name: for_rows(target, matrix, dout)})).x
+    of_matrix = Factors() if is_quantized(matrix) else call(gradient, target, 0, Factors(x=x, out=dout))
+    return (of_matrix._replace(x=dx, bias=dbias),)
 
 
 def _tangent(
     target: Target, dtype: np.dtype, precision: Precision, rounds: bool, given: Factors, tangents: Factors
 ) -> Array:
-    varied = {name: x for name, x in tangents._replace(bias=None)._asdict().items() if x is not None}
+    varied = {name: x for name, x in tangents._replace(bias=None)._asdict().items() if jax.tree.leaves(x)}
     terms = (given._replace(bias=None, **{name: x}) for name, x in varied.items())
     of_bias = None if tangents.bias is None else tangents.bias.astype(dtype)
     return add_tangents(of_bias, *(_linear(target, dtype, precision, rounds, term) for term in terms))

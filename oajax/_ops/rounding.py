@@ -5,18 +5,18 @@ A public function decides once, so no later pass depends on the context in which
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.lax import PrecisionLike
 
+from oajax._ops.quantized import astype
 from oajax._runtime import current_target
 from oajax.reference._arrays import allows_bfloat16
+from oajax.reference.quantization import is_quantized
 
 
-def may_round(precision: PrecisionLike, *factors: Array) -> bool:
+def may_round(precision: PrecisionLike, *factors: Any) -> bool:
     """A bfloat16 factor beside a float32 one loses nothing by it. Any other dtype would."""
-    others = {x.dtype.name for x in factors} - {"bfloat16"}
+    others = {x.dtype.name for x in factors if not is_quantized(x)} - {"bfloat16"}
     return others == {"float32"} and allows_bfloat16(precision)
 
 
@@ -30,4 +30,4 @@ def repays_rounding(rows: Any, matrices: int = 1) -> bool:
 
 
 def rounded_if(rounds: bool, factors: Any) -> Any:
-    return jax.tree.map(lambda x: x.astype(jnp.bfloat16), factors) if rounds else factors
+    return astype(factors, jnp.bfloat16) if rounds else factors

@@ -18,7 +18,7 @@ from oajax.reference._arrays import accumulator
 
 def sum_to(gradient: Array, operand: Array) -> Array:
     """The gradient of an operand that was shared along its axes of size 1."""
-    shared = [axis for axis, size in enumerate(operand.shape) if size != gradient.shape[axis]]
+    shared = tuple(axis for axis, size in enumerate(operand.shape) if size != gradient.shape[axis])
     return (gradient.sum(shared, keepdims=True) if shared else gradient).astype(operand.dtype)
 
 

@@ -13,14 +13,15 @@ from oajax._runtime.expression import Extent
 from oajax._runtime.plan import Buffer, LaunchPlan
 from oajax._runtime.primitive import Call
 from oajax._runtime.source import C_TYPES
+from oajax.reference.quantization import FLOAT8, is_quantized
 
 Sharded = Sequence[tuple[SplitAxis, int]]
 """The axes that XLA may shard, each with its number of shards."""
 
 
 def obstacle(call: Call, operands: Sequence[Any]) -> str | None:
-    for x in operands:
-        if x.dtype.name not in C_TYPES:
+    for x in jax.tree.leaves(call.operands.unflatten(operands), is_quantized):
+        if not is_quantized(x) and (x.dtype.name not in C_TYPES or x.dtype == FLOAT8):
             return f"the kernels take float32, bfloat16 and float16, not {x.dtype.name}"
         if not all(isinstance(size, int) for size in x.shape):
             return f"the kernels need concrete shapes, not {x.shape}"

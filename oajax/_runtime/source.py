@@ -21,6 +21,7 @@ C_TYPES = {
     "uint32": "uint32",
     "int64": "int64",
     "uint64": "uint64",
+    "float8_e4m3fn": "e4m3",
     "float16": "f16",
     "bfloat16": "bf16",
     "float32": "float",

@@ -23,6 +23,8 @@ class Tuning:
     narrowed_products: int = 1 << 29
     long_stream_keys: int = 1 << 19  # over all warps of the portable kernel, which then fills the GPU
     hopper_split_keys: int = 4096  # the most that one block takes where other SMs would wait for it
+    # Of the caches that ordered items may read. Up to here, tickets gain less than it costs to clear their counter.
+    dealt_bytes: int = 512 << 20
     shortest_document: int = 256  # that gets tiles of its own, of which the last is partly empty
     split_kv_bytes: int = 32 << 20  # of scratch
     # With more key heads in the batch, or fewer keys, one block for each head is as fast as two passes.
@@ -42,6 +44,10 @@ class Tuning:
     # With fewer rows on a float32 matrix or cache, a copy in bfloat16 costs more than its faster products save. This
     # is an estimate, from the copy's 6 bytes for each value.
     rounding_rows: int = 128
+
+    # With this many rows on an eight-bit matrix, a dequantized copy costs less than widening it for each tile of rows.
+    dequantizing_rows: int = 256
+    dequantized_bytes: int = 2 << 30  # the most that such a copy may take
 
     norm_sum_rows: int = 2048  # With fewer, the partials of a norm's weight gradient are as large as its rows.
 

@@ -46,6 +46,7 @@ def attention_fn(
     sinks: ArrayLike | None = None,
     scale: ArrayLike | None = None,
     segment_ids: Any = None,
+    query_offset: ArrayLike | None = None,
     mask_fn: MaskFn | None = None,
     score_fn: ScoreFn | None = None,
     implementation: Literal["cuda", "cudnn", "xla"] | None = None,
@@ -57,7 +58,7 @@ def attention_fn(
     The kernels' softmax is float32 with or without `force_fp32_for_softmax`.
 
     One query with a mask over several keys is taken as a decoding step, whose position is that of its last
-    visible key.
+    visible key. Several queries start at position 0, as in Flax, unless you give a `query_offset`.
 
     Dropout runs in the kernels, and drops other weights than Flax's own function does for the same key.
 
@@ -73,13 +74,13 @@ def attention_fn(
     """
     dtype = dtype or jnp.result_type(query, key, value)
     query, key, value = (jnp.asarray(x, dtype) for x in (query, key, value))
-    queries, keys, offset = query.shape[-3], key.shape[-3], 0
+    queries, keys, offset = query.shape[-3], key.shape[-3], 0 if query_offset is None else query_offset
     if mask is not None:
         mask = jax.lax.broadcast_to_rank(jnp.asarray(mask).astype(bool), query.ndim)
-        if queries == 1 < keys == mask.shape[-1]:
+        if query_offset is None and queries == 1 < keys == mask.shape[-1]:
             is_causal = False  # The cache's mask is the causal one.
             if any(reads_positions is not None for reads_positions in (local_window_size, mask_fn, score_fn)):
-                offset = keys - 1 - jnp.argmax(mask.any((-3, -2))[..., ::-1], -1)  # type: ignore[assignment]
+                offset = keys - 1 - jnp.argmax(mask.any((-3, -2))[..., ::-1], -1)
 
     options: dict[str, Any] = {
         "local_window_size": local_window_size,
@@ -117,7 +118,7 @@ def attention_fn(
     reason = f"{cause} needs Flax's own attention"
     if implementation == "xla":  # Flax's function is XLA's too.
         del options["implementation"]
-    if dropped := [name for name, given in options.items() if given is not None]:
+    if dropped := [name for name, given in (options | {"query_offset": query_offset}).items() if given is not None]:
         raise ValueError(f"{reason}, which would drop {', '.join(dropped)}")
     if is_batch_invariant():  # an error if the program turns out to be for a GPU
         query = call(Unserved("attention_fn", reason), current_target(None), query.ndim - 3, query)

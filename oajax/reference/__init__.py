@@ -6,6 +6,7 @@ from oajax.reference.layers import layer_norm, linear, linear_cross_entropy, lin
 from oajax.reference.mamba3 import Mamba3State, Mamba3Weights, mamba3_mimo, mamba3_step
 from oajax.reference.moe import Routing, moe_balance_loss, moe_route, moe_route_weights
 from oajax.reference.paged import paged_attention
+from oajax.reference.quantization import Quantized, quantize
 from oajax.reference.sampling import Sample, sample
 from oajax.reference.softmaxes import log_softmax, masked_softmax, softmax, softmax_cross_entropy
 
@@ -13,6 +14,7 @@ __all__ = [
     "Mamba3State",
     "Mamba3Weights",
     "Plan",
+    "Quantized",
     "Routing",
     "Sample",
     "attention_with_lse",
@@ -34,6 +36,7 @@ __all__ = [
     "moe_route",
     "moe_route_weights",
     "paged_attention",
+    "quantize",
     "ragged_dot",
     "ring_attention",
     "rms_norm",

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from oajax._values import as_number, brief
 from oajax.reference._arrays import accumulator, clip_to_int32, without_bfloat16
+from oajax.reference.quantization import Quantized, as_array
 
 
 class Plan(NamedTuple):
@@ -40,8 +41,8 @@ def moe_experts(
     x: ArrayLike,
     weights: ArrayLike,
     expert_indices: ArrayLike,
-    up: ArrayLike,
-    down: ArrayLike,
+    up: ArrayLike | Quantized,
+    down: ArrayLike | Quantized,
     *,
     activation: Callable[..., Array] | None = None,
     up_bias: ArrayLike | None = None,
@@ -49,7 +50,8 @@ def moe_experts(
     precision: PrecisionLike = None,
 ) -> Array:
     """The definition of `oajax.moe_experts`. Every slot gets a copy of its matrices, so it suits small sizes."""
-    x, up, down, indices = jnp.asarray(x), jnp.asarray(up), jnp.asarray(down), clip_to_int32(expert_indices)
+    x, indices = jnp.asarray(x), clip_to_int32(expert_indices)
+    up, down = as_array(up, x), as_array(down, x)
     wide, is_valid = accumulator(x.dtype), (indices >= 0) & (indices < len(up))
 
     def of_each_slot(array: ArrayLike) -> Array:
@@ -107,7 +109,7 @@ def to_routes(rows: Array, plan: Plan) -> Array:
 
 def ragged_dot(
     lhs: ArrayLike,
-    rhs: ArrayLike,
+    rhs: ArrayLike | Quantized,
     group_sizes: ArrayLike,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -116,7 +118,7 @@ def ragged_dot(
 ) -> Array:
     """The definition of `oajax.ragged_dot`. Every group multiplies all rows, so it suits small sizes."""
     only_none(group_offset=group_offset, out_sharding=out_sharding)
-    lhs, rhs = promote_factors(jnp.asarray(lhs), jnp.asarray(rhs))
+    lhs, rhs = promote_factors(jnp.asarray(lhs), as_array(rhs, jnp.asarray(lhs)))
     starts, ends = group_bounds(group_sizes, len(lhs))
     rows = jnp.arange(len(lhs), dtype=jnp.int32)[None, :, None]
     member = (starts[:, None, None] <= rows) & (rows < ends[:, None, None])

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from oajax._values import as_number
 from oajax.reference._arrays import ANY_ORDER, accumulator, clip_to_int32, with_rank, without_bfloat16
 from oajax.reference.experts import promote_factors
+from oajax.reference.quantization import Quantized, as_array
 from oajax.reference.softmaxes import is_class, softmax_cross_entropy
 
 Reduction = Literal["none", "sum", "mean"]
@@ -19,14 +20,14 @@ Reduction = Literal["none", "sum", "mean"]
 
 def linear(
     x: ArrayLike,
-    weight: ArrayLike,
+    weight: ArrayLike | Quantized,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     *,
     bias: ArrayLike | None = None,
 ) -> Array:
     """The definition of `oajax.linear`."""
-    x, weight = promote_factors(jnp.asarray(x), jnp.asarray(weight))
+    x, weight = promote_factors(jnp.asarray(x), as_array(weight, jnp.asarray(x)))
     precision = without_bfloat16(precision)
     sums = jnp.einsum("...d,df->...f", x, weight, precision=precision, preferred_element_type=accumulator(x.dtype))
     if bias is not None:

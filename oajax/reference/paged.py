@@ -16,6 +16,7 @@ from oajax.reference._arrays import clip_to_int32, with_rank
 from oajax.reference._signatures import with_signature_of
 from oajax.reference.attention import Window, attention_with_lse
 from oajax.reference.pair_functions import MaskFn, ScoreFn
+from oajax.reference.quantization import Quantized, as_array, dequantized, is_quantized, values_of
 from oajax.reference.query_tiles import query_tiles, tile_size
 
 _OF_POSITIONS = ("local_window_size", "mask_fn", "score_fn")
@@ -27,8 +28,8 @@ class PagedArguments:
     """The signature of `paged_attention`. `oajax.paged_attention` describes each argument."""
 
     query: ArrayLike
-    key_pages: ArrayLike
-    value_pages: ArrayLike | None
+    key_pages: ArrayLike | Quantized
+    value_pages: ArrayLike | Quantized | None
     page_table: ArrayLike
     lengths: ArrayLike
     _: dataclasses.KW_ONLY
@@ -57,9 +58,11 @@ def paged_attention(given: PagedArguments) -> Any:
 
 
 def _padded(given: PagedArguments) -> tuple[Array, Array]:
-    *batch, queries, _, _ = jnp.shape(given.query)
+    queries = jnp.shape(given.query)[-3]
     value_dim = as_number(given.value_dim)
-    key, value = gather_cache(given.key_pages, given.value_pages, given.page_table, value_dim, tuple(batch))
+    query = jnp.asarray(given.query)
+    key_pages, value_pages = (x if x is None else as_array(x, query) for x in (given.key_pages, given.value_pages))
+    key, value = gather_cache(key_pages, value_pages, given.page_table, value_dim, query)
     options = attention_options(given, given.lengths, given.query_lengths, queries, capacity=key.shape[-3])
     return attention_with_lse(given.query, key, value, **options)
 
@@ -67,7 +70,7 @@ def _padded(given: PagedArguments) -> tuple[Array, Array]:
 def on_query_tiles(attend: Callable[[_Given], Any], given: Any) -> Any:
     """Runs a call on flat queries as a padded one, in which each tile of queries is a sequence of its own."""
     query, starts = jnp.asarray(given.query), jnp.asarray(given.query_starts)
-    (rows, heads, _), (_, page_size, key_heads, _) = query.shape, jnp.shape(given.key_pages)
+    (rows, heads, _), (_, page_size, key_heads, _) = query.shape, jnp.shape(values_of(given.key_pages))
     sequences, entries = len(starts) - 1, jnp.shape(given.page_table)[-1]
     tiles = query_tiles(starts, rows, tile_size(rows, sequences, heads // max(key_heads, 1)))
     lengths = jnp.broadcast_to(jnp.clip(clip_to_int32(given.lengths), 0, entries * page_size), (sequences,))
@@ -94,9 +97,10 @@ def on_query_tiles(attend: Callable[[_Given], Any], given: Any) -> Any:
 
 
 def gather_cache(
-    key_pages: ArrayLike, value_pages: ArrayLike | None, table: ArrayLike, value_dim: int | None, batch: tuple[int, ...]
+    key_pages: Any, value_pages: Any, table: ArrayLike, value_dim: int | None, query: Array
 ) -> tuple[Array, Array]:
-    """Each sequence's keys and values, `[..., M * page, K, H or Hv]`."""
+    """Each sequence's keys and values, `[..., M * page, K, H or Hv]`, with the query's batch axes and dtype."""
+    batch = query.shape[:-3]
     entries = jnp.broadcast_to(clip_to_int32(table), (*batch, jnp.shape(table)[-1]))
 
     def gather(pages: Array) -> Array:
@@ -107,8 +111,13 @@ def gather_cache(
         gathered = pages.at[jnp.clip(entries, 0, count - 1)].get(out_sharding=sharding)
         return gathered.reshape(*batch, entries.shape[-1] * page_size, *row)
 
-    key = gather(jnp.asarray(key_pages))
-    return key, key[..., :value_dim] if value_pages is None else gather(jnp.asarray(value_pages))
+    def read(pages: Any) -> Array:
+        if is_quantized(pages) and any(size != 1 for size in pages.block[:-1]):  # Such a block may span pages.
+            pages = dequantized(pages, query.dtype)
+        return dequantized(jax.tree.map(gather, pages), query.dtype)
+
+    key = read(key_pages)
+    return key, key[..., :value_dim] if value_pages is None else read(value_pages)
 
 
 def attention_options(

@@ -24,6 +24,7 @@ CAPACITY, RANK, TOP_P, LEARNING_RATE = 320, 8, 0.9, 0.1
 class Model:
     sizes: llama.Sizes
     like_pythia: bool  # It has LayerNorms, biases, GELU and a parallel residual, and rotates a quarter of each head.
+    eight_bit_cache: bool = False
 
 
 COMMON = {"layers": 2, "heads": 4, "hidden": 384, "length": CAPACITY}
@@ -31,6 +32,7 @@ MODELS = {
     "pythia": Model(llama.Sizes(**COMMON, key_heads=4, dim=32, width=128, vocabulary=2048), like_pythia=True),
     "llama": Model(llama.Sizes(**COMMON, key_heads=2, dim=64, width=256, vocabulary=1001), like_pythia=False),
 }
+MODELS["llama with an eight-bit cache"] = dataclasses.replace(MODELS["llama"], eight_bit_cache=True)
 
 
 def initialize(model):
@@ -103,13 +105,16 @@ def sample(model, weights, adapters, prompts, key):
     table = np.random.default_rng(0).permutation(count * CAPACITY // sampling.PAGE).reshape(count, -1)
     table = jnp.asarray(table, jnp.int32)
 
+    def stored(rows):
+        return oajax.quantize(rows, rows.shape[-1:]) if model.eight_bit_cache else rows
+
     def extend(pools, tokens, starts, counts, keys):
         """Of each row of `tokens`, the first `counts` are real. Decoding overwrites the keys of the others."""
         pools, positions = list(pools), starts[:, None] + jnp.arange(tokens.shape[1])[None]
         places = jnp.take_along_axis(table, positions // sampling.PAGE, 1), positions % sampling.PAGE
 
         def attend(index, query, *new):
-            pools[index] = [pool.at[places].set(x) for pool, x in zip(pools[index], new, strict=True)]
+            pools[index] = jax.tree.map(lambda pool, x: pool.at[places].set(x), pools[index], list(map(stored, new)))
             return oajax.paged_attention(query, *pools[index], table, starts + counts, query_lengths=counts)
 
         x = features(model, weights, adapters, tokens, positions, attend)[np.arange(count), counts - 1]
@@ -121,7 +126,7 @@ def sample(model, weights, adapters, prompts, key):
         return (pools, drawn.token, positions + 1), drawn
 
     keys = jax.random.split(key, (NEW.max(), count))
-    pools = sampling.empty_pools(model.sizes, table.size, jnp.bfloat16)
+    pools = jax.tree.map(stored, sampling.empty_pools(model.sizes, table.size, jnp.bfloat16))
     pools, first = extend(pools, prompts, np.zeros_like(PROMPTS), PROMPTS, keys[0])
     _, others = jax.lax.scan(decode, (pools, first.token, PROMPTS), keys[1:])
     return jax.tree.map(lambda first, others: jnp.vstack([first, others]).T, first, others)
@@ -148,8 +153,12 @@ def pack(prompts, drawn):
 def train(model, weights, adapters, batch):
     """The adapters after one step, and the log-probabilities before it."""
 
-    def attend(_, *qkv):
-        return oajax.dot_product_attention(*qkv, is_causal=True, segment_ids=batch["ids"])
+    def as_cached(rows):
+        return oajax.quantize(rows, rows.shape[-1:]).dequantize(rows.dtype) + (rows - jax.lax.stop_gradient(rows))
+
+    def attend(_, query, *new):
+        new = map(as_cached, new) if model.eight_bit_cache else new
+        return oajax.dot_product_attention(query, *new, is_causal=True, segment_ids=batch["ids"])
 
     def objective(log_prob, entropy, data):
         return grpo.token_loss(log_prob, entropy, data) / int(NEW.sum()), log_prob

@@ -46,10 +46,11 @@ def test_uneven_lengths_with_nan_past_them():
     check_output((q, k, v), key_value_seq_lengths=lengths)
 
 
-@pytest.mark.parametrize("batch", [17, 64, 65, 1024, 1025])
+@pytest.mark.parametrize(("batch", "dealt_bytes"), [(17, 0), (65, 1 << 30), (1024, 1 << 30), (1025, 1 << 30)])
 @pytest.mark.usefixtures("small_gpu")
-def test_the_order_of_work_leaves_out_no_sequence(batch):
-    """Up to 64 of them are dealt out without tickets, and up to 1024 are ordered."""
+def test_the_order_of_work_leaves_out_no_sequence(batch, dealt_bytes, tune):
+    """Up to 1024 of them are ordered, and then take tickets or are dealt out."""
+    tune(dealt_bytes=dealt_bytes)
     if batch > 65 and jax.default_backend() != "gpu":
         pytest.skip("too many for the host executor")
     lengths = np.random.default_rng(batch).integers(0, 400, batch)

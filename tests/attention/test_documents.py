@@ -108,6 +108,21 @@ def test_any_ids_are_right(is_invariant, tune):
             check((*qkv, {}), segment_ids=pair)
 
 
+@oajax.batch_invariant()
+def test_a_document_of_nan_changes_no_other_output():
+    qkv, is_last = random_qkv(210, 210, 3, 1, 80, batch=()), np.arange(210) >= 187
+    spoilt = [np.where(is_last[:, None, None], np.full((), np.nan, x.dtype), x) for x in qkv]
+    attend = jax.jit(functools.partial(attention, segment_ids=is_last, is_causal=True))
+    np.testing.assert_array_equal(attend(*spoilt)[:187], attend(*qkv)[:187])
+
+
+def test_ids_that_jax_would_narrow():
+    qkv, ids = random_qkv(2, 2, batch=()), np.array([0, 2**31 - 1], "i8")
+    np.testing.assert_array_equal(attention(*qkv, segment_ids=ids), qkv[2])
+    with pytest.raises(ValueError, match="segment_ids must fit in int32 without jax_enable_x64"):
+        attention(*qkv, segment_ids=2 * ids + 2)
+
+
 def test_which_calls_look_for_documents():
     long = 2 * TUNING.shortest_document
     assert finds_documents(long)

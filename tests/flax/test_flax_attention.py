@@ -26,6 +26,14 @@ def as_flax_expects():
         yield
 
 
+def test_a_chunk_of_queries_with_an_offset():
+    q = k = v = normal(1, (12, 2, 8))
+    attend = make_attention_fn(is_causal=True, local_window_size=(3, 0))
+    for first, end in ((5, 9), (11, 12)):
+        chunk = attend(q[first:end], k, v, mask=np.ones((end - first, 12), bool), query_offset=first)
+        assert_close(chunk, attend(q, k, v)[first:end])
+
+
 def linen_layer(function=linen.dot_product_attention, **options):
     return linen.MultiHeadDotProductAttention(2, attention_fn=function, **options)
 

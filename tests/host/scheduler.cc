@@ -32,7 +32,7 @@ constexpr int kBarriers = 16, kStackBytes = 1 << 18;
 struct Copy {
   void* to;
   const void* from;
-  int bytes, read;
+  int bytes, read, commits = 0;
 };
 
 struct Fiber {
@@ -288,13 +288,18 @@ void start_copy(void* to, const void* from, int bytes, int read) {
   this_fiber().copies.push_back({to, from, bytes, read});
 }
 
-void finish_copies(unsigned fencer) {
-  for (const Copy& copy : this_fiber().copies) {
+void commit_copies() {
+  for (Copy& copy : this_fiber().copies) ++copy.commits;
+}
+
+void finish_copies(unsigned fencer, int commits) {
+  std::erase_if(this_fiber().copies, [&](const Copy& copy) {
+    if (copy.commits < commits) return false;
     std::memset(copy.to, 0, copy.bytes);
     if (copy.read) std::memcpy(copy.to, copy.from, copy.read);
     note_store(copy.to, copy.bytes, fencer);
-  }
-  this_fiber().copies.clear();
+    return true;
+  });
 }
 
 }  // namespace host

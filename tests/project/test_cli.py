@@ -19,6 +19,8 @@ from oajax import _bench
 from oajax._bench import (
     attention,
     decoding,
+    eight_bit_decoding,
+    eight_bits,
     grpo,
     jla,
     layers,
@@ -232,8 +234,9 @@ def test_bench_checks_and_reports_each_pass(row, monkeypatch):
         (serving.mixed(2, 5, 32), {"two calls"}),
         (serving.shared_prompt(2, 3, 32, 16), {"one call"}),
         (sample.sample(2, 100, "top-p"), {"xla", "stock"}),
+        (eight_bits.eight_bits(layers.expert_layer(1, 16, 8, 4, 2), 2, (8, 8)), {"dequantize first", "bfloat16"}),
     ],
-    ids=["experts", "decoding", "head", "dense", "frozen", "token loss", "flat", "shared prompt", "sample"],
+    ids=["experts", "decoding", "head", "dense", "frozen", "token loss", "flat", "shared prompt", "sample", "fp8"],
 )
 def test_bench_checks_a_layer_against_its_steps(row, peers, monkeypatch):
     monkeypatch.setattr(measure, "time_in_turns", lambda calls: (dict.fromkeys(calls, 1e-3), "wall"))
@@ -248,6 +251,9 @@ def test_bench_reports_one_step_of_decoding_for_each_contender(monkeypatch):
     sizes = dataclasses.replace(_bench.QWEN3, **small, batch=2, length=32)
     with jax.numpy_dtype_promotion("standard"):
         greedy, top_p = bench._prepare(bench.ModelRow("small", "decoding", sizes))()
+        monkeypatch.setattr(eight_bit_decoding, "in_threads", jax.tree.map)
+        (quantized,) = bench._prepare(bench.ModelRow("small", "eight_bit_decoding", sizes))()
+    assert quantized["seconds"] == {"oajax": 1, "bfloat16": 1, "stock": 1}
     assert greedy["seconds"] == top_p["seconds"] == {"oajax": 1, "invariant": 1, "stock": 1}
 
 

@@ -41,6 +41,12 @@ def test_the_serving_loop_copies_no_weights_and_no_cache(for_an_absent_h100):
     assert for_an_absent_h100["decoding"] < 1
 
 
+def test_eight_bits_stay_in_place_and_a_gradient_keeps_no_copy(for_an_absent_h100):
+    of_decoding, of_training = for_an_absent_h100["eight bits"]
+    assert of_decoding < 1 / 32  # the size of the scales
+    assert of_training < 3
+
+
 def test_all_layers_share_the_tiles_of_flat_queries(for_an_absent_h100):
     assert for_an_absent_h100["flat"] <= 3  # our call, and the copies in and out
 

@@ -95,6 +95,14 @@ def sample(logits):
     return oajax.sample(jax.random.key(0), logits, top_k=50, top_p=0.9, min_p=0.01).log_prob
 
 
+def eight_bits(x, pages):
+    """A cache and experts, whose few rows widen them in the kernels."""
+    pool, matrices = oajax.quantize(pages, (128,)), jax.lax.stop_gradient(pages).reshape(-1, 128, 256)
+    heads = oajax.paged_attention(jax.lax.stop_gradient(x).reshape(2, 1, -1, 128), pool, pool, IDS, IDS[:, 0])
+    up, down = oajax.quantize(matrices, (128, 128)), oajax.quantize(matrices[..., :128], (128, 1))
+    return oajax.moe_experts(x + heads.reshape(x.shape), x[:, :2], jnp.zeros((len(x), 2), int), up, down)
+
+
 VARIANTS = {
     "attention": attention(512, 512, 128, "bfloat16", is_causal=True, segment_ids=IDS),
     "attention, widest documents": (
@@ -170,6 +178,7 @@ VARIANTS = {
     "route weights": (lambda p: oajax.moe_route_weights(p, jnp.zeros((9, 8), int)), Shaped((9, 128), "float32")),
     "layer_norm": (oajax.layer_norm, Shaped((8, 65536), "bfloat16")),
     "layer_norm, many rows": (oajax.layer_norm, Shaped((4096, 768), "bfloat16"), Shaped((768,), "float32")),
+    "eight bits, widest": (eight_bits, Shaped((8, 128), "bfloat16"), Shaped((1024, 16, 1, 128), "bfloat16")),
     "sample": (sample, Shaped((32, 151936), "bfloat16")),
     "sample, widest whole row": (sample, Shaped((32, 9001), "float32")),
 }

@@ -103,6 +103,33 @@ def decoding_temporaries(device):
     return step.memory_analysis().temp_size_in_bytes / (2 * matrix.size)
 
 
+def eight_bit_temporaries(device):
+    """Of a step that writes and reads an eight-bit cache, and multiplies by a matrix of that size, over that size."""
+
+    def step(pool, weight, rows, table, lengths):
+        pool = jax.tree.map(lambda pages, new: pages.at[table[:, 0], 5].set(new), pool, oajax.quantize(rows, (128,)))
+        heads = oajax.paged_attention(rows[:, None], pool, pool, table, lengths)
+        return pool, oajax.linear(heads.reshape(8, 1024), weight)
+
+    pool = jax.eval_shape(lambda: oajax.quantize(jax.numpy.zeros((4096, 16, 8, 128)), (128,)))
+    weight = jax.eval_shape(lambda: oajax.quantize(jax.numpy.zeros((1024, 65536)), (128, 128)))
+    inputs = pool, weight, jax.ShapeDtypeStruct((8, 8, 128), "bfloat16"), np.zeros((8, 32), "i4"), np.ones(8, "i4")
+    compiled = jax.jit(step, donate_argnums=0).lower(*placed(inputs, device)).compile()
+    return compiled.memory_analysis().temp_size_in_bytes / pool.values.size
+
+
+def copies_under_lora(device):
+    """The temporaries of a gradient through eight frozen matrices, over the size of one dequantized copy."""
+
+    def loss(x, weights):
+        return functools.reduce(lambda x, weight: jax.numpy.tanh(oajax.linear(x, weight)), weights, x).sum()
+
+    weight = jax.eval_shape(lambda: oajax.quantize(jax.numpy.zeros((8192, 8192)), (128, 128)))
+    inputs = jax.ShapeDtypeStruct((256, 8192), "bfloat16"), [weight] * 8
+    compiled = lower(jax.grad(loss), inputs, device).compile()
+    return compiled.memory_analysis().temp_size_in_bytes / (2 * weight.values.size)
+
+
 def launches_of_a_flat_layer(device):
     """What one more call of `paged_attention` on the same starts adds."""
 
@@ -132,4 +159,5 @@ if __name__ == "__main__":
     report["fused"]["scanned head"] = fused_calls_of_a_scanned_head(device)
     report["decoding"] = decoding_temporaries(device)
     report["flat"] = launches_of_a_flat_layer(device)
+    report["eight bits"] = eight_bit_temporaries(device), copies_under_lora(device)
     print(json.dumps(report))

@@ -81,7 +81,7 @@ struct ForwardProducer {
 
   DEVICE void produce(int warp, const Problem<C>& problem, Tiles& tiles, Stream& stream) const {
     if (warp == 0) load(problem, tiles, stream);
-    if (warp == 1 && problem.has_padding) clear(tiles, stream);
+    if (warp == 1 && clears(problem)) clear(tiles, stream);
   }
 
   // The step of a split that has no keys of its own would see those of another.
@@ -98,6 +98,9 @@ struct ForwardProducer {
   }
 
  private:
+  // After a document's last key, the next document counts as padding.
+  static DEVICE bool clears(const Problem<C>& problem) { return problem.has_padding || C::kHasDocuments; }
+
   // A step's values get their stage a whole step after its keys. The walk to the next keys happens in that time.
   DEVICE void load(const Problem<C>& problem, Tiles& tiles, Stream& stream) const {
     const int my_box = lane_index() % (kKeys / kBoxKeys) * kBoxKeys;
@@ -109,7 +112,7 @@ struct ForwardProducer {
     };
     auto values_land_at = [&](int stage, Span valid) -> Barrier& {
       auto is_within_a_box = [](int edge) { return edge > 0 && edge < kKeys && edge % kBoxKeys; };
-      if (!problem.has_padding || !(is_within_a_box(valid.first) || is_within_a_box(valid.end))) {
+      if (!clears(problem) || !(is_within_a_box(valid.first) || is_within_a_box(valid.end))) {
         return stream.value_pipeline().full[stage];
       }
       stream.to_clear.wait_free(clear_state++);
@@ -172,7 +175,7 @@ struct ForwardProducer {
     stream.keys.wait_free(state);
     stream.steps[stream.keys.stage(state)].key_and_flags = Step::kStop;
     stream.keys.full.send(state);
-    if (!problem.has_padding) return;
+    if (!clears(problem)) return;
     stream.to_clear.wait_free(clear_state);
     stream.padded.stage = -1;
     stream.to_clear.full.send(clear_state);

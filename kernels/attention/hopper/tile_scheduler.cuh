@@ -25,7 +25,7 @@ struct TileScheduler {
 
   Rasterization raster;  // Its heads are packs of kPacked.
   Splits splits;
-  uint32* tickets = nullptr;  // unless the items are few
+  uint32* tickets = nullptr;  // unless the call is short
   const int* documents;       // with kHasDocuments, a DocumentList for each even tile
 
   // Called by the whole block, before a barrier.

@@ -91,6 +91,7 @@ struct AttentionForward {
       add_product<Math>(acc, scores, shared.in.value);
     }
 
+    if constexpr (Problem<C>::kIsQuantized) deinterleave(acc);
     const int stored_rows = stored.end - stored.first;
     const WarpRows<C::kGroup> mine{head.rows_from(rows.first + first), stored_rows - first, split};
     acc.scale_rows(results.close(head, softmax, mine, first_column == 0));

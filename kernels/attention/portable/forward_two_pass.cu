@@ -62,7 +62,7 @@ struct AttentionTwoPassOutput {
   using Scores = WarpTile<16, C::kStep>;
   using Accumulator = WarpTile<16, C::kColumns>;
   using PerRow = typename Scores::PerRow;
-  using Values = SharedTile<typename Tile::T, C::kStep, C::kColumns>;
+  using Values = typename Tile::template OfKeys<C::kStep, C::kColumns>;
   static constexpr int kRunners = C::kRunners, kThreads = kRunners * kWarpSize;
 
   // Each lane's value goes to the same lane of the next warp, through named barriers from kFirst on.
@@ -136,6 +136,7 @@ struct AttentionTwoPassOutput {
       if (!is_last) shared.totals.pass({softmax.total, acc});
     }
     if (!is_last) return;
+    if constexpr (Problem<C>::kIsQuantized) deinterleave(acc);
     const WarpRows<C::kGroup> mine{head.rows_from(0), C::kUsedRows, 0};
     acc.scale_rows(results.close(head, softmax, mine, first_column == 0));
     results.write_columns(head, acc, mine, first_column);

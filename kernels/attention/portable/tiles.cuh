@@ -6,6 +6,7 @@
 #include "attention/narrowed/logits.cuh"
 #include "attention/pairs.cuh"
 #include "attention/schedule/walks.cuh"
+#include "common/quantized_tile.cuh"
 
 namespace oajax {
 
@@ -22,8 +23,11 @@ struct Tiles {
 
   using Query = SharedTile<T, kRows, kDim>;
   using Output = SharedTile<T, kRows, kValueDim>;
-  using Key = SharedTile<T, kKeys, kDim>;
-  using Value = SharedTile<T, kKeys, kValueDim>;
+  template <int kCount, int kWidth>
+  using OfKeys =
+      Select<Problem<C>::kIsQuantized, QuantizedTile<kCount, kWidth, 1, kWidth>, SharedTile<T, kCount, kWidth>>;
+  using Key = OfKeys<kKeys, kDim>;
+  using Value = OfKeys<kKeys, kValueDim>;
   using Bias = Select<C::kHasBias, SharedTile<typename C::Bias, kRows, kKeys>, Nothing>;
 
   struct OneOfEach {
@@ -52,24 +56,47 @@ struct Tiles {
 
   template <typename Tile>
   static DEVICE void load_key(Tile& tile, const Head& head, int first) {
-    load_keys_in_use<C::kHeadDim>(tile, head, head.problem.key, first);
+    load_keys_in_use<C::kHeadDim>(with_scales(tile, head, head.problem.key_scales, first), head, head.problem.key,
+                                  first);
   }
 
   template <typename Tile>
   static DEVICE void load_value(Tile& tile, const Head& head, int first, int first_column = 0) {
-    load_keys_in_use<C::kStoredValueDim>(tile, head, head.problem.value, first, first_column);
+    auto& values = with_scales(tile, head, head.problem.value_scales, first);
+    load_keys_in_use<C::kStoredValueDim>(values, head, head.problem.value, first, first_column);
   }
 
-  template <int kWidth, typename Tile>
-  static DEVICE void load_keys_in_use(Tile& tile, const Head& head, const Batched<const T>& array, int first,
+  // Starts loading any scales that the tile has, and gives the place for its values.
+  template <typename Tile>
+  static DEVICE auto& with_scales(Tile& tile, const Head& head, const Batched<const float>& scales, int first) {
+    if constexpr (Problem<C>::kIsQuantized) {
+      const Span used = head.visibility.keys_in_use();
+      tile.template fill_scales<kThreads>(bool(scales), [&](int row, int) {
+        const float* scale = head.template key_rows<1>(scales[head.batch], head.slot_of(first + row))(0);
+        return first + row >= used.first && first + row < used.end ? scale : nullptr;
+      });
+      return tile.values;
+    } else {
+      return tile;
+    }
+  }
+
+  template <int kWidth, typename Tile, typename Stored>
+  static DEVICE void load_keys_in_use(Tile& tile, const Head& head, const Batched<const Stored>& array, int first,
                                       int first_column = 0) {
     const Span used = head.visibility.keys_in_use();
     auto fill = [&](auto rows) {
-      fill_tile<kThreads, kRunOf<T, kWidth>, decltype(rows)::kPeriod>(tile, used.end - first, kWidth - first_column,
-                                                                      rows, used.first ? used.first - first : 0);
+      fill_tile<kThreads, kRunOf<Stored, kWidth>, decltype(rows)::kPeriod>(
+          tile, used.end - first, kWidth - first_column, rows, used.first ? used.first - first : 0);
     };
     if constexpr (C::kPageSize % Tile::kRows == 0) {
       fill(head.template key_rows<kWidth>(array[head.batch] + first_column, head.slot_of(first)));
+    } else if constexpr (C::kPageSize % 16 == 0 && Tile::kRows % C::kPageSize == 0 && kThreads == kWarpSize) {
+      UNROLL for (int row = 0; row < Tile::kRows;
+                  row += C::kPageSize) {  // A lone warp cannot afford a lookup for each row.
+        using Page = SharedTile<Stored, C::kPageSize, Tile::kColumns>;
+        load_keys_in_use<kWidth>(view_as<Page>(tile.row(row)), head, array, first + row, first_column);
+      }
     } else {
       fill(RowsInPages<kWidth>{head, array[head.batch] + first_column, first});
     }
@@ -80,10 +107,10 @@ struct Tiles {
   struct RowsInPages {
     static constexpr int kPeriod = 1 << 20;  // longer than any tile: each row has a lookup of its own
     const Head& head;
-    const T* pool;
+    const typename C::Stored* pool;
     int first;
 
-    DEVICE const T* operator()(int row, int column) const {
+    DEVICE auto* operator()(int row, int column) const {
       return head.template key_rows<kWidth>(pool, head.slot_of(first + row))(0, column);
     }
   };

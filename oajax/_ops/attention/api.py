@@ -44,7 +44,7 @@ def dot_product_attention(given: Arguments) -> Any:
             bound. Keys and values that the window and `is_causal` hide from every query never matter, even NaN.
         return_residual: Also return the log-sum-exp `[..., T, N]` as JAX does: in the input's dtype, with no
             gradient. `attention_with_lse` gives a differentiable one.
-        segment_ids: Integers `[..., T]` when T = S, or a pair for queries and keys. Equal ids see each other.
+        segment_ids: Integers or bools `[..., T]` when T = S, or a pair for queries and keys. Equal ids see each other.
         query_offset: Query i has position `i + query_offset`; key j has position j. 0 is JAX's alignment,
             `S - T` is FlashAttention's, and a cache length is decoding. An int, or integers `[...]`.
         softcap: Logits become `softcap * tanh(logits / softcap)`. It must not be traced: learn a cap in `score_fn`.

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import PrecisionLike
 
@@ -214,7 +215,12 @@ def _check_segment_ids(ids: Any, batch: tuple[int, ...], queries: int, keys: int
         ids = (ids, ids)
     if len(ids) != 2:
         raise TypeError(f"segment_ids must be an array or a pair of arrays, got a sequence of {len(ids)}")
-    sides = [checks.array("segment_ids", side, "integer") for side in ids]
+    sides = [checks.array("segment_ids", side, "integer", "bool") for side in ids]
+    for given, side in zip(ids, sides, strict=True):
+        if isinstance(given, np.ndarray) and (given != given.astype(side.dtype)).any():  # Documents could merge.
+            raise ValueError(
+                f"segment_ids must fit in {side.dtype} without jax_enable_x64, got up to {abs(given).max()}"
+            )
     checks.same_dtype("segment_ids[1]", sides[1], "segment_ids[0]", sides[0])
     for side, axis, length in zip(sides, "TS", (queries, keys), strict=True):
         if side.shape[-1:] != (length,):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Annotated, Any, NamedTuple, NoReturn
 
 import jax
@@ -13,13 +14,15 @@ from oajax._ops.attention.arguments import Arguments, check_heads, check_options
 from oajax._ops.attention.dispatch import dispatch, with_users_functions
 from oajax._ops.attention.masking.tile_maps import find_tile_maps
 from oajax._ops.attention.operands import Inputs, Options, Outputs
-from oajax._ops.attention.passes import MAX_LENGTH
+from oajax._ops.attention.passes import MAX_HEAD_DIM, MAX_LENGTH, Forward
 from oajax._ops.attention.planning.preferences import plan_forward
 from oajax._ops.attention.planning.problem import Problem
+from oajax._ops.quantized import check_operand, fits_a_copy
 from oajax._runtime import Implementation, LaunchPlan, Pass, Target, call
 from oajax.reference._arrays import clip_to_int32
 from oajax.reference._signatures import with_signature_of
 from oajax.reference.paged import PagedArguments, attention_options, gather_cache, on_query_tiles
+from oajax.reference.quantization import is_quantized, values_of
 
 MAX_KEY_DIM, MAX_VALUE_DIM = 576, 512
 
@@ -38,7 +41,8 @@ def paged_attention(paged: _Call) -> Any:
 
     Args:
         query: `[..., T, N, H]`, or with `query_starts` the flat `[Q, N, H]`.
-        key_pages: `[P, page, K, H]`, shared by the batch. The kernels serve any page size, and H up to 576.
+        key_pages: `[P, page, K, H]`, shared by the batch. The kernels serve any page size, and H up to 576. Both pools
+            may be `Quantized` in blocks of one token and head.
         value_pages: `[P, page, K, Hv]` with Hv up to 512, or None for a latent cache.
         page_table: Integers `[..., M]`, clamped to `[0, P)`. Sequences may share pages.
         lengths: Integers `[...]`, clamped to `[0, M * page]`: the number of keys, with those of the new tokens.
@@ -101,7 +105,7 @@ def _padded(paged: _Call) -> tuple[Array, Array | None]:
         return _attend(options, target, value_dim, bool(paged.return_lse), pool, inputs._replace(page_table=table))
 
     def in_jnp(inputs: Inputs) -> tuple[Array, Array | None]:
-        key, value = gather_cache(*pool, table, value_dim, batch)
+        key, value = gather_cache(*pool, table, value_dim, query)
         return with_users_functions(given, options, pairs, inputs._replace(key=key, value=value))
 
     return dispatch("paged_attention", given, checked, in_kernels, in_jnp)
@@ -122,7 +126,7 @@ class Paged(Pass):
     value_dim: int
 
     def fallback(self, pool: Pool, inputs: Inputs) -> Outputs:
-        key, value = gather_cache(*pool, inputs.page_table, self.value_dim, ())
+        key, value = gather_cache(*pool, inputs.page_table, self.value_dim, inputs.query)
         return fallbacks.forward(self.options, inputs._replace(key=key, value=value))
 
     def extents(self, pool: Pool, inputs: Inputs) -> tuple[int, ...]:
@@ -130,6 +134,8 @@ class Paged(Pass):
 
     def obstacle(self, pool: Pool, inputs: Inputs) -> str | None:
         (queries, heads, dim), (pages, page_size, key_heads) = inputs.query.shape[-3:], pool.key.shape[-4:-1]
+        if cause := _unserved_quantization(pool):
+            return cause
         if dim > MAX_KEY_DIM or self.value_dim > MAX_VALUE_DIM:
             return (
                 f"the kernels serve H up to {MAX_KEY_DIM} and Hv up to {MAX_VALUE_DIM}, "
@@ -146,8 +152,36 @@ class Paged(Pass):
         return [("N", "K")] if pool.key.shape[-2] != 1 else []
 
     def plan(self, plan: LaunchPlan, outputs: Outputs, pool: Pool, inputs: Inputs) -> None:
-        inputs = inputs._replace(key=pool.key, value=pool.value or pool.key)
-        plan_forward(Problem(plan, self.options, inputs, outputs.out, outputs, self.value_dim))
+        key = values_of(pool.key)
+        inputs = inputs._replace(key=key, value=values_of(pool.value) or key)
+        scales = {f"{name}_scales": x.scales for name, x in pool._asdict().items() if is_quantized(x)}
+        plan_forward(Problem(plan, self.options, inputs, outputs.out, outputs, self.value_dim, cache_scales=scales))
+
+
+class OnGatheredCache(Forward):
+    name = Paged.name
+
+
+def _unserved_quantization(pool: Pool) -> str | None:
+    if is_quantized(pool.key) and pool.value is None:
+        return "the kernels serve no latent cache in eight bits"
+    for pages in filter(is_quantized, pool):
+        if pages.scales is not None and (pages.scales.shape[-4:] != (*pages.shape[-4:-1], 1)):
+            return f"the kernels serve eight-bit pools in blocks of ({pages.shape[-1]},), got a block of {pages.block}"
+    return None
+
+
+def _repays_a_copy(target: Target, pool: Pool, query: Array, capacity: int) -> bool:
+    """The kernels widen an eight-bit key once for each tile of rows that sees it. A copy widens every slot once."""
+    if not is_quantized(pool.key) or _unserved_quantization(pool):
+        return False
+    *batch, queries, heads, dim = query.shape
+    key_heads, value_dim = pool.value.shape[-2:]
+    if not fits_a_copy(target, math.prod(batch) * capacity * key_heads * (dim + value_dim), query):
+        return False
+    # On average, a query sees at least half of the new tokens.
+    is_long = queries * heads // key_heads * queries // 2 >= capacity * target.tuning.dequantizing_rows
+    return is_long and max(dim, value_dim) <= MAX_HEAD_DIM
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=True)
@@ -156,8 +190,13 @@ def _attend(
 ) -> tuple[Array, Array | None]:
     capacity = inputs.page_table.shape[-1] * pool.key.shape[1]
     inputs = inputs._replace(mask_fn_tiles=find_tile_maps(options, target, inputs, capacity)[1])
-    shared = jax.tree.map(lambda pages: jax.lax.broadcast_to_rank(pages, inputs.nbatch + 4), pool)
-    outputs = call(Paged(options, value_dim), target, inputs.nbatch, shared, inputs)
+    if isinstance(inputs.query.size, int) and _repays_a_copy(target, pool, inputs.query, capacity):
+        key, value = gather_cache(*pool, inputs.page_table, value_dim, inputs.query)
+        gathered = inputs._replace(key=key, value=value, page_table=None)
+        outputs = call(OnGatheredCache(options), target, inputs.nbatch, gathered)
+    else:
+        shared = jax.tree.map(lambda pages: jax.lax.broadcast_to_rank(pages, inputs.nbatch + 4), pool)
+        outputs = call(Paged(options, value_dim), target, inputs.nbatch, shared, inputs)
     return outputs.out, fallbacks.log_sum_exp(options, inputs, outputs.statistics) if with_lse else None
 
 
@@ -175,11 +214,12 @@ def _refuse(*_: Any) -> NoReturn:
 
 
 def _check_pool(query: Array, key_pages: Any, value_pages: Any, value_dim: Any) -> tuple[Pool, int]:
-    def check(name: str, pages: Any, width: str) -> Array:
-        pages = checks.array(name, pages, "float")
+    def check(name: str, pages: Any, width: str) -> Any:
+        pages = check_operand(name, pages, ("query", query), "float")
         checks.exact_rank(name, pages, f"P, page, K, {width}")
-        checks.same_dtype(name, pages, "query", query)
-        if any((spec := jax.typeof(pages).sharding.spec)[axis] for axis in (0, 1, 3)):
+        if not is_quantized(pages):
+            checks.same_dtype(name, pages, "query", query)
+        if any((spec := jax.typeof(values_of(pages)).sharding.spec)[axis] for axis in (0, 1, 3)):
             raise ValueError(
                 f"{name} may be sharded only over its key heads, or it would be copied, got {spec}. "
                 "Use jax.shard_map to give each shard a pool of its own."
@@ -196,6 +236,8 @@ def _check_pool(query: Array, key_pages: Any, value_pages: Any, value_dim: Any) 
             raise ValueError("value_dim is needed with value_pages=None: a value is that many channels of its key")
         return Pool(key, None), checks.count("value_dim", value_dim, most=key.shape[-1])
     value = check("value_pages", value_pages, "Hv")
+    if is_quantized(key) != is_quantized(value):
+        raise TypeError("key_pages and value_pages must both have eight bits, or neither")
     checks.shape("value_pages", value, "P, page, K, Hv", (*key.shape[:3], value.shape[-1]))
     if value_dim is not None and checks.count("value_dim", value_dim) != value.shape[-1]:
         raise ValueError(f"value_dim must be None or the Hv of value_pages, {value.shape[-1]}, got {value_dim}")

@@ -8,6 +8,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 
 from oajax._ops.gemm.problem import Epilogue, Gemm
+from oajax._ops.gemm.quantized import columns_of_a_warp, quantized_members, quantized_tile, widening_config
 from oajax._ops.gemm.tiles import Tile, busy_tiles, hopper_tile, portable_tile, split_length
 from oajax._ops.sizes import round_up, vector_width
 from oajax._ops.sums import plan_sum
@@ -44,6 +45,10 @@ class GemmAlgorithm(Algorithm):
         has_tickets = cls.tier is HOPPER and not scans and (is_grouped or not is_small)
         return cls(tile, scans, has_tickets, tuning.raster_row_tiles if is_wide else 1)
 
+    def epilogue_columns(self, gemm: Gemm) -> int:
+        """Of what the epilogue sees as a tile."""
+        return self.tile.columns
+
     @abc.abstractmethod
     def _launch(self, gemm: Gemm, kernel: str, config: _Members, arguments: _Members, tiles: Integer) -> None: ...
 
@@ -65,6 +70,7 @@ class GemmAlgorithm(Algorithm):
             "kGatherA": gemm.is_gathered("a"),
             "kGatherB": gemm.is_gathered("b"),
             "kScannedGroups": gemm.groups * self.scans_sizes,
+            "kWarpsAcross": 1,
             "kHasBias": gemm.bias is not None,
             "kEvenWidth": gemm.alignment(out) % 2 == 0,
         }
@@ -120,13 +126,21 @@ class GemmAlgorithm(Algorithm):
 class PortableGemm(GemmAlgorithm):
     @classmethod
     def configure(cls, gemm: Gemm) -> Self:
-        return cls.with_tile(gemm, portable_tile(gemm))
+        return cls.with_tile(gemm, quantized_tile(gemm, gemm.quantized) if gemm.quantized else portable_tile(gemm))
+
+    def epilogue_columns(self, gemm: Gemm) -> int:
+        return columns_of_a_warp(gemm, self.tile) if gemm.quantized else self.tile.columns
 
     def _launch(self, gemm: Gemm, kernel: str, config: _Members, arguments: _Members, tiles: Integer) -> None:
         a, b = gemm.a, gemm.b
-        run = min(vector_width(gemm.alignment(x), a.dtype.itemsize) for x in (a, gemm.out if gemm.sections > 1 else b))
-        config |= {"kTileK": 128 // a.dtype.itemsize, "kRun": run}
+        copied = (a,) if gemm.quantized else (a, gemm.out if gemm.sections > 1 else b)
+        config |= {"kRun": min(vector_width(gemm.alignment(x), a.dtype.itemsize) for x in copied)}
+        config |= {"kTileK": 128 // a.dtype.itemsize, "kStages": 2, "kWarpRows": 32}
+        config |= {"kWidensB": False, "kLoaders": 0, "kHalves": False}
         arguments |= {"a": _copied(gemm, "a", a), "b": _copied(gemm, "b", b)}
+        if gemm.quantized:
+            config |= widening_config(gemm, gemm.quantized, self.tile)
+            arguments["b"] = quantized_members(gemm, gemm.quantized)
         gemm.plan.launch(f"gemm/portable.cu:{kernel}", config, arguments, blocks=tiles)
 
 
@@ -135,6 +149,8 @@ class HopperGemm(GemmAlgorithm):
 
     @classmethod
     def unsupported(cls, gemm: Gemm) -> str | None:
+        if gemm.quantized:
+            return "wgmma cannot read a factor that is widened in registers"
         if gemm.a.dtype.itemsize != 2:
             return f"it takes bfloat16 and float16, not {gemm.a.dtype.name}"
         # Scratch follows the result's batch and shards, which a shared operand does not.

@@ -8,6 +8,7 @@ from jax.lax import Precision
 
 from oajax._runtime import Buffer, LaunchPlan
 from oajax._runtime.expression import Extent, Integer, global_size, product
+from oajax.reference.quantization import Quantized, is_quantized
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Gemm:
     precision: Precision
     out: Buffer
     a: Buffer
-    b: Buffer
+    b: Any  # a buffer; a `Quantized` of buffers leaves its values here
     sizes: Buffer | None = None
     is_weight_gradient: bool = False
     transposes_b: bool = False
@@ -50,6 +51,12 @@ class Gemm:
     epilogue: Epilogue | None = None
     may_skip_if_empty: bool = False  # If its one group has no rows, `out` may stay as it is.
     may_split_k: bool = False  # A row's bits then depend on the other rows.
+    quantized: Quantized | None = None
+
+    def __post_init__(self) -> None:
+        if is_quantized(self.b):
+            object.__setattr__(self, "quantized", self.b)
+            object.__setattr__(self, "b", self.b.values)
 
     @property
     def batch(self) -> Integer:

@@ -9,7 +9,7 @@ from jax import Array
 from jax.lax import Precision
 
 from oajax._ops.gemm.algorithms import plan_gemm
-from oajax._ops.gemm.factors import size_obstacle
+from oajax._ops.gemm.factors import factors_obstacle
 from oajax._ops.gemm.problem import Gemm
 from oajax._ops.linear import Factors, Linear
 from oajax._ops.moe.activation import Activation
@@ -17,6 +17,7 @@ from oajax._ops.residuals import Residual
 from oajax._ops.sums import sum_to
 from oajax._runtime import Buffer, LaunchPlan, Pass, Target, align, call, differentiable
 from oajax.reference._arrays import accumulator
+from oajax.reference.quantization import is_quantized
 
 
 def dense_layer(
@@ -42,7 +43,7 @@ class _DensePass(Pass):
         return *rows.shape, *matrix.shape
 
     def obstacle(self, rows: Buffer, matrix: Buffer, *_: Any) -> str | None:
-        return size_obstacle(*rows.core, *matrix.core)
+        return factors_obstacle(rows, matrix)
 
     def split_axes(self, *_: Any) -> list[Any]:
         return [0]
@@ -86,7 +87,7 @@ class _ActivationGradient(_DensePass):
 def _forward(
     activation: Activation, precision: Precision, target: Target, x: Array, experts: Any, saves: bool = True
 ) -> Any:
-    up, down, up_bias, down_bias = experts.for_products_with(x)
+    up, down, up_bias, down_bias = experts.for_products_with(target, x, len(x))
     hidden, pre = call(_Up(precision, activation, saves), target, 0, x, up, up_bias)
     y = call(Linear(x.dtype, precision), target, 0, Factors(x=hidden, weight=down, bias=down_bias)).out
     y, pre = Residual.MOE.tag((y, pre))
@@ -95,19 +96,21 @@ def _forward(
 
 def _backward(activation: Activation, precision: Precision, target: Target, saved: Any, dout: Array) -> Any:
     x, experts, pre = saved
-    up, down, up_bias, down_bias = experts.for_products_with(x)
+    up, down, up_bias, down_bias = experts.for_products_with(target, dout, len(x))
     dpre, hidden = call(_ActivationGradient(precision, activation), target, 0, dout, down, pre)
     dpre = jax.lax.collapse(dpre, 1)
 
-    def of_matrix(rows: Array, cotangent: Array) -> Array:
-        return call(Linear(experts.up.dtype, precision), target, 0, Factors(x=rows, out=cotangent)).weight
+    def of_matrix(matrix: Any, rows: Array, cotangent: Array) -> Array | None:
+        if is_quantized(matrix):
+            return None
+        return call(Linear(matrix.dtype, precision), target, 0, Factors(x=rows, out=cotangent)).weight
 
     def of_bias(bias: Array | None, cotangent: Array) -> Array | None:
         return None if bias is None else sum_to(cotangent.astype(bias.dtype), bias)
 
     dx = call(Linear(x.dtype, precision), target, 0, Factors(out=dpre, weight=up)).x
-    gradients = of_matrix(x, dpre), of_matrix(hidden, dout), of_bias(up_bias, dpre), of_bias(down_bias, dout)
-    return dx, experts._make(gradients)
+    of_matrices = of_matrix(experts.up, x, dpre), of_matrix(experts.down, hidden, dout)
+    return dx, experts._make((*of_matrices, of_bias(up_bias, dpre), of_bias(down_bias, dout)))
 
 
 _mlp = differentiable(_forward, _backward, static=3, primal=lambda *arguments: _forward(*arguments, saves=False)[0])  # type: ignore[misc]

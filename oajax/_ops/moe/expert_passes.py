@@ -12,7 +12,7 @@ from jax import Array
 from jax.lax import Precision
 
 from oajax._ops.gemm.algorithms import choose_gemm, plan_gemm
-from oajax._ops.gemm.factors import size_obstacle
+from oajax._ops.gemm.factors import factors_obstacle
 from oajax._ops.gemm.problem import Gather, Gemm
 from oajax._ops.moe.activation import Activation
 from oajax._ops.moe.grouped import GroupedGemm, GroupedWeightGradient
@@ -46,7 +46,7 @@ class ExpertPass(Pass):
         return *routes.plan.rows.shape, *routes.plan.group_sizes.shape, *left.shape, *right.shape
 
     def obstacle(self, routes: Routes, left: Buffer, right: Buffer, *_: Any) -> str | None:
-        return size_obstacle(*routes.of_row.core, *left.core, *right.core)
+        return factors_obstacle(routes.of_row, left, right)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +122,7 @@ class ActivationGradient(ExpertPass):
             plan, self.precision, weighted, dout, down, sizes, transposes_b=True, gather=gather, epilogue=epilogue
         )
         algorithm = choose_gemm(gemm)
-        tiles = ceil_div(gemm.global_columns, algorithm.tile.columns)
+        tiles = ceil_div(gemm.global_columns, algorithm.epilogue_columns(gemm))
         partials = dweights if tiles == 1 else plan.scratch((tiles, *dweights.core), jnp.float32)
         epilogue = dataclasses.replace(epilogue, members=members | plan.each_batched(dweights=partials))
         algorithm.emit(dataclasses.replace(gemm, epilogue=epilogue))

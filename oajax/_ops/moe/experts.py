@@ -20,6 +20,7 @@ from oajax._ops.moe.expert_passes import ActivationGradient, Down, Routes, Up, W
 from oajax._ops.moe.grouped import GroupedGemm, GroupedWeightGradient
 from oajax._ops.moe.permute import Combine
 from oajax._ops.moe.sort import Sort
+from oajax._ops.quantized import astype, check_operand, for_rows
 from oajax._ops.residuals import Residual
 from oajax._ops.rounding import may_round, repays_rounding, rounded_if
 from oajax._ops.scalar.program import UntranslatableError
@@ -29,6 +30,7 @@ from oajax._runtime import Implementation, Target, align, call, differentiable, 
 from oajax.reference._arrays import accumulator, clip_to_int32
 from oajax.reference.experts import DEFAULT_ACTIVATIONS, activation_inputs, to_rows
 from oajax.reference.moe import chosen_probabilities
+from oajax.reference.quantization import Quantized, is_quantized
 
 _COLUMN_COPIES = 8  # of a factor that is one column, so that its rows are the 16 bytes that TMA needs
 
@@ -39,16 +41,17 @@ class Experts(NamedTuple):
     up_bias: Any
     down_bias: Any
 
-    def for_products_with(self, x: Array) -> "Experts":
-        return self._replace(up=self.up.astype(x.dtype), down=self.down.astype(x.dtype))
+    def for_products_with(self, target: Target, like: Array, rows: Any) -> "Experts":
+        up, down = (for_rows(target, astype(x, like.dtype), like, rows) for x in (self.up, self.down))
+        return self._replace(up=up, down=down)
 
 
 def moe_experts(
     x: ArrayLike,
     weights: ArrayLike,
     expert_indices: ArrayLike,
-    up: ArrayLike,
-    down: ArrayLike,
+    up: ArrayLike | Quantized,
+    down: ArrayLike | Quantized,
     *,
     activation: Callable[..., Array] | None = None,
     up_bias: ArrayLike | None = None,
@@ -66,8 +69,9 @@ def moe_experts(
         x: `[..., D]`.
         weights: `[..., K]`, of any float dtype.
         expert_indices: Integers `[..., K]`. A slot whose index is outside `[0, E)` adds nothing, and costs no product.
-        up: `[E, D, 2 F]` with the gate's columns and then the linear ones, or `[E, D, F]`. It has the dtype of `x`.
-        down: `[E, F, D]`, in the dtype of `x`.
+        up: `[E, D, 2 F]` with the gate's columns and then the linear ones, or `[E, D, F]`. It has the dtype of `x`,
+            or is `Quantized`.
+        down: `[E, F, D]`, likewise.
         activation: An elementwise jnp function that closes over no array, and runs in float32. For a gated `up` it
             takes `(gate, linear)`, and defaults to `silu(gate) * linear`. Otherwise it defaults to `jax.nn.gelu`.
         up_bias: `[E, 2 F]` or `[E, F]`, of any float dtype.
@@ -96,7 +100,7 @@ def moe_experts(
     if implementation != "xla":
         try:
             layer, run = dataclasses.replace(layer, activation=activations.Activation.translate(traced)), _in_kernels
-            run = Layer.dense if len(experts.up) == 1 else run
+            run = Layer.dense if experts.up.shape[0] == 1 else run
         except UntranslatableError as error:
             reason = f"the kernels cannot run activation, because it uses {error}"
             x = call(Unserved("moe_experts", reason), target, 0, x)
@@ -110,15 +114,16 @@ def moe_experts(
 
 
 def _check_experts(x: Array, up: Any, down: Any, up_bias: Any, down_bias: Any) -> Experts:
-    up, down = checks.array("up", up, "float"), checks.array("down", down, "float")
+    up, down = check_operand("up", up, ("x", x), "float"), check_operand("down", down, ("x", x), "float")
     checks.exact_rank("up", up, "E, D, 2 F or F")
     checks.exact_rank("down", down, "E, F, D")
     count, hidden, width = up.shape[0], down.shape[1], x.shape[-1]
     checks.indexable("E", count)
     checks.shape("down", down, "E, F, D", (count, hidden, width))
     checks.shape("up", up, "E, D, 2 F or F", (count, width, 2 * hidden), (count, width, hidden))
-    checks.same_dtype("up", up, "x", x)
-    checks.same_dtype("down", down, "x", x)
+    for name, matrices in {"up": up, "down": down}.items():
+        if not is_quantized(matrices):
+            checks.same_dtype(name, matrices, "x", x)
 
     def bias(name: str, value: Any, axes: str, matrices: Array) -> Array | None:
         if value is None:
@@ -144,8 +149,8 @@ class Layer:
 
     def in_jnp(self, x: Array, weights: Array, indices: Array, experts: Experts) -> Array:
         """Under ordinary autodiff, with the user's function as it is."""
-        experts = experts.for_products_with(x)
-        routes = Routes(reference.moe_plan(indices, len(experts.up)), None)
+        experts = experts.for_products_with(self.target, x, 0)
+        routes = Routes(reference.moe_plan(indices, experts.up.shape[0]), None)
         hidden, _ = self._up(saves=False).fallback(routes, x, experts.up, experts.up_bias)
         y = Down(self.precision).fallback(routes, hidden, experts.down, experts.down_bias)
         return reference.moe_combine(y, weights, routes.plan)
@@ -163,14 +168,18 @@ class Layer:
     def backward(self, saved: Any, dout: Array) -> Any:
         x, weights, indices, experts, routes, pre = saved
         target, precision, dtype, wide = self.target, self.precision, x.dtype, weights.dtype
-        sizes, matrix_dtype = routes.plan.group_sizes, experts.up.dtype
-        experts = experts.for_products_with(x)
+        sizes, given, experts = routes.plan.group_sizes, experts, experts.for_products_with(target, dout, indices.size)
         through_activation = ActivationGradient(precision, self.activation)
         dpre, weighted, dweights = call(through_activation, target, 0, routes, dout, experts.down, pre, weights)
         dpre = jax.lax.collapse(dpre, 1)
         drows = call(GroupedGemm(dtype, precision, transposed=True), target, 0, dpre, experts.up, sizes)
-        dup = call(WeightGradient(precision, "a", matrix_dtype), target, 0, routes, x, dpre)
-        ddown = call(WeightGradient(precision, "b", matrix_dtype), target, 0, routes, weighted, dout)
+
+        def of_matrices(matrices: Any, tokens: str, *factors: Array) -> Array | None:
+            if is_quantized(matrices):
+                return None
+            return call(WeightGradient(precision, tokens, matrices.dtype), target, 0, routes, *factors)
+
+        dup, ddown = of_matrices(given.up, "a", x, dpre), of_matrices(given.down, "b", weighted, dout)
 
         # A bias is a matrix whose input is a column of ones, so a GEMM sums its gradient, in a fixed order.
         dup_bias = ddown_bias = None
@@ -186,8 +195,8 @@ class Layer:
 
     def _run(self, operands: Any, saves: bool) -> Any:
         (x, weights, indices, experts), target = operands, self.target
-        experts = experts.for_products_with(x)
-        routes = Routes(*call(Sort(len(experts.up), inverts=True), target, 0, indices))
+        experts = experts.for_products_with(target, x, indices.size)
+        routes = Routes(*call(Sort(experts.up.shape[0], inverts=True), target, 0, indices))
         hidden, pre = call(self._up(saves), target, 0, routes, x, experts.up, experts.up_bias)
         y = call(Down(self.precision), target, 0, routes, hidden, experts.down, experts.down_bias)
         return self._combine(y, routes, weights), routes, pre

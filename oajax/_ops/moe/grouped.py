@@ -10,10 +10,11 @@ from jax import Array
 from jax.lax import Precision
 
 from oajax._ops.gemm.algorithms import plan_gemm
-from oajax._ops.gemm.factors import size_obstacle
+from oajax._ops.gemm.factors import factors_obstacle
 from oajax._ops.gemm.problem import Gemm
 from oajax._ops.moe.padded import padded_gemm
 from oajax._runtime import Buffer, LaunchPlan, Pass
+from oajax.reference.quantization import dequantized
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,7 @@ class _GroupedPass(Pass):
         return *a.shape, *b.shape, *sizes.shape
 
     def obstacle(self, a: Buffer, b: Buffer, _sizes: Buffer) -> str | None:
-        return size_obstacle(*a.core, *b.core)
+        return factors_obstacle(a, b)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,7 @@ class GroupedGemm(_GroupedPass):
     transposed: bool = False
 
     def fallback(self, rows: Array, matrices: Array, sizes: Array) -> Array:
+        matrices = dequantized(matrices, rows.dtype)
         right = matrices.mT if self.transposed else matrices
         return padded_gemm(rows, right, sizes, self.precision).astype(self.dtype)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 from jax.lax import Precision, PrecisionLike
@@ -10,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from oajax._ops import checks
 from oajax._ops.gemm.factors import check_factors, for_gradients
 from oajax._ops.moe.grouped import GroupedGemm, GroupedWeightGradient
+from oajax._ops.quantized import check_operand, for_rows
 from oajax._ops.residuals import Residual
 from oajax._ops.rounding import may_round, repays_rounding, rounded_if
 from oajax._ops.sums import add_tangents
@@ -17,11 +19,12 @@ from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime import Implementation, Target, align, call, call_fallback, differentiable
 from oajax.reference._arrays import clip_to_int32
 from oajax.reference.experts import only_none
+from oajax.reference.quantization import Quantized, is_quantized
 
 
 def ragged_dot(
     lhs: ArrayLike,
-    rhs: ArrayLike,
+    rhs: ArrayLike | Quantized,
     group_sizes: ArrayLike,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -38,6 +41,7 @@ def ragged_dot(
     Args:
         lhs: `[M, D]`.
         rhs: `[E, D, F]`. If its dtype is not that of `lhs`, both are promoted as `jax.lax.ragged_dot` promotes them.
+            It may be `Quantized`.
         group_sizes: Integers `[E]`.
         precision: For float32, "highest" gives float32 accuracy; otherwise products use TF32.
             "BF16_BF16_F32" allows bfloat16, as docs/precision.md describes.
@@ -51,7 +55,8 @@ def ragged_dot(
     """
     target = checks.target("ragged_dot", implementation)
     only_none(group_offset=group_offset, out_sharding=out_sharding)
-    lhs, rhs = checks.array("lhs", lhs, "float", "integer"), checks.array("rhs", rhs, "float", "integer")
+    lhs = checks.array("lhs", lhs, "float", "integer")
+    rhs = check_operand("rhs", rhs, ("lhs", lhs), "float", "integer")
     sizes = checks.array("group_sizes", group_sizes, "integer")
     checks.exact_rank("lhs", lhs, "M, D")
     checks.exact_rank("rhs", rhs, "E, D, F")
@@ -71,7 +76,8 @@ def _forward(
     target: Target, dtype: np.dtype, precision: Precision, rounds: bool, *operands: Array
 ) -> tuple[Array, Any]:
     *factors, sizes = operands
-    out = call(GroupedGemm(dtype, precision), target, 0, *rounded_if(rounds, factors), sizes)
+    lhs, rhs = rounded_if(rounds, factors)
+    out = call(GroupedGemm(dtype, precision), target, 0, lhs, for_rows(target, rhs, lhs), sizes)
     return Residual.MOE.tag(out), operands
 
 
@@ -80,8 +86,8 @@ def _backward(target: Target, _dtype: np.dtype, precision: Precision, rounds: bo
     own = lhs.dtype
     lhs, rhs, dout = rounded_if(rounds, for_gradients(lhs, rhs, dout))
     return (
-        call(GroupedGemm(own, precision, transposed=True), target, 0, dout, rhs, sizes),
-        call(GroupedWeightGradient(own, precision), target, 0, lhs, dout, sizes),
+        call(GroupedGemm(own, precision, transposed=True), target, 0, dout, for_rows(target, rhs, dout), sizes),
+        None if is_quantized(rhs) else call(GroupedWeightGradient(own, precision), target, 0, lhs, dout, sizes),
         None,
     )
 
@@ -90,7 +96,7 @@ def _tangent(
     target: Target, dtype: np.dtype, precision: Precision, rounds: bool, saved: Any, *tangents: Array | None
 ) -> Array:
     (lhs, rhs, sizes), (of_lhs, of_rhs, _) = saved, tangents
-    terms = [(left, right) for left, right in ((of_lhs, rhs), (lhs, of_rhs)) if left is not None and right is not None]
+    terms = [factors for factors in ((of_lhs, rhs), (lhs, of_rhs)) if all(map(jax.tree.leaves, factors))]
     return add_tangents(*(_ragged_dot(target, dtype, precision, rounds, *factors, sizes) for factors in terms))
 
 

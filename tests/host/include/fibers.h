@@ -39,6 +39,8 @@ void meet_warp(void* record, void (*combine)(void* const* records));
 
 // Poisons `to` now and fills it at finish_copies(), so that a read before the wait sees NaN.
 void start_copy(void* to, const void* from, int bytes, int read);
-void finish_copies(unsigned fencer);
+// It finishes only those that at least this many commits have followed.
+void finish_copies(unsigned fencer, int commits = 0);
+void commit_copies();
 
 }  // namespace host

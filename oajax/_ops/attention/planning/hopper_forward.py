@@ -17,7 +17,6 @@ from oajax._runtime.expression import SMS, Integer, minimum
 
 _SWIZZLE_ROWS = 8
 _TILE_BYTES = 224 << 10
-_FEW_WAVES = 4  # of ordered items. Up to here, tickets gain less than it costs to clear their counter.
 _DECODING_BOX = 32  # Smaller boxes read less past the end of a sequence.
 _MOST_ORDERED, _MOST_ORDERED_LATENT = 1024, 256  # sequences, for which the tiles leave shared memory
 
@@ -72,6 +71,8 @@ class HopperForward(ForwardAlgorithm):
 
     @classmethod
     def unsupported(cls, problem: Problem) -> str | None:
+        if problem.is_quantized:
+            return "wgmma cannot read a factor that is widened in registers"
         if problem.page_size % _SWIZZLE_ROWS:
             return f"it needs pages of a multiple of {_SWIZZLE_ROWS} keys, got {problem.page_size}"
         if _is_latent(problem) and problem.inputs.value is not problem.inputs.key:
@@ -88,12 +89,13 @@ class HopperForward(ForwardAlgorithm):
         room = _MOST_ORDERED_LATENT if _is_latent(problem) else _MOST_ORDERED
         waves = ceil_div(tiles.count * splits.most, problem.tuning.sms)
         is_ordered = is_serving and problem.has_uneven_keys and waves > 1 and problem.plan.global_batch <= room
+        is_short = tiles.count * problem.keys_in_reach * problem.bytes_per_key <= problem.tuning.dealt_bytes
         return cls(
             tiles,
             splits,
             pipeline,
             box_keys=math.gcd(problem.page_size, _DECODING_BOX if is_decoding else pipeline.keys),
-            has_tickets=waves > (_FEW_WAVES if is_ordered else 1),
+            has_tickets=waves > 1 and not (is_ordered and is_short),
             most_ordered=room * is_ordered,
         )
 

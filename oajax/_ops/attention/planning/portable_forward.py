@@ -6,7 +6,7 @@ from typing import Self
 from oajax._ops.attention.planning.documents import emit_document_tiles
 from oajax._ops.attention.planning.problem import WIDEST_ACCUMULATOR, ForwardAlgorithm, Problem
 from oajax._ops.attention.planning.split_kv import Splits, choose_splits, merged
-from oajax._ops.attention.planning.tiles import FORWARD, Tiles, choose_tiles
+from oajax._ops.attention.planning.tiles import FORWARD, WIDENING_WARPS, Tiles, choose_tiles
 from oajax._runtime import ceil_div
 from oajax._runtime.expression import global_size
 
@@ -27,7 +27,7 @@ class PortableForward(ForwardAlgorithm):
         warps = global_size(problem.key_heads) * row_tiles * column_tiles * tiles.warps  # of a sequence
         # A warp that streams narrow keys has few bytes in flight.
         is_narrow = row_tiles == 1 and problem.widest_dim * problem.dtype.itemsize < 128
-        resident = problem.tuning.resident_warps
+        resident = WIDENING_WARPS * problem.tuning.sms if problem.is_quantized else problem.tuning.resident_warps
         splits = choose_splits(
             problem,
             wanted=(3 if is_narrow else 1) * resident // (problem.plan.global_batch * warps),

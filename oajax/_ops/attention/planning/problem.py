@@ -46,6 +46,7 @@ class Problem:
     fixed_step: int | None = None  # inside `batch_invariant`: one block takes a row's keys, this many at a time
     head_sizes: Buffer | None = None  # in a narrowed call
     narrowing: Narrowing | None = None  # if the query, key and value are copies
+    cache_scales: Mapping[str, Buffer | None] = dataclasses.field(default_factory=dict)  # of an eight-bit cache
 
     def __post_init__(self) -> None:
         plan, inputs = self.plan, self.inputs
@@ -64,6 +65,7 @@ class Problem:
         self.group = self.global_heads // global_key_heads
         self.rows = self.queries * self.group
         self.dtype = inputs.query.dtype
+        self.is_quantized = inputs.key.dtype.itemsize == 1
         self.given = self.narrowing.inputs if self.narrowing else inputs
         self.result_dtype = self.given.query.dtype
         self.bytes_per_key = (self.dim + self.value_dim) * self.dtype.itemsize  # with its value, in one head
@@ -136,6 +138,7 @@ class Problem:
         return {
             # The logits then have another arithmetic's errors too, which leaves less room for the other products'.
             "Math": "tf32x3_fine" if matches_narrowed and self.math == "tf32x3" else self.math,
+            "Stored": self.inputs.key.dtype,
             "Result": self.result_dtype,
             "kIsNarrowed": self.narrowing is not None,
             "kMatchesNarrowed": matches_narrowed,
@@ -158,6 +161,7 @@ class Problem:
         members: dict[str, Any] = {
             # The kernels read the mask's packed bits instead.
             **array_members(inputs._replace(mask=None), self.batched),
+            **self.each_batched(**self.cache_scales),
             "head_sizes": self.batched(self.head_sizes),
             "queries": self.queries,
             "keys": self.keys,

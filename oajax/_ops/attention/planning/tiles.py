@@ -9,6 +9,9 @@ from oajax._ops.sizes import next_power_of_two, round_up
 from oajax._ops.tensor_cores import tile_bytes
 from oajax._runtime.expression import Integer, ceil_div
 
+WIDENING_WARPS = 12
+"""On an SM, in decoding from an eight-bit cache. Fewer would leave its arithmetic idle."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
@@ -122,6 +125,8 @@ def choose_tiles(
     warps, per_warp, blocks = usual.warps, usual.per_warp, usual.blocks_per_sm
     if to_own <= usual.owned // 2:  # A short side gets a smaller tile, so that many tiny problems fill the GPU.
         warps, per_warp, blocks = min(next_power_of_two(ceil_div(to_own, 16)), warps), 16, 1
+    if problem.is_quantized and warps == 1 and problem.widest_dim <= 128 and not streamed:
+        blocks = WIDENING_WARPS
     step = streamed or _step(problem, usual, warps, to_stream)
     if step > usual.streamed:  # It takes the registers of half the rows.
         per_warp, blocks = 16, 1
@@ -131,6 +136,8 @@ def choose_tiles(
 
 def forward_step(problem: Problem) -> int:
     """The keys that a long forward pass takes at a time."""
+    as_dequantized = dataclasses.replace(problem.inputs.key, dtype=problem.dtype)  # which must give the same bits
+    problem = dataclasses.replace(problem, inputs=problem.inputs._replace(key=as_dequantized))
     return _fit(problem, _from_table(problem, FORWARD), keeps_streamed=False).streamed
 
 
@@ -157,6 +164,8 @@ def _usual(problem: Problem, table: Table, owns_keys: bool) -> Tiles:
 
 
 def _step(problem: Problem, usual: Tiles, warps: int, to_stream: int) -> int:
+    if problem.is_quantized and warps == 1:  # Its keys have half the bytes.
+        return 32
     # A lone warp, as in decoding, waits on memory: smaller tiles let more of them be resident. Two warps on floats
     # take as long as their instructions do, and smaller tiles have less padding.
     if warps == 1 or (warps == 2 and problem.dtype.itemsize == 4):
@@ -185,7 +194,8 @@ def shared_bytes(problem: Problem, tiles: Tiles, with_dout: bool, swapped: int) 
     rows, keys, size = tiles.rows, tiles.keys, functools.partial(tile_bytes, dtype=problem.dtype)
     of_rows = size(rows, dim) + size(rows * with_dout, value_dim) + 16 * rows
     of_rows += 0 if bias is None else tile_bytes(rows, keys, bias.dtype)
-    of_keys = size(keys, dim) + size(keys, value_dim)
+    of_keys = sum(tile_bytes(keys, width, problem.inputs.key.dtype) for width in (dim, value_dim))
+    of_keys += 8 * keys * problem.is_quantized
     of_scores = swapped * (size(tiles.owned, tiles.streamed) + 4 * tiles.warps * rows)
     of_split_output = tile_bytes(rows, value_dim, "float32")  # It takes the place of all the others.
     return max(tiles.stages * of_rows + of_keys + of_scores + 16, of_split_output)

@@ -51,6 +51,14 @@ uint32 pack_pair(float low, float high) {
   return host::narrow(kFormat<T>, low) | uint32(host::narrow(kFormat<T>, high)) << 16;
 }
 
+inline uint32 widen_e4m3_pair(uint32 bytes) {
+  auto value = [](uint32 byte) {
+    const uint32 half = (byte & 0x80) << 8 | (byte & 0x7f) << 7;
+    return (byte & 0x7f) == 0x7f ? __builtin_nanf("") : 256 * host::widen(host::kFloat16, half);
+  };
+  return pack_pair<f16>(value(bytes), value(bytes >> 8));
+}
+
 inline uint32 fma_pairs(uint32 a, uint32 b, uint32 c) {
   auto at = [](uint32 pair, int shift) { return host::widen(host::kBfloat16, pair >> shift); };
   return pack_pair<bf16>(fmaf(at(a, 0), at(b, 0), at(c, 0)), fmaf(at(a, 16), at(b, 16), at(c, 16)));
@@ -77,6 +85,12 @@ void copy_partly_async(void* shared, const void* global, int bytes) {
 }
 
 inline void wait_copies() { host::finish_copies(threadIdx.x); }
+
+inline void commit_copies() { host::commit_copies(); }
+template <int kPending>
+void wait_copy_groups() {
+  host::finish_copies(threadIdx.x, kPending + 1);
+}
 
 inline void wait_until_equal(const int* flag, int value, int = 0) {
   while (*flag != value) host::sleep();
@@ -107,6 +121,11 @@ void load_matrices(uint32& m0, uint32& m1, uint32& m2, uint32& m3, const void* r
   m1 = load.words[1];
   m2 = load.words[2];
   m3 = load.words[3];
+}
+
+inline void load_two_transposed(uint32 (&m)[2], const void* row) {
+  uint32 unused;
+  load_matrices<true>(m[0], m[1], unused, unused, row);
 }
 
 template <typename T>
