@@ -68,6 +68,12 @@ class Attention:
         return self.dtype != "float32" and self.length % 2 == (self.keys or 0) % 2 == 0
 
     @property
+    def fits_cudnn_packed(self) -> bool:
+        """Its workspace has a whole row of float32 for each document."""
+        row_bytes = 4 * self.length * self.heads * self.dim
+        return self.documents is not None and self.batch * self.length / self.documents * row_bytes <= 32 * 2**30
+
+    @property
     def may_be_fastest_in_xla(self) -> bool:
         """With over 2^24 logits in whole tiles, XLA takes several times as long as cuDNN, and long to compile."""
         suits_cudnn = self.has_cudnn_gradient and min(self.length, self.keys or self.length) >= _CUDNN_TILE
@@ -121,7 +127,7 @@ class Attention:
         if self.learns_scale:  # cuDNN takes only a static scale.
             return {"xla": functools.partial(self._ours, "xla")}
         peers: dict[str, Function] = {}
-        if self.documents and self.dtype != "float32" and has_private_cudnn():
+        if self.fits_cudnn_packed and self.dtype != "float32" and has_private_cudnn():
             peers["cuDNN packed"] = lambda q, k, v, x: cudnn_packed_attention(q, k, v, x["lengths"], x["offsets"])
         if self.dtype != "float32" and not self.value_dim:
             peers["cuDNN"] = functools.partial(self._stock, "cudnn")

@@ -1,8 +1,7 @@
 """Eight-bit operands: their checks, and whether a pass widens them as it loads them or gets a copy."""
 
-import functools
 import math
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,14 @@ from jax.typing import DTypeLike
 
 from oajax._ops import checks
 from oajax._runtime import Target
-from oajax.reference.quantization import Quantized, check_quantized, dequantized, is_bare_float8, is_quantized
+from oajax.reference.quantization import (
+    Quantized,
+    check_quantized,
+    dequantized,
+    is_bare_float8,
+    is_quantized,
+    without_derivative,
+)
 
 
 def check_operand(name: str, value: Any, beside: tuple[str, Array], *kinds: str) -> Any:
@@ -27,20 +33,7 @@ def check_operand(name: str, value: Any, beside: tuple[str, Array], *kinds: str)
         value = Quantized(value, None, ())
     else:
         return checks.array(name, value, *kinds)
-    return _without_derivative(name, jax.tree.map(lambda x: checks.array(name, x, "float"), value))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _without_derivative(_name: str, operand: Quantized) -> Quantized:
-    return operand
-
-
-@_without_derivative.defjvp
-def _refuse(name: str, *_: Any) -> NoReturn:
-    raise TypeError(
-        f"{name} has eight bits, so it has no derivative. Keep it out of the arguments that you differentiate, or "
-        "pass it through jax.lax.stop_gradient. To train it, pass its dequantized array."
-    )
+    return without_derivative(name, jax.tree.map(lambda x: checks.array(name, x, "float"), value))
 
 
 def astype(factors: Any, dtype: DTypeLike) -> Any:

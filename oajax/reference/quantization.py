@@ -5,7 +5,7 @@ import functools
 import json
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +50,7 @@ class Quantized:
     def dequantize(self, dtype: DTypeLike) -> Array:
         """Each value times its scale, multiplied in float32 and rounded to `dtype`."""
         check_quantized("a Quantized", self)
-        return dequantized(self, dtype)
+        return dequantized(without_derivative("a Quantized", self), dtype)
 
 
 jax.export.register_pytree_node_serialization(
@@ -72,6 +72,8 @@ def quantize(x: ArrayLike, block: Sequence[int]) -> Quantized:
         block: The sizes of a block along the last axes, such as `(H,)` for a cache, `(128, 128)` for weights
             `[..., D, F]`, or `(D, 1)` for one scale in each column.
     """
+    if isinstance(x, Quantized):
+        raise TypeError("x must be an array, got a Quantized. To change its block, dequantize it first.")
     x, block = jnp.asarray(x), _as_block(block)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"x must have a float dtype, got {x.dtype}")
@@ -100,6 +102,19 @@ def _quantize(x: Array, sizes: tuple[int, ...]) -> tuple[Array, Array]:
         return (wide * _for_each_value(inverses, sizes, x.shape)).astype(FLOAT8), scales
 
     return _sharded_like(x, run, (x.shape, counts))(x)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def without_derivative(_name: str, operand: Quantized) -> Quantized:
+    return operand
+
+
+@without_derivative.defjvp
+def _refuse(name: str, *_: Any) -> NoReturn:
+    raise TypeError(
+        f"{name} has eight bits, so it has no derivative. Keep it out of the arguments that you differentiate, or "
+        "pass it through jax.lax.stop_gradient. To train it, dequantize it outside the differentiated function."
+    )
 
 
 def is_quantized(x: Any) -> bool:

@@ -260,6 +260,10 @@ def test_other_bad_input():
     weight = Quantized(VALUES, SCALES, (2, 3))
     with pytest.raises(TypeError, match="weight has eight bits, so it has no derivative"):
         jax.grad(lambda weight: oajax.linear(np.ones(4, "f4"), weight).sum())(weight)
+    with pytest.raises(TypeError, match="a Quantized has eight bits, so it has no derivative"):
+        jax.grad(lambda weight: weight.dequantize("f4").sum())(weight)
+    with pytest.raises(TypeError, match="x must be an array, got a Quantized"):
+        quantize(weight, (2, 2))
     with pytest.raises(TypeError, match="x must have a float dtype of 16 bits or more"):
         oajax.linear(np.ones(4, "i4"), weight)
     with pytest.raises(TypeError, match="block must be a tuple of ints"):

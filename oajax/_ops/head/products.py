@@ -144,12 +144,13 @@ class Logits(LossPass):
     def plan(self, plan: LaunchPlan, results: Any, x: Buffer, matrix: Buffer, count: Buffer, *of_rows: Any) -> None:
         (logits, measured), (labels, temperature) = results, of_rows
         gemm = Gemm(plan, Precision.DEFAULT, logits, x, matrix, count, transposes_b=self.is_transposed)
-        gemm = dataclasses.replace(gemm, may_skip_if_empty=True)
+        epilogue = Epilogue("Logits", {}, {})  # It limits the tile, which its members depend on.
+        gemm = dataclasses.replace(gemm, may_skip_if_empty=True, epilogue=epilogue)
         algorithm, options = choose_gemm(gemm), {"options": self.members(temperature)}
         rows, width = logits.core
         parts = plan.scratch((rows, ceil_div(width, algorithm.tile.columns), MOMENTS), jnp.float32)
         members = options | plan.each_batched(temperature=temperature, parts=parts)
-        algorithm.emit(dataclasses.replace(gemm, epilogue=Epilogue("Logits", {}, members)))
+        algorithm.emit(dataclasses.replace(gemm, epilogue=dataclasses.replace(epilogue, members=members)))
 
         loss, arrays = measured.loss, {"x": logits, "labels": labels, "temperature": temperature}
         by_line = {name: plan.batched(array, loss, loss.nbatch + 1) for name, array in arrays.items()}
