@@ -99,7 +99,7 @@ def _quantize(x: Array, sizes: tuple[int, ...]) -> tuple[Array, Array]:
             exponent - _LARGEST_EXPONENT + (mantissa > _LARGEST_MANTISSA).astype(jnp.int32), _LEAST_POWER
         )
         inverses, scales = (jnp.where(largest < jnp.inf, _two_to(n), jnp.nan) for n in (-power, power))
-        return (wide * _for_each_value(inverses, sizes, x.shape)).astype(FLOAT8), scales
+        return _to_float8(wide * _for_each_value(inverses, sizes, x.shape)), scales
 
     return _sharded_like(x, run, (x.shape, counts))(x)
 
@@ -190,6 +190,14 @@ def _for_each_value(scales: Array, sizes: tuple[int, ...], shape: tuple[int, ...
     pairs = list(zip(scales.shape, sizes, strict=True))
     blocks = jax.lax.broadcast_in_dim(scales, [n for pair in pairs for n in pair], range(0, 2 * scales.ndim, 2))
     return blocks.reshape([count * size for count, size in pairs])[tuple(map(slice, shape))]
+
+
+def _to_float8(x: Array) -> Array:
+    """Rounds before the cast, because XLA drops a cast that `dequantize` undoes in the same program."""
+    limits = jnp.finfo(FLOAT8)
+    step = float(limits.smallest_subnormal)
+    normal = jax.lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, limits.nmant)
+    return jnp.where(abs(x) < float(limits.smallest_normal), jnp.round(x / step) * step, normal).astype(FLOAT8)
 
 
 def _two_to(power: Array) -> Array:

@@ -60,6 +60,13 @@ class TestQuantize:
             rounded.dequantize("f4")[:4], [[448, -16, 9 * 2.0**-33], [448, 20, 0], [0] * 3, [np.nan, np.nan, 2]]
         )
 
+    def test_a_round_trip_in_one_program_still_rounds(self):
+        values = np.arange(127, dtype=np.uint8).view(FLOAT8).astype("f4")
+        ties = (values[:-1] + values[1:]) / 2
+        sizes = np.concatenate([values, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
+        x = np.append(sizes, -sizes)
+        assert_equal(jax.jit(lambda x: quantize(x, x.shape).dequantize("f4"))(x), x.astype(FLOAT8).astype("f4"))
+
     @pytest.mark.parametrize("block", [(), (7,), (128, 128), (300, 1), (2, 5, 999)])
     def test_each_value_keeps_four_digits_beside_its_block(self, block):
         x = normal(0, (3, 200, 130), "bfloat16")
