@@ -83,7 +83,7 @@ class TestEachTier:
     def test_without_causality_every_query_sees_every_key(self):
         call, counts = random_call([200, 3, 0], 9), np.array([4, 9, 9])
         out = check_paged(call, query_lengths=counts, is_causal=False)
-        key, value = reference.paged.gather_cache(*call[1:4], None, call.query)
+        key, value = reference.paged.gather_cache(*jax.device_put(call[1:4]), None, call.query)
         lengths = {"query_seq_lengths": counts, "key_value_seq_lengths": call.lengths}
         assert_close(
             out.astype("f4"), reference.dot_product_attention(call.query, key, value, **lengths).astype("f4"), 0.02

@@ -105,7 +105,7 @@ class TestEachTier:
 
     def test_pages_give_the_bits_of_the_same_keys_in_a_row(self):
         call = random_call([600, 257], 2, page=8, spare=5)
-        key, value = reference.paged.gather_cache(*call[1:4], None, call.query)
+        key, value = reference.paged.gather_cache(*jax.device_put(call[1:4]), None, call.query)
         options = {"is_causal": True, "query_offset": call.lengths - 2, "key_value_seq_lengths": call.lengths}
         np.testing.assert_array_equal(paged_attention(*call), attention(call.query, key, value, **options))
 

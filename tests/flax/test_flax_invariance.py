@@ -236,10 +236,11 @@ def test_check_invariant_names_the_layers_until_they_are_converted():
     )
     with pytest.raises(ValueError) as error:
         oajax.check_invariant(nnx.jit(lambda model: model(X)), model)
+    hint = ", or oajax.flax.use_invariant_layers on an NNX model."
     assert [line.partition(": ")[2] for line in str(error.value).splitlines()[1:]] == [
-        "a float sum in flax's RMSNorm. Use oajax.rms_norm.",
-        "a matrix product in flax's LinearGeneral. Use oajax.linear.",
-        "a matrix product in flax's MultiHeadAttention. Use oajax.dot_product_attention.",
-        "a float sum in flax's MultiHeadAttention. Use oajax.dot_product_attention.",
+        f"a float sum in flax's RMSNorm. Use oajax.rms_norm{hint}",
+        f"a matrix product in flax's LinearGeneral. Use oajax.linear{hint}",
+        f"a matrix product in flax's MultiHeadAttention. Use oajax.dot_product_attention{hint}",
+        f"a float sum in flax's MultiHeadAttention. Use oajax.dot_product_attention{hint}",
     ]
     oajax.check_invariant(lambda model: model(X), oajax.flax.use_invariant_layers(model))

@@ -16,6 +16,7 @@ constexpr int kLongest = 7, kRows = 2, kKeys = 3, kUnbounded = kLongest + 2;
 template <int kGroup_>
 struct Config {
   using Math = bf16;
+  using Stored = bf16;
   using Bias = float;
   using Id = int;
   using MaskFn = NoMaskFn;
