@@ -49,10 +49,10 @@ test-newest:
 	build/newest/bin/pip install --quiet --no-compile ".[nvrtc13]" filelock flatbuffers hypothesis pytest-xdist
 	build/newest/bin/python -m pytest $(ARGS) \
 		-k "unstable or check_invariant or translator or default or other_processes or [attention or -attention or whole_sequence" \
-		tests/translator tests/attention/test_ring_attention.py $(addprefix tests/runtime/test_,unstable.py other_processes.py) \
-		$(addprefix tests/all_operations/test_,transformations.py sharding.py derivatives.py check_invariant.py)
+		tests/translator tests/devices $(addprefix tests/runtime/test_,unstable.py other_processes.py) \
+		$(addprefix tests/all_operations/test_,transformations.py derivatives.py check_invariant.py)
 	build/newest/bin/pip install --quiet --no-compile jax-cuda13-plugin
-	JAX_PLATFORMS=cpu build/newest/bin/python -m pytest tests/runtime/test_ahead_of_time.py
+	JAX_PLATFORMS=cpu build/newest/bin/python -m pytest tests/runtime/test_ahead_of_time.py tests/devices/test_traffic.py
 
 # A manylinux wheel in dist, built from the sdist. It needs a glibc and a libstdc++ as new as this machine's.
 wheel:

@@ -2,7 +2,7 @@
 
 from oajax._runtime.architecture import CLUSTERED, HOPPER, PORTABLE
 from oajax._runtime.differentiable import differentiable
-from oajax._runtime.explicit import align, over_tokens, vmap_over_tokens
+from oajax._runtime.explicit import align
 from oajax._runtime.expression import ceil_div
 from oajax._runtime.linear_map import push_through
 from oajax._runtime.passes import Composite, Pass

@@ -1,6 +1,5 @@
 """Meshes whose shardings are part of an array's type: Explicit axes, and the manual ones of `shard_map`."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,18 +22,23 @@ def align(nbatch: int, operands: Any, op_pass: Pass | None = None) -> Any:
     missing = [tuple(varying - varying_axes(x)) for x in leaves]
     leaves = [jax.lax.pcast(x, axes, to="varying") if axes else x for x, axes in zip(leaves, missing, strict=True)]
     types = list(map(jax.typeof, leaves))
-    if (mesh := mesh_of(types)) is not None:
+    if mesh_of(types) is not None:
         specs = choose_specs(split_axes(op_pass, nbatch, operands), types, [x.ndim for x in types])
-        # In an eager call, an operand that is on no mesh yet needs the devices, which only the others can name.
-        placed = (x.sharding.mesh for x, t in zip(leaves, types, strict=True) if mesh_of([t]) and not is_traced(x))
-        devices = next(placed, None)
-        leaves = [
-            jax.device_put(x, jax.NamedSharding(devices, spec))
-            if devices and not is_traced(x)
-            else jax.reshard(x, jax.NamedSharding(mesh, spec))
-            for x, spec in zip(leaves, specs, strict=True)
-        ]
+        leaves = reshard(leaves, specs, like=leaves)
     return jax.tree.unflatten(structure, leaves)
+
+
+def reshard(arrays: Sequence[Array], specs: Sequence[jax.P], *, like: Sequence[Array]) -> list[Array]:
+    """On the Explicit mesh of `like`. In an eager call, an array that is on no mesh yet needs their devices."""
+    mesh = mesh_of(list(map(jax.typeof, like)))
+    placed: list[Any] = [x.sharding for x in like if not is_traced(x) and mesh_of([jax.typeof(x)])]
+    devices = placed[0].mesh if placed else None
+    return [
+        jax.device_put(x, jax.NamedSharding(devices, spec))
+        if devices and not is_traced(x)
+        else jax.reshard(x, jax.NamedSharding(mesh, spec))
+        for x, spec in zip(arrays, specs, strict=True)
+    ]
 
 
 def mesh_of(types: Sequence[Any]) -> Any:
@@ -58,7 +62,7 @@ def choose_specs(axes: Sequence[SplitAxis], operands: Sequence[Any], ranks: Sequ
     for axis in sorted(axes, key=lambda axis: not axis.shards_fixed):
         for operand, place in zip(operands[: axis.fixed] if axis.shards_fixed else operands, axis.places, strict=False):
             entry = None if place is None else operand.sharding.spec[place]
-            names = _names([entry])
+            names = set(mesh_axes(entry))
             if names and not names & taken and axis.size % math.prod(map(operand.sharding.mesh.shape.get, names)) == 0:
                 taken |= names
                 for spec, own in zip(specs, axis.places, strict=True):
@@ -74,57 +78,18 @@ def on_each_shard(
     """Runs `function` on the shards of aligned operands, and sums a result over the mesh axes that it lacks."""
     mesh = mesh_of(list(map(jax.typeof, operands)))
     specs = tuple(jax.typeof(x).sharding.spec for x in operands)
-    used = set().union(*map(_names, specs))
+    used = {name for spec in specs for name in mesh_axes(*spec)}
 
     def local(*shards: Array) -> list[Array]:
-        results = zip(function(*align(0, shards)), (used - _names(spec) for spec in result_specs), strict=True)
+        results = zip(
+            function(*align(0, shards)), (used.difference(mesh_axes(*spec)) for spec in result_specs), strict=True
+        )
         return [jax.lax.psum(x, tuple(sorted(lacked))) if lacked else x for x, lacked in results]
 
     names = frozenset(mesh.explicit_axes)
     return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=list(result_specs), axis_names=names)(*operands)
 
 
-def over_tokens(function: Callable[[Any, Any], Array], rank: int, tokens: Any, weights: Any) -> Array:
-    """`function(tokens, weights)` on each device's own tokens, which are the first `rank` axes of those arrays.
-
-    The weights are gathered. The result has the axes of the tokens.
-    """
-    tokens, weights = align(rank, tokens), align(0, weights)
-    sharding = jax.typeof(jax.tree.leaves(tokens)[0]).sharding
-    spec = jax.P(*sharding.spec[:rank])
-    if not (names := frozenset(_names(spec))):
-        return function(tokens, weights)
-    specs: dict[str, Any] = {"in_specs": (spec, jax.P()), "out_specs": spec}
-    return jax.shard_map(function, mesh=sharding.mesh, axis_names=names, **specs)(tokens, weights)
-
-
-def vmap_over_tokens(function: Callable[[Any, Any], tuple[Any, Any]], rank: int, tokens: Any, weights: Any) -> Any:
-    """The same as a `vmap` over the shards. Unlike `shard_map`, that lets a user's function close over arrays.
-
-    `function` gives a pair: results with the axes of the tokens, and sums over the tokens.
-    """
-    tokens, weights = align(rank, tokens), align(0, weights)
-    sharding = jax.typeof(jax.tree.leaves(tokens)[0]).sharding
-    for axis, entry in enumerate(sharding.spec[:rank]):
-        if names := _names([entry]):
-            shards = math.prod(sharding.mesh.shape[name] for name in names)
-            function = functools.partial(_vmap_over_shards, function, axis, shards)
-    return function(tokens, weights)
-
-
-def _vmap_over_shards(function: Callable[..., Any], axis: int, shards: int, tokens: Any, weights: Any) -> Any:
-    def reshape(x: Array, axes: int, *sizes: int) -> Array:
-        """The first of the new sizes keeps the sharding."""
-        sharding = jax.typeof(x).sharding
-        spec = jax.P(*sharding.spec[: axis + 1], *[None] * (len(sizes) - 1), *sharding.spec[axis + axes :])
-        with jax.sharding.use_abstract_mesh(sharding.mesh):
-            return jax.lax.reshape(x, (*x.shape[:axis], *sizes, *x.shape[axis + axes :]), out_sharding=spec)
-
-    length = jax.tree.leaves(tokens)[0].shape[axis]
-    tokens = jax.tree.map(lambda x: reshape(x, 1, shards, length // shards), tokens)
-    of_tokens, sums = jax.vmap(function, (axis, None), (axis, 0))(tokens, weights)
-    return jax.tree.map(lambda x: reshape(x, 2, length), of_tokens), jax.tree.map(lambda x: x.sum(0), sums)
-
-
-def _names(spec: Any) -> set[str]:
-    return set(jax.tree.leaves(list(spec)))
+def mesh_axes(*entries: Any) -> tuple[str, ...]:
+    """Those that these entries of a spec name, in their order."""
+    return tuple(jax.tree.leaves(entries))

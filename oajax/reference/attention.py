@@ -105,9 +105,15 @@ def ring_attention(
     is_causal: bool = False,
     segment_ids: SegmentIds = None,
     precision: PrecisionLike = None,
+    local_window_size: Window = None,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    mask_fn: MaskFn | None = None,
+    score_fn: ScoreFn | None = None,
 ) -> Array:
     """The definition of `oajax.ring_attention`. It gathers all keys and values."""
-    options: dict[str, Any] = {"scale": scale, "is_causal": is_causal, "precision": precision}
+    options: dict[str, Any] = {"scale": scale, "is_causal": is_causal, "precision": precision, "softcap": softcap}
+    options |= {"local_window_size": local_window_size, "sinks": sinks, "mask_fn": mask_fn, "score_fn": score_fn}
     return on_all_keys(dot_product_attention, query, key, value, axis_name, segment_ids, **options)
 
 
@@ -175,7 +181,7 @@ def diagonals(is_causal: bool, window: Window, query_offset: ArrayLike) -> tuple
             for factor, x in terms
             if not isinstance(x, numbers.Integral)
         ]
-        return static, functools.reduce(_add_saturating, arrays) if arrays else None
+        return static, functools.reduce(add_saturating, arrays) if arrays else None
 
     return diagonal(-1, left), diagonal(1, right)
 
@@ -301,7 +307,7 @@ def _per_sequence(values: ArrayLike, rank: int) -> Array:
     return with_rank(values.reshape(*batch, 1, 1, 1), rank)
 
 
-def _add_saturating(a: Array, b: Array) -> Array:
+def add_saturating(a: Array, b: Array) -> Array:
     return a + jnp.clip(b, -_INT32_MAX - jnp.minimum(a, 0), _INT32_MAX - jnp.maximum(a, 0))
 
 

@@ -15,6 +15,8 @@ from jax import Array
 
 LEVELS = 256
 """A weight is dropped if its byte is below the threshold."""
+SQUARE = 16
+_ROW_FACTORS = 0x9E3779B1, 0xC2B2AE3D  # for the two words of a seed
 
 
 def threshold_of(rate: float) -> int:
@@ -44,6 +46,12 @@ def head_seeds(rng: Array, batch: tuple[int, ...], heads: int, *, broadcast: boo
     return seeds.reshape(*batch, heads, 2)
 
 
+def seeds_from(seeds: Array, first_query: Array) -> Array:
+    """Those of a call whose queries start there, at a multiple of `SQUARE`."""
+    steps = first_query.astype(np.uint32) * np.array(_ROW_FACTORS, np.uint32)
+    return seeds + jax.lax.broadcast_to_rank(steps, seeds.ndim)
+
+
 def kept_weights(seeds: Array, queries: int, keys: int, threshold: int, first_query: Any = 0) -> Array:
     """Bools `[..., N, T, S]`."""
     u = np.uint32
@@ -51,8 +59,8 @@ def kept_weights(seeds: Array, queries: int, keys: int, threshold: int, first_qu
     i = jax.lax.broadcast_to_rank(jnp.arange(queries, dtype=u)[:, None] + jnp.asarray(first_query, u), first.ndim)
     j = jax.lax.broadcast_to_rank(jnp.arange(keys, dtype=u), first.ndim)
     row, column = i & ~u(8), j & ~u(8)
-    x = first + row * u(0x9E3779B1) + column * u(0x85EBCA77)
+    x = first + row * u(_ROW_FACTORS[0]) + column * u(0x85EBCA77)
     x = (x ^ x >> 16) * u(0x7FEB352D)
-    x = (x ^ x >> 15 ^ (second + row * u(0xC2B2AE3D))) * u(0x846CA68B)
+    x = (x ^ x >> 15 ^ (second + row * u(_ROW_FACTORS[1]))) * u(0x846CA68B)
     x ^= x >> 16
     return (x >> (2 * (i & 8) + (j & 8))) & 255 >= threshold

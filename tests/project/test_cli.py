@@ -27,6 +27,7 @@ from oajax._bench import (
     mamba3,
     measure,
     moe,
+    ring,
     sample,
     serving,
     softmax,
@@ -235,8 +236,9 @@ def test_bench_checks_and_reports_each_pass(row, monkeypatch):
         (serving.shared_prompt(2, 3, 32, 16), {"one call"}),
         (sample.sample(2, 100, "top-p"), {"xla", "stock"}),
         (eight_bits.eight_bits(layers.expert_layer(1, 16, 8, 4, 2), 2, (8, 8)), {"dequantize first", "bfloat16"}),
+        (ring.balance(2, (1, 16, 2, 16), oajax.reference.dot_product_attention), {"cuDNN", "device 0", "device 1"}),
     ],
-    ids=["experts", "decoding", "head", "dense", "frozen", "token loss", "flat", "shared prompt", "sample", "fp8"],
+    ids=["experts", "decoding", "head", "dense", "frozen", "token loss", "flat", "prompt", "sample", "fp8", "ring"],
 )
 def test_bench_checks_a_layer_against_its_steps(row, peers, monkeypatch):
     monkeypatch.setattr(measure, "time_in_turns", lambda calls: (dict.fromkeys(calls, 1e-3), "wall"))

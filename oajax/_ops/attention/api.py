@@ -10,12 +10,14 @@ from jax.typing import ArrayLike
 
 from oajax import reference
 from oajax._ops import checks
-from oajax._ops.attention.arguments import Arguments, check_arguments, with_rounded_factors
+from oajax._ops.attention.arguments import Arguments, check_arguments, warn_about_offset, with_rounded_factors
 from oajax._ops.attention.dispatch import dispatch, with_users_functions
 from oajax._ops.attention.gradients import LseUse, attend
+from oajax._ops.attention.masking.functions import PairDomain
 from oajax._ops.attention.operands import Inputs, Options
 from oajax._ops.attention.passes import Forward
 from oajax._ops.attention.planning.narrowed import narrowed_if_faster
+from oajax._ops.attention.query_shards import over_query_shards
 from oajax._runtime import Target, align
 from oajax._runtime.notes import without_promise
 from oajax.reference._signatures import with_signature_of
@@ -106,13 +108,17 @@ def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tup
 
 def _attention(given: Arguments, *, lse_use: LseUse) -> tuple[Array, Any]:
     inputs, options, pairs = check_arguments(given)
-    checked = with_rounded_factors(inputs, given.precision), options, pairs
+    if given.is_causal:
+        warn_about_offset(pairs.query_offset, inputs.query.shape[-3], pairs.keys)
 
     def in_kernels(options: Options, target: Target, inputs: Inputs) -> tuple[Array, Any]:
         options = narrowed_if_faster(options, target, inputs)
         return attend(options, target, lse_use, *align(inputs.nbatch, (inputs,), Forward(options)))
 
-    in_jnp = functools.partial(with_users_functions, given, options, pairs)
+    def on_a_shard(inputs: Inputs, pairs: PairDomain) -> tuple[Array, Any]:
+        in_jnp = functools.partial(with_users_functions, given, options, pairs)
+        return dispatch("dot_product_attention", given, (inputs, options, pairs), in_kernels, in_jnp)
+
     with without_promise("attention with dropout", "Turn dropout off", applies=options.dropout_threshold > 0):
-        out, lse = dispatch("dot_product_attention", given, checked, in_kernels, in_jnp)
+        out, lse = over_query_shards(on_a_shard, options, with_rounded_factors(inputs, given.precision), pairs)
     return out.astype(inputs.query.dtype), lse

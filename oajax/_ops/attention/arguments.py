@@ -29,6 +29,11 @@ from oajax.reference.attention import AttentionArguments, default_scale, diagona
 class Arguments(AttentionArguments):
     implementation: Implementation | Literal["cudnn"] = None
 
+    @property
+    def functions(self) -> dict[str, Any]:
+        """Those of `mask_fn` and `score_fn` that are given."""
+        return {name: x for name in ("mask_fn", "score_fn") if (x := getattr(self, name)) is not None}
+
 
 def check_arguments(given: Arguments) -> tuple[Inputs, Options, PairDomain]:
     """`mask_fn` and `score_fn` are left to the `PairDomain`."""
@@ -61,8 +66,6 @@ def check_options(given: Arguments, query: Array, keys: int, key_heads: int) -> 
     is_causal = checks.flag("is_causal", given.is_causal)
     window = _check_window(given.local_window_size, batch)
     _warn_about_window(window, is_causal)
-    if is_causal:
-        _warn_about_offset(offset, sizes["T"], keys)
     (lowest, lowest_offset), (highest, highest_offset) = diagonals(is_causal, window, offset)
     query_ids, key_ids = _check_segment_ids(given.segment_ids, batch, sizes["T"], sizes["S"])
     sinks = operand("sinks", "float")
@@ -183,7 +186,7 @@ def _warn_about_window(window: tuple[Any, Any], is_causal: bool) -> None:
     warnings.warn(message, stacklevel=checks.callers_level())
 
 
-def _warn_about_offset(offset: Any, queries: Any, keys: Any) -> None:
+def warn_about_offset(offset: Any, queries: Any, keys: Any) -> None:
     """For a causal call. An offset in an array and a symbolic size draw no warning."""
     if all(isinstance(x, int) for x in (offset, queries, keys)) and offset == 0 and queries == 1 < keys:
         warnings.warn(

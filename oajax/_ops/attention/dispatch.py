@@ -31,8 +31,7 @@ def dispatch(
     in_jnp: Callable[[Inputs], _Result],
 ) -> _Result:
     inputs, options, pairs = checked
-    functions = {"mask_fn": given.mask_fn, "score_fn": given.score_fn}
-    traced = {name: pairs.check(name, function) for name, function in functions.items() if function is not None}
+    traced = {name: pairs.check(name, function) for name, function in given.functions.items()}
     target = checks.target(operation, "cuda" if given.implementation == "cudnn" else given.implementation)
     if target.implementation == "xla":
         return in_jnp(inputs)

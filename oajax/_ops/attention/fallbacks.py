@@ -61,8 +61,10 @@ def forward(options: Options, inputs: Inputs, with_anchors: bool = False, with_r
 
 def backward(options: Options, inputs: Inputs, outputs: Outputs, cotangents: Cotangents) -> Gradients:
     """Only the sum of the rows' terms of the scale's gradient is used, so the first row gets all of it."""
-    dquery, dkey, dvalue, dscale = pull_back(options, _replacing(inputs), (*inputs[:3], inputs.scale), cotangents)
     terms = row_terms(inputs, outputs, cotangents)
+    if outputs.centres is not None:
+        cotangents = cotangents_of_block(options, inputs, forward(options, inputs), outputs, cotangents.dout)
+    dquery, dkey, dvalue, dscale = pull_back(options, _replacing(inputs), (*inputs[:3], inputs.scale), cotangents)
     if dscale is not None:
         dscale = jnp.zeros_like(terms[..., 0]).at[:1, :1, :1].set(dscale)
     return Gradients(dquery, dkey, dvalue, terms, dscale=dscale)
@@ -89,16 +91,15 @@ def second_derivative(options: Options, inputs: Inputs, cotangents: Cotangents, 
     return Gradients(*push_through(gradients, inputs[:3], directions))
 
 
-def cotangents_of_shard(options: Options, shard: Inputs, whole: Outputs, dout: Array) -> Cotangents:
-    """Those of the output and the log-sum-exp on some of the keys, from the results on all of them."""
-    own = forward(options, shard)
+def cotangents_of_block(options: Options, block: Inputs, own: Outputs, whole: Outputs, dout: Array) -> Cotangents:
+    """Those of the output and the log-sum-exp on some of the keys, from the results on those and on all."""
     own_shift, own_log_total = jnp.unstack(own.statistics, axis=-1)
     shift, log_total = jnp.unstack(whole.statistics, axis=-1)
-    log_weight = (own_shift - shift) * exp2_rate(options, shard) + own_log_total - log_total
+    log_weight = (own_shift - shift) * exp2_rate(options, block) + own_log_total - log_total
     weight = unpack_rows(jnp.exp2(jnp.where(own_log_total == EMPTY, -jnp.inf, log_weight)))
     weighted = weight[..., None] * dout.astype(weight.dtype)
     excess = own.out.astype(weight.dtype) - whole.out.astype(weight.dtype)
-    return Cotangents(dout=weighted.astype(dout.dtype), dlse=pack_rows((weighted * excess).sum(-1), shard))
+    return Cotangents(dout=weighted.astype(dout.dtype), dlse=pack_rows((weighted * excess).sum(-1), block))
 
 
 def pull_back(

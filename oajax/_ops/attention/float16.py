@@ -39,6 +39,9 @@ def scales_within(bounds: Array) -> Array:
 
 def loss_scales(options: Options, target: Target, inputs: Inputs, outputs: Outputs, cotangents: Cotangents) -> Array:
     largest = largest_value(fallbacks.keys_in_use(options, inputs, inputs.value))
+    if outputs.centres is not None:  # Other keys' values are known only by the output, which bounds a dlogit less well.
+        of_heads = largest_value(outputs.out).reshape(*outputs.out.shape[:-3], inputs.key.shape[-2], -1)
+        largest = 4 * jnp.maximum(largest, of_heads.max(-1))
     bounds = dlogit_bounds(options, inputs, cotangents, largest)
     if options.score_fn is not None and options.score_fn.with_log_slope is not None:
         # A dlogit is also at most its weight times four times the bound, and it is rounded with its slope.

@@ -24,19 +24,19 @@ LseUse = Literal["constant", "differentiable"] | None
 
 
 def _primal(options: Options, target: Target, lse_use: LseUse, inputs: Inputs) -> tuple[Array, Array | None]:
-    outputs = call(Forward(options), target, inputs.nbatch, _with_summaries(options, target, inputs))
+    outputs = call(Forward(options), target, inputs.nbatch, with_summaries(options, target, inputs))
     return _public(options, lse_use, inputs, outputs)
 
 
 def _forward(options: Options, target: Target, lse_use: LseUse, inputs: Inputs) -> tuple[Any, Any]:
-    inputs = _with_summaries(options, target, inputs, for_gradient=True)
+    inputs = with_summaries(options, target, inputs, for_gradient=True)
     keys = inputs.key.shape[-3]
     forward = Forward(options, with_anchors=True, with_remainders=isinstance(keys, int) and keys > ONE_TILE)
     outputs = Residual.ATTENTION.tag(call(forward, target, inputs.nbatch, inputs))
     return _public(options, lse_use, inputs, outputs), (inputs, outputs)
 
 
-def _with_summaries(options: Options, target: Target, inputs: Inputs, *, for_gradient: bool = False) -> Inputs:
+def with_summaries(options: Options, target: Target, inputs: Inputs, *, for_gradient: bool = False) -> Inputs:
     """Adds what the kernels skip tiles by."""
     inputs = with_id_ranges(inputs)
     maps = find_tile_maps(options, target, inputs, inputs.key.shape[-3], for_gradient=for_gradient)
@@ -54,29 +54,30 @@ def _backward(
     inputs, outputs = saved
     dout, dlse = of_results
     cotangents = Cotangents(dout=dout, dlse=fallbacks.pack_rows(dlse, inputs) if lse_use == "differentiable" else None)
+    return (gradients_like(inputs, input_gradients(options, target, inputs, outputs, cotangents)),)
 
+
+def input_gradients(
+    options: Options, target: Target, inputs: Inputs, outputs: Outputs, cotangents: Cotangents
+) -> Inputs:
+    """That of an input which the batch shares may still have a term for each sequence."""
     found = Derivatives(options, target).backward(Point(inputs, outputs), cotangents)
     gradients = Inputs(query=found.dquery, key=found.dkey, value=found.dvalue)
     earlier = Gradients(row_terms=found.row_terms)
-    if options.score_fn is not None and (options.score_fn.sides or options.score_fn.reads):
+    if options.learns_in_score_fn:
         of_captured, earlier = call(CapturedGradient(options), target, 0, inputs, earlier, cotangents)
         gradients = gradients._replace(score_fn=of_captured)
     if inputs.bias is not None:
         # From the first axis along which the bias is shared, the kernel sums over core axes.
-        own = next(
-            (axis for axis in range(inputs.nbatch) if inputs.bias.shape[axis] != dout.shape[axis]), inputs.nbatch
-        )
+        sizes = zip(inputs.bias.shape, cotangents.dout.shape[: inputs.nbatch], strict=False)
+        own = next((axis for axis, (size, whole) in enumerate(sizes) if size != whole), inputs.nbatch)
         of_bias = call(BiasGradient(options), target, own, inputs, earlier, cotangents)
         gradients = gradients._replace(bias=of_bias.dbias)
     if inputs.scale is not None:
-        gradients = gradients._replace(scale=scale_gradient(found))
+        gradients = gradients._replace(scale=found.dscale.sum((-3, -2, -1)))
     if inputs.sinks is not None:
         gradients = gradients._replace(sinks=_sinks_gradient(inputs.sinks, found))
-    return (gradients_like(inputs, gradients),)
-
-
-def scale_gradient(found: Gradients) -> Array:
-    return found.dscale.sum((-3, -2, -1))
+    return gradients
 
 
 def _sinks_gradient(sinks: Array, found: Gradients) -> Array:

@@ -8,10 +8,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
+import jax
 from jax.lax import Precision
 
 from oajax._ops.scalar.program import Program
-from oajax.reference.attention import Diagonal
+from oajax.reference.attention import Diagonal, add_saturating
 
 PAIRS = "N or 1, T or 1, S or 1"
 EXTREME_SCALE = 2.0**64
@@ -157,6 +158,20 @@ class Options:
 
     def band(self, inputs: Inputs) -> tuple[Diagonal, Diagonal]:
         return (self.diagonals[0], inputs.lowest_offset), (self.diagonals[1], inputs.highest_offset)
+
+    def moved(self, inputs: Inputs, distance: Any) -> Inputs:
+        """With the band of queries whose positions are higher by this int32 scalar."""
+        distance = jax.lax.broadcast_to_rank(distance, inputs.nbatch)
+        lowest, highest = (
+            None if bound is None else distance if offset is None else add_saturating(offset, distance)
+            for bound, offset in self.band(inputs)
+        )
+        return inputs._replace(lowest_offset=lowest, highest_offset=highest)
+
+    @property
+    def learns_in_score_fn(self) -> bool:
+        """Whether it reads an array that has a gradient."""
+        return self.score_fn is not None and bool(self.score_fn.sides or self.score_fn.reads)
 
     def has_raw_logits(self, inputs: Inputs) -> bool:
         """Whether the kernels leave logits as dot products, and apply the scale in the exponent."""

@@ -75,8 +75,6 @@ class Backward(AttentionPass):
     name = "dot_product_attention's gradient"
 
     def fallback(self, inputs: Inputs, outputs: Outputs, cotangents: Cotangents) -> Gradients:
-        if outputs.centres is not None:
-            cotangents = fallbacks.cotangents_of_shard(self.options, inputs, outputs, cotangents.dout)
         return fallbacks.backward(self.options, inputs, outputs, cotangents)
 
     def result_types(self, inputs: Inputs, *_: Any) -> Gradients:

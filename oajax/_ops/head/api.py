@@ -13,11 +13,14 @@ from oajax._ops import checks
 from oajax._ops.gemm.factors import result_dtype
 from oajax._ops.head import rules
 from oajax._ops.head.problem import Head, Inputs
+from oajax._ops.head.sweep import Sweep
 from oajax._ops.head.token_function import TokenFunction, check_data, check_function
 from oajax._ops.rounding import may_round, repays_rounding
 from oajax._ops.softmax.cross_entropy_passes import LossOptions
 from oajax._ops.tensor_cores import resolve_precision
-from oajax._runtime import Implementation, Target, align, vmap_over_tokens
+from oajax._runtime import Implementation, Target, align
+from oajax._runtime.explicit import mesh_axes
+from oajax._runtime.shards import vmap_over_shards
 from oajax._runtime.unstable import was_transposed
 from oajax.reference._arrays import accumulator, clip_to_int32
 from oajax.reference.layers import Reduction, mean_over
@@ -77,7 +80,7 @@ def linear_cross_entropy(
             return None, (rules.total(head, target, rules.sum_of_losses, inputs)[0], None)
         return (results, None) if reduction == "none" else (None, jax.tree.map(jnp.sum, results))
 
-    each, sums = _over_tokens(on_a_shard, inputs)
+    each, sums = _over_tokens(on_a_shard, head, inputs)
     if reduction == "mean":
         sums = jax.tree.map(lambda total: mean_over(total, inputs.labels >= 0), sums)
     return (each or sums) if options.return_entropy else (each or sums)[0]
@@ -135,7 +138,7 @@ def linear_token_loss(
             total, results = rules.total(head, target, function, inputs._replace(closed=closed))
         return function.on_each(labels, *jax.lax.stop_gradient((results, data, closed)))[1], total
 
-    aux, total = _over_tokens(on_a_shard, inputs._replace(data=check_data(data, inputs.labels)))
+    aux, total = _over_tokens(on_a_shard, head, inputs._replace(data=check_data(data, inputs.labels)))
     return (total, aux) if has_aux else total
 
 
@@ -159,13 +162,15 @@ def _check(
     return head, Inputs(x, weight.T if is_transposed else weight, labels, temperature)
 
 
-def _over_tokens(function: Callable[[Inputs], tuple[Any, Any]], inputs: Inputs) -> tuple[Any, Any]:
-    """`function` gets at least one axis of tokens."""
-    is_single = inputs.labels.ndim == 0
+def _over_tokens(function: Callable[[Inputs], tuple[Any, Any]], head: Head, inputs: Inputs) -> tuple[Any, Any]:
+    """`function` gets at least one axis of tokens. A sharded vocabulary stays where it is."""
+    rank, sweep = inputs.labels.ndim, Sweep(head, None)
+    weight = align(0, (Inputs(None, inputs.weight, None, None),), sweep)[0].weight
+    taken = mesh_axes(*jax.typeof(weight).sharding.spec)
 
-    def on_a_shard(tokens: Inputs, weight: Array) -> tuple[Any, Any]:
-        tokens = jax.tree.map(lambda x: x[None], tokens) if is_single else tokens
-        each, sums = function(align(0, tokens._replace(weight=weight)))
-        return jax.tree.map(lambda x: x[0], each) if is_single else each, sums
+    def on_a_shard(tokens: Inputs) -> tuple[Any, Any]:
+        tokens = tokens if rank else jax.tree.map(lambda x: x[None], tokens)
+        each, sums = function(*align(0, (tokens._replace(weight=weight),), sweep))
+        return each if rank else jax.tree.map(lambda x: x[0], each), sums
 
-    return vmap_over_tokens(on_a_shard, inputs.labels.ndim, inputs._replace(weight=None), inputs.weight)
+    return vmap_over_shards(on_a_shard, rank, inputs._replace(weight=None), gathered=taken)

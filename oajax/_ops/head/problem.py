@@ -1,7 +1,7 @@
 """The head's operands and options, and its losses in jnp."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,17 +16,18 @@ from oajax._ops.head.chunks import Strided
 from oajax._ops.rounding import rounded_if
 from oajax._ops.softmax.cross_entropy_passes import LossOptions
 from oajax._runtime.explicit import devices_along
+from oajax._runtime.shards import shard_count
 from oajax._runtime.tuning import Tuning
 from oajax.reference._arrays import accumulator
 
 
 class Inputs(NamedTuple):
-    x: Any  # `[..., D]`, with at least one axis of tokens
-    weight: Any
-    labels: Any  # `[...]`, which are classes or -1
-    temperature: Any  # `[...]`, or None for 1
-    data: Any = None  # for the objective: a pytree of `[...]`
-    closed: Any = None  # the arrays that it closes over
+    x: Annotated[Any, "D"]  # Like the labels, it has at least one axis of tokens in front.
+    weight: Annotated[Any, "rows, columns"]
+    labels: Annotated[Any, ""]  # classes, or -1
+    temperature: Annotated[Any, ""]  # or None for 1
+    data: Annotated[Any, ""] = None  # for the objective: a pytree like the labels
+    closed: Annotated[Any, ""] = None  # the arrays that it closes over, of any shapes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +44,13 @@ class Head:
     def has_float16(self) -> bool:
         return jnp.float16 in (self.dtype, self.logit_dtype)
 
+    @property
+    def class_axis(self) -> int:
+        return 0 if self.is_transposed else 1
+
     def classes(self, weight: Any) -> int:
-        return weight.shape[0 if self.is_transposed else 1]
+        """On one device."""
+        return weight.shape[self.class_axis] // shard_count(weight, self.class_axis)
 
     def chunk_tokens(self, weight: Any) -> int | None:
         """The most on one device, unless the vocabulary is symbolic."""

@@ -13,7 +13,7 @@ from oajax._ops.gemm.problem import Epilogue, Gemm
 from oajax._ops.head.problem import Head
 from oajax._ops.linear import Factors, linear_on
 from oajax._ops.rounding import rounded_if
-from oajax._ops.softmax.cross_entropy_passes import MOMENTS, Forward, LossPass, Measured
+from oajax._ops.softmax.cross_entropy_passes import MOMENTS, Backward, Forward, LossPass, Measured
 from oajax._runtime import HOPPER, Buffer, LaunchPlan, Pass, Target, call, ceil_div
 from oajax._runtime.expression import product
 from oajax.reference._arrays import accumulator
@@ -37,6 +37,7 @@ class XlaProducts:
         self.padding = 0 if is_aligned or target.is_invariant else -self.classes % _ALIGNMENT
         widths = [(0, self.padding * (axis == "v")) for axis in self.axes]
         self.matrix = jnp.pad(self._factor(weight), widths)
+        self.backward = Backward(head.options, self.padding, overwrites_logits=True, skips_ignored=self.skips_ignored)
 
     def measure(self, x: Array, labels: Array, temperature: Array | None) -> tuple[Array, Measured]:
         head, rows = self.head, self._factor(x)
@@ -49,6 +50,9 @@ class XlaProducts:
         return logits, call(
             Measure(head.options, self.padding, self.objection), self.target, labels.ndim, logits, labels, temperature
         )
+
+    def dlogits(self, logits: Array, labels: Array, *of_lines: Array | None) -> Array:
+        return call(self.backward, self.target, labels.ndim, logits, labels, *of_lines)
 
     def dx(self, dlogits: Array, labels: Array) -> Array:
         return self._contract(f"...v,{self.axes}->...d", dlogits, self.matrix)
@@ -86,7 +90,7 @@ class KernelProducts(XlaProducts):
             return obstacle
         if head.dtype.itemsize != 2 or head.dtype != head.logit_dtype:
             return "XLA multiplies, unless x is bfloat16 or float16 and the logits have its dtype"
-        if weight.size // classes % _VECTOR or (classes % _VECTOR and target.is_invariant):
+        if weight.shape[1 - head.class_axis] % _VECTOR or (classes % _VECTOR and target.is_invariant):
             return f"XLA multiplies, unless D is a multiple of {_VECTOR}, and inside batch_invariant V too"
         return None
 

@@ -8,7 +8,7 @@ whose result nobody uses is left out.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +19,13 @@ from oajax._ops.head import float16
 from oajax._ops.head.chunks import Chunks, Strided, ValidFirst
 from oajax._ops.head.problem import Head, Inputs, without_ignored
 from oajax._ops.head.products import NAME, KernelProducts, XlaProducts
-from oajax._ops.softmax.cross_entropy_passes import Backward
-from oajax._runtime import Composite, Target, call
+from oajax._ops.head.sharded import ShardedProducts
+from oajax._runtime import Composite, Target
 from oajax._runtime.explicit import devices_along
+from oajax._runtime.shards import shard_count
 from oajax.reference._arrays import accumulator
 
+Products = XlaProducts | ShardedProducts
 Objective = Callable[[Array, Any, Any, Any], Array]
 """From `(labels, (losses, entropies), data, closed)` of any tokens, a sum with a term for each valid one."""
 
@@ -31,11 +33,11 @@ Objective = Callable[[Array, Any, Any, Any], Array]
 class Swept(NamedTuple):
     """In at least float32. The gradients are the objective's."""
 
-    loss: Any
-    entropy: Any
-    dx: Any = None
-    dweight: Any = None
-    dtemperature: Any = None
+    loss: Annotated[Any, ""]
+    entropy: Annotated[Any, ""]
+    dx: Annotated[Any, "D"] = None
+    dweight: Annotated[Any, "rows, columns"] = None
+    dtemperature: Annotated[Any, ""] = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +70,9 @@ class Sweep(Composite):
     def extents(self, inputs: Inputs) -> tuple[int, ...]:
         return *inputs.x.shape, *inputs.weight.shape
 
+    def split_axes(self, _inputs: Inputs) -> list[Any]:
+        return [("rows" if self.head.is_transposed else "columns",)]
+
     def for_only(self, used: Swept) -> "Sweep":
         return dataclasses.replace(self, makes_dx=bool(used.dx), makes_dweight=bool(used.dweight))
 
@@ -80,7 +85,12 @@ class Sweep(Composite):
             chunks, objection = ValidFirst(labels, most), KernelProducts.unsupported(self.head, target, weight)
         else:
             chunks, objection = Strided.of(labels.shape, most, sharing), "XLA multiplies on an Auto mesh"
-        products = (XlaProducts if objection else KernelProducts)(self.head, target, weight, objection)
+
+        def products_of(head: Head, weight: Array) -> XlaProducts:
+            return (XlaProducts if objection else KernelProducts)(head, target, weight, objection)
+
+        is_sharded = shard_count(weight, self.head.class_axis) > 1
+        products = ShardedProducts(products_of, self.head, inputs) if is_sharded else products_of(self.head, weight)
         step = functools.partial(self._step, products, closed)
         # A loop whose length is known only on the device makes the host wait in each step.
         steps = chunks.count if products.skips_ignored else chunks.needed
@@ -94,7 +104,7 @@ class Sweep(Composite):
         )
 
     def _step(
-        self, products: XlaProducts, closed: Any, dweight: Any, labels: Array, x: Array, temperature: Any, data: Any
+        self, products: Products, closed: Any, dweight: Any, labels: Array, x: Array, temperature: Any, data: Any
     ) -> tuple[Any, Swept]:
         logits, measured = products.measure(x, labels, temperature)
         swept = Swept(measured.loss, measured.entropy)
@@ -111,11 +121,7 @@ class Sweep(Composite):
             scales = float16.loss_scales(self.head.options, x, measured, temperature, *cotangents)
             cotangents = jax.tree.map(lambda cotangent: cotangent * scales.of_cotangents, cotangents)
             x = (x.astype(jnp.float32) * scales.of_x[..., None]).astype(x.dtype)
-        backward = Backward(
-            self.head.options, products.padding, overwrites_logits=True, skips_ignored=products.skips_ignored
-        )
-        of_lines = (temperature, measured.summary, measured.entropy, *cotangents)
-        dlogits = call(backward, products.target, labels.ndim, logits, labels, *of_lines)
+        dlogits = products.dlogits(logits, labels, temperature, measured.summary, measured.entropy, *cotangents)
         if self.makes_dx:
             dx = products.dx(dlogits, labels)
             swept = swept._replace(dx=dx if scales is None else dx * scales.of_dx[..., None])

@@ -1,7 +1,7 @@
 """A whole layer of experts: its public function and its `custom_vjp`."""
 
 import dataclasses
-import math
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from oajax._ops.moe.dense import dense_layer
 from oajax._ops.moe.expert_passes import ActivationGradient, Down, Routes, Up, WeightGradient
 from oajax._ops.moe.grouped import GroupedGemm, GroupedWeightGradient
 from oajax._ops.moe.permute import Combine
+from oajax._ops.moe.sharding import over_shards
 from oajax._ops.moe.sort import Sort
 from oajax._ops.quantized import astype, check_operand, for_rows
 from oajax._ops.residuals import Residual
@@ -26,7 +27,7 @@ from oajax._ops.rounding import may_round, repays_rounding, rounded_if
 from oajax._ops.scalar.program import UntranslatableError
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._ops.unserved import Unserved
-from oajax._runtime import Implementation, Target, align, call, differentiable, over_tokens
+from oajax._runtime import Implementation, Target, call, differentiable
 from oajax.reference._arrays import accumulator, clip_to_int32
 from oajax.reference.experts import DEFAULT_ACTIVATIONS, activation_inputs, to_rows
 from oajax.reference.moe import chosen_probabilities
@@ -105,12 +106,8 @@ def moe_experts(
             reason = f"the kernels cannot run activation, because it uses {error}"
             x = call(Unserved("moe_experts", reason), target, 0, x)
 
-    def on_a_shard(tokens: tuple[Array, ...], experts: Experts) -> Array:
-        rows = (array.reshape(math.prod(array.shape[:-1]), array.shape[-1]) for array in tokens)
-        return run(layer, *align(0, (*rows, experts))).reshape(tokens[0].shape)
-
     tokens = (rounded_if(rounds, x), weights.astype(accumulator(x.dtype)), clip_to_int32(indices))
-    return over_tokens(on_a_shard, x.ndim - 1, tokens, experts).astype(x.dtype)
+    return over_shards(functools.partial(run, layer), tokens, experts).astype(x.dtype)
 
 
 def _check_experts(x: Array, up: Any, down: Any, up_bias: Any, down_bias: Any) -> Experts:

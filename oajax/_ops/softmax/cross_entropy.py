@@ -10,8 +10,10 @@ from oajax import reference
 from oajax._ops import checks
 from oajax._ops.residuals import Residual
 from oajax._ops.softmax.cross_entropy_passes import Backward, Forward, LossOptions
+from oajax._ops.softmax.sharded_vocabulary import ShardedVocabulary, align_but_for_classes
 from oajax._ops.sums import sum_to
-from oajax._runtime import Implementation, Target, align, call, differentiable
+from oajax._runtime import Implementation, Target, call, differentiable
+from oajax._runtime.shards import shard_count, stack_shards, unstack_shards
 from oajax.reference._arrays import accumulator, clip_to_int32
 
 
@@ -52,21 +54,33 @@ def softmax_cross_entropy(
     checks.shape("labels", labels, "...", logits.shape[:-1])
     options = LossOptions.checked(softcap, z_loss, label_smoothing, return_entropy)
     temperatures = checks.temperature(temperature, labels.shape, accumulator(logits.dtype))
+    logits, labels, temperatures = align_but_for_classes(logits, clip_to_int32(labels), temperatures)
     if implementation == "xla":
-        return reference.softmax_cross_entropy(logits, labels, temperature=temperature, **vars(options))
-    results = _cross_entropy(options, target, *align(labels.ndim, (logits, clip_to_int32(labels), temperatures)))
+        given = 1 if temperatures is None else temperatures
+        return reference.softmax_cross_entropy(logits, labels, temperature=given, **vars(options))
+    results = _cross_entropy(options, target, logits, labels, temperatures)
     return results if options.return_entropy else results[0]
 
 
 def _forward(options: LossOptions, target: Target, logits: Array, labels: Array, temperature: Array | None) -> Any:
-    measured = Residual.SOFTMAX.tag(call(Forward(options), target, labels.ndim, logits, labels, temperature))
+    if shard_count(logits, -1) == 1:
+        measured = call(Forward(options), target, labels.ndim, logits, labels, temperature)
+    else:
+        measured = ShardedVocabulary.of(options, target, logits).measure(stack_shards(logits, -1), labels, temperature)
+    measured = Residual.SOFTMAX.tag(measured)
     return (measured.loss, measured.entropy), (logits, labels, temperature, measured._replace(loss=None))
 
 
 def _backward(options: LossOptions, target: Target, saved: Any, cotangents: Any) -> Any:
     logits, labels, temperature, measured = saved
-    known = (measured.summary, measured.entropy)
-    dlogits = call(Backward(options), target, labels.ndim, logits, labels, temperature, *known, *cotangents)
+    of_lines = labels, temperature, measured.summary, measured.entropy, *cotangents
+    if shard_count(logits, -1) == 1:
+        dlogits = call(Backward(options), target, labels.ndim, logits, *of_lines)
+    else:
+        stack = ShardedVocabulary.of(options, target, logits).dlogits(
+            Backward(options), stack_shards(logits, -1), *of_lines
+        )
+        dlogits = unstack_shards(stack, labels.ndim)
     return dlogits, None, jax.tree.map(lambda x: sum_to(measured.dtemperature(*cotangents), x), temperature)
 
 

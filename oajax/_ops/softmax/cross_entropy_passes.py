@@ -53,7 +53,8 @@ class Measured(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class LossPass(Pass):
     options: LossOptions
-    padding: int = 0  # A line ends in this many logits of -inf, which are no classes. No label points at them.
+    padding: int = 0
+    """A line ends in this many logits of -inf, which are no classes. In `Backward`, a shard has fewer than none."""
 
     def members(self, temperature: Buffer | None) -> dict[str, Any]:
         """Of the kernels' `LossOptions`."""

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,7 +15,10 @@ from jax.typing import ArrayLike
 from oajax._ops import checks
 from oajax._ops.softmax.cross_entropy import softmax_cross_entropy
 from oajax._ops.softmax.plans import FINISH, MEASURE, WHOLE, LinePlan
-from oajax._runtime import Buffer, Implementation, LaunchPlan, Pass, align, call, ceil_div
+from oajax._ops.softmax.sharded_vocabulary import align_but_for_classes
+from oajax._runtime import Buffer, Implementation, LaunchPlan, Pass, call, ceil_div
+from oajax._runtime.explicit import mesh_axes
+from oajax._runtime.shards import shard_count
 from oajax._values import as_number, brief
 from oajax.reference._arrays import accumulator, clip_to_int32
 from oajax.reference.sampling import RowOptions, Sample, draw, row_seeds, with_log_prob
@@ -64,10 +69,45 @@ def sample(
     seeds = row_seeds(checks.key("key", key, rows), rows)
     options = _check_options(RowOptions(temperature, top_k, top_p, min_p), rows, accumulator(logits.dtype))
     logits, options = jax.lax.stop_gradient((logits, options))
-    operands = align(len(rows), (logits, seeds, options))
-    token = draw(*operands, softcap) if implementation == "xla" else call(Draw(softcap), target, len(rows), *operands)
+
+    def on_whole_rows(*operands: Any) -> Array:
+        return (
+            draw(*operands, softcap)
+            if implementation == "xla"
+            else call(Draw(softcap), target, operands[0].ndim - 1, *operands)
+        )
+
+    token = _over_shards(on_whole_rows, *align_but_for_classes(logits, seeds, options))
     cross_entropy = functools.partial(softmax_cross_entropy, implementation=implementation)
     return with_log_prob(cross_entropy, token, logits, options.temperature, softcap)
+
+
+def _over_shards(on_whole_rows: Callable[..., Array], logits: Array, *of_rows: Any) -> Array:
+    """Devices that share a vocabulary trade their parts of all rows for all of some rows.
+
+    That one exchange draws the tokens of an unsharded call. Finding a filter's threshold would take several.
+    """
+    if (shards := shard_count(logits, -1)) == 1:
+        return on_whole_rows(logits, *of_rows)
+    sharding, rank = jax.typeof(logits).sharding, logits.ndim - 1
+    names = mesh_axes(sharding.spec[-1])
+
+    def on_a_device(logits: Array, of_rows: Any) -> Array:
+        rows, count = logits.shape[:-1], math.prod(logits.shape[:-1])
+        share = ceil_div(count, shards)
+
+        def dealt(x: Array) -> Array:
+            flat = jnp.broadcast_to(x, rows + x.shape[rank:]).reshape(count, *x.shape[rank:])
+            padding = [(0, shards * share - count), *[(0, 0)] * (flat.ndim - 1)]
+            return jnp.pad(flat, padding).reshape(shards, share, *flat.shape[1:])
+
+        whole = jax.lax.all_to_all(dealt(logits), names, 0, 2, tiled=True)[0]
+        tokens = on_whole_rows(whole, *jax.tree.map(lambda x: dealt(x)[jax.lax.axis_index(names)], of_rows))
+        return jax.lax.all_gather(tokens, names, tiled=True, to="invarying")[:count].reshape(rows)
+
+    specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (logits, of_rows))
+    layout: dict[str, Any] = {"in_specs": specs, "out_specs": jax.P(*sharding.spec[:-1]), "mesh": sharding.mesh}
+    return jax.shard_map(on_a_device, axis_names=frozenset(mesh_axes(*sharding.spec)), **layout)(logits, of_rows)
 
 
 def _check_options(given: RowOptions, rows: tuple[int, ...], dtype: Any) -> RowOptions:

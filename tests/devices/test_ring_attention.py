@@ -1,17 +1,20 @@
 """Ring attention on four CPU devices, with real kernels on the host executor."""
 
 import functools
+import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from accuracy import assert_accurate, normal, on_cpu, with_gradients
 from attention_cases import with_shared_parts
 from jax import P
-from operations import assert_close, collectives_in, gradient_of
+from operations import assert_close, gradient_of
 
 import oajax
 from oajax import reference
+from oajax._ops.attention.ring.schedule import Ring
 
 pytestmark = pytest.mark.usefixtures("host_executor")
 IDS = np.repeat([3, 1, 3, 0], [5, 30, 1, 12])[None]
@@ -89,6 +92,96 @@ def test_its_tangent_and_second_derivatives(implementation):
     assert_close(ours, on_cpu(derivatives(whole), *qkv))
 
 
+def with_everything(attention, table):
+    """A function of the query, the key, the value, the sinks, a table of distances and a gate for each key."""
+    prefix = jnp.asarray(np.arange(64) % 5 == 0)
+
+    def function(q, k, v, sinks, distances, gates):
+        return attention(
+            q,
+            k,
+            v,
+            sinks=sinks,
+            softcap=3.0,
+            mask_fn=lambda b, n, i, j: (i - j < 20 + n) | prefix[j],
+            score_fn=lambda logit, b, n, i, j: (
+                logit + distances[n, jnp.clip(i - j, -4, 4) + 4] + jnp.where(i % 3 > 0, gates[j], 0)
+            ),
+        )
+
+    return function, (normal(4, (4,)), normal(5, (4, 9)), normal(6, (table,)))
+
+
+def ring_of(devices, **fixed):
+    """Like `dot_product_attention` on whole arrays. Its other arrays are closed over."""
+
+    def attention(*qkv, **options):
+        return on_ring(devices, **fixed, **options)(*qkv)
+
+    return attention
+
+
+@pytest.mark.parametrize(("implementation", "devices", "length"), [("cuda", 4, 48), ("cuda", 3, 33), (None, 3, 33)])
+def test_every_option_at_once(implementation, devices, length):
+    options = {"is_causal": True, "precision": "highest"}
+    ours, others = with_everything(ring_of(devices, implementation=implementation, **options), length)
+    whole, _ = with_everything(functools.partial(reference.dot_product_attention, **options), length)
+    inputs = (*random_qkv(length), *others)
+    assert_close(jax.jit(gradient_of(ours, range(6)))(*inputs), on_cpu(gradient_of(whole, range(6)), *inputs))
+
+
+def test_the_tangent_of_every_option():
+    ours, others = with_everything(ring_of(3, implementation=None, is_causal=True), 33)
+    whole, _ = with_everything(functools.partial(reference.dot_product_attention, is_causal=True), 33)
+    inputs = (*random_qkv(33), *others)
+    assert_close(*(on_cpu(lambda *xs, f=f: jax.jvp(f, xs, xs), *inputs) for f in (ours, whole)))
+
+
+@pytest.mark.parametrize(("architecture", "dtype"), [("sm_89", "float16"), ("sm_90", "bfloat16")])
+@pytest.mark.usefixtures("large_attention")
+def test_a_cap_and_sinks_beside_keys_that_share_a_large_part(architecture, dtype):
+    def function(attention):
+        return lambda q, k, v, sinks: attention(q, k, v, sinks=sinks, softcap=30.0, is_causal=True)
+
+    inputs = (*with_shared_parts(*random_qkv(280, 64, dtype)), normal(4, (4,)))
+    with oajax.plan_for(architecture):
+        assert_accurate(function(ring_of(2)), function(reference.dot_product_attention), inputs)
+
+
+def test_learned_slopes_in_bfloat16():
+    def function(attention):
+        return lambda q, k, v, slopes: attention(
+            q, k, v, score_fn=lambda logit, b, n, i, j: logit + slopes[n] * (j - i).astype(logit.dtype), is_causal=True
+        )
+
+    inputs = (*random_qkv(280, 32, "bfloat16"), np.float32([0.5, 0.1, 0.01, 0]))
+    assert_accurate(function(ring_of(4)), function(reference.dot_product_attention), inputs)
+
+
+@pytest.mark.parametrize(
+    ("implementation", "window", "keys"),
+    [("cuda", (14, 3), 48), (None, (30, 30), 48), (None, (None, -13), 48), (None, (5, 0), 24), (None, "traced", 48)],
+    ids=str,
+)
+def test_windows(implementation, window, keys):
+    def function(attention):
+        def with_side(q, k, v, side):
+            sides = (side, side) if window == "traced" else window
+            return attention(q, k, v, local_window_size=sides, is_causal=window == "traced", precision="highest")
+
+        return jax.jit(gradient_of(with_side, range(3)))(random_qkv(48)[0], *random_qkv(keys)[1:], 7)
+
+    assert_close(function(ring_of(4, implementation=implementation)), function(reference.dot_product_attention))
+
+
+def test_a_function_that_the_kernels_cannot_run():
+    def mask_fn(b, n, i, j):
+        return jnp.sort(jnp.stack([i, j]))[0] == j
+
+    with pytest.raises(ValueError, match="the kernels cannot run mask_fn, because it uses the primitive sort"):
+        jax.jit(on_ring(2, mask_fn=mask_fn))(*random_qkv(8))
+
+
 def test_huge_logits_keep_the_count_of_keys():
     q, k, v = random_qkv(8)
     out, (_, _, dv) = jax.jit(with_gradients(on_ring(4, precision="highest")))(
@@ -105,19 +198,43 @@ def test_second_derivatives():
     assert_close(curvature("cuda"), curvature("xla"))
 
 
-def test_memory_per_device_does_not_grow_with_the_ring():
-    def compiled(devices):
-        qkv = random_qkv(256 * devices)
-        sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:devices], "ring"), P(None, "ring"))
-        return (
-            jax.jit(with_gradients(on_ring(devices, is_causal=True)))
-            .lower(*jax.device_put((qkv, qkv[0]), sharding))
-            .compile()
-        )
+@pytest.mark.parametrize("devices", [2, 3, 8])
+@pytest.mark.parametrize("length", [6, 7])
+def test_a_causal_ring_visits_each_pair_once_and_its_devices_work_alike_in_every_step(devices, length):
+    ring, half = Ring.of("ring", devices, length, length, (None, 0)), -(-length // 2)
 
-    three, four = compiled(3), compiled(4)
-    assert four.memory_analysis().temp_size_in_bytes <= three.memory_analysis().temp_size_in_bytes + 1024
-    assert collectives_in(four) == {"collective-permute"}
+    def blocks(_):
+        hops = [ring.blocks_with((ring.device - hop) % devices) for hop in range(1, devices)]
+        return [[(x.queries, x.keys) for x in step] for step in (itertools.chain(*ring.own_blocks()), *hops)]
+
+    visits, causal = np.zeros((devices * length,) * 2, int), np.tri(devices * length, dtype=int)
+    for step in jax.device_get(jax.jit(jax.vmap(blocks, axis_name="ring"))(np.zeros(devices))):
+        work = np.zeros(devices)
+        for block, device in itertools.product(step, range(devices)):
+            pairs = tuple(slice(x.start[device], x.start[device] + half - length % 2 * x.place[device]) for x in block)
+            visits[pairs] += causal[pairs]
+            work[device] += causal[pairs].sum()
+        assert length % 2 or len(set(work)) == 1
+    np.testing.assert_array_equal(visits, causal)
+
+
+@pytest.mark.parametrize(
+    ("band", "legs"),
+    [
+        ((0, 0), []),
+        ((-1, 0), [(1, 1, False)]),
+        ((-16, 16), [(1, 1, False), (-1, 1, False)]),
+        ((-17, 0), [(1, 2, False)]),
+        ((-3, 17), [(1, 1, False), (-1, 2, False)]),
+        ((-47, 0), [(1, 3, False)]),
+        ((-48, 0), [(1, 3, True)]),
+        ((-17, 17), [(1, 3, True)]),
+        ((-(2**70), 2**70), [(1, 3, True)]),
+    ],
+    ids=str,
+)
+def test_keys_go_only_as_far_as_the_window_reaches(band, legs):
+    assert list(Ring.of("ring", 4, 16, 16, band).legs) == legs
 
 
 def test_the_next_shard_leaves_without_waiting_for_the_kernel():
