@@ -32,7 +32,6 @@ class ModelRow:
 DENSE, EXPERTS = Sizes(8, 8, 64, hidden=8192), Sizes(3, 4, 128, hidden=768, experts=128)
 QWEN3 = Sizes(28, 8, 128, hidden=6144, heads=16, vocabulary=151936, batch=32, length=2048, like_qwen3=True)
 LLAMA3 = Sizes(32, 8, 128, hidden=14336, width=4096, batch=32, length=2048)
-HYBRID = Sizes(8, 8, 128, hidden=1024, experts=32, slots=4, heads=8, width=1024, vocabulary=50257)
 ROWS: list[Any] = [
     *attention.ROWS,
     *programmable.ROWS,
@@ -56,5 +55,4 @@ ROWS: list[Any] = [
     ModelRow("invariant transformer dense 4x4096 bfloat16", "invariant_model", DENSE),
     ModelRow("invariant transformer experts 4x4096 bfloat16", "invariant_model", EXPERTS),
 ]
-# The hybrid model's peer needs more memory than JAX takes of an 80 GB card by default.
-ONLY_BY_NAME: list[Any] = [*softmax.SWEEP, ModelRow("model 4x4096 bfloat16", "hybrid", HYBRID)]
+ONLY_BY_NAME = softmax.SWEEP

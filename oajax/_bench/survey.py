@@ -88,14 +88,17 @@ ROWS = [*map(surveyed, ATTENTION), *(surveyed(row, judge="xla") for row in _draw
 
 
 def summarize(results: list[dict[str, Any]]) -> Iterator[str]:
-    """For each survey and pass, our ratios to the fastest peer of each row."""
+    """For each survey and pass, our ratios to each peer on the rows where it ran, and to each row's fastest."""
     ratios: dict[str, list[tuple[float, str]]] = {}
     for result in results:
         kind, family, *shape = result["row"].split()
         if kind == "survey":
             seconds = dict(result["seconds"])
             ours = seconds.pop("oajax")
-            ratios.setdefault(f"{family} {result['pass']}", []).append((min(seconds.values()) / ours, " ".join(shape)))
-    for name, rows in ratios.items():
+            for peer, theirs in (seconds | {"the fastest": min(seconds.values())}).items():
+                ratios.setdefault(f"{family} {result['pass']} beside {peer}", []).append(
+                    (theirs / ours, " ".join(shape))
+                )
+    for name, rows in sorted(ratios.items()):
         (worst, where), median = min(rows), statistics.median(ratio for ratio, _ in rows)
         yield f"survey of {name}, {len(rows)} rows: median {median:.2f}x, worst {worst:.2f}x ({where})"

@@ -100,8 +100,6 @@ def describe(result: dict[str, Any], copy_rate: float) -> str:
     for who, share in result.get("differing_share", {}).items():
         clock += f"  {who}: {share:.1%} of log-probabilities differ from training"
     clock += "".join(f"  {who} refuses it" for who in result.get("refused_by", []))
-    if "is_repeatable" in result:
-        clock += f"  two runs end {'equal' if result['is_repeatable'] else 'DIFFERENT'}"
     return f"  {result['pass']:8}{ours * 1e3:8.3f} ms {rate:>13}  {ratios}{clock}"
 
 

@@ -184,13 +184,17 @@ def test_the_survey_covers_every_kind_of_attention_and_runs_only_by_name(capsys)
     assert len(capsys.readouterr().out.splitlines()) == len(rows)
 
 
-def test_the_survey_is_summarized_against_each_rows_fastest_peer():
+def test_the_survey_is_summarized_against_each_peer_and_the_fastest():
     times = {"survey attention a": (2, 1, 9), "survey attention b": (1, 3, 2), "survey attention c": (1, 8, 8)}
     results = [
         {"row": row, "pass": "f+b", "seconds": dict(zip(("oajax", "cuDNN", "jax.nn"), seconds, strict=True))}
         for row, seconds in (times | {"attention d": (9, 1, 1)}).items()
     ]
-    assert list(survey.summarize(results)) == ["survey of attention f+b, 3 rows: median 2.00x, worst 0.50x (a)"]
+    assert list(survey.summarize(results)) == [
+        "survey of attention f+b beside cuDNN, 3 rows: median 3.00x, worst 0.50x (a)",
+        "survey of attention f+b beside jax.nn, 3 rows: median 4.50x, worst 2.00x (b)",
+        "survey of attention f+b beside the fastest, 3 rows: median 2.00x, worst 0.50x (a)",
+    ]
 
 
 @pytest.mark.parametrize("options", [{"keys": 9, "filled": 5}, {"keys": 3, "random_mask": True, "bias": True}])
