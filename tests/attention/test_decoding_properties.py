@@ -15,6 +15,7 @@ from oajax._ops.tensor_cores import ATOM_COLUMNS, WARPGROUP_ROWS
 pytestmark = pytest.mark.usefixtures("each_tier")
 
 MERGED_IN_A_ROUND = split_kv._MERGED_AT_ONCE * split_kv._MERGE_WARPS
+ORDERING_THREADS = 256  # of kernels/attention/hopper/sequence_order.cuh
 
 
 def up_to_lengths(function):
@@ -79,16 +80,7 @@ def test_pages_that_are_shorter_or_longer_than_a_tile(queries, tiles_in_a_page):
     check_paged(call)
 
 
-@pytest.mark.parametrize(
-    "sequences",
-    [
-        *across(TUNING.sms),
-        *(
-            pytest.param(count, marks=pytest.mark.gpu)
-            for count in across(hopper_forward._SORT_THREADS, hopper_forward._MOST_SORTED_TILES)
-        ),
-    ],
-)
+@pytest.mark.parametrize("sequences", across(TUNING.sms, ORDERING_THREADS, hopper_forward._MOST_ORDERED))
 def test_as_many_sequences_as_sms_and_more(sequences):
     lengths = np.random.default_rng(0).choice([0, *around(hopper_forward._DECODING_BOX, WARPGROUP_ROWS)], sequences)
     check_paged(random_call(lengths, page=ATOM_COLUMNS, heads=1, key_heads=1, dim=ATOM_COLUMNS, spare=0))

@@ -10,6 +10,7 @@ import pytest
 from accuracy import assert_accurate, normal, on_cpu, with_gradients
 from attention_cases import with_shared_parts
 from jax import P
+from meshes import make_mesh, run_on_shards
 from operations import assert_close, gradient_of
 
 import oajax
@@ -172,6 +173,34 @@ def test_windows(implementation, window, keys):
         return jax.jit(gradient_of(with_side, range(3)))(random_qkv(48)[0], *random_qkv(keys)[1:], 7)
 
     assert_close(function(ring_of(4, implementation=implementation)), function(reference.dot_product_attention))
+
+
+@pytest.mark.parametrize(
+    ("axes", "spec", "dtype"),
+    [
+        (("model", "data"), P(None, ("model", "data")), "float32"),
+        ("model", P("data", "model"), "bfloat16"),
+        ("model", P(None, "model", "data"), "float16"),
+    ],
+    ids=["two axes in another order", "beside an Explicit batch", "beside Explicit heads"],
+)
+def test_on_a_mesh_of_two_axes(axes, spec, dtype):
+    mesh = make_mesh(*[jax.sharding.AxisType.Explicit] * 2)
+    ring = functools.partial(oajax.ring_attention, axis_name=axes, is_causal=True, implementation="cuda")
+    names, along = set(jax.tree.leaves(axes)), P(None, axes)
+    mapped = jax.shard_map(ring, mesh=mesh, in_specs=along, out_specs=along, axis_names=names)
+    qkv = [np.concatenate([x, x[:, ::-1]]) for x in random_qkv(16, dtype=dtype)]
+    whole = functools.partial(reference.dot_product_attention, is_causal=True)
+    ours, _ = run_on_shards(with_gradients(mapped), (tuple(qkv), qkv[0]), mesh, spec)
+    expected = on_cpu(with_gradients(whole), tuple(qkv), qkv[0])
+    assert_close(*jax.tree.map(np.float32, (ours, expected)), 0.02)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(0, 8), (8, 0), (0, 0)])
+def test_empty_shards(queries, keys):
+    qkv = random_qkv(queries)[0], *random_qkv(keys)[1:]
+    out, gradients = jax.jit(with_gradients(on_ring(2, is_causal=True)))(qkv, qkv[0])
+    assert not any(np.any(x) for x in (out, *gradients)) and [x.shape for x in gradients] == [x.shape for x in qkv]
 
 
 def test_a_function_that_the_kernels_cannot_run():

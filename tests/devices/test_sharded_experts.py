@@ -93,3 +93,9 @@ def test_tokens_stay_where_they_are_on_an_auto_mesh(tokens, of_tokens):
     result, traffic = run_on_shards(ours, inputs, mesh, (of_tokens, P(), of_tokens))
     assert_close(result, on_cpu(gradient_of(layer_of(reference.moe_experts)), *inputs))
     assert set(traffic) == {"all-reduce"}
+
+
+def test_no_tokens():
+    inputs, mesh = layer_inputs((0,)), make_mesh(AxisType.Explicit)
+    (_, (_, of_experts)), _ = run_on_shards(gradient_of(layer_of(oajax.moe_experts)), inputs, mesh, P("data"))
+    assert not any(map(np.any, of_experts))

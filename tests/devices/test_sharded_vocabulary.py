@@ -195,3 +195,15 @@ def test_eager_calls_and_vmap(mesh):
     expected = on_cpu(calls, *inputs)
     assert_close(calls(*place(inputs, mesh, specs)), expected)
     assert_close(run_on_shards(jax.vmap(calls, (0, None, 0, 0)), inputs, mesh, specs)[0], expected)
+
+
+@pytest.mark.parametrize(("shape", "tokens"), [((4, 1), 8), ((2, 2), 0)], ids=["one shard", "no tokens"])
+def test_a_mesh_axis_of_size_one_and_an_empty_batch(shape, tokens):
+    def calls(x, weight, labels):
+        losses = gradient_of(oajax.linear_cross_entropy)(x, weight, labels)
+        return losses, oajax.sample(jax.random.key(0), x @ weight, top_k=3)
+
+    mesh = jax.make_mesh(shape, ("data", "model"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
+    inputs = normal(0, (tokens, WIDTH)), normal(1, (WIDTH, 36)), np.arange(tokens, dtype="i4")
+    result, _ = run_on_shards(calls, inputs, mesh, (P("data"), P(None, "model"), P("data")))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), result, on_cpu(calls, *inputs))

@@ -22,7 +22,7 @@ from oajax._ops.attention.operands import (
     Outputs,
     Tangents,
 )
-from oajax._runtime import push_through
+from oajax._runtime import align, push_through
 from oajax.reference import attention as definition
 from oajax.reference._arrays import accumulator
 
@@ -106,7 +106,7 @@ def pull_back(
     options: Options, inputs_from: Callable[..., Inputs], varied: tuple[Any, ...], cotangents: Cotangents
 ) -> Any:
     """The gradients of `varied`, where the attention's inputs are `inputs_from(*varied)`."""
-    (_, lse), pull = jax.vjp(lambda *arrays: plain_attention(options, inputs_from(*arrays)), *varied)
+    (_, lse), pull = jax.vjp(lambda *arrays: align(0, plain_attention(options, inputs_from(*arrays))), *varied)
     dlse = jnp.zeros_like(lse) if cotangents.dlse is None else unpack_rows(cotangents.dlse)
     return pull((cotangents.dout, dlse))
 

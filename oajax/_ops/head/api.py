@@ -20,7 +20,7 @@ from oajax._ops.softmax.cross_entropy_passes import LossOptions
 from oajax._ops.tensor_cores import resolve_precision
 from oajax._runtime import Implementation, Target, align
 from oajax._runtime.explicit import mesh_axes
-from oajax._runtime.shards import vmap_over_shards
+from oajax._runtime.shards import shard_count, vmap_over_shards
 from oajax._runtime.unstable import was_transposed
 from oajax.reference._arrays import accumulator, clip_to_int32
 from oajax.reference.layers import Reduction, mean_over
@@ -164,7 +164,8 @@ def _check(
 
 def _over_tokens(function: Callable[[Inputs], tuple[Any, Any]], head: Head, inputs: Inputs) -> tuple[Any, Any]:
     """`function` gets at least one axis of tokens. A sharded vocabulary stays where it is."""
-    rank, sweep = inputs.labels.ndim, Sweep(head, None)
+    rank = inputs.labels.ndim
+    sweep = Sweep(head, None) if shard_count(inputs.weight, head.class_axis) > 1 else None
     weight = align(0, (Inputs(None, inputs.weight, None, None),), sweep)[0].weight
     taken = mesh_axes(*jax.typeof(weight).sharding.spec)
 

@@ -27,7 +27,8 @@ def over_shards(layer: Callable[..., Array], tokens: Tokens, experts: Any) -> Ar
     """`layer(x, weights, indices, experts)` gets one axis of tokens."""
     rank = tokens[0].ndim - 1
     has_whole_blocks = len({len(x) for x in jax.tree.leaves(experts)}) == 1  # An eight-bit block may span experts.
-    tokens, experts = align(rank, tokens), align(int(has_whole_blocks), experts)
+    is_empty = any(0 in x.shape for x in tokens)  # A collective takes no empty array.
+    tokens, experts = align(rank, tokens), align(int(has_whole_blocks and not is_empty), experts)
     types = jax.typeof(tokens[0]), jax.typeof(jax.tree.leaves(experts)[0])
     specs = jax.P(*types[0].sharding.spec[:rank]), jax.P(*types[1].sharding.spec[:1])
     of_tokens, of_experts = (mesh_axes(*spec) for spec in specs)

@@ -70,12 +70,10 @@ def sample(
     options = _check_options(RowOptions(temperature, top_k, top_p, min_p), rows, accumulator(logits.dtype))
     logits, options = jax.lax.stop_gradient((logits, options))
 
-    def on_whole_rows(*operands: Any) -> Array:
-        return (
-            draw(*operands, softcap)
-            if implementation == "xla"
-            else call(Draw(softcap), target, operands[0].ndim - 1, *operands)
-        )
+    def on_whole_rows(logits: Array, seeds: Array, options: RowOptions) -> Array:
+        if implementation == "xla":
+            return draw(logits, seeds, options, softcap)
+        return call(Draw(softcap), target, logits.ndim - 1, logits, seeds, options)
 
     token = _over_shards(on_whole_rows, *align_but_for_classes(logits, seeds, options))
     cross_entropy = functools.partial(softmax_cross_entropy, implementation=implementation)
@@ -83,11 +81,11 @@ def sample(
 
 
 def _over_shards(on_whole_rows: Callable[..., Array], logits: Array, *of_rows: Any) -> Array:
-    """Devices that share a vocabulary trade their parts of all rows for all of some rows.
+    """Each device gets some of the rows whole, from the devices that share their vocabulary.
 
     That one exchange draws the tokens of an unsharded call. Finding a filter's threshold would take several.
     """
-    if (shards := shard_count(logits, -1)) == 1:
+    if (shards := shard_count(logits, -1)) == 1 or 0 in logits.shape:  # A collective takes no empty array.
         return on_whole_rows(logits, *of_rows)
     sharding, rank = jax.typeof(logits).sharding, logits.ndim - 1
     names = mesh_axes(sharding.spec[-1])

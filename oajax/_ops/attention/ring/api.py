@@ -21,6 +21,7 @@ from oajax._ops.attention.ring.rules import RingAttention, Shard, on_ring
 from oajax._ops.attention.ring.schedule import Ring
 from oajax._ops.scalar.program import UntranslatableError
 from oajax._runtime import Implementation, Target, align, unstable
+from oajax._runtime.explicit import mesh_axes
 from oajax._runtime.notes import without_promise
 from oajax._values import brief
 from oajax.reference.attention import SegmentIds, Window, on_all_keys
@@ -55,8 +56,8 @@ def ring_attention(
         query: This device's `[..., T, N, H]`.
         key: This device's `[..., S, K, H]`.
         value: This device's `[..., S, K, Hv]`.
-        axis_name: The mesh axis along which the sequence is sharded. It may also name the axis of a `vmap`, whose
-            shards then all read the keys in place.
+        axis_name: The mesh axis along which the sequence is sharded, or a tuple of those in the order of its spec.
+            It may also name the axis of a `vmap`. Each shard then attends to all keys in one call.
         scale: As for `dot_product_attention`, like the other options. They are the same on every device, and their
             positions count from the start of the whole sequence.
         segment_ids: This device's `[..., T]`, or a pair for queries and keys.
@@ -94,10 +95,11 @@ def attend_on_ring(ring_of: Callable[..., Ring], target: Target, given: Argument
     lowest, highest = (bound if offset is None else None for bound, offset in options.band(inputs))
     ring = ring_of(inputs.query.shape[-3], pairs.keys, (lowest, 0 if given.is_causal and highest is None else highest))
 
-    # With an operand that differs between the devices, all get that type, and their gradients are summed.
     inputs = with_rounded_factors(inputs, given.precision)
+    # Beside the device's index, a shared operand gets a varying type too, and so its gradient is summed over the ring.
     device = Inputs(None, None, None, query_length=jax.lax.broadcast_to_rank(ring.device, inputs.nbatch))
     inputs, _ = align(inputs.nbatch, (inputs, device), Forward(options))
+
     stacks = {
         name: ring.divide(x, axis) for name, axis in _TOKEN_AXES.items() if (x := getattr(inputs, name)) is not None
     }
@@ -113,8 +115,7 @@ def attend_on_ring(ring_of: Callable[..., Ring], target: Target, given: Argument
 
 
 def _is_on_the_mesh(axis_name: Hashable) -> bool:
-    names = axis_name if isinstance(axis_name, tuple | list) else (axis_name,)
-    return set(names) <= set(jax.sharding.get_abstract_mesh().manual_axes)
+    return set(mesh_axes(axis_name)) <= set(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def _translate(given: Arguments, block: Inputs, position: Array) -> tuple[dict[str, Any], Any, list[Any]]:

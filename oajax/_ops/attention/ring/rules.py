@@ -75,8 +75,8 @@ class RingAttention:
     def _inputs(self, shard: Shard, block: Block, keys: Inputs) -> Inputs:
         fields = zip(take(shard.queries, block.queries), keys, shard.shared, strict=True)
         inputs = Inputs(*(next((x for x in field if x is not None), None) for field in fields))
-        lengths = (self.ring.length_of(part) for part in block[:2])
-        query_length, key_length = jax.tree.map(lambda x: jax.lax.broadcast_to_rank(x, inputs.nbatch), list(lengths))
+        lengths = self.ring.length_of(block.queries), self.ring.length_of(block.keys)
+        query_length, key_length = jax.tree.map(lambda x: jax.lax.broadcast_to_rank(x, inputs.nbatch), lengths)
         inputs = self.options.moved(inputs, block.queries.start - block.keys.start)._replace(
             query_length=query_length,
             key_length=key_length,
@@ -116,11 +116,9 @@ def _precise(outputs: Outputs) -> Array:
 
 def _anchor_keys(key: Array, anchors: Array) -> Array:
     """`[..., T, N, H]` from anchors `[..., K, T, G]`, and 0 for a row that has none."""
-    *batch, key_heads, queries, group = anchors.shape
-    by_key_head = jnp.moveaxis(anchors, -3, -1).reshape(*batch, queries * group, key_heads, 1)
-    found = jnp.where(by_key_head < 0, 0, jnp.take_along_axis(jax.lax.stop_gradient(key), by_key_head, -3, "clip"))
-    found = jnp.swapaxes(found.reshape(*batch, queries, group, key_heads, key.shape[-1]), -3, -2)
-    return found.reshape(*batch, queries, key_heads * group, key.shape[-1])
+    places = jnp.swapaxes(anchors, -3, -2)[..., None]
+    found = jnp.take_along_axis(jax.lax.stop_gradient(key)[..., None, :], places, -4, "clip")
+    return jax.lax.collapse(jnp.where(places < 0, 0, found), key.ndim - 2, key.ndim)
 
 
 def _merge(rate: Array, first: Outputs, second: Outputs) -> Outputs:

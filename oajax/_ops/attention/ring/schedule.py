@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array
 
 from oajax._runtime import ceil_div
+from oajax._runtime.explicit import mesh_axes
 
 
 class Part(NamedTuple):
@@ -82,7 +83,12 @@ class Ring:
         return jax.lax.axis_index(self.axis_name)
 
     def permute(self, arrays: Any, pairs: list[tuple[int, int]]) -> Any:
-        return jax.lax.ppermute(arrays, self.axis_name, pairs)
+        """Along several axes, `ppermute` numbers the devices in the mesh's order, and `axis_index` in the one given."""
+        mesh, names = jax.sharding.get_abstract_mesh(), mesh_axes(self.axis_name)
+        ordered = tuple(sorted(names, key=mesh.axis_names.index))
+        numbers = np.arange(self.devices).reshape([mesh.shape[name] for name in ordered])
+        numbers = numbers.transpose([ordered.index(name) for name in names]).ravel()
+        return jax.lax.ppermute(arrays, ordered, [(int(numbers[a]), int(numbers[b])) for a, b in pairs])
 
     def divide(self, x: Array, axis: int) -> Array:
         """A shard as the stack of this device's parts. A second half that is shorter than the first is padded."""
