@@ -14,14 +14,14 @@ from oajax._bench.peers import cudnn_attention
 from oajax._bench.row import row_named
 from oajax._ops.attention.arguments import Arguments
 from oajax._ops.attention.ring.api import attend_on_ring
-from oajax._ops.attention.ring.schedule import Ring
+from oajax._ops.attention.ring.schedule import BalancedRing, Ring, choose_ring
 from oajax._runtime import current_target
 
 
 def _work_of(index: int, devices: int, *qkv: Array) -> Array:
     """All that this device does but for sending. It gets back what it would send, so the result means nothing."""
 
-    class Alone(Ring):
+    class Alone(BalancedRing):
         @property
         def device(self) -> Array:
             return jax.lax.optimization_barrier(jnp.int32(index))
@@ -29,7 +29,9 @@ def _work_of(index: int, devices: int, *qkv: Array) -> Array:
         def permute(self, arrays: Any, _pairs: Any) -> Any:
             return jax.lax.optimization_barrier(arrays)
 
-    ring_of = functools.partial(Alone.of, None, devices)
+    def ring_of(*sizes: Any) -> Ring:
+        return Alone(**vars(choose_ring(None, devices, *sizes)))
+
     return attend_on_ring(ring_of, current_target("cuda"), Arguments(*qkv, is_causal=True))
 
 

@@ -1,7 +1,6 @@
 """Ring attention on four CPU devices, with real kernels on the host executor."""
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from operations import assert_close, gradient_of
 
 import oajax
 from oajax import reference
-from oajax._ops.attention.ring.schedule import Ring
+from oajax._ops.attention.ring.schedule import choose_ring, position
 
 pytestmark = pytest.mark.usefixtures("host_executor")
 IDS = np.repeat([3, 1, 3, 0], [5, 30, 1, 12])[None]
@@ -161,7 +160,14 @@ def test_learned_slopes_in_bfloat16():
 
 @pytest.mark.parametrize(
     ("implementation", "window", "keys"),
-    [("cuda", (14, 3), 48), (None, (30, 30), 48), (None, (None, -13), 48), (None, (5, 0), 24), (None, "traced", 48)],
+    [
+        ("cuda", (14, 3), 48),
+        (None, (30, 30), 48),
+        (None, (None, -13), 48),
+        (None, (5, 0), 24),
+        (None, (40, -2), 48),
+        ("cuda", "traced", 48),
+    ],
     ids=str,
 )
 def test_windows(implementation, window, keys):
@@ -230,20 +236,23 @@ def test_second_derivatives():
 @pytest.mark.parametrize("devices", [2, 3, 8])
 @pytest.mark.parametrize("length", [6, 7])
 def test_a_causal_ring_visits_each_pair_once_and_its_devices_work_alike_in_every_step(devices, length):
-    ring, half = Ring.of("ring", devices, length, length, (None, 0)), -(-length // 2)
+    ring, index = choose_ring("ring", devices, length, length, (None, 0)), jnp.arange(length)
 
-    def blocks(_):
-        hops = [ring.blocks_with((ring.device - hop) % devices) for hop in range(1, devices)]
-        return [[(x.queries, x.keys) for x in step] for step in (itertools.chain(*ring.own_blocks()), *hops)]
+    def pairs_of(block):
+        """The positions of the queries and the keys, and what the kernels let them see."""
+        i, j = index[:, None], index[None]
+        sees = (j - i <= block.query_offset) & (i < block.query_length) & (j < block.key_length)
+        return position(block.queries, i), position(block.keys, j), sees
+
+    def steps(_):
+        hops = [[ring.block_with((ring.device - hop) % devices)] for hop in range(1, devices)]
+        return [list(map(pairs_of, blocks)) for blocks in (ring.own_blocks(), *hops)]
 
     visits, causal = np.zeros((devices * length,) * 2, int), np.tri(devices * length, dtype=int)
-    for step in jax.device_get(jax.jit(jax.vmap(blocks, axis_name="ring"))(np.zeros(devices))):
-        work = np.zeros(devices)
-        for block, device in itertools.product(step, range(devices)):
-            pairs = tuple(slice(x.start[device], x.start[device] + half - length % 2 * x.place[device]) for x in block)
-            visits[pairs] += causal[pairs]
-            work[device] += causal[pairs].sum()
-        assert length % 2 or len(set(work)) == 1
+    for blocks in jax.device_get(jax.jit(jax.vmap(steps, axis_name="ring"))(np.zeros(devices))):
+        for queries, keys, sees in blocks:
+            np.add.at(visits, (queries, keys), sees)
+        assert np.ptp(sum(sees.sum((1, 2)) for *_, sees in blocks)) <= length % 2 * length
     np.testing.assert_array_equal(visits, causal)
 
 
@@ -263,7 +272,7 @@ def test_a_causal_ring_visits_each_pair_once_and_its_devices_work_alike_in_every
     ids=str,
 )
 def test_keys_go_only_as_far_as_the_window_reaches(band, legs):
-    assert list(Ring.of("ring", 4, 16, 16, band).legs) == legs
+    assert list(choose_ring("ring", 4, 16, 16, band).legs) == legs
 
 
 def test_the_next_shard_leaves_without_waiting_for_the_kernel():

@@ -19,6 +19,7 @@ expect kernels "NVRTC 12.9"
 
 echo "A git URL, under the oldest NVRTC"
 install --force-reinstall --no-deps --no-cache-dir "git+file://$checkout"
+bin/oajax demo --steps 1
 install --no-deps "nvidia-cuda-nvrtc-cu12==12.6.*"
 expect kernels "NVRTC 12.6"
 

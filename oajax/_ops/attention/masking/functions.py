@@ -30,10 +30,9 @@ class PairDomain:
     query: Array
     keys: int
     query_offset: Any  # an int, or int32 with the query's batch axes
-    key_offset: Array | None = None  # an int32 scalar
 
     def check(self, name: str, function: Any) -> Any:
-        """Returns the function's closed jaxpr, in which i and j are the indices of a query and a key."""
+        """Returns the function's closed jaxpr, in which i is a query's index."""
         is_score = name == "score_fn"
         names = ("logit", *_COORDINATES) if is_score else _COORDINATES
         if not callable(function):
@@ -45,7 +44,7 @@ class PairDomain:
 
         def at_positions(*arguments: Array) -> Any:
             *logit, b, n, i, j = arguments
-            return function(*logit, b, n, self._position(b, i), j if self.key_offset is None else j + self.key_offset)
+            return function(*logit, b, n, self._position(b, i), j)
 
         wide = accumulator(self.query.dtype)
         types = [jax.ShapeDtypeStruct((), wide if argument == "logit" else jnp.int32) for argument in names]

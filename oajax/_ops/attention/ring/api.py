@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
@@ -14,17 +15,17 @@ from oajax._ops import checks
 from oajax._ops.attention.api import dot_product_attention
 from oajax._ops.attention.arguments import Arguments, check_arguments, with_rounded_factors
 from oajax._ops.attention.masking.functions import PairDomain
-from oajax._ops.attention.operands import Inputs
+from oajax._ops.attention.operands import Inputs, Options
 from oajax._ops.attention.passes import Forward
 from oajax._ops.attention.planning.narrowed import narrowed_if_faster
 from oajax._ops.attention.ring.rules import RingAttention, Shard, on_ring
-from oajax._ops.attention.ring.schedule import Ring
+from oajax._ops.attention.ring.schedule import BalancedRing, Block, Ring, Run, choose_ring, position
 from oajax._ops.scalar.program import UntranslatableError
 from oajax._runtime import Implementation, Target, align, unstable
 from oajax._runtime.explicit import mesh_axes
 from oajax._runtime.notes import without_promise
 from oajax._values import brief
-from oajax.reference.attention import SegmentIds, Window, on_all_keys
+from oajax.reference.attention import SegmentIds, Window, add_within, on_all_keys
 from oajax.reference.pair_functions import MaskFn, ScoreFn
 
 _TOKEN_AXES = {"query": -3, "key": -3, "value": -3, "query_ids": -1, "key_ids": -1}
@@ -81,7 +82,7 @@ def ring_attention(
     # its backward pass after the `vmap` has ended, when the axis has no name any more.
     if implementation != "xla" and _is_on_the_mesh(axis_name):
         try:
-            return attend_on_ring(functools.partial(Ring.of, axis_name, devices), target, given)
+            return attend_on_ring(functools.partial(choose_ring, axis_name, devices), target, given)
         except UntranslatableError:
             pass  # The plain call reports it.
     check_arguments(given)
@@ -89,45 +90,62 @@ def ring_attention(
 
 
 def attend_on_ring(ring_of: Callable[..., Ring], target: Target, given: Arguments) -> Array:
-    """`ring_of` takes the sizes of a shard and the band, as `Ring.of` does."""
+    """`ring_of` takes the sizes of a shard and the band, as `choose_ring` does."""
     inputs, options, pairs = check_arguments(given)
     dtype = inputs.query.dtype
     lowest, highest = (bound if offset is None else None for bound, offset in options.band(inputs))
     ring = ring_of(inputs.query.shape[-3], pairs.keys, (lowest, 0 if given.is_causal and highest is None else highest))
 
+    functions = given.functions
+    for name, function in functions.items():  # Errors then name the user's own function.
+        pairs.check(name, function)
+    if isinstance(ring, BalancedRing) and given.local_window_size is not None:
+        functions["mask_fn"] = _with_window(given.mask_fn, options, inputs, ring.devices * ring.keys)
+        options = dataclasses.replace(options, diagonals=(None, 0))
+        inputs = inputs._replace(lowest_offset=None, highest_offset=None)
+    programs, capture, closed = _translate(functions, pairs, ring.own_blocks()[0])
+
     inputs = with_rounded_factors(inputs, given.precision)
     # Beside the device's index, a shared operand gets a varying type too, and so its gradient is summed over the ring.
     device = Inputs(None, None, None, query_length=jax.lax.broadcast_to_rank(ring.device, inputs.nbatch))
     inputs, _ = align(inputs.nbatch, (inputs, device), Forward(options))
+    for name, axis in _TOKEN_AXES.items():
+        if (x := getattr(inputs, name)) is not None:
+            inputs = inputs._replace(**{name: ring.arrange(x, axis, is_query=name.startswith("query"))})  # type: ignore[arg-type]
 
-    stacks = {
-        name: ring.divide(x, axis) for name, axis in _TOKEN_AXES.items() if (x := getattr(inputs, name)) is not None
-    }
-    queries = Inputs(stacks["query"], None, None, query_ids=stacks.get("query_ids"))
-    keys = Inputs(None, stacks["key"], stacks["value"], key_ids=stacks.get("key_ids"))
-    block = Inputs(queries.query[0], keys.key[0], keys.value[0])
-
-    programs, capture, closed = _translate(given, block, ring.device)
-    options = narrowed_if_faster(dataclasses.replace(options, **programs), target, block)
-    shard = Shard(queries, keys, inputs._replace(**dict.fromkeys(stacks)), closed)
+    options = narrowed_if_faster(dataclasses.replace(options, **programs), target, inputs)
     with without_promise("ring_attention", "Gather the keys, and use oajax.dot_product_attention"):
-        return ring.join(on_ring(RingAttention(options, target, ring, capture), shard)).astype(dtype)
+        out = on_ring(RingAttention(options, target, ring, capture), Shard(inputs, closed))
+    return ring.restore(out).astype(dtype)
 
 
 def _is_on_the_mesh(axis_name: Hashable) -> bool:
     return set(mesh_axes(axis_name)) <= set(jax.sharding.get_abstract_mesh().manual_axes)
 
 
-def _translate(given: Arguments, block: Inputs, position: Array) -> tuple[dict[str, Any], Any, list[Any]]:
-    """The programs of the user's functions, a function that gives what they read in a block, and its closure."""
+def _with_window(mask_fn: MaskFn | None, options: Options, inputs: Inputs, length: int) -> MaskFn:
+    """The kernels' own window needs tokens whose positions follow each other."""
+    lowest, highest = (
+        unbounded if bound is None else jnp.reshape(add_within(offset, bound, length), ())
+        for (bound, offset), unbounded in zip(options.band(inputs), (-length, length), strict=True)
+    )
+    return lambda b, n, i, j: (j - i >= lowest) & (j - i <= highest) & (mask_fn is None or mask_fn(b, n, i, j))
+
+
+def _translate(functions: dict[str, Any], pairs: PairDomain, block: Block) -> tuple[dict[str, Any], Any, list[Any]]:
+    """The programs of the functions, a function that gives what they read in any block, and its closure."""
     programs: dict[str, Any] = {}
 
-    def capture(first_query: Array, first_key: Array) -> dict[str, Any]:
-        pairs, captured = PairDomain(block.query, block.key.shape[-3], first_query, first_key), {}
-        for name, function in given.functions.items():
-            programs[name], captured[name] = pairs.translate(pairs.check(name, function))
+    def capture(queries: tuple[Run, ...], keys: tuple[Run, ...]) -> dict[str, Any]:
+        def in_memory(function: Any, *arguments: Array) -> Any:
+            *others, i, j = arguments
+            return function(*others, position(queries, i), position(keys, j))
+
+        captured = {}
+        for name, function in functions.items():
+            programs[name], captured[name] = pairs.translate(pairs.check(name, functools.partial(in_memory, function)))
         return captured
 
-    if not given.functions:
+    if not functions:
         return programs, None, []
-    return programs, *unstable.without_closure(capture, position, position)
+    return programs, *unstable.without_closure(capture, block.queries, block.keys)

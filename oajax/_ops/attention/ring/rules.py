@@ -14,7 +14,7 @@ from oajax._ops.attention.fallbacks import EMPTY, cotangents_of_block, exp2_rate
 from oajax._ops.attention.gradients import input_gradients, with_summaries
 from oajax._ops.attention.operands import Cotangents, Inputs, Options, Outputs
 from oajax._ops.attention.passes import Forward
-from oajax._ops.attention.ring.schedule import Block, Ring, Terms, add, take
+from oajax._ops.attention.ring.schedule import Block, Ring, Terms, add
 from oajax._ops.residuals import Residual
 from oajax._ops.sums import gradients_like
 from oajax._runtime import Target, align, call, differentiable, push_through
@@ -25,12 +25,13 @@ from oajax.reference._arrays import accumulator
 
 
 class Shard(NamedTuple):
-    """Each is an `Inputs` with only some of its fields. The first two have a leading axis of parts."""
-
-    queries: Inputs
-    keys: Inputs
-    shared: Inputs
+    inputs: Inputs
     closed: list[Any]  # the arrays that `mask_fn` and `score_fn` close over
+
+    @property
+    def keys(self) -> dict[str, Any]:
+        """The fields that go round the ring."""
+        return {name: getattr(self.inputs, name) for name in ("key", "value", "key_ids")}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,17 +40,17 @@ class RingAttention:
     target: Target
     ring: Ring
     capture: Callable[..., dict[str, Any]] | None
-    """From `closed` and the positions of a block's first query and key, the `Captured` of each function."""
+    """From `closed` and a block's runs of queries and of keys, the `Captured` of each function."""
 
     def forward(self, shard: Shard) -> tuple[Array, Any]:
-        def attend(block: Block, keys: Inputs) -> Terms:
+        def attend(block: Block, keys: dict[str, Any]) -> Terms:
             inputs = self._inputs(shard, block, keys)
             own = self._attend(with_summaries(self.options, self.target, inputs))
-            return Terms(Outputs(_precise(own), own.statistics, centres=_anchor_keys(inputs.key, own.anchors)))
+            return Terms(Outputs(_precise(own), own.statistics, None, own.anchors, _keys_at(inputs.key, own.anchors)))
 
-        merge = functools.partial(_merge, self._rate(shard))
-        whole = self.ring.go_round(shard.keys, attend, merge).of_queries
-        if (dtype := shard.queries.query.dtype).itemsize == 2:
+        rate = exp2_rate(self.options, self._inputs(shard, self.ring.own_blocks()[0], shard.keys))
+        whole = self.ring.go_round(shard.keys, attend, functools.partial(_merge, rate)).staying._replace(anchors=None)
+        if (dtype := shard.inputs.query.dtype).itemsize == 2:
             whole = whole._replace(out=whole.out.astype(dtype), remainders=remainders.encode(whole.out, dtype))
         whole = Residual.ATTENTION.tag(whole)
         return whole.out, (shard, whole)
@@ -59,40 +60,33 @@ class RingAttention:
         # Otherwise XLA would keep the first keys that the forward pass received, to save sending them again.
         keys, dout = jax.lax.optimization_barrier((shard.keys, dout))
 
-        def differentiate(block: Block, keys: Inputs) -> Terms:
-            found, dclosed = self._gradients(shard, block, keys, *take((whole, dout), block.queries))
-            shared = Inputs(None, None, None, scale=found.scale, sinks=found.sinks)
-            terms = Terms(Inputs(found.query, None, None), Inputs(None, found.key, found.value), (shared, dclosed))
+        def differentiate(block: Block, keys: dict[str, Any]) -> Terms:
+            found, dclosed = self._gradients(shard, block, keys, whole, dout)
+            staying = Shard(Inputs(found.query, None, None, scale=found.scale, sinks=found.sinks), dclosed)
+            terms = Terms(staying, {"key": found.key, "value": found.value})
             return jax.tree.map(lambda x: x.astype(accumulator(x.dtype)), terms)
 
-        of_queries, of_keys, shared = self.ring.go_round(keys, differentiate, add)
-        return (gradients_like(shard, Shard(of_queries, of_keys, *shared)),)
+        (dinputs, dclosed), of_keys = self.ring.go_round(keys, differentiate, add)
+        return (gradients_like(shard, Shard(dinputs._replace(**of_keys), dclosed)),)
 
     def tangent(self, saved: tuple[Shard, Outputs], tangents: Shard) -> Array:
         """It goes round the ring again, with the tangent of each block's forward pass."""
         return push_through(lambda shard: self.forward(shard)[0], saved[:1], (tangents,))
 
-    def _inputs(self, shard: Shard, block: Block, keys: Inputs) -> Inputs:
-        fields = zip(take(shard.queries, block.queries), keys, shard.shared, strict=True)
-        inputs = Inputs(*(next((x for x in field if x is not None), None) for field in fields))
-        lengths = self.ring.length_of(block.queries), self.ring.length_of(block.keys)
-        query_length, key_length = jax.tree.map(lambda x: jax.lax.broadcast_to_rank(x, inputs.nbatch), lengths)
-        inputs = self.options.moved(inputs, block.queries.start - block.keys.start)._replace(
-            query_length=query_length,
-            key_length=key_length,
-            sinks=None if inputs.sinks is None else jnp.where(block.is_first, inputs.sinks, -jnp.inf),
-            **(self.capture(shard.closed, block.queries.start, block.keys.start) if self.capture else {}),
+    def _inputs(self, shard: Shard, block: Block, keys: dict[str, Any]) -> Inputs:
+        inputs, lengths = shard.inputs, {"query_length": block.query_length, "key_length": block.key_length}
+        inputs = self.options.moved(inputs, block.query_offset)._replace(
+            sinks=None if inputs.sinks is None else jnp.where(block.has_sinks, inputs.sinks, -jnp.inf),
+            **keys,
+            **jax.tree.map(lambda x: jax.lax.broadcast_to_rank(x, inputs.nbatch), lengths),
+            **(self.capture(shard.closed, block.queries, block.keys) if self.capture else {}),
         )
         return align(inputs.nbatch, (inputs,), Forward(self.options))[0]
-
-    def _rate(self, shard: Shard) -> Array:
-        block = self.ring.own_blocks()[0][0]
-        return exp2_rate(self.options, self._inputs(shard, block, take(shard.keys, block.keys)))
 
     def _attend(self, inputs: Inputs) -> Outputs:
         return call(Forward(self.options, with_anchors=True, with_remainders=True), self.target, inputs.nbatch, inputs)
 
-    def _gradients(self, shard: Shard, block: Block, keys: Inputs, whole: Outputs, dout: Array) -> tuple[Inputs, Any]:
+    def _gradients(self, shard: Shard, block: Block, keys: Any, whole: Outputs, dout: Array) -> tuple[Inputs, Any]:
         """Of a block's inputs, and of `closed`."""
         inputs = with_summaries(self.options, self.target, self._inputs(shard, block, keys), for_gradient=True)
         if not self.options.learns_in_score_fn:
@@ -114,7 +108,7 @@ def _precise(outputs: Outputs) -> Array:
     return outputs.out if outputs.remainders is None else remainders.restore(outputs.out, outputs.remainders)
 
 
-def _anchor_keys(key: Array, anchors: Array) -> Array:
+def _keys_at(key: Array, anchors: Array) -> Array:
     """`[..., T, N, H]` from anchors `[..., K, T, G]`, and 0 for a row that has none."""
     places = jnp.swapaxes(anchors, -3, -2)[..., None]
     found = jnp.take_along_axis(jax.lax.stop_gradient(key)[..., None, :], places, -4, "clip")
@@ -123,8 +117,7 @@ def _anchor_keys(key: Array, anchors: Array) -> Array:
 
 def _merge(rate: Array, first: Outputs, second: Outputs) -> Outputs:
     """Keeps each row's shift and log2 total apart, as the kernels do: their sum would lose the total's digits."""
-    outs, statistics = jnp.stack([first.out, second.out]), jnp.stack([first.statistics, second.statistics])
-    shifts, log_totals = jnp.unstack(statistics, axis=-1)
+    shifts, log_totals = jnp.unstack(jnp.stack([first.statistics, second.statistics]), axis=-1)
     has_keys = log_totals != EMPTY
     shift = jnp.where(has_keys.any(0), jnp.where(has_keys, shifts, -jnp.inf).max(0), 0)
     weights = jnp.exp2(
@@ -133,6 +126,10 @@ def _merge(rate: Array, first: Outputs, second: Outputs) -> Outputs:
         )
     )
     total = jnp.where(has_keys.any(0), weights.sum(0), 1)
-    out = (outs * unpack_rows(weights / total[None])[..., None]).sum(0)
-    centres = jnp.where(unpack_rows(weights[1] > weights[0])[..., None], second.centres, first.centres)
-    return Outputs(out, jnp.stack([shift, jnp.where(has_keys.any(0), jnp.log2(total), EMPTY)], -1), centres=centres)
+    shares = unpack_rows(weights / total[None])[..., None]
+    out = first.out * shares[0] + second.out * shares[1]
+    statistics = jnp.stack([shift, jnp.where(has_keys.any(0), jnp.log2(total), EMPTY)], -1)
+    # A block may owe all its weight to the sink, and then has no anchor.
+    takes_second = (second.anchors >= 0) & ((weights[1] > weights[0]) | (first.anchors < 0))
+    centres = jnp.where(unpack_rows(takes_second)[..., None], second.centres, first.centres)
+    return Outputs(out, statistics, anchors=jnp.maximum(first.anchors, second.anchors), centres=centres)
