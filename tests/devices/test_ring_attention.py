@@ -181,6 +181,15 @@ def test_windows(implementation, window, keys):
     assert_close(function(ring_of(4, implementation=implementation)), function(reference.dot_product_attention))
 
 
+@pytest.mark.parametrize("window", [(None, -7), (5, -2)], ids=["balanced", "plain"])
+def test_keys_that_the_window_hides_from_every_query_may_hold_nan(window):
+    q, k, v = random_qkv(24)
+    k[:, window[1] :] = v[:, window[1] :] = np.nan
+    options = {"local_window_size": window, "precision": "highest"}
+    whole = gradient_of(functools.partial(reference.dot_product_attention, **options), range(3))
+    assert_close(jax.jit(gradient_of(on_ring(4, **options), range(3)))(q, k, v), on_cpu(whole, q, k, v))
+
+
 @pytest.mark.parametrize(
     ("axes", "spec", "dtype"),
     [

@@ -26,11 +26,8 @@ class ShardedProducts:
             return self.own.matrix
 
         self.matrices = jax.vmap(matrix_of)(stack_shards(inputs.weight, head.class_axis))
-        self.head, self.skips_ignored, starts = (
-            head,
-            self.own.skips_ignored,
-            shard_starts(inputs.weight, head.class_axis),
-        )
+        self.head, self.skips_ignored = head, self.own.skips_ignored
+        starts = shard_starts(inputs.weight, head.class_axis)
         self.vocabulary = ShardedVocabulary(head.options, self.own.target, starts, self.own.classes, self.own.padding)
 
     def measure(self, x: Array, labels: Array, temperature: Array | None) -> tuple[Array, Measured]:

@@ -25,7 +25,7 @@ from oajax._runtime import Implementation, Target, align, unstable
 from oajax._runtime.explicit import mesh_axes
 from oajax._runtime.notes import without_promise
 from oajax._values import brief
-from oajax.reference.attention import SegmentIds, Window, add_within, on_all_keys
+from oajax.reference.attention import SegmentIds, Window, add_within, clear_unused_keys, on_all_keys
 from oajax.reference.pair_functions import MaskFn, ScoreFn
 
 _TOKEN_AXES = {"query": -3, "key": -3, "value": -3, "query_ids": -1, "key_ids": -1}
@@ -100,9 +100,7 @@ def attend_on_ring(ring_of: Callable[..., Ring], target: Target, given: Argument
     for name, function in functions.items():  # Errors then name the user's own function.
         pairs.check(name, function)
     if isinstance(ring, BalancedRing) and given.local_window_size is not None:
-        functions["mask_fn"] = _with_window(given.mask_fn, options, inputs, ring.devices * ring.keys)
-        options = dataclasses.replace(options, diagonals=(None, 0))
-        inputs = inputs._replace(lowest_offset=None, highest_offset=None)
+        functions["mask_fn"], options, inputs = _window_as_mask_fn(given.mask_fn, options, inputs, ring)
     programs, capture, closed = _translate(functions, pairs, ring.own_blocks()[0])
 
     inputs = with_rounded_factors(inputs, given.precision)
@@ -123,13 +121,24 @@ def _is_on_the_mesh(axis_name: Hashable) -> bool:
     return set(mesh_axes(axis_name)) <= set(jax.sharding.get_abstract_mesh().manual_axes)
 
 
-def _with_window(mask_fn: MaskFn | None, options: Options, inputs: Inputs, length: int) -> MaskFn:
-    """The kernels' own window needs tokens whose positions follow each other."""
+def _window_as_mask_fn(
+    mask_fn: MaskFn | None, options: Options, inputs: Inputs, ring: Ring
+) -> tuple[MaskFn, Options, Inputs]:
+    """The kernels' own window needs tokens whose positions follow each other. They keep only the causal mask."""
+    length = ring.devices * ring.keys
     lowest, highest = (
         unbounded if bound is None else jnp.reshape(add_within(offset, bound, length), ())
         for (bound, offset), unbounded in zip(options.band(inputs), (-length, length), strict=True)
     )
-    return lambda b, n, i, j: (j - i >= lowest) & (j - i <= highest) & (mask_fn is None or mask_fn(b, n, i, j))
+
+    def in_window(b: Array, n: Array, i: Array, j: Array) -> Array:
+        return (j - i >= lowest) & (j - i <= highest) & (mask_fn is None or mask_fn(b, n, i, j))
+
+    # What a window hides from every query may hold NaN, which a `mask_fn` would let through.
+    band = options.band(options.moved(inputs, -ring.device * ring.keys))
+    key, value = (clear_unused_keys(x, length, (None, None), band) for x in (inputs.key, inputs.value))
+    inputs = inputs._replace(key=key, value=value, lowest_offset=None, highest_offset=None)
+    return in_window, dataclasses.replace(options, diagonals=(None, 0)), inputs
 
 
 def _translate(functions: dict[str, Any], pairs: PairDomain, block: Block) -> tuple[dict[str, Any], Any, list[Any]]:
