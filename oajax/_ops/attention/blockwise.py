@@ -34,10 +34,7 @@ def by_blocks(function: OnBlock, options: Options, inputs: Inputs) -> Any:
     options = dataclasses.replace(options, diagonals=(None if lowest is None else 0, None if highest is None else 0))
 
     leaves, structure = jax.tree.flatten(inputs)
-    axes = enumerate(find_axis(("T",), (inputs,)))
-    blocks = {
-        i: _divide(leaves[i], axis, count, size) for i, axis in axes if axis is not None and leaves[i].shape[axis] > 1
-    }
+    blocks = {i: _divide(leaves[i], axis, count, size) for i, axis in query_axes(inputs).items()}
 
     def on_block(step: tuple[Array, dict[int, Array]]) -> Any:
         first, own = step
@@ -55,6 +52,12 @@ def by_blocks(function: OnBlock, options: Options, inputs: Inputs) -> Any:
     firsts = size * jnp.arange(count, dtype=jnp.int32)
     step = jax.checkpoint(on_block, prevent_cse=False)
     return jax.tree.map(join, recomputed(lambda: jax.lax.map(step, (firsts, blocks))))
+
+
+def query_axes(inputs: Inputs) -> dict[int, int]:
+    """For the index of each leaf that varies with the query, that axis."""
+    pairs = enumerate(zip(jax.tree.leaves(inputs), find_axis(("T",), (inputs,)), strict=True))
+    return {index: axis for index, (x, axis) in pairs if axis is not None and x.shape[axis] > 1}
 
 
 def _divide(x: Array, axis: int, count: int, size: int) -> Array:

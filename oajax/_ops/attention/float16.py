@@ -40,8 +40,7 @@ def scales_within(bounds: Array) -> Array:
 def loss_scales(options: Options, target: Target, inputs: Inputs, outputs: Outputs, cotangents: Cotangents) -> Array:
     largest = largest_value(fallbacks.keys_in_use(options, inputs, inputs.value))
     if outputs.centres is not None:  # Other keys' values are known only by the output, which bounds a dlogit less well.
-        of_heads = largest_value(outputs.out).reshape(*outputs.out.shape[:-3], inputs.key.shape[-2], -1)
-        largest = 4 * jnp.maximum(largest, of_heads.max(-1))
+        largest = 4 * jnp.maximum(largest, _largest_of_groups(outputs.out, inputs))
     bounds = dlogit_bounds(options, inputs, cotangents, largest)
     if options.score_fn is not None and options.score_fn.with_log_slope is not None:
         # A dlogit is also at most its weight times four times the bound, and it is rounded with its slope.
@@ -71,8 +70,7 @@ def direction_scales(options: Options, inputs: Inputs, directions: Directions) -
     """For a narrowed tangent. They take a head's largest direction to 16 or more, and leave room for its products."""
     sizes = [largest_value(fallbacks.keys_in_use(options, inputs, x)) for x in directions[1:] if x is not None]
     if directions.query is not None:
-        of_heads = largest_value(clear_padding(directions.query, inputs.query_length))
-        sizes.append(of_heads.reshape(*of_heads.shape[:-1], inputs.key.shape[-2], -1).max(-1))
+        sizes.append(_largest_of_groups(clear_padding(directions.query, inputs.query_length), inputs))
     return power_of_two(5 - exponent_of(functools.reduce(jnp.maximum, sizes)))
 
 
@@ -89,6 +87,11 @@ def _mean_slopes(options: Options, target: Target, inputs: Inputs, statistics: A
 def largest_value(value: Array) -> Array:
     """Of each key head."""
     return jax.lax.stop_gradient(_finite_sizes(value)).max((-3, -1), initial=0)
+
+
+def _largest_of_groups(x: Array, inputs: Inputs) -> Array:
+    """Of `[..., T, N, H]`, for each key head."""
+    return largest_value(x).reshape(*x.shape[:-3], inputs.key.shape[-2], -1).max(-1)
 
 
 def _finite_sizes(x: Array) -> Array:

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from oajax._ops.attention.blockwise import query_axes
 from oajax._ops.attention.masking.functions import PairDomain
 from oajax._ops.attention.operands import Inputs, Options
 from oajax._ops.attention.passes import Forward
 from oajax._runtime import align
-from oajax._runtime.declarations import find_axis
 from oajax._runtime.shards import shard_count, shard_starts, stack_shards, unstack_shards
 from oajax.reference import dropout
 from oajax.reference._arrays import clip_to_int32
@@ -37,8 +37,7 @@ def over_query_shards(
         return attend(align(nbatch, (inputs,), Forward(options))[0], pairs)
 
     leaves, structure = jax.tree.flatten(inputs)
-    axes = [(i, axis) for i, axis in enumerate(find_axis(("T",), (inputs,))) if axis is not None]
-    stacks = {i: stack_shards(leaves[i], axis) for i, axis in axes if leaves[i].shape[axis] > 1}
+    stacks = {i: stack_shards(leaves[i], axis) for i, axis in query_axes(inputs).items()}
 
     def on_a_shard(own: dict[int, Array], first: Array) -> Any:
         shard = options.moved(jax.tree.unflatten(structure, [own.get(i, x) for i, x in enumerate(leaves)]), first)

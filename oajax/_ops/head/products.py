@@ -63,7 +63,7 @@ class XlaProducts:
         return term if total is None else total + term
 
     def without_padding(self, dweight: Array) -> Array:
-        return jax.lax.slice_in_dim(dweight, 0, self.classes, axis=self.axes.index("v"))
+        return jax.lax.slice_in_dim(dweight, 0, self.classes, axis=self.head.class_axis)
 
     def _factor(self, x: Array) -> Array:
         return rounded_if(self.head.rounds, x.astype(self.head.dtype))

@@ -54,7 +54,10 @@ class Measured(NamedTuple):
 class LossPass(Pass):
     options: LossOptions
     padding: int = 0
-    """A line ends in this many logits of -inf, which are no classes. In `Backward`, a shard has fewer than none."""
+    """A line ends in this many logits of -inf, which are no classes.
+
+    For a shard of a vocabulary, `Backward` gets a negative number, since the classes go on past the line's end.
+    """
 
     def members(self, temperature: Buffer | None) -> dict[str, Any]:
         """Of the kernels' `LossOptions`."""

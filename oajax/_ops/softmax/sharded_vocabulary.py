@@ -14,6 +14,7 @@ from jax import Array
 from oajax._ops.softmax.cross_entropy_passes import Backward, Forward, LossOptions, Measured
 from oajax._runtime import Target, align, call
 from oajax._runtime.shards import shard_count, shard_starts, stack_shards, unstack_shards
+from oajax.reference.softmaxes import is_class
 
 _CUT_OFF = -128  # as in kernels/softmax/moments.cuh
 
@@ -57,7 +58,7 @@ class ShardedVocabulary:
     def own_labels(self, labels: Array, elsewhere: int = 0) -> Array:
         """`[shards, ...]`. Every shard must measure a line that is not ignored, so each gets a label."""
         own = labels[None] - self.starts.reshape(-1, *[1] * labels.ndim)
-        return jnp.where(self._counts(labels)[None], jnp.where((own >= 0) & (own < self.classes), own, elsewhere), -1)
+        return jnp.where(self._counts(labels)[None], jnp.where(is_class(own, self.classes), own, elsewhere), -1)
 
     def measure(self, logits: Array, labels: Array, temperature: Array | None) -> Measured:
         forward = Forward(options_of_a_shard(self.options, temperature), self.padding)
@@ -97,7 +98,7 @@ class ShardedVocabulary:
         return self._run(backward, logits, self.own_labels(labels, elsewhere=self.classes), *of_lines)
 
     def _counts(self, labels: Array) -> Array:
-        return (labels >= 0) & (labels < len(self.starts) * self.classes)
+        return is_class(labels, len(self.starts) * self.classes)
 
     def _run(self, op_pass: Forward | Backward, logits: Array, labels: Array, *of_lines: Array | None) -> Any:
         return call(op_pass, self.target, labels.ndim, logits, labels, *jax.tree.map(lambda x: x[None], of_lines))

@@ -14,9 +14,9 @@ from oajax._ops.attention.fallbacks import EMPTY, cotangents_of_block, exp2_rate
 from oajax._ops.attention.gradients import input_gradients, with_summaries
 from oajax._ops.attention.operands import Cotangents, Inputs, Options, Outputs
 from oajax._ops.attention.passes import Forward
-from oajax._ops.attention.ring.schedule import Block, Ring, Terms, add
+from oajax._ops.attention.ring.schedule import Block, Ring, Terms
 from oajax._ops.residuals import Residual
-from oajax._ops.sums import gradients_like
+from oajax._ops.sums import add_tangents, gradients_like
 from oajax._runtime import Target, align, call, differentiable, push_through
 from oajax._runtime.differentiable import or_else, tangent_types
 from oajax._runtime.linear_map import inexact_only
@@ -66,7 +66,7 @@ class RingAttention:
             terms = Terms(staying, {"key": found.key, "value": found.value})
             return jax.tree.map(lambda x: x.astype(accumulator(x.dtype)), terms)
 
-        (dinputs, dclosed), of_keys = self.ring.go_round(keys, differentiate, add)
+        (dinputs, dclosed), of_keys = self.ring.go_round(keys, differentiate, add_tangents)
         return (gradients_like(shard, Shard(dinputs._replace(**of_keys), dclosed)),)
 
     def tangent(self, saved: tuple[Shard, Outputs], tangents: Shard) -> Array:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from oajax._ops.sums import add_tangents
 from oajax._runtime.explicit import mesh_axes
 
 
@@ -91,7 +92,7 @@ class Ring:
         visit = jax.jit(visit)  # All blocks then share one copy of the kernels.
 
         def join(totals: Terms, terms: Terms) -> Terms:
-            return Terms(merge(totals.staying, terms.staying), add(totals.of_keys, terms.of_keys))
+            return Terms(merge(totals.staying, terms.staying), add_tangents(totals.of_keys, terms.of_keys))
 
         def passed_on(totals: Terms, distance: int) -> Terms:
             return totals._replace(of_keys=self._shift(totals.of_keys, distance))
@@ -191,7 +192,3 @@ def position(runs: tuple[Run, ...], index: Array) -> Array:
     return index + (
         first.start if len(runs) == 1 else jnp.where(index < first.length, first.start, last.start - first.length)
     )
-
-
-def add(first: Any, second: Any) -> Any:
-    return jax.tree.map(jnp.add, first, second)
