@@ -68,6 +68,8 @@ class Call:
         return self.on_each_shard(functools.partial(call_p.bind, call=self), *operands)
 
     def fallback(self, *operands: Array) -> list[Array]:
+        if any(0 in x.shape for x in operands):  # XLA cannot compile every `shard_map` of empty arrays.
+            return self.fallback_on_auto_axes(*operands)
         return self.on_each_shard(self._on_each_element, *operands)
 
     def fallback_on_auto_axes(self, *operands: Array) -> list[Array]:

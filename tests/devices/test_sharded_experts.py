@@ -99,3 +99,16 @@ def test_no_tokens():
     inputs, mesh = layer_inputs((0,)), make_mesh(AxisType.Explicit)
     (_, (_, of_experts)), _ = run_on_shards(gradient_of(layer_of(oajax.moe_experts)), inputs, mesh, P("data"))
     assert not any(map(np.any, of_experts))
+    y = jax.eval_shape(layer_of(oajax.moe_experts), *place(inputs, mesh, P("data")))
+    assert y.sharding.spec == P("data", None)
+
+
+def test_vmap_over_a_sharded_axis():
+    (tokens, experts, indices), mesh = layer_inputs((2, 6)), make_mesh(AxisType.Explicit, AxisType.Explicit)
+
+    def mapped(function):
+        return gradient_of(jax.vmap(layer_of(function, precision="highest"), (0, None, 0)))
+
+    specs = P(*BOTH), P("model"), P(*BOTH)
+    result, _ = run_on_shards(mapped(oajax.moe_experts), (tokens, experts, indices), mesh, specs)
+    assert_close(result, on_cpu(mapped(reference.moe_experts), tokens, experts, indices))

@@ -27,14 +27,16 @@ def over_shards(layer: Callable[..., Array], tokens: Tokens, experts: Any) -> Ar
     """`layer(x, weights, indices, experts)` gets one axis of tokens."""
     rank = tokens[0].ndim - 1
     has_whole_blocks = len({len(x) for x in jax.tree.leaves(experts)}) == 1  # An eight-bit block may span experts.
-    is_empty = any(0 in x.shape for x in tokens)  # A collective takes no empty array.
-    tokens, experts = align(rank, tokens), align(int(has_whole_blocks and not is_empty), experts)
+    if any(0 in x.shape for x in tokens):  # A collective takes no empty array, and a shard_map may crash on one.
+        y = _on_auto_shards(layer, _as_rows(align(0, tokens)), experts).reshape(tokens[0].shape)
+        return align(rank, (tokens[0], y))[1]
+    tokens, experts = align(rank, tokens), align(int(has_whole_blocks), experts)
     types = jax.typeof(tokens[0]), jax.typeof(jax.tree.leaves(experts)[0])
     specs = jax.P(*types[0].sharding.spec[:rank]), jax.P(*types[1].sharding.spec[:1])
     of_tokens, of_experts = (mesh_axes(*spec) for spec in specs)
 
     def on_a_device(tokens: Tokens, experts: Any) -> Array:
-        rows = tuple(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) for x in tokens)
+        rows = _as_rows(tokens)
         own = functools.partial(_on_auto_shards, layer, experts=experts)
         y = _across(own, rows, experts.up.shape[0], of_tokens, of_experts) if of_experts else own(rows)
         return y.reshape(tokens[0].shape)
@@ -43,6 +45,10 @@ def over_shards(layer: Callable[..., Array], tokens: Tokens, experts: Any) -> Ar
         return on_a_device(tokens, experts)
     mesh = types[0 if of_tokens else 1].sharding.mesh
     return jax.shard_map(on_a_device, mesh=mesh, axis_names=names, in_specs=specs, out_specs=specs[0])(tokens, experts)
+
+
+def _as_rows(tokens: Tokens) -> Tokens:
+    return tuple(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) for x in tokens)
 
 
 def _on_auto_shards(layer: Callable[..., Array], tokens: Tokens, experts: Any) -> Array:
@@ -66,7 +72,7 @@ def _across(
     rows, width = tokens[0].shape
     apart = tuple(name for name in of_experts if name in of_tokens)
     alike = tuple(name for name in of_experts if name not in of_tokens)  # Along these, devices have the same tokens.
-    x, weights, indices = jax.lax.all_gather(tokens, apart, tiled=True) if apart else tokens
+    x, weights, indices = _gather(tokens, apart) if apart else tokens
     y = own((x, weights, indices - count * jax.lax.axis_index(of_experts)))
 
     owners, helpers = jax.lax.axis_size(apart), jax.lax.axis_size(alike)
@@ -75,3 +81,10 @@ def _across(
     partials = jax.lax.all_to_all(y.reshape(owners * helpers, share, width), apart + alike, 0, 0, tiled=True)
     y = functools.reduce(jnp.add, partials.astype(accumulator(y.dtype))).astype(y.dtype)
     return jax.lax.all_gather(y, alike, tiled=True, to="invarying")[:rows] if alike else y
+
+
+def _gather(tokens: Tokens, names: tuple[str, ...]) -> Tokens:
+    if not jax.typeof(tokens[0]).sharding.mesh.explicit_axes:
+        return jax.lax.all_gather(tokens, names, tiled=True)
+    # Beside an Explicit axis, JAX may fail to lower a reduce-scatter, so this gather transposes to a sum instead.
+    return jax.lax.pcast(jax.lax.all_gather(tokens, names, tiled=True, to="invarying"), names, to="varying")
