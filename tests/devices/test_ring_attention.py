@@ -300,10 +300,10 @@ def test_the_next_shard_leaves_without_waiting_for_the_kernel():
         assert len(sent) >= 2 and set(sent) <= set(body.invars)
 
 
-def on_mapped_shards(q, k, v, ids=None, wrap=lambda f: f):
+def on_mapped_shards(q, k, v, ids=None, wrap=lambda f: f, **options):
     @wrap
     def ring(q, k, v, ids):
-        return oajax.ring_attention(q, k, v, axis_name="ring", is_causal=True, segment_ids=ids, implementation="cuda")
+        return oajax.ring_attention(q, k, v, axis_name="ring", segment_ids=ids, implementation="cuda", **options)
 
     shards = jax.tree.map(lambda x: x.reshape(1, 4, -1, *x.shape[2:]), (q, k, v, ids))
     return jax.vmap(ring, 1, 1, axis_name="ring")(*shards).reshape(q.shape)
@@ -315,14 +315,29 @@ def on_mapped_shards(q, k, v, ids=None, wrap=lambda f: f):
 )
 def test_a_gradient_outside_a_vmap_over_the_shards(dtype, wrap):
     whole = functools.partial(reference.dot_product_attention, is_causal=True, segment_ids=IDS)
-    mapped = functools.partial(on_mapped_shards, ids=IDS, wrap=wrap)
+    mapped = functools.partial(on_mapped_shards, ids=IDS, wrap=wrap, is_causal=True)
     assert_accurate(mapped, whole, random_qkv(48, dtype=dtype), tf32=dtype == "float32")
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("each_tier", "large_attention")
+@pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 128), ("float16", 64), ("float32", 64)])
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"local_window_size": (700, 90)}], ids=["causal", "window"])
+def test_a_ring_under_vmap_on_a_gpu(dtype, dim, options):
+    """Only one of a ring's blocks has the sinks, and the others get -inf."""
+
+    def function(attention):
+        return lambda q, k, v, sinks: attention(q, k, v, sinks=sinks, softcap=30.0, **options)
+
+    inputs = (*random_qkv(1200, dim, dtype), normal(4, (4,)))
+    ring, whole = function(on_mapped_shards), function(reference.dot_product_attention)
+    assert_accurate(ring, whole, inputs, tf32=dtype == "float32")
 
 
 @pytest.mark.filterwarnings("error")
 def test_shards_of_one_query_draw_no_warning():
     q, (_, k, v) = random_qkv(4)[0], random_qkv(8)
-    for ring in (on_ring(4, is_causal=True), on_mapped_shards):
+    for ring in (on_ring(4, is_causal=True), functools.partial(on_mapped_shards, is_causal=True)):
         assert jax.eval_shape(ring, q, k, v).shape == q.shape
 
 

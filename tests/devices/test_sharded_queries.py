@@ -89,4 +89,4 @@ def test_an_eager_call(mesh, implementation):
     out = oajax.dot_product_attention(
         *place(random_qkv(12), mesh, BY_LENGTH), is_causal=True, implementation=implementation
     )
-    assert_close(out, reference.dot_product_attention(*random_qkv(12), is_causal=True))
+    assert_close(out, on_cpu(functools.partial(reference.dot_product_attention, is_causal=True), *random_qkv(12)))

@@ -14,6 +14,9 @@ from operations import assert_close, gradient_of
 
 import oajax
 from oajax import reference
+from oajax._ops.softmax.cross_entropy_passes import Backward, LossOptions
+from oajax._ops.softmax.sharded_vocabulary import ShardedVocabulary
+from oajax._runtime import current_target
 
 pytestmark = pytest.mark.usefixtures("host_executor")
 TOKENS, WIDTH = 24, 16
@@ -51,6 +54,27 @@ def test_cross_entropy(mesh, implementation, options):
     assert_close(result, on_cpu(loss(reference.softmax_cross_entropy), *inputs))
     assert result[1][0].sharding.spec == P("data", "model")
     assert sum(traffic.values()) < inputs[0].nbytes / 16
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("classes", [101, 37_984])
+def test_the_stack_of_four_shards_on_one_gpu(classes):
+    options, starts = LossOptions(**EVERY_OPTION), jnp.arange(4) * classes
+    vocabulary = ShardedVocabulary(options, current_target("cuda"), starts, classes)
+
+    def ours(logits, labels, temperature):
+        stack, ones = jnp.stack(jnp.split(logits, 4, -1)), jnp.ones(TOKENS)
+        measured = vocabulary.measure(stack, labels, temperature)
+        of_lines = labels, temperature, measured.summary, measured.entropy, ones, ones
+        return measured[:2], jnp.concatenate(vocabulary.dlogits(Backward(options), stack, *of_lines), -1)
+
+    def whole(logits, labels, temperature):
+        loss = functools.partial(reference.softmax_cross_entropy, labels=labels, temperature=temperature)
+        results, pull_back = jax.vjp(functools.partial(loss, **EVERY_OPTION), logits)
+        return results, *pull_back((jnp.ones(TOKENS),) * 2)
+
+    inputs = normal(0, (TOKENS, 4 * classes), scale=3), labels_of(4 * classes), TEMPERATURE
+    assert_close(jax.jit(ours)(*inputs), on_cpu(whole, *inputs))
 
 
 @pytest.mark.parametrize("implementation", ["cuda", None])
