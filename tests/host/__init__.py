@@ -29,7 +29,9 @@ QUICK_TO_BUILD += ["-fwhole-program", "-finline-functions-called-once"]
 # Most kernels run for less time than these passes take. With -O0 they would be too slow.
 QUICK_TO_BUILD += ["-fno-tree-fre", "-fno-forward-propagate", "-fno-cprop-registers", "-fno-dce", "-fno-dse"]
 QUICK_TO_BUILD += ["-fno-guess-branch-probability", "-fira-algorithm=priority", "-fira-region=one"]
-QUICK_TO_BUILD += ["-fno-ira-share-spill-slots", "-fno-ira-share-save-slots"]
+QUICK_TO_BUILD += ["-fno-ira-share-spill-slots", "-fno-ira-share-save-slots", "-fno-thread-jumps", "-fno-tree-ccp"]
+QUICK_TO_BUILD += ["-fdisable-rtl-combine", "-fdisable-rtl-postreload", "-fdisable-rtl-cse1"]
+KERNEL_FLAGS = [*QUICK_TO_BUILD, "-fvisibility-inlines-hidden", "-fno-gnu-unique", f"-I{KERNEL_ROOT}"]
 
 ENTRY = """
 extern "C" [[gnu::externally_visible]] void entry(void** arguments) {{ host::invoke({instance}, arguments); }}
@@ -90,17 +92,18 @@ def executor():
 
 @functools.cache
 def compile_kernel(source, architecture):
-    text = source.text + ENTRY.format(instance=source.instance)
-    arguments = [
-        *QUICK_TO_BUILD,
-        "-fvisibility-inlines-hidden",
-        "-fno-gnu-unique",
-        "-Wl,-Bsymbolic",
-        f"-I{KERNEL_ROOT}",
-    ]
-    library = build(source.name, [*arguments, "-include", "cuda_builtins.h", "-xc++", "-"], text, source.headers)
+    _, _, entry = source.text.partition("\n")  # The first line includes the kernel's file.
+    text = entry + ENTRY.format(instance=source.instance)
+    arguments = [*KERNEL_FLAGS, "-Wl,-Bsymbolic", "-include", precompile(source), "-xc++", "-"]
+    library = build(source.name, arguments, text, source.headers)
     threads, shared_bytes = (ctypes.c_int * 2).in_dll(ctypes.CDLL(str(library)), "requirements")
     return compiler.Binary(source.name, "entry", bytes(library), threads, shared_bytes)
+
+
+def precompile(source):
+    """The name under which to include the kernel's file. Its variants then share the parsing."""
+    arguments = [*KERNEL_FLAGS, "-include", "cuda_builtins.h", "-xc++-header", KERNEL_ROOT / source.file]
+    return build("header", arguments, "", source.headers, ".gch").with_suffix("")
 
 
 @functools.cache
@@ -108,10 +111,10 @@ def host_headers():
     return [path.read_text() for path in sorted(HERE.glob("include/**/*.*"))]
 
 
-def build(name, arguments, text, dependencies):
+def build(name, arguments, text, dependencies, suffix=".so"):
     """Compiles once per content, however many workers ask."""
     key = hashlib.sha256(repr((FLAGS, arguments, text, dependencies, host_headers())).encode()).hexdigest()
-    library = BUILD / f"{name}-{key[:20]}.so"
+    library = BUILD / f"{name}-{key[:20]}{suffix}"
     BUILD.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(library.with_suffix(".lock")):
         if not library.exists():
