@@ -134,7 +134,8 @@ class Attention:
         elif self.dtype != "float32" and has_private_cudnn():  # `jax.nn` takes only values as wide as the keys.
             peers["cuDNN"] = lambda q, k, v, _: cudnn_attention(q, k, v, self.causal)
         is_plain = not (self.documents or self.filled or self.random_mask or self.bias or self.keys)
-        if self.dim == 128 and self.causal and is_plain and importlib.util.find_spec("flash_attn3_jax"):
+        suits_fa3 = self.dim == 128 and self.causal and is_plain and self.dtype != "float32"
+        if suits_fa3 and importlib.util.find_spec("flash_attn3_jax"):
             peers["FA3"] = self._flash_attention_3
         if self.may_be_fastest_in_xla and not self.value_dim:
             peers = {"jax.nn": functools.partial(self._stock, "xla")} | peers

@@ -14,7 +14,11 @@ _KERNELS = "mosaic_gpu"  # Its default would run as jnp where they cannot.
 
 def can_run() -> bool:
     """Its head refuses to run beside a second device."""
-    return importlib.util.find_spec("jla") is not None and has_pallas_gemms() and jax.device_count() == 1
+    if importlib.util.find_spec("jla") is None or not has_pallas_gemms() or jax.device_count() > 1:
+        return False
+    # It loads them on the first call, and a call in another thread meanwhile finds none.
+    importlib.import_module("jla.ops.mosaic_gpu")
+    return True
 
 
 def mamba3_mimo(z: Array, weights: dict[str, Array], angles: Array, *tokens: Array) -> Array:

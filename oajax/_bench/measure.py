@@ -15,6 +15,7 @@ from oajax._models.arrays import normal
 
 # Far above rounding in bfloat16, and far below any mistake. The tests hold the real accuracy rule.
 _TOLERANCE = 0.04
+_NOT_TIMED = {"xla_gpu_autotune_level": 0}
 
 
 class WrongResult(Exception):
@@ -50,7 +51,7 @@ class CompiledPass:
         functions |= {who: (other, other.ours) for who, other in case.others.items()}
         with concurrent.futures.ThreadPoolExecutor() as pool:
             jobs = {who: pool.submit(self._compile, *given) for who, given in functions.items()}
-            judge = case.judge and pool.submit(self._compile, case, case.judge)
+            judge = case.judge and pool.submit(self._compile, case, case.judge, _NOT_TIMED)
         self.refused = [who for who in case.peers if case.peers_may_refuse and jobs[who].exception()]
         self.programs = {who: job.result() for who, job in jobs.items() if who not in self.refused}
         peer = next((who for who in case.peers if who in self.programs), None)
@@ -59,7 +60,7 @@ class CompiledPass:
         self.judge_name, self.judge = ("jnp", judge.result()) if judge else (peer, self.programs[peer])
         self.compare = _relative_errors.lower(self.programs["oajax"].out_info, self.judge.out_info).compile()
 
-    def _compile(self, case: Case, function: Function) -> Any:
+    def _compile(self, case: Case, function: Function, options: dict[str, Any] | None = None) -> Any:
         def run(inputs: Any, constants: Any, cotangent: Array | None) -> Any:
             if cotangent is None:
                 return function(*inputs, *constants)
@@ -68,7 +69,7 @@ class CompiledPass:
 
         out = jax.eval_shape(function, *case.inputs, *case.constants) if self.name == "f+b" else None
         jitted = jax.jit(run, donate_argnums=(0,) * case.carries)
-        return jitted.lower(case.inputs, case.constants, out).compile()
+        return jitted.lower(case.inputs, case.constants, out).compile(options)
 
     def measure(self, case: Case) -> dict[str, Any]:
         calls = {who: Contender(case.others.get(who, case), program) for who, program in self.programs.items()}

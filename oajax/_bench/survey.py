@@ -12,6 +12,7 @@ from oajax._bench.case import Case
 from oajax._bench.row import Row, row_named
 from oajax._bench.softmax import softmax
 
+_SEED = 2027  # Change it after tuning for any of its shapes, or the survey overstates what other shapes get.
 _LONGEST, _MOST_VALUES, _MOST_LOGITS = 65536, 2**27, 2**34
 _DTYPES = ["bfloat16", "bfloat16", "float16", "float32"]
 _DIMS = [16, 32, 40, 64, 64, 64, 72, 80, 96, 128, 128, 128, 160, 256]
@@ -67,7 +68,7 @@ def _softmax(draw: random.Random) -> Row | None:
 
 
 def _drawn(draw_row: Callable[[random.Random], Any], count: int) -> list[Any]:
-    draw = random.Random(0)
+    draw = random.Random(_SEED)
     rows: list[Any] = []
     while len(rows) < count:
         if row := draw_row(draw):

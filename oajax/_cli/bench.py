@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import pathlib
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ import jax
 
 import oajax
 from oajax._bench import ONLY_BY_NAME, ROWS, ModelRow, survey
-from oajax._bench.measure import Measure, WrongResult, prepare_case
+from oajax._bench.measure import Measure, prepare_case
 from oajax._bench.peers import peer_versions
 from oajax._bench.timing import time_in_turns
 from oajax._cli.extras import require_demo_extra
@@ -49,17 +50,22 @@ def run(rows: list[str], names_only: bool, json_path: pathlib.Path | None, jobs:
         "copy_rate": copy_rate,
         "results": results,
     }
+    failures = []
     for row, prepared in _compiled_ahead(chosen, jobs):
         try:
             passes = prepared.result()()
-        except WrongResult as error:
-            raise SystemExit(f"oajax: {row.name}, {error}") from None
+        except (Exception, SystemExit) as error:  # The other rows may have taken minutes to compile.
+            traceback.print_exc()
+            failures.append(f"oajax: {row.name} failed: {str(error) or repr(error)}")
+            continue
         print(row.name, *(describe(result, copy_rate) for result in passes), sep="\n", flush=True)
         results += [{"row": row.name, **result} for result in passes]
         if json_path:  # after every row, so that an interrupted run keeps what it measured
             json_path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
     for line in survey.summarize(results):
         print(line)
+    if failures:
+        raise SystemExit("\n".join(failures))
 
 
 def _named(names: list[str]) -> list[Any]:

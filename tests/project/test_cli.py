@@ -271,6 +271,29 @@ def test_the_stock_sampler_keeps_the_tokens_that_we_keep(kind):
     assert_close(np.unique(ours[1]), np.unique(stock[1]))
 
 
+def test_bench_goes_on_past_a_row_that_fails(tmp_path, monkeypatch):
+    def prepare(row):
+        if "x128" in row.name:
+            raise measure.WrongResult("off by 1")
+        return lambda: [{"pass": "forward", "clock": "wall", "seconds": {"oajax": 1}, "flops": None, "bytes": None}]
+
+    status = dataclasses.replace(oajax.status(), implementation="cuda")
+    monkeypatch.setattr(oajax, "status", lambda: status)
+    monkeypatch.setattr(bench, "_copy_rate", lambda: 1e12)
+    monkeypatch.setattr(bench, "_prepare", prepare)
+    with pytest.raises(SystemExit, match=r"^oajax: moe_plan 65536x128 top 8 failed: off by 1$"):
+        main(["bench", "moe_plan", "--json", str(tmp_path / "out.json")])
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [result["row"] for result in results] == ["moe_plan 65536x256 top 8"]
+
+
+@pytest.mark.parametrize(("dtype", "is_a_peer"), [("bfloat16", True), ("float32", False)])
+def test_flash_attention_3_gets_only_the_dtypes_that_it_takes(dtype, is_a_peer, tmp_path, monkeypatch):
+    (tmp_path / "flash_attn3_jax.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert ("FA3" in attention.Attention(1, 8, 1, 1, 128, dtype).build().peers) == is_a_peer
+
+
 def test_bench_says_when_the_model_does_not_fit():
     steps.require_room(74 * 2**30, {"bytes_limit": 75 * 2**30})
     with pytest.raises(SystemExit, match=r"needs 74\.0 GiB, and JAX may use 59\.0 GiB.*MEM_FRACTION"):
