@@ -107,12 +107,12 @@ def on_valid_tokens(f: Callable[..., Any], counts: Array, *arguments: Any) -> An
 
     def with_stand_ins(x: ArrayLike) -> Array:
         x = jnp.asarray(x)
-        first = jax.lax.stop_gradient(jnp.where(is_first, x, jnp.zeros_like(x)))
+        first = jax.lax.stop_gradient(jnp.where(is_first, x, jnp.zeros((), x.dtype)))
         with jax.named_scope(ANY_ORDER):
             return jnp.where(counts, x, first.any() if x.dtype == jnp.bool_ else first.sum(dtype=x.dtype))
 
     def unless_ignored(x: Array) -> Array:
-        return jnp.where(counts.reshape(counts.shape + (1,) * (x.ndim - counts.ndim)), x, jnp.zeros_like(x))
+        return jnp.where(counts.reshape(counts.shape + (1,) * (x.ndim - counts.ndim)), x, jnp.zeros((), x.dtype))
 
     for _ in range(counts.ndim):
         f = jax.vmap(f)

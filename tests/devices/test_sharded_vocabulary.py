@@ -221,6 +221,12 @@ def test_eager_calls_and_vmap(mesh):
     assert_close(run_on_shards(jax.vmap(calls, (0, None, 0, 0)), inputs, mesh, specs)[0], expected)
 
 
+def test_an_eager_loss_of_your_own_needs_no_mesh_context(mesh):
+    inputs = normal(0, (8, WIDTH)), normal(1, (WIDTH, 64)), labels_of(64, 8)
+    loss = functools.partial(oajax.linear_token_loss, lambda p, h, _: (p * h, h), has_aux=True)
+    assert_close(loss(*place(inputs, mesh, (P("data"), P(None, "model"), P("data")))), on_cpu(loss, *inputs))
+
+
 @pytest.mark.parametrize(("shape", "tokens"), [((4, 1), 8), ((2, 2), 0)], ids=["one shard", "no tokens"])
 def test_a_mesh_axis_of_size_one_and_an_empty_batch(shape, tokens):
     def calls(x, weight, labels):
