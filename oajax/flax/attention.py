@@ -144,18 +144,17 @@ def make_attention_fn(**options: Any) -> Callable[..., Array]:
     Args:
         options: Keywords of `attention_fn`. A `mask` is combined with the module's, and a `bias` added to its bias.
     """
-    signature = inspect.signature(attention_fn)
-    if unknown := options.keys() - list(signature.parameters)[3:]:
+    if unknown := options.keys() - list(inspect.signature(attention_fn).parameters)[3:]:
         raise TypeError(f"make_attention_fn got options that attention_fn does not have: {', '.join(sorted(unknown))}")
+    # Linen reads the wrapped signature to choose keywords. A partial can be pickled, which a closure cannot.
+    return functools.update_wrapper(functools.partial(_with_options, options), attention_fn, assigned=())
 
-    @functools.wraps(attention_fn)  # Linen reads the signature to choose keywords.
-    def with_options(*arguments: Any, **keywords: Any) -> Array:
-        given = signature.bind(*arguments, **keywords).arguments
-        chosen = given | options
-        for name, combine in {"mask": jnp.logical_and, "bias": jnp.add}.items():
-            arrays = [side[name] for side in (given, options) if side.get(name) is not None]
-            if arrays:
-                chosen[name] = functools.reduce(combine, jnp.broadcast_arrays(*arrays))
-        return attention_fn(**chosen)
 
-    return with_options
+def _with_options(options: dict[str, Any], *arguments: Any, **keywords: Any) -> Array:
+    given = inspect.signature(attention_fn).bind(*arguments, **keywords).arguments
+    chosen = given | options
+    for name, combine in {"mask": jnp.logical_and, "bias": jnp.add}.items():
+        arrays = [side[name] for side in (given, options) if side.get(name) is not None]
+        if arrays:
+            chosen[name] = functools.reduce(combine, jnp.broadcast_arrays(*arrays))
+    return attention_fn(**chosen)

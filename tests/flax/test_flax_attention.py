@@ -1,6 +1,7 @@
 """`attention_fn` inside real Linen and NNX modules."""
 
 import functools
+import pickle
 
 import jax
 import numpy as np
@@ -125,6 +126,12 @@ def test_no_module_overrides_the_options_of_make_attention_fn():
     layer = nnx_layer(causal, decode=True)
     layer.init_cache(X.shape)
     assert_close(np.concatenate([layer(X[:, [t]]) for t in range(3)], 1), whole[:, :3])
+
+
+def test_a_layer_with_options_can_be_pickled():
+    layer = pickle.loads(pickle.dumps(linen_layer(make_attention_fn(is_causal=True), kernel_init=linen.zeros_init())))
+    variables, mask = linen_layer().init(jax.random.key(0), X), linen.make_causal_mask(X[..., 0])
+    assert_close(layer.apply(variables, X), linen_layer().apply(variables, X, mask=mask))
 
 
 def test_make_attention_fn_keeps_the_modules_mask():
