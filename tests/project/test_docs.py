@@ -1,7 +1,5 @@
 """The notebooks and the Python examples in the docs run, and their links lead somewhere."""
 
-import functools
-import importlib.util
 import inspect
 import re
 import types
@@ -12,28 +10,16 @@ import numpy as np
 import pytest
 from flax import nnx
 from folders import ROOT
-from manual import EXAMPLES, PAGES
+from manual import EXAMPLES, PAGES, names_in
 from operations import assert_close
 
 import oajax.flax
-
-# The `test` extra installs these, but a GPU machine may lack them. An example that imports one is a test of its own.
-FRAMEWORKS = ("equinox", "haiku", "keras")
 
 
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_examples(page):
     assert "assert " in "".join(EXAMPLES[page]), "a page's examples should check a result"
     names_in(page)
-
-
-@pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_the_recipe_for_another_framework(framework, monkeypatch, tmp_path):
-    if jax.default_backend() == "gpu" and importlib.util.find_spec(framework) is None:
-        pytest.skip(f"needs {framework}, which the `test` extra installs")
-    monkeypatch.setenv("KERAS_HOME", str(tmp_path))  # Keras writes its settings there when it is imported.
-    (recipe,) = (example for example in EXAMPLES["existing-models.md"] if framework_of(example) == framework)
-    run(recipe, dict(names_in("existing-models.md")))
 
 
 def test_links():
@@ -91,24 +77,6 @@ def test_the_walk_quotes_its_kernel_in_order():
     quotes = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs/kernel-walk.md").read_text("utf-8"), re.DOTALL)
     places = [kernel.index(quote) for quote in quotes]
     assert len(places) > 5 and places == sorted(places)
-
-
-def framework_of(example):
-    return next((name for name in FRAMEWORKS if f"import {name}" in example), None)
-
-
-def run(code, names):
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        exec(code, names)
-    return names
-
-
-@functools.cache
-def names_in(page):
-    examples = EXAMPLES[page]
-    if page == "existing-models.md":
-        examples = [example for example in examples if not framework_of(example)]
-    return run("\n".join(examples), {})
 
 
 @pytest.mark.parametrize("model", ["Mixtral", "Qwen3", "DeepSeek-V2", "DeepSeek-V3", "gpt-oss"])
