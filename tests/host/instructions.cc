@@ -61,8 +61,9 @@ void mma(void* const* records) {
     }
     for (int i = 0; i < 4; ++i) sums[lane / 4 + 8 * (i / 2)][lane % 4 * 2 + i % 2] = mine.c[i];
   }
-  for (int row = 0; row < 16; ++row) {
-    for (int k = 0; k < 8 * per_word; ++k) {
+  for (int k = 0; k < 8 * per_word; ++k) {
+    for (int row = 0; row < 16; ++row) {
+#pragma GCC unroll 2  // If it unrolls all eight first, GCC vectorises across rows and spends its time on shuffles.
       for (int column = 0; column < 8; ++column) sums[row][column] += a[row][k] * b[k][column];
     }
   }
