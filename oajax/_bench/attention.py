@@ -40,6 +40,7 @@ class Attention:
     random_mask: bool = False
     learns_scale: bool = False
     beside_float16: bool = False
+    tiny_values: bool = False  # too small for float16, so that all of a float32 call is redone
 
     @property
     def name(self) -> str:
@@ -54,6 +55,7 @@ class Attention:
             "random mask": self.random_mask,
             "bias": self.bias,
             "learned scale": self.learns_scale,
+            "tiny values": self.tiny_values,
             f"{self.precision}": self.precision,
             f"as {self.plan_for}": self.plan_for,
         }
@@ -87,7 +89,9 @@ class Attention:
             (self.batch, keys, self.key_heads, value_dim),
             *[(1, self.heads, self.length, keys)] * self.bias,
         ]
-        inputs = normals(shapes, self.dtype) + (jnp.float32(self.dim**-0.5),) * self.learns_scale
+        query, key, value, *bias = normals(shapes, self.dtype)
+        scale = [jnp.float32(self.dim**-0.5)] * self.learns_scale
+        inputs = (query, key, value * 2.0**-16 if self.tiny_values else value, *bias, *scale)
         flops = 2.0 * self.batch * self.heads * (self.dim + value_dim) * self._visible_pairs()
         ours = functools.partial(self._ours, "cuda")
         case = Case(
@@ -209,6 +213,7 @@ ROWS = [
     Attention(16, 1024, 16, 16, 64, "float32", precision="highest"),
     Attention(16, 1024, 16, 16, 64, "float32", precision="BF16_BF16_F32"),
     Attention(4, 4096, 16, 16, 128, "float32", beside_float16=True),
+    Attention(4, 4096, 16, 16, 128, "float32", tiny_values=True),
     Attention(4, 4096, 16, 16, 128, "float32", precision="highest", beside_float16=True),
     Attention(4, 4096, 16, 16, 128, "float32", plan_for="sm_80", beside_float16=True),
     Attention(8, 2048, 8, 8, 256, "float32", causal=False, beside_float16=True),

@@ -118,6 +118,7 @@ ROWS = [
     Mamba3(8, 2048, "float32"),
     Mamba3(8, 2048, "float32", precision="BF16_BF16_F32"),
     mimo_core(8, 2048),
-    siso_core(8, 2048),
     step(128, 64),
 ]
+# Beside JLA, XLA can hit a CUDA fault as it tunes this row, and the process then cannot use the GPU for any other.
+SISO = siso_core(8, 2048)
