@@ -55,4 +55,4 @@ ROWS: list[Any] = [
     ModelRow("invariant transformer dense 4x4096 bfloat16", "invariant_model", DENSE),
     ModelRow("invariant transformer experts 4x4096 bfloat16", "invariant_model", EXPERTS),
 ]
-ONLY_BY_NAME = [mamba3.SISO, *softmax.SWEEP]
+ONLY_BY_NAME = softmax.SWEEP

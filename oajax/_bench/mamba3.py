@@ -1,4 +1,7 @@
-"""Mamba-3 rows, at the shape for which the authors' kernel is tuned."""
+"""Mamba-3 rows, at the shape for which the authors' kernel is tuned.
+
+The scan's jnp form is only their judge. It is far slower than the peers, and XLA can fault the GPU while it tunes it.
+"""
 
 import dataclasses
 import functools
@@ -42,10 +45,10 @@ class Mamba3:
             rotary: Any = "interleaved" if self.rank == 1 else "half"
             return oajax.mamba3_mimo(*inputs, z=z, rotary=rotary, lengths=lengths, **options)
 
-        ours, plain = with_implementations(functools.partial(function, precision=self.precision))
+        ours = functools.partial(function, precision=self.precision, implementation="cuda")
         judge = _in_float32(functools.partial(function, implementation="xla"))
         inputs = _inputs((self.batch, self.length), CHANNELS // self.dim, self.dtype, self.rank, self.dim)
-        return Case(ours, {"xla": plain}, inputs, judge=judge, recorded=_RECORDED.get(self.name, {}))
+        return Case(ours, {}, inputs, judge=judge, recorded=_RECORDED.get(self.name, {}))
 
 
 @row_named("mamba3 core MIMO {batch}x{length} bfloat16")
@@ -66,7 +69,7 @@ def siso_core(batch: int, length: int) -> Case:
 
 def _beside_jla(core: Function, theirs: Function, inputs: tuple[Any, ...]) -> Case:
     ours, plain = with_implementations(core)
-    return Case(ours, {"JLA": theirs} if jla.can_run() else {"xla": plain}, inputs, judge=_in_float32(plain))
+    return Case(ours, {"JLA": theirs} if jla.can_run() else {}, inputs, judge=_in_float32(plain))
 
 
 def _mimo_core(z: Array, learned: Any, angles: Array, *tokens: Array, **options: Any) -> Array:
@@ -118,7 +121,6 @@ ROWS = [
     Mamba3(8, 2048, "float32"),
     Mamba3(8, 2048, "float32", precision="BF16_BF16_F32"),
     mimo_core(8, 2048),
+    siso_core(8, 2048),
     step(128, 64),
 ]
-# Beside JLA, XLA can hit a CUDA fault as it tunes this row, and the process then cannot use the GPU for any other.
-SISO = siso_core(8, 2048)

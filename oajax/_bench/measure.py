@@ -15,7 +15,7 @@ from oajax._models.arrays import normal
 
 # Far above rounding in bfloat16, and far below any mistake. The tests hold the real accuracy rule.
 _TOLERANCE = 0.04
-_NOT_TIMED = {"xla_gpu_autotune_level": 0}
+_NOT_TIMED: dict[str, Any] = {"xla_gpu_autotune_level": 0}
 
 
 class WrongResult(Exception):
@@ -55,10 +55,11 @@ class CompiledPass:
         self.refused = [who for who in case.peers if case.peers_may_refuse and jobs[who].exception()]
         self.programs = {who: job.result() for who, job in jobs.items() if who not in self.refused}
         peer = next((who for who in case.peers if who in self.programs), None)
-        if peer is None:
+        if peer is None and (judge is None or self.refused):
             raise WrongResult(f"{name}: no peer can run it, so there is nothing to check against")
-        self.judge_name, self.judge = ("jnp", judge.result()) if judge else (peer, self.programs[peer])
-        self.compare = _relative_errors.lower(self.programs["oajax"].out_info, self.judge.out_info).compile()
+        self.judge_name, self.judge = ("jnp", judge.result()) if judge else (peer, self.programs[str(peer)])
+        results = (self.programs["oajax"].out_info, self.judge.out_info)
+        self.compare = _relative_errors.lower(*results).compile(_NOT_TIMED)
 
     def _compile(self, case: Case, function: Function, options: dict[str, Any] | None = None) -> Any:
         def run(inputs: Any, constants: Any, cotangent: Array | None) -> Any:

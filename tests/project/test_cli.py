@@ -224,7 +224,7 @@ def test_bench_checks_and_reports_each_pass(row, monkeypatch):
     )
     results = measured(case := row.build())
     assert [result["pass"] for result in results] == ["forward", "f+b"][: 1 + case.backward]
-    assert "1.00x xla" in bench.describe(results[0], copy_rate=1e12)
+    assert ("1.00x xla" in bench.describe(results[0], copy_rate=1e12)) == bool(case.peers)
 
 
 @pytest.mark.parametrize(
