@@ -22,8 +22,8 @@ class Chunks(abc.ABC):
     needed: Any  # The chunks from this one on hold only ignored tokens.
 
     @abc.abstractmethod
-    def divide(self, x: Array, added: int = 1) -> Array:
-        """Into `[count, ...]`. Where the chunks need more tokens, those are `added`, which is safe to divide by."""
+    def reader(self, x: Array, added: int = 1) -> Callable[[Any], Array]:
+        """Gives x's chunk at an index. Tokens that only fill a chunk are `added`, which is safe to divide by."""
 
     @abc.abstractmethod
     def join(self, x: Array) -> Array: ...
@@ -35,10 +35,10 @@ class Chunks(abc.ABC):
 
         Barriers keep XLA from fusing a slice into a kernel's call, which might then no longer work in place.
         """
-        chunks = (self.divide(labels, -1), *jax.tree.map(self.divide, arrays))
+        readers = (self.reader(labels, -1), *jax.tree.map(self.reader, arrays))
 
         def run(index: Any, total: Any) -> tuple[Any, Any]:
-            return step(total, *jax.lax.optimization_barrier(jax.tree.map(lambda x: x[index], chunks)))
+            return step(total, *jax.lax.optimization_barrier(jax.tree.map(lambda read: read(index), readers)))
 
         def add(index: Array, state: Any) -> Any:
             total, results = run(index, state[0])
@@ -67,10 +67,12 @@ class ValidFirst(Chunks):
         self.places = jax.lax.optimization_barrier(places)  # XLA would finish the running sum again for each channel.
         self.needed = _most_of_batch((self.valid + self.size - 1) // self.size)
 
-    def divide(self, x: Array, added: int = 1) -> Array:
+    def reader(self, x: Array, added: int = 1) -> Callable[[Any], Array]:
+        """Each step gathers its own tokens, so no reordered copy of x is held. Ignored tokens are `added` too."""
         order = jnp.pad(self.order, (0, self.count * self.size - len(self.order))).reshape(self.count, self.size)
-        chunks = _take(jax.lax.collapse(x, 0, self.is_valid.ndim), order)
-        return _where(jnp.arange(order.size, dtype=jnp.int32).reshape(order.shape) < self.valid, chunks, added)
+        is_valid = jnp.arange(order.size, dtype=jnp.int32).reshape(order.shape) < self.valid
+        tokens = jax.lax.collapse(x, 0, self.is_valid.ndim)
+        return lambda index: _where(is_valid[index], _take(tokens, order[index]), added)
 
     def join(self, x: Array) -> Array:
         return _where(self.is_valid, _take(jax.lax.collapse(x, 0, 2), self.places), 0)
@@ -114,7 +116,11 @@ class Strided(Chunks):
         chunks = self.divide(x), self.divide(labels, -1), jax.tree.map(self.divide, temperature)
         return jax.tree.map(self.join, recomputed(lambda: jax.lax.map(lambda chunk: step(*chunk), chunks)))
 
+    def reader(self, x: Array, added: int = 1) -> Callable[[Any], Array]:
+        return self.divide(x, added).__getitem__
+
     def divide(self, x: Array, added: int = 1) -> Array:
+        """Into `[count, ...]`."""
         widths = [(0, -self.length % self.count * (axis == self.axis)) for axis in range(x.ndim)]
         x = jnp.pad(x, widths, constant_values=x.dtype.type(added))
         x = x.reshape(*x.shape[: self.axis], ceil_div(self.length, self.count), self.count, *x.shape[self.axis + 1 :])

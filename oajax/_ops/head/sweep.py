@@ -85,6 +85,7 @@ class Sweep(Composite):
             chunks, objection = ValidFirst(labels, most), KernelProducts.unsupported(self.head, target, weight)
         else:
             chunks, objection = Strided.of(labels.shape, most, sharing), "XLA multiplies on an Auto mesh"
+            x = without_ignored(x, labels)  # Only `ValidFirst` leaves them out itself.
 
         def products_of(head: Head, weight: Array) -> XlaProducts:
             return (XlaProducts if objection else KernelProducts)(head, target, weight, objection)
@@ -94,7 +95,7 @@ class Sweep(Composite):
         step = functools.partial(self._step, products, closed)
         # A loop whose length is known only on the device makes the host wait in each step.
         steps = chunks.count if products.skips_ignored else chunks.needed
-        dweight, swept = chunks.scan_and_sum(step, steps, labels, without_ignored(x, labels), temperature, data)
+        dweight, swept = chunks.scan_and_sum(step, steps, labels, x, temperature, data)
         if self.objective is None:
             return swept
         wide = accumulator(self.head.dtype)
