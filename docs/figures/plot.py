@@ -10,7 +10,7 @@ LENGTHS = (1024, 4096, 16384)
 
 
 def attention_by_length() -> plt.Figure:
-    results = json.loads((HERE / "h100.json").read_text())["results"]
+    results = json.loads((HERE / "benchmark.json").read_text())["results"]
     by_row = {(result["row"], result["pass"]): result for result in results}
     figure, panels = plt.subplots(1, 2, figsize=(8, 3.2), sharey=True, layout="constrained")
     for panel, name in zip(panels, ("forward", "f+b"), strict=True):
@@ -25,7 +25,7 @@ def attention_by_length() -> plt.Figure:
 
 
 def softmax_by_length() -> plt.Figure:
-    report = json.loads((HERE / "h100-sweep.json").read_text())
+    report = json.loads((HERE / "sweep.json").read_text())
     figure, panels = plt.subplots(1, 2, figsize=(8, 3.2), sharey=True, layout="constrained")
     for panel, dtype in zip(panels, ("float32", "bfloat16"), strict=True):
         rows = [result for result in report["results"] if result["row"].split()[2] == dtype]
